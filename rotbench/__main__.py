@@ -1,0 +1,4 @@
+from rotbench.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="rotbench")

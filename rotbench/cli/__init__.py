@@ -1,0 +1,43 @@
+"""The command line. Commands import the heavy libraries only once they run, so that --help is instant."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from rotbench import __version__
+from rotbench.errors import InputError, unknown
+
+# Each is the module rotbench.cli.<name>, which defines `command`.
+COMMANDS = ("verify", "speed", "list")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise unknown("command", cmd_name, COMMANDS)
+        return import_module(f"rotbench.cli.{cmd_name}").command
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """Click's own handling would put a usage block around each error."""
+        try:
+            sys.exit(super().main(*args, **kwargs | {"standalone_mode": False}))
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+        except click.ClickException as error:
+            click.echo(f"Error: {error.format_message()}", err=True)
+        except InputError as error:
+            click.echo(f"Error: {error}", err=True)
+        except click.Abort:
+            sys.exit(130)
+        sys.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(__version__, prog_name="rotbench")
+def main() -> None:
+    """Check, time and compare losses for rotated boxes."""

@@ -2,22 +2,24 @@
 
 import os
 import platform
+import re
 from datetime import UTC, datetime
-from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-import cpuinfo
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from rotbench import __version__
 
 _PACKAGES = ("torch", "triton", "numba", "numpy", "shapely")
 
 
-@cache
 def _processor() -> str:
-    return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
+    listing = Path("/proc/cpuinfo")
+    brand = re.search(r"model name\s*: (.+)", listing.read_text()) if listing.exists() else None
+    return f"{brand[1] if brand else platform.machine()} ({get_host_cpu_name()})"
 
 
 def describe(device: str = "cpu", seed: int | None = None) -> dict[str, Any]:

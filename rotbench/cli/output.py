@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,15 @@ def _refuse_overwrites(ctx: click.Context) -> None:
             other = seen.setdefault(path.resolve(), param)
             if other is not param and any(isinstance(p.type, OutputPath) for p in (param, other)):
                 raise InputError(f"{other.get_error_hint(ctx)} and {param.get_error_hint(ctx)} both name {path}")
+    outputs = [path for path, param in seen.items() if isinstance(param.type, OutputPath) and path.is_file()]
+    for output, folder in product(outputs, filter(Path.is_dir, seen)):
+        from rotbench.annotations.folders import holds
+
+        if holds(folder, output):
+            raise InputError(
+                f"{seen[output].get_error_hint(ctx)} would overwrite {output},"
+                f" a file in the input {seen[folder].get_error_hint(ctx)}"
+            )
 
 
 def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:

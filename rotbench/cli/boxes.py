@@ -1,0 +1,66 @@
+"""--boxes, --format and --image-size, for every command that can draw its targets from annotations."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rotbench.box_formats import FORMATS
+from rotbench.errors import InputError
+
+Result = TypeVar("Result")
+
+
+def _image_size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        sides = [float(side) for side in re.split("[xX×*]", text)]
+    except ValueError:
+        sides = []
+    if len(sides) not in (1, 2) or not all(0 < side < math.inf for side in sides):
+        raise click.BadParameter(f"{text!r} is not a size in pixels, such as 640 or 1920x1080")
+    return sides[0], sides[-1]
+
+
+def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
+    """Hand `run` the keyword `annotations`. Put it below `@reports`, which checks the outputs first."""
+
+    @click.option(
+        "--boxes",
+        "boxes_path",
+        type=click.Path(exists=True, path_type=Path),
+        help="Draw the targets from this annotation file or folder.",
+    )
+    @click.option(
+        "--format",
+        "boxes_format",
+        metavar="NAME",
+        help=f"The format of --boxes, where its content is ambiguous: {', '.join(FORMATS)}.",
+    )
+    @click.option(
+        "--image-size",
+        metavar="N|WxH",
+        callback=_image_size,
+        help="The image size in pixels, for normalised corners such as YOLO-OBB's.",
+    )
+    @wraps(run)
+    def command(
+        boxes_path: Path | None,
+        boxes_format: str | None,
+        image_size: tuple[float, float] | None,
+        **options: Any,
+    ) -> Result:
+        if boxes_path is None:
+            if boxes_format is not None or image_size:
+                raise InputError(f"{'--image-size' if image_size else '--format'} needs --boxes")
+            return run(annotations=None, **options)
+        from rotbench.annotations import read_boxes
+
+        return run(annotations=read_boxes(boxes_path, boxes_format, image_size), **options)
+
+    return command

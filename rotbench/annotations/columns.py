@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rotbench.annotations.lines import Layout, LineFile, shape, split
+from rotbench.annotations.lines import Layout, LineFile, mostly_words, shape, split
 from rotbench.annotations.records import Floats, NotLabels, Part, check_range
 from rotbench.errors import InputError
 
@@ -28,6 +28,7 @@ _BOX = [
 ]
 _CORNERS = [[[f"{axis}{first + i}"] for i in range(4) for axis in "xy"] for first in (1, 0)]
 _UNIT = re.compile(r"(?:in)?(?:(?P<degrees>deg(?:rees?)?|°)|(?P<radians>rad(?:ians?)?)|px|pixels?)$")
+_TOTAL = re.compile(r'\W*(grand total|totals?|sum|average|mean)[:"]*[,;|\t]', re.IGNORECASE)
 _FULL_TURN = 2 * math.pi + 0.02  # with room for rounding
 
 
@@ -75,7 +76,7 @@ def refuse_unknown_header(file: LineFile) -> None:
     cells = [cell for cell in split(line, file.separator or "\t") if cell.strip()]
     if len(cells) == 1 and re.search(r"\b(x_?min|x1|cx|w|width)\b", line, re.IGNORECASE):
         cells = line.lstrip("# ").split()
-    if len(cells) >= max(4, len(next(file.rows())[1]) - 1):
+    if mostly_words(line) and len(cells) >= max(4, len(next(file.rows())[1]) - 1):
         raise NotLabels(
             f"{file.at(number)}: the header {line.strip()[:60]!r} names neither cx, cy, w, h, theta"
             " nor x1, y1 … x4, y4; rename the columns"
@@ -87,13 +88,11 @@ def _plain_layout(file: LineFile) -> Layout:
     line, fields = head[0]
     if fields == [str(i) for i in range(len(fields))]:  # what pandas writes over unnamed columns
         file.start = line
-    commonest = Counter(shape(fields) for _, fields in head).most_common(1)[0][0]
-    if not (found := PLAIN_ROW.fullmatch(commonest)):
+    shapes = Counter(shape(fields) for _, fields in head).most_common()
+    if not (found := next(filter(None, (PLAIN_ROW.fullmatch(letters) for letters, _ in shapes)), None)):
         raise InputError(f"{file.at(line)}: a table with no header needs 5 or 8 numbers a row; add a header")
-    expected = "cx cy w h theta" if len(found[1]) == 5 else "x1 y1 … x4 y4"
-    return Layout(
-        f"{len(commonest)}, with {expected}", range(len(commonest), len(commonest) + 1), slice(*found.span(1))
-    )
+    width, numbers = len(found[0]), "cx cy w h theta" if len(found[1]) == 5 else "x1 y1 … x4 y4"
+    return Layout(f"{width} fields with {numbers}", range(width, width + 1), slice(*found.span(1)))
 
 
 def _part(format: str, values: Floats, unit: str | None, where: Callable[[int], str]) -> Part:
@@ -118,6 +117,8 @@ def read_table(file: LineFile, header: Header | None, unit: str | None) -> Part:
         unit = header.unit or unit
     else:
         parsed = file.parse(_plain_layout(file))
+    if parsed.lines and _TOTAL.match(file.line(parsed.lines[-1])):
+        raise InputError(f"{file.at(parsed.lines[-1])}: a row of totals is not a box; remove it")
     part = _part("csv", parsed.values, unit, lambda row: file.at(parsed.lines[row]))
     part.difficult = parsed.count(lambda text: text.casefold() not in ("", "0", "0.0", "false", "no"))
     return part

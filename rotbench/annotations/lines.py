@@ -16,17 +16,19 @@ from numpy.typing import NDArray
 from rotbench.annotations.folders import reading
 from rotbench.annotations.records import Floats, NotLabels, check_range
 from rotbench.errors import InputError
+from rotbench.wording import counted
 
 MAX_TITLE_LINES = 100
 MAX_LINE_LENGTH = 100_000
 
-_NUMBER = re.compile(r"\s*[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)\s*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*[-+]?((\d+(\.\d*|,\d+)?|\.\d+)(e[-+]?\d+)?|nan|inf)\s*", re.IGNORECASE)
 # A whole field whose comma cannot be a thousands separator, as the one in 1,234 can.
 _DECIMAL_COMMA = re.compile(
     r'(?<![^\s;|"])[-+]?(0,\d+|\d{4,},\d+|\d+,(\d\d?|\d{4,}))([eE][-+]?\d+)?(?![^\s;|"])'
 )
 _METADATA = re.compile(r'"?(imagesource|gsd|acquisition dates?)\s*:', re.IGNORECASE)
-_PADDING = " \t,;|\"'\xa0\x1a"
+_LONE_NUMBER = re.compile(r"(?<![\w.])\d+")
+_PADDING = " \t,;|`\"'\xa0\x1a"
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,17 @@ def split(line: str, separator: str | None) -> list[str]:
     return next(csv.reader([line], delimiter=separator or " ", skipinitialspace=True))
 
 
+def mostly_words(line: str) -> bool:
+    return len(_LONE_NUMBER.findall(line)) < 4
+
+
+def _is_remark(line: str) -> bool:
+    """A row that starts with #DIV/0! or with the image #1.png is not a comment."""
+    if line.startswith("#"):
+        return line[1:2] in " \t#" or mostly_words(line)
+    return not line or bool(_METADATA.match(line))
+
+
 def _with_decimal_comma(field: str) -> float:
     """A point in such a file may mark thousands, so it is made to fail."""
     return float(field.replace(".", "?").replace(",", "."))
@@ -77,10 +90,12 @@ class LineFile:
         with reading(path):
             text = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
         if "\0" in text:
-            raise InputError(f"{path} is not UTF-8 text; if it holds labels, save it as UTF-8")
+            raise InputError(
+                f"{path} has NUL bytes, so it is not UTF-8 text; if it holds labels, save it as UTF-8"
+            )
         self.path = path
         # Files that were joined end to end have byte-order marks in the middle.
-        self._lines = text.replace("\ufeff", "").split("\n")
+        self._lines = text.replace("\ufeff", "").replace("−", "-").split("\n")
         if max(map(len, self._lines)) > MAX_LINE_LENGTH:
             number = next(i for i, line in enumerate(self._lines, 1) if len(line) > MAX_LINE_LENGTH)
             raise InputError(f"{self.at(number)}: longer than the limit of {MAX_LINE_LENGTH:,} characters")
@@ -99,29 +114,34 @@ class LineFile:
     def at(self, line: int) -> str:
         return f"{self.path}:{line}"
 
+    def line(self, number: int) -> str:
+        return self._lines[number - 1]
+
     def _content(self, start: int) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(islice(self._lines, start, None), start + 1):
-            if line[:1].isdigit() or (
-                (bare := line.strip(_PADDING)) and bare[0] != "#" and not _METADATA.match(bare)
-            ):
+            if line[:1].isdigit() or not _is_remark(line.strip(_PADDING)):
                 yield number, line
 
     def _find_start(self) -> int:
         """Also settles the separator: the one that finds the most numbers in the first line of numbers."""
         before: list[tuple[int, str]] = []
+        broken = None  # a line that starts with numbers is a broken box, and must not pass for a title
         for number, line in islice(self._content(0), MAX_TITLE_LINES + 1):
             shapes = {
                 mark: shape(split(line, mark)) for mark in (None, ";", ",", "|") if not mark or mark in line
             }
             separator = max(shapes, key=lambda mark: shapes[mark].count("n"))
-            if shapes[separator].count("n") >= 4 and (
-                "nnnn" in shapes[separator] or separator or "\t" in line  # prose has numbers here and there
-            ):
+            letters = shapes[separator]
+            # Prose has numbers here and there; only a table may have text between them.
+            if "nnnn" in letters or (letters.count("n") >= 4 and (separator or "\t" in line)):
                 self.separator = separator
-                # A line that is mostly numbers is a broken box, and must not pass for a title.
-                broken = (i for i, title in before if re.match("nn", shape(split(title, separator))))
-                return next(broken, number) - 1
+                return (broken or number) - 1
+            if not broken and letters.startswith("nn"):
+                broken, self.separator = number, separator
             before.append((number, line))
+        if broken and any(not mostly_words(line) for number, line in before if number == broken):
+            return broken - 1
+        # An image with no object may be saved as a header alone.
         if len(before) > 1 or any("x1" not in line.lower() for _, line in before):
             raise NotLabels(
                 f"{self.at(before[0][0])}: {before[0][1][:40]!r} is not a box, and no box follows it"
@@ -136,7 +156,10 @@ class LineFile:
         titles = {line for _, line in self.titles}
         for number, line in self._content(self.start):
             if not titles or line not in titles:
-                yield number, split(line.strip(ends), separator)
+                fields = split(line.strip(ends), separator)
+                while trim and len(fields) > 1 and not fields[-1]:  # empty, but quoted
+                    fields.pop()
+                yield number, fields
 
     def parse(self, layout: Layout, trim: bool = True) -> Parsed:
         numbers, widths, text, convert = layout.numbers, layout.widths, layout.text, self.number
@@ -146,9 +169,7 @@ class LineFile:
         for line, fields in self.rows(trim):
             while len(fields) not in widths:
                 if len(fields) < widths.start or fields[-1].strip():
-                    raise InputError(
-                        f"{self.at(line)}: found {len(fields)} fields; expected {layout.expected}"
-                    )
+                    raise self._wrong_width(line, len(fields), layout)
                 fields.pop()
             try:
                 values.extend(map(convert, pick(fields)))
@@ -161,13 +182,19 @@ class LineFile:
         check_range(table, lambda row: self.at(lines[row]))
         return Parsed(table, lines, [text.strip() for text in texts], np.frombuffer(text_of_row, np.int64))
 
+    def _wrong_width(self, line: int, width: int, layout: Layout) -> InputError:
+        advice = "; a quoted cell may not span lines" if self.line(line).count('"') % 2 else ""
+        return InputError(
+            f"{self.at(line)}: found {counted(width, 'field')}; expected {layout.expected}{advice}"
+        )
+
     def _not_a_number(self, line: int, fields: Sequence[str], layout: Layout) -> InputError:
         for field in fields:
             try:
                 self.number(field)
             except ValueError:
                 break
-        if re.fullmatch(r"[-+\d., ]*\d[., ]\d[\d.,]*", field.strip()):
+        if re.fullmatch(r"[-+]?\d+([.,\s]\d+)+", field.strip()):
             problem = "is ambiguous; write numbers with one kind of decimal mark and no thousands separator"
         else:
             problem = f"is not a number; expected {layout.expected}"

@@ -1,6 +1,5 @@
 """What a set of boxes looks like, in the terms that matter to a loss."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from rotbench.annotations.reader import is_degenerate
 from rotbench.annotations.records import Annotations, Floats
 from rotbench.report import Table
+from rotbench.wording import counted, some_of
 
 PERCENTILES = (1, 10, 50, 90, 99)
 NEAR_SQUARE_ASPECT = 1.1
@@ -71,20 +71,13 @@ def as_dict(profile: Profile) -> dict[str, Any]:
     return {"boxes_read": profile.boxes_read, "boxes": asdict(profile)}
 
 
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
 def _note(profile: Profile) -> str:
     sentences = []
     if profile.near_square is not None:
         sentences.append(
             f"{profile.near_square:.1%} near-square (aspect under {NEAR_SQUARE_ASPECT});"
-            f" {profile.near_boundary:.1%} near an angle boundary (within {NEAR_BOUNDARY_DEGREES}° of an axis)."
+            f" {profile.near_boundary:.1%} near an angle boundary"
+            f" (within {NEAR_BOUNDARY_DEGREES}° of an axis)."
         )
     kept = {
         "degenerate": profile.degenerate,

@@ -38,15 +38,16 @@ def _read_text(path: Path, format: str | None, unit: str | None, neighbours: set
         return Part("", np.empty((0, 5)))
     if format not in (None, "csv"):
         return text.read_lines(file, str(format))
+    guess = None if format else text.recognise(file)
+    # Over lines that are plainly labels, a title may list the fields and is still only a title.
+    plain_labels = file.separator is None and guess in ("dota", "yolo-obb", "ucas-aod")
     header = columns.find_header(file)
-    # A comment over DOTA lines may name their fields, of which the last is optional.
-    if header and not format and header.separator is None and header.layout.numbers == list(range(8)):
-        header = None if text.recognise(file) == "dota" else header
-    if header:
+    if header and not (plain_labels and guess == "dota" and header.layout.numbers == list(range(8))):
         return columns.read_table(file, header, unit)
-    columns.refuse_unknown_header(file)
+    if not plain_labels:
+        columns.refuse_unknown_header(file)
     if not format:
-        format = text.recognise(file)
+        format = guess
         # Among labels, a .txt of bare numbers is one of them: a short line, or a text that is a number.
         if format is None or (format == "csv" and path.suffix.lower() == ".txt"):
             if neighbours is None:

@@ -21,9 +21,7 @@ _UCAS = Layout("x1 y1 … x4 y4 theta x y w h", range(13, 14), slice(8))
 _UCAS_NAMED = Layout("class x1 y1 … x4 y4 theta x y w h", range(14, 15), slice(1, 9))
 
 # An index, or words that are not numbers; then the difficulty.
-_DOTA_TEXT = re.compile(
-    r"(\d+|(?![-+.,\d]+(?:\s|$))\S+(?:\s+(?![-+.,\d]+(?:\s|$))\S+)*)(?:\s+(\d+)(?:[.,]0+)?)?"
-)
+_DOTA_TEXT = re.compile(r"(\d+|(?![-+.,\d]+(?:\s|$))\S+(?:\s+[^-+.\d\s]\S*)*)(?:\s+(\d+)(?:[.,]0+)?)?")
 _WHOLE = re.compile(r"\s*\d+([.,]0*)?(e\+?\d+)?\s*")
 # Corners of a box that leaves the image lie outside [0, 1], but not by a whole image.
 _YOLO_RANGE = (-1.0, 2.0)
@@ -39,8 +37,11 @@ class DotaLabels(NamedTuple):
 def read_dota(file: LineFile) -> DotaLabels:
     parsed = file.parse(_DOTA)
     names, difficult = [], []
+    flagged = any(text[-1:].isdigit() and " " in text for text in parsed.texts)
     for index, text in enumerate(parsed.texts):
-        if not (found := _DOTA_TEXT.fullmatch(text)):
+        found = _DOTA_TEXT.fullmatch(text)
+        # Where other lines end in a difficulty, "ship x" is a broken one and not a class of two words.
+        if not found or (flagged and " " in text and not found[2]):
             raise InputError(
                 f"{file.at(parsed.first_line(index))}: {text[:40]!r} is not a class and a difficulty;"
                 f" expected {_DOTA.expected}"
@@ -65,7 +66,8 @@ def _read_yolo(file: LineFile) -> Part:
 def read_lines(file: LineFile, format: str) -> Part:
     if format == "dota":
         labels = read_dota(file)
-        return Part(format, labels.quads, difficult=int(labels.difficult.sum()))
+        marked = np.array([name == "###" for name in labels.names], bool)[labels.name_of_row]
+        return Part(format, labels.quads, int(labels.difficult.sum()), int(marked.sum()))
     if format == "yolo-obb":
         return _read_yolo(file)
     if format == "icdar2015":

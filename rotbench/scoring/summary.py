@@ -3,10 +3,10 @@
 from statistics import fmean
 from typing import Any
 
-from rotbench.annotations.profile import counted, some_of
 from rotbench.report import Document, Table
 from rotbench.scoring.precision import Scores
 from rotbench.scoring.task1 import Task1
+from rotbench.wording import counted, some_of
 
 _COUNTS = ("labels", "difficult", "detections")
 _FIGURES = {"ap50": "AP50", "ap75": "AP75", "ap50_95": "AP50:95"}

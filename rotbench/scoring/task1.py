@@ -32,11 +32,12 @@ def _class_name(text: str) -> str:
     return re.sub(r"[\s_]+", "-", text.strip().casefold())
 
 
-def _line_files(root: Path, skipped: list[Path]) -> Iterator[LineFile]:
+def _line_files(root: Path, skipped: list[Path], prefer_task1: bool = False) -> Iterator[LineFile]:
     wanted, others = find_files(root, TEXT_SUFFIXES)
+    named = {path for path in wanted if _TASK1.match(path.name)} if prefer_task1 else set()
     skipped += others
     for path in wanted:
-        if path != root and path.name.lower().startswith("task2"):  # upright boxes
+        if named and path not in named:
             skipped.append(path)
             continue
         try:
@@ -85,7 +86,7 @@ def _read_results(
     images = _with_other_spellings(images)
     paths: dict[str, Path] = {}
     columns = []
-    for file in _line_files(root, skipped):
+    for file in _line_files(root, skipped, prefer_task1=True):
         name = _class_name(_TASK1.split(file.path.stem, maxsplit=1)[-1])
         if (other := paths.setdefault(name, file.path)) != file.path:
             raise InputError(f"class {name!r} has two result files: {other} and {file.path}")

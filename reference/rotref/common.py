@@ -1,0 +1,96 @@
+"""What the losses share: the rule for degenerate boxes, smooth-L1 and the centre term."""
+
+import math
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
+
+import numpy
+
+Array = Any  # whatever `xp` works on
+Namespace = Any
+T = TypeVar("T")
+
+SIDE_FLOOR = 1e-6
+
+
+def columns(rows: Array, xp: Namespace) -> tuple[Array, ...]:
+    if xp is numpy:
+        rows = numpy.asarray(rows, dtype=numpy.float64)
+    return tuple(xp.moveaxis(rows, -1, 0))
+
+
+def constant(x: Array) -> Array:
+    return x.detach() if hasattr(x, "detach") else x
+
+
+def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return choices[value]
+
+
+class Pair(NamedTuple):
+    """Two boxes with the target at the origin, and lengths in units of `size`. Capitals are the target's."""
+
+    x: Array
+    y: Array
+    w: Array
+    h: Array
+    theta: Array
+    W: Array
+    H: Array
+    Theta: Array
+    size: Array
+
+
+def make_pair(pred: Array, target: Array, held: Array, xp: Namespace, floor: float = SIDE_FLOOR) -> Pair:
+    x, y, w, h, theta = columns(pred, xp)
+    X, Y, W, H, Theta = columns(target, xp)
+    x0, y0, w0, h0, _ = columns(constant(pred) if held is None else held, xp)
+    size = reduce(xp.maximum, map(abs, (x0 - X, y0 - Y, w0, h0, W, H)))
+    size = xp.where(size == 0, 1.0, size)
+
+    def raised(side: Array, side0: Array) -> Array:
+        # Adding a constant, where a clamp would stop the gradient, lets a collapsed side recover.
+        return xp.where(side0 < 0, -side, side) / size + (floor - abs(side0) / size).clip(min=0)
+
+    W, H = (abs(W) / size).clip(min=floor), (abs(H) / size).clip(min=floor)
+    return Pair((x - X) / size, (y - Y) / size, raised(w, w0), raised(h, h0), theta, W, H, Theta, size)
+
+
+def into_axes(x: Array, y: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
+    return x * cos + y * sin, y * cos - x * sin
+
+
+def root(x: Array, xp: Namespace) -> Array:
+    """The square root; it and its gradient are 0 where x ≤ 0."""
+    return xp.where(x <= 0, 0.0, xp.sqrt(xp.where(x <= 0, 1.0, x)))
+
+
+def smooth(x: Array, beta: float, xp: Namespace) -> Array:
+    distance = abs(x)
+    if beta == 0:
+        return distance
+    return xp.where(distance < beta, x * x * (0.5 / beta), distance - 0.5 * beta)
+
+
+def anchor_sides(anchor: Array, xp: Namespace) -> tuple[Array, Array]:
+    _, _, w, h, _ = columns(anchor, xp)
+    return xp.where(w > 0, w, math.nan), xp.where(h > 0, h, math.nan)
+
+
+def length_unit(p: Pair, anchor: Array, relative: bool, xp: Namespace) -> tuple[Array, Array]:
+    if not relative:
+        pixel = 1 / p.size
+        return pixel, pixel
+    if anchor is None:
+        side = xp.sqrt(p.W * p.H)
+        return side, side
+    w, h = anchor_sides(anchor, xp)
+    return w / p.size, h / p.size
+
+
+def centre(p: Pair, anchor: Array, beta: float, xp: Namespace, relative: bool = True) -> Array:
+    ux, uy = length_unit(p, anchor, relative, xp)
+    return smooth(p.x / ux, beta, xp) + smooth(p.y / uy, beta, xp)

@@ -1,0 +1,96 @@
+"""Losses on the exact overlap of two boxes, found by Sutherland-Hodgman clipping."""
+
+import numpy
+
+from rotref.common import Array, Namespace, Pair, choose, constant, into_axes, make_pair
+from rotref.regression import smooth_l1_loss
+
+
+def _ratio(top: Array, bottom: Array, xp: Namespace) -> Array:
+    return xp.where(bottom == 0, 0.0, top / xp.where(bottom == 0, 1.0, bottom))
+
+
+def _clip_to_strip(xs: Array, ys: Array, limit: Array, xp: Namespace) -> tuple[Array, Array]:
+    """Clip a polygon (vertices on the first axis) to |x| ≤ limit.
+
+    Each edge gives the points at which it enters and leaves the strip. An edge that misses the
+    strip gives points on its border, which add no area, so the vertex count is the same for all.
+    """
+    dx, dy = xp.roll(xs, -1, 0) - xs, xp.roll(ys, -1, 0) - ys
+    reach = xp.where(dx < 0, -limit, limit)
+    parallel = abs(dx) < 1e-14 * limit + 1e-30
+    run = xp.where(parallel, 1.0, dx)
+    enter = xp.where(parallel, 0.0, ((-reach - xs) / run).clip(0, 1))
+    leave = xp.where(parallel, 1.0, ((reach - xs) / run).clip(0, 1))
+    t = xp.stack([enter, leave], 1)
+    shape = (2 * xs.shape[0], *xs.shape[1:])
+    new_xs, new_ys = xs[:, None] + t * dx[:, None], ys[:, None] + t * dy[:, None]
+    return new_xs.reshape(shape).clip(-limit, limit), new_ys.reshape(shape)
+
+
+def _corners_in_target_axes(p: Pair, xp: Namespace) -> tuple[Array, Array]:
+    x, y = into_axes(p.x, p.y, xp.cos(p.Theta), xp.sin(p.Theta))
+    cos, sin = xp.cos(p.theta - p.Theta) / 2, xp.sin(p.theta - p.Theta) / 2
+    ux, uy, vx, vy = p.w * cos, p.w * sin, -p.h * sin, p.h * cos
+    return x + xp.stack([ux + vx, vx - ux, -ux - vx, ux - vx]), y + xp.stack(
+        [uy + vy, vy - uy, -uy - vy, uy - vy]
+    )
+
+
+def _overlap(p: Pair, xs: Array, ys: Array, xp: Namespace) -> Array:
+    xs, ys = _clip_to_strip(xs, ys, p.W / 2, xp)
+    ys, xs = _clip_to_strip(ys, xs, p.H / 2, xp)
+    return (xs * (xp.roll(ys, -1, 0) - xp.roll(ys, 1, 0))).sum(0) / 2
+
+
+def _span(points: Array, side: Array, xp: Namespace) -> Array:
+    return xp.maximum(xp.amax(points, 0), side / 2) - xp.minimum(xp.amin(points, 0), -side / 2)
+
+
+def skew_iou_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    mode: str = "linear",
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    """1 − IoU and its relatives. The rectangle around both boxes is aligned with the target."""
+    p = make_pair(pred, target, held, xp, floor=0.0)
+    xs, ys = _corners_in_target_axes(p, xp)
+    overlap = _overlap(p, xs, ys, xp)
+    union = p.w * p.h + p.W * p.H - overlap
+    iou = _ratio(overlap, union, xp)
+
+    def giou() -> Array:
+        hull = _span(xs, p.W, xp) * _span(ys, p.H, xp)
+        return 1 - iou + _ratio(hull - union, hull, xp)
+
+    def diou() -> Array:
+        return 1 - iou + _ratio(p.x**2 + p.y**2, _span(xs, p.W, xp) ** 2 + _span(ys, p.H, xp) ** 2, xp)
+
+    modes = {
+        "linear": lambda: 1 - iou,
+        "square": lambda: 1 - iou**2,
+        "log": lambda: -xp.log(iou.clip(min=1e-6)),
+        "giou": giou,
+        "diou": diou,
+    }
+    return choose("mode", mode, modes)()
+
+
+def iou_smooth_l1_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    beta: float = 1 / 9,
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    """SCRDet (Yang et al. 2019): the value is −ln IoU, and the gradient has smooth-L1's direction."""
+    u = smooth_l1_loss(pred, target, anchor=anchor, beta=beta, held=held, xp=xp)
+    u0 = constant(u) if held is None else smooth_l1_loss(held, target, anchor=anchor, beta=beta, xp=xp)
+    F = skew_iou_loss(constant(pred) if held is None else held, target, mode="log", xp=xp)
+    return F * (1 + (u - u0) / u0.clip(min=1e-6))

@@ -1,0 +1,141 @@
+"""Losses on the boxes' own numbers: L1, smooth-L1 and the modulated losses of RSDet (Qian et al. 2021)."""
+
+import math
+from functools import reduce
+
+import numpy
+
+from rotref.common import (
+    SIDE_FLOOR,
+    Array,
+    Namespace,
+    Pair,
+    anchor_sides,
+    centre,
+    choose,
+    columns,
+    constant,
+    length_unit,
+    make_pair,
+    smooth,
+)
+from rotref.corners import ordered_corners
+
+
+def _shape(p: Pair, W: Array, H: Array, angle: Array, beta: float, relative: bool, xp: Namespace) -> Array:
+    if relative:
+        errors = xp.log(p.w / W), xp.log(p.h / H), angle
+    else:
+        errors = (p.w - W) * p.size, (p.h - H) * p.size, angle * (180 / math.pi)
+    return smooth(errors[0], beta, xp) + smooth(errors[1], beta, xp) + smooth(errors[2], beta, xp)
+
+
+def smooth_l1_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    beta: float = 1 / 9,
+    relative: bool = True,
+    angle: str = "plain",
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    """Smooth-L1 on the five numbers, with no wrap of the angle."""
+    p = make_pair(pred, target, held, xp)
+    code = choose("angle", angle, {"plain": lambda theta: theta, "tan": xp.tan})
+    shape = _shape(p, p.W, p.H, code(p.theta) - code(p.Theta), beta, relative, xp)
+    return centre(p, anchor, beta, xp, relative) + shape
+
+
+def l1_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    relative: bool = True,
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    return smooth_l1_loss(pred, target, anchor=anchor, beta=0, relative=relative, held=held, xp=xp)
+
+
+def modulated_5p_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    beta: float = 0.0,
+    relative: bool = True,
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    """Eq. 4, or Eq. 2 if not relative: the cheaper of the two ways to write the target."""
+    p = make_pair(pred, target, held, xp)
+    turn = p.theta - p.Theta
+    d = abs(turn - math.pi * xp.round(turn / math.pi))
+    direct = _shape(p, p.W, p.H, d, beta, relative, xp)
+    swapped = _shape(p, p.H, p.W, math.pi / 2 - d, beta, relative, xp)
+    return centre(p, anchor, beta, xp, relative) + xp.where(swapped < direct, swapped, direct)
+
+
+def _quad(rows: Array, xp: Namespace) -> tuple[Array, Array]:
+    numbers = columns(rows, xp)
+    if len(numbers) == 8:
+        return xp.stack(numbers[0::2]), xp.stack(numbers[1::2])
+    x, y, w, h, theta = numbers
+    return ordered_corners(x, y, xp.where(w < 0, -w, w), xp.where(h < 0, -h, h), theta, xp)
+
+
+def _corners_in_units(
+    pred: Array, target: Array, anchor: Array, relative: bool, held: Array, xp: Namespace
+) -> tuple[Array, Array, Array, Array]:
+    if numpy.shape(pred)[-1] == numpy.shape(target)[-1] == 5:
+        p = make_pair(pred, target, held, xp)
+        ux, uy = length_unit(p, anchor, relative, xp)
+        xs, ys = ordered_corners(p.x, p.y, p.w, p.h, p.theta, xp)
+        Xs, Ys = ordered_corners(0.0, 0.0, p.W, p.H, p.Theta, xp)
+        return xs / ux, ys / uy, Xs / ux, Ys / uy
+    (xs, ys), (Xs, Ys) = _quad(pred, xp), _quad(target, xp)
+    if not relative:
+        return xs, ys, Xs, Ys
+    if anchor is None:
+        area = abs((Xs[2] - Xs[0]) * (Ys[3] - Ys[1]) - (Ys[2] - Ys[0]) * (Xs[3] - Xs[1])) / 2
+        xs0, ys0 = _quad(constant(pred) if held is None else held, xp)
+        size = reduce(xp.maximum, abs(xp.concat([xs0 - Xs[0], ys0 - Ys[0], Xs - Xs[0], Ys - Ys[0]])))
+        ux = uy = xp.maximum(xp.sqrt(area), SIDE_FLOOR * xp.where(size == 0, 1.0, size))
+    else:
+        ux, uy = anchor_sides(anchor, xp)
+    return (xs - Xs[0]) / ux, (ys - Ys[0]) / uy, (Xs - Xs[0]) / ux, (Ys - Ys[0]) / uy
+
+
+def smooth_l1_8p_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    beta: float = 1 / 9,
+    relative: bool = True,
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    """Smooth-L1 between corners of the same rank."""
+    xs, ys, Xs, Ys = _corners_in_units(pred, target, anchor, relative, held, xp)
+    return (smooth(xs - Xs, beta, xp) + smooth(ys - Ys, beta, xp)).sum(0)
+
+
+def modulated_8p_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    beta: float = 0.0,
+    relative: bool = True,
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    """Eq. 6: the cheapest of three ways to pair the corners."""
+    xs, ys, Xs, Ys = _corners_in_units(pred, target, anchor, relative, held, xp)
+    pairings = [(Xs, Ys)] + [(xp.roll(Xs, shift, 0), xp.roll(Ys, shift, 0)) for shift in (1, -1)]
+    costs = [(smooth(xs - X, beta, xp) + smooth(ys - Y, beta, xp)).sum(0) for X, Y in pairings]
+    return reduce(lambda best, cost: xp.where(cost < best, cost, best), costs)

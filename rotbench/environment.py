@@ -40,5 +40,7 @@ def describe(device: str = "cpu", seed: int | None = None) -> dict[str, Any]:
 def headline(environment: dict[str, Any]) -> str:
     hardware, threads = environment["hardware"], environment["threads"]
     where = hardware["gpu"] or f"{hardware['cpu']}, {threads} thread{'s' * (threads > 1)}"
-    versions = ", ".join(f"{name} {number}" for name, number in environment["versions"].items() if name != "python")
+    versions = ", ".join(
+        f"{name} {number}" for name, number in environment["versions"].items() if name != "python"
+    )
     return f"{where}; {versions}"

@@ -68,7 +68,9 @@ def show(document: Document) -> None:
             continue
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for i, column in enumerate(block.columns):
-            table.add_column(_styled(column), justify="left" if i < block.labels else "right", overflow="fold")
+            table.add_column(
+                _styled(column), justify="left" if i < block.labels else "right", overflow="fold"
+            )
         for row in block.rows:
             table.add_row(*map(_styled, row))
         console.print(Text("\n" + _plain(block.title), style="bold"), table)

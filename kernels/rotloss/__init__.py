@@ -1,0 +1,45 @@
+"""Losses for rotated boxes, each one fused kernel for value and gradient, on GPU and CPU.
+
+A box is (cx, cy, w, h, θ), with θ in radians and the w side along (cos θ, sin θ). Every loss is
+
+    <name>_loss(pred, target, *, anchor=None, weight=None, reduction="mean", avg_factor=None, backend=None, ...)
+
+- pred, target: (..., 5) decoded boxes, never deltas. Only `pred` gets a gradient.
+- anchor: (..., 5). Its sides become the unit of the centre term, in losses that have one.
+- weight: (...) or `pred`'s shape. A row of weight zero is skipped, whatever it holds.
+- reduction: "mean" divides by `avg_factor`, if given, else by the number of rows; or "sum" or "none".
+- backend: "triton" or "cpu"; by default it follows the device.
+"""
+
+from rotloss.corners import order_corners
+from rotloss.losses.eel import eel_loss
+from rotloss.losses.eight_parameter import modulated_8p_loss, smooth_l1_8p_loss
+from rotloss.losses.five_parameter import l1_loss, modulated_5p_loss, smooth_l1_loss
+from rotloss.losses.gwd import gwd_loss
+from rotloss.losses.iou import iou_smooth_l1_loss, skew_iou, skew_iou_loss
+from rotloss.losses.kfiou import kfiou_loss
+from rotloss.losses.kld import kld_loss
+from rotloss.losses.piou import piou_loss
+from rotloss.losses.probiou import probiou_loss
+from rotloss.pairwise import pairwise_skew_iou
+from rotloss.suppression import nms
+
+__all__ = [
+    "eel_loss",
+    "gwd_loss",
+    "iou_smooth_l1_loss",
+    "kfiou_loss",
+    "kld_loss",
+    "l1_loss",
+    "modulated_5p_loss",
+    "modulated_8p_loss",
+    "nms",
+    "order_corners",
+    "pairwise_skew_iou",
+    "piou_loss",
+    "probiou_loss",
+    "skew_iou",
+    "skew_iou_loss",
+    "smooth_l1_8p_loss",
+    "smooth_l1_loss",
+]

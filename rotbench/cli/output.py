@@ -43,7 +43,9 @@ def _refuse_overwrites(ctx: click.Context) -> None:
         if isinstance(path, Path):
             other = seen.setdefault(path.resolve(), param)
             if other is not param and any(isinstance(p.type, OutputPath) for p in (param, other)):
-                raise InputError(f"{other.get_error_hint(ctx)} and {param.get_error_hint(ctx)} both name {path}")
+                raise InputError(
+                    f"{other.get_error_hint(ctx)} and {param.get_error_hint(ctx)} both name {path}"
+                )
     outputs = [path for path, param in seen.items() if isinstance(param.type, OutputPath) and path.is_file()]
     for output, folder in product(outputs, filter(Path.is_dir, seen)):
         from rotbench.annotations.folders import holds
@@ -62,13 +64,19 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
     @click.option("--markdown", "markdown_path", type=OutputPath(), help="Write the tables as Markdown.")
     @click.option("--csv", "csv_path", type=OutputPath(), help="Write the numbers as CSV.")
     @wraps(run)
-    def command(json_path: Path | None, markdown_path: Path | None, csv_path: Path | None, **options: Any) -> None:
+    def command(
+        json_path: Path | None, markdown_path: Path | None, csv_path: Path | None, **options: Any
+    ) -> None:
         from rotbench import report
 
         ctx = click.get_current_context()
         _refuse_overwrites(ctx)
         document, passed = run(**options)
-        formats = ((json_path, report.as_json), (markdown_path, report.as_markdown), (csv_path, report.as_csv))
+        formats = (
+            (json_path, report.as_json),
+            (markdown_path, report.as_markdown),
+            (csv_path, report.as_csv),
+        )
         try:  # files first: a closed pipe must not lose them
             for path, render in formats:
                 if path:
@@ -87,7 +95,11 @@ def progress() -> Iterator[Progress]:
     from rich.console import Console
 
     console = Console(stderr=True)
-    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}", markup=False))
+    columns = (
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
     last = time.monotonic()
     with bars.Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal

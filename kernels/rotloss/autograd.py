@@ -1,0 +1,135 @@
+"""One kernel gives value and gradient; these hand them to autograd and to torch.compile."""
+
+from ast import literal_eval
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rotloss.backends import launcher
+from rotloss.formula.rows import Formula, Variant
+from rotloss.tensors import working_dtype
+
+
+def evaluate(
+    formula: Formula,
+    numbers: tuple[float, ...],
+    options: tuple[str | bool, ...],
+    pred: Tensor,
+    target: Tensor,
+    anchor: Tensor | None,
+    weight: Tensor | None,
+    divisor: float | Tensor | None,
+    backend: str,
+    gradient: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The values, or their sum over `divisor`, and on request the gradient of that in `pred`'s shape."""
+    shape, dtype = pred.shape, working_dtype(pred, target)
+    if not pred.numel():
+        out = pred.new_zeros(shape[:-1] if divisor is None else (), dtype=dtype)
+        return out, pred.new_zeros(shape, dtype=dtype) if gradient else None
+    if weight is not None and weight.ndim < len(shape):
+        weight = weight.unsqueeze(-1)
+    matrices: Any = (pred, target, anchor, weight)
+    if len(shape) != 2:
+        matrices = tuple(x if x is None else x.reshape(-1, x.shape[-1]) for x in matrices)
+    variant = Variant(
+        formula,
+        options,
+        len(numbers),
+        "float32" if dtype is torch.float32 else "float64",
+        shape[-1],
+        target.shape[-1],
+        0 if anchor is None else 5,
+        0 if weight is None else weight.shape[-1],
+        gradient,
+    )
+    out, slopes = launcher(backend, "rows")(variant, numbers, matrices, divisor)
+    if len(shape) != 2:  # detached, or autograd would take them for views and forbid `loss *= 2`
+        out = out.view(shape[:-1]).detach() if divisor is None else out
+        slopes = slopes.view(shape).detach() if gradient else None
+    return out, slopes
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties a gradient to `pred`, so that differentiating it is an error and not a silent zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, pred: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        raise RuntimeError("rotloss has no second derivative: use the rotref loss with xp=torch for one")
+
+
+def _chain(slopes: Tensor, upstream: Tensor, pred: Tensor) -> Tensor:
+    gradient = slopes * upstream.unsqueeze(-1)
+    return _NoSecondDerivative.apply(gradient, pred) if torch.is_grad_enabled() else gradient
+
+
+class Eager(torch.autograd.Function):
+    """A fraction of the cost of a custom operator, which matters at a few hundred boxes."""
+
+    @staticmethod
+    def forward(ctx: Any, pred: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+        out, slopes = evaluate(*arguments, True)  # type: ignore[call-arg]
+        ctx.save_for_backward(slopes, pred)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        slopes, pred = ctx.saved_tensors
+        if torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph():
+            return _chain(slopes, upstream, pred), None
+        # This is the last use of `slopes`, so it may be scaled in place and handed over.
+        if upstream.ndim:
+            upstream = upstream.unsqueeze(-1)
+        elif upstream.is_cpu and upstream.item() == 1:
+            return slopes, None
+        if slopes.is_cuda and pred.dtype is not slopes.dtype:  # one launch for the product and the cast
+            return torch.mul(slopes, upstream, out=torch.empty_like(slopes, dtype=pred.dtype)), None
+        return slopes.mul_(upstream), None
+
+
+@torch.library.custom_op("rotloss::evaluate", mutates_args=())
+def traceable(
+    pred: Tensor,
+    target: Tensor,
+    anchor: Tensor | None,
+    weight: Tensor | None,
+    divisor: Tensor | None,
+    numbers: list[float],
+    recipe: str,
+    backend: str,
+    gradient: bool,
+) -> tuple[Tensor, Tensor]:
+    """`evaluate` as an operator. `recipe` is the repr of (the formula's module, its name, its options)."""
+    module, name, options = literal_eval(recipe)
+    formula = getattr(import_module(module), name)
+    arguments = (tuple(numbers), options, pred, target, anchor, weight, divisor, backend, gradient)
+    out, slopes = evaluate(formula, *arguments)
+    return out, out.new_empty(0) if slopes is None else slopes
+
+
+@traceable.register_fake
+def _shapes(
+    pred: Tensor, target: Tensor, anchor: Any, weight: Any, divisor: Any, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    dtype = working_dtype(pred, target)
+    out = pred.new_empty(pred.shape[:-1] if divisor is None else (), dtype=dtype)
+    return out, pred.new_empty(pred.shape if rest[-1] else (0,), dtype=dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(output[1], inputs[0])
+
+
+def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    slopes, pred = ctx.saved_tensors
+    return _chain(slopes, upstream, pred), *(None,) * 8
+
+
+traceable.register_autograd(_backward, setup_context=_save)

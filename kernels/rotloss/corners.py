@@ -1,0 +1,72 @@
+"""RSDet's order of a quadrilateral's corners."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rotloss.arguments import Backend
+from rotloss.dispatch import run_loss
+from rotloss.formula import op
+from rotloss.formula.op import Value
+from rotloss.formula.rows import Row
+from rotloss.losses.pair import pick
+
+_UNCHANGED = 0b11_10_01_00
+
+
+class _Corner(NamedTuple):
+    x: Value
+    y: Value
+    index: Value
+
+
+def _exchanged(swap: Value, p: _Corner, q: _Corner) -> tuple[_Corner, _Corner]:
+    return _Corner(*pick(swap, q, p)), _Corner(*pick(swap, p, q))
+
+
+def _left_of(p: _Corner, q: _Corner) -> Value:
+    return (p.x < q.x) | (op.equal(p.x, q.x) & (p.y < q.y))
+
+
+def corner_order(quad: Row, target: Row, anchor: None) -> tuple[Value, Row]:
+    """Which corner goes where, as a number with two bits for each place."""
+    corners = [_Corner(quad[2 * i], quad[2 * i + 1], op.constant(i, quad[0].kind)) for i in range(4)]
+    for i in (1, 2, 3):
+        corners[0], corners[i] = _exchanged(_left_of(corners[i], corners[0]), corners[0], corners[i])
+    first = corners[0]
+
+    def turn(p: _Corner, q: _Corner) -> tuple[Value, Value]:
+        """Whether q lies anticlockwise of p from the first corner, and whether they are in line."""
+        px, py, qx, qy = (
+            op.wide(a) - op.wide(b) for point in (p, q) for a, b in zip(point[:2], first, strict=False)
+        )
+        return py * qx < px * qy, op.equal(py * qx, px * qy)
+
+    for i in (1, 2, 1):
+        p, q = corners[i : i + 2]
+        anticlockwise, in_line = turn(p, q)
+        corners[i : i + 2] = _exchanged(anticlockwise | (in_line & _left_of(q, p)), p, q)
+    _, second, third, fourth = corners
+    # On the way back to the first corner, the farther of two in line comes first.
+    third, fourth = _exchanged(turn(third, fourth)[1] & ~turn(second, fourth)[1], third, fourth)
+    return first.index + 4 * second.index + 16 * third.index + 64 * fourth.index, ()
+
+
+def order_corners(quads: Tensor, *, backend: Backend | None = None) -> Tensor:
+    """Reorder (..., 8) or (..., 4, 2) corners as RSDet's Algorithm 1 does. Gradients follow the corners.
+
+    The leftmost corner comes first (of two, the one with the smaller y), then the rest clockwise
+    with y up. Triangles and non-convex quads get one order too, however they were listed.
+    """
+    if not isinstance(quads, Tensor):
+        raise TypeError(f"quads must be a tensor, not {type(quads).__name__}")
+    if quads.shape[-1:] != (8,) and quads.shape[-2:] != (4, 2):
+        raise ValueError(f"quads must have shape (..., 8) or (..., 4, 2), not {tuple(quads.shape)}")
+    points = quads.reshape(-1, 4, 2)
+    rows = points.detach().flatten(1)
+    code = run_loss(
+        corner_order, (), (), rows, rows, None, None, "none", None, backend, True, ("quads", "quads")
+    )
+    order = code.nan_to_num(_UNCHANGED).long()[:, None] >> torch.arange(0, 8, 2, device=quads.device) & 3
+    return points.gather(1, order[:, :, None].expand(-1, 4, 2)).reshape(quads.shape)

@@ -1,0 +1,134 @@
+"""Compiling a worker, and running it on several threads.
+
+A worker is a serial function of one job record. It takes chunks of the job from a shared counter
+until none is left, so any number of threads may run it, and its results do not depend on how many.
+"""
+
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from rotloss.formula.program import digest
+
+Worker = Callable[[Any], None]
+
+_compiling = threading.Lock()
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked, _compiling
+    _forked, _compiling = True, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+# PyTorch's own OpenMP team. Its threads spin between operators, so they start within microseconds,
+# and they would take the cores from a pool of ours.
+_run_on_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+if _run_on_team:
+    _run_on_team.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    _run_on_team.restype = None
+
+
+class Layout:
+    """The fields of a job: two counters, then whole numbers, then floats, then `scratch` floats."""
+
+    def __init__(self, integers: str, floats: str = "", scratch: int = 1) -> None:
+        fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
+        dtype = np.dtype([("counters", "i8", 2), *fields, ("scratch", "f8", scratch)], align=True)
+        self.record = numba.from_dtype(dtype)
+        self._buffer = ctypes.c_int64 * (dtype.itemsize // 8)
+        self._pack = struct.Struct(f"16x{len(integers.split())}q{len(floats.split())}d").pack_into
+
+    def job(self, *fields: float) -> Any:
+        buffer = self._buffer()
+        self._pack(buffer, 0, *fields)
+        return buffer
+
+
+TAKEN, FINISHED = 0, 1
+
+
+@intrinsic
+def count_up(_: Any, job: Any, counter: Any) -> Any:
+    """Add one to a job's counter, atomically, and return what it was."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        integer = ir.IntType(64)
+        address = builder.gep(builder.bitcast(values[0], integer.as_pointer()), [values[1]])
+        return builder.atomic_rmw("add", address, integer(1), "acq_rel")
+
+    return types.int64(job, types.int64), generate
+
+
+@intrinsic
+def pointer(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), generate
+
+
+@cache
+def _launcher_source() -> int:
+    return digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+def compile_worker(worker: Worker, layout: Layout) -> Any:
+    """Compile a closure over constants, or load it from Numba's disk cache."""
+    # That cache notices no change in another file, and processes that compile two closures of one
+    # name at once can swap their entries. A name made from all that matters prevents both.
+    constants = [cell.cell_contents for cell in worker.__closure__ or ()]
+    worker.__qualname__ = f"worker_{digest((constants, _launcher_source())):x}"
+    signature = types.void(layout.record)
+    with _compiling:
+        try:
+            compiled = numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(worker)
+        except (RuntimeError, OSError):  # nowhere to write a cache
+            compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(worker)
+    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+    function.owner = compiled
+    return function
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "rotloss")
+
+
+def run(function: Any, job: Any, chunks: int) -> None:
+    # A forked child has lost the threads that its parent's team was made of, and would wait for ever.
+    threads = 1 if chunks < 2 or _forked else torch.get_num_threads()
+    if threads == 1:
+        function(job)
+    elif _run_on_team:
+        _run_on_team(function, job, threads, 0)  # all of them: a smaller team would end the rest
+    else:
+        helpers = [_pool().submit(function, job) for _ in range(min(threads, chunks) - 1)]
+        try:
+            function(job)
+        finally:
+            for helper in helpers:
+                helper.result()
+
+
+def empty(shape: tuple[int, ...], count: int, dtype: torch.dtype) -> torch.Tensor:
+    """An output of `count` elements. NumPy asks for huge pages, which spares most of a large one's page faults."""
+    if count < 1 << 21:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(shape, np.float32 if dtype is torch.float32 else np.float64))

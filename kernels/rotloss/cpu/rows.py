@@ -1,0 +1,132 @@
+"""The launcher for row-by-row formulas, with or without a sum over pixels."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rotloss.cpu import jobs, lanes
+from rotloss.cpu.jobs import FINISHED, TAKEN, count_up
+from rotloss.cpu.lanes import LANES
+from rotloss.formula.rows import Variant, plan
+
+_MOST_CHUNKS = 128
+_CHUNK_ROWS = 2048  # of a closed-form loss: a few microseconds, which is what sharing work costs
+_RUN = 256 * LANES  # pixels summed in one go; longer float32 sums drift
+_ABSENT = (0, 0, 0)
+_PADDING = (0.0,) * 4
+
+_LAYOUT = jobs.Layout(
+    "pred pred_row pred_column target target_row target_column anchor anchor_row anchor_column "
+    "weight weight_row weight_column values total gradient rows chunk",
+    "divisor scale n0 n1 n2 n3",
+    scratch=_MOST_CHUNKS,
+)
+
+
+@cache
+def _compiled(variant: Variant) -> tuple[Any, int]:
+    """The worker, and the fewest rows worth a chunk."""
+    programs = plan(variant)
+    weigh, setup, step, finish = map(lanes.enrol, programs)
+    kind = lanes.size_of(variant.kind)
+    pred_width, target_width, anchor_width, weight_width = (
+        variant.pred,
+        variant.target,
+        variant.anchor,
+        variant.weight,
+    )
+    number_count, output_count = 1 + variant.numbers, len(programs.finish.outputs)
+    state_count = len(programs.setup.outputs) if programs.setup else 0
+    sum_count = len(programs.step.outputs) if programs.step else 0
+
+    def worker(job: Any) -> None:
+        numbers = lanes.repeated((job.scale, job.n0, job.n1, job.n2, job.n3), number_count, kind)
+        preds, targets = (
+            (job.pred, job.pred_row, job.pred_column),
+            (job.target, job.target_row, job.target_column),
+        )
+        anchors = (job.anchor, job.anchor_row, job.anchor_column)
+        weights = (job.weight, job.weight_row, job.weight_column)
+        values, gradient, rows, size = job.values, job.gradient, job.rows, job.chunk
+        chunks = (rows + size - 1) // size
+        while True:
+            chunk = count_up(job, TAKEN)
+            if chunk >= chunks:
+                return
+            total = lanes.zeros(1, 8)
+            at = chunk * size
+            stop = at + size if at + size < rows else rows
+            while at < stop:
+                count = LANES if at + LANES < stop else stop - at
+                weight = lanes.apply(
+                    weigh, (lanes.present(count, kind), lanes.load(weights, at, count, weight_width, kind))
+                )
+                out = lanes.zeros(output_count, kind)
+                if lanes.any_nonzero(weight):
+                    pred = lanes.load(preds, at, count, pred_width, kind)
+                    target = lanes.load(targets, at, count, target_width, kind)
+                    anchor = lanes.load(anchors, at, count, anchor_width, kind)
+                    totals = lanes.zeros(sum_count, kind)
+                    if sum_count > 0:  # now the lanes are pixels, and the pairs take turns
+                        states = lanes.apply(setup, (pred, target, anchor, weight, numbers))
+                        stride = lanes.repeated((float(LANES),), 1, kind)
+                        for lane in range(count):
+                            state = lanes.spread(lanes.part(states, 1, state_count), lane)
+                            index, left = lanes.counting(kind), int(lanes.item(states, lane))
+                            while left > 0:
+                                sums = lanes.zeros(sum_count, kind)
+                                for _ in range(0, left if left < _RUN else _RUN, LANES):
+                                    sums = lanes.apply(step, (index, state, sums))
+                                    index = lanes.add(index, stride)
+                                totals = lanes.collect(totals, sums, lane)
+                                left -= _RUN
+                    out = lanes.apply(finish, (pred, target, anchor, weight, numbers, totals))
+                    total = lanes.add(total, lanes.part(out, 0, 1))
+                if values:
+                    lanes.store(values, at, count, lanes.part(out, 0, 1))
+                lanes.store(gradient, at, count, lanes.part(out, 1, output_count))
+                at += LANES
+            job.scratch[chunk] = lanes.lane_sum(total)
+            if count_up(job, FINISHED) == chunks - 1 and job.total:
+                result = 0.0
+                for i in range(chunks):
+                    result += job.scratch[i]
+                result = result / job.divisor if result != 0 else 0.0
+                lanes.store(job.total, 0, 1, lanes.repeated((result,), 1, kind))
+
+    return jobs.compile_worker(worker, _LAYOUT), LANES if sum_count else _CHUNK_ROWS
+
+
+def launch(
+    variant: Variant,
+    numbers: tuple[float, ...],
+    matrices: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    divisor: float | Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
+    function, least = _compiled(variant)
+    dtype = torch.float32 if variant.kind == "float32" else torch.float64
+    fields: list[int] = []
+    converted = []  # alive until the worker is done
+    for matrix in matrices:
+        if matrix is None:
+            fields += _ABSENT
+            continue
+        if matrix.dtype is not dtype:
+            converted.append(matrix := matrix.to(dtype))
+        fields += (matrix.data_ptr(), *matrix.stride())
+    rows = matrices[0].shape[0]
+    gradient = jobs.empty((rows, variant.pred), rows * variant.pred, dtype) if variant.gradient else None
+    if divisor is None:
+        out, divisor = jobs.empty((rows,), rows, dtype), 1.0
+        fields += (out.data_ptr(), 0)
+    else:
+        out, divisor = jobs.empty((), 1, dtype), float(divisor)
+        fields += (0, out.data_ptr())
+    chunk = least * (1 + rows // (least * _MOST_CHUNKS))
+    floats = (divisor, 1 / divisor if divisor else float("inf"), *numbers, *_PADDING[len(numbers) :])
+    job = _LAYOUT.job(*fields, 0 if gradient is None else gradient.data_ptr(), rows, chunk, *floats)
+    jobs.run(function, job, -(-rows // chunk))
+    return out, gradient

@@ -1,0 +1,1 @@
+"""The scalar language that formulas are written in, and their recording as straight-line programs."""

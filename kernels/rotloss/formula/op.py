@@ -1,0 +1,129 @@
+"""The operations a formula may use.
+
+A formula is an ordinary function. It is called once with `Value`s, which record what is done to
+them, and each backend compiles that record. A Python number takes the type of the value it meets.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Literal, TypeVar
+
+Kind = Literal["float32", "float64", "int32", "int64", "bool"]
+T = TypeVar("T")
+
+
+def _operator(name: str, *, flipped: bool = False, test: bool = False) -> Callable[["Value", Any], "Value"]:
+    def apply(left: "Value", right: "Value | float") -> "Value":
+        operands = _alike(right, left) if flipped else _alike(left, right)
+        return Value(name, "bool" if test else left.kind, *operands)
+
+    return apply
+
+
+class Value:
+    """One scalar of one pair."""
+
+    __slots__ = ("kind", "literal", "name", "operands")
+
+    def __init__(self, name: str, kind: Kind, *operands: "Value", literal: float | None = None) -> None:
+        self.name, self.kind, self.operands, self.literal = name, kind, operands, literal
+
+    __add__, __radd__ = _operator("add"), _operator("add", flipped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", flipped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", flipped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", flipped=True)
+    __lt__, __gt__ = _operator("lt", test=True), _operator("lt", flipped=True, test=True)
+    __le__, __ge__ = _operator("le", test=True), _operator("le", flipped=True, test=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+
+    def __neg__(self) -> "Value":
+        return Value("neg", self.kind, self)
+
+    def __abs__(self) -> "Value":
+        return Value("abs", self.kind, self)
+
+    def __invert__(self) -> "Value":
+        return Value("not", self.kind, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula cannot branch on a Value: use op.where")
+
+
+Number = Value | float
+
+
+def constant(number: float, kind: Kind) -> Value:
+    return Value("constant", kind, literal=float(number) if kind.startswith("float") else int(number))
+
+
+def inputs(count: int, kind: Kind) -> tuple[Value, ...]:
+    return tuple(Value("input", kind) for _ in range(count))
+
+
+def _alike(*numbers: Number) -> list[Value]:
+    kinds = {number.kind for number in numbers if isinstance(number, Value)}
+    if len(kinds) != 1:
+        raise TypeError(f"operands must have one type between them, not {sorted(kinds)}")
+    kind = kinds.pop()
+    return [number if isinstance(number, Value) else constant(number, kind) for number in numbers]
+
+
+def by_precision(like: Value, single: T, double: T) -> T:
+    return single if like.kind == "float32" else double
+
+
+def equal(a: Value, b: Number) -> Value:
+    return Value("eq", "bool", *_alike(a, b))
+
+
+def where(test: Value, a: Number, b: Number) -> Value:
+    operands = _alike(a, b)
+    return Value("where", operands[0].kind, test, *operands)
+
+
+def minimum(first: Value, *rest: Number) -> Value:
+    """NaN need not survive this or `maximum`: the row contract restores it."""
+    return reduce(_operator("min"), rest, first)
+
+
+def maximum(first: Value, *rest: Number) -> Value:
+    return reduce(_operator("max"), rest, first)
+
+
+def clamp(x: Value, low: Number, high: Number) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def sqrt(x: Value) -> Value:
+    return Value("sqrt", x.kind, x)
+
+
+def floor(x: Value) -> Value:
+    return Value("floor", x.kind, x)
+
+
+def exp2(x: Value) -> Value:
+    """2ˣ for |x| ≤ 120, and anything at all beyond."""
+    return Value("exp2", x.kind, x)
+
+
+def cast(x: Value, kind: Kind) -> Value:
+    return x if x.kind == kind else Value("cast", kind, x)
+
+
+def wide(x: Value) -> Value:
+    return cast(x, "float64")
+
+
+def bits(x: Value) -> Value:
+    """The same bits as an integer, or as a float if x is an integer."""
+    twins: dict[Kind, Kind] = {"float32": "int32", "float64": "int64", "int32": "float32", "int64": "float64"}
+    return Value("bits", twins[x.kind], x)
+
+
+def loop_sums(count: Value, terms: Callable[[Value], Sequence[Value]]) -> list[Value]:
+    """The sum of each of terms(i) over i < count; a formula may ask once.
+
+    A launcher may run past `count`, to fill a vector, so the terms must be 0 there.
+    """
+    return [Value("sum", count.kind, term, count) for term in terms(Value("index", count.kind))]

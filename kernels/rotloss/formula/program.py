@@ -1,0 +1,61 @@
+"""Recorded arithmetic as a list of steps, with nothing repeated and nothing unused."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rotloss.formula.op import Kind, Value
+
+
+class Step(NamedTuple):
+    name: str
+    kind: Kind
+    operands: tuple[int, ...]  # positions of earlier steps
+    literal: float | None  # a constant's value, or an input's position
+
+
+class Program(NamedTuple):
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+
+def digest(thing: object) -> int:
+    """Stable across processes, unlike `hash`."""
+    return int(hashlib.sha256(repr(thing).encode()).hexdigest()[:15], 16)
+
+
+def ancestry(outputs: Iterable[Value], stop: Iterable[Value] = ()) -> list[Value]:
+    """Every value that the outputs are computed from, operands first, looking no further than `stop`."""
+    seen, order = set(stop), []
+    stack = [(value, False) for value in reversed(list(outputs))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order.append(value)
+        elif value not in seen:
+            seen.add(value)
+            stack += [(value, True), *((operand, False) for operand in reversed(value.operands))]
+    return order
+
+
+def record(inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
+    """The steps from inputs, which may be any values, to outputs."""
+    steps = {Step("input", value.kind, (), i): i for i, value in enumerate(inputs)}
+    position = {value: i for i, value in enumerate(inputs)}
+    for value in ancestry(outputs, stop=inputs):
+        step = Step(
+            value.name, value.kind, tuple(position[operand] for operand in value.operands), value.literal
+        )
+        position[value] = steps.setdefault(step, len(steps))
+    return Program(tuple(steps), tuple(position[value] for value in outputs))
+
+
+def invariants(outputs: Sequence[Value], varying: Iterable[Value]) -> list[Value]:
+    """What a loop over `varying` needs from outside itself, and so can be computed before it."""
+    inside = set(varying)
+    needed: dict[Value, None] = {}
+    for value in ancestry(outputs):
+        if any(operand in inside for operand in value.operands):
+            inside.add(value)
+            needed |= {x: None for x in value.operands if x not in inside and x.name != "constant"}
+    return list(needed)

@@ -1,0 +1,1 @@
+"""The Triton backend: the same programs as on the CPU, inside hand-written kernels."""

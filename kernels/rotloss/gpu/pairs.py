@@ -1,0 +1,44 @@
+"""The N×M launcher."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from rotloss.formula.pairs import PairVariant, plan
+from rotloss.gpu import calls
+from rotloss.gpu.emit import emit
+from rotloss.gpu.kernels import pairs_kernel
+
+# On a GPU a warp takes one box against 32, so that it can skip those that are all far away.
+_ROWS, _STEPS, _COLUMNS = (64, 2, 256) if calls.INTERPRETED else (1, 32, 32)
+
+
+@cache
+def _programs(variant: PairVariant) -> tuple[Any, ...]:
+    return tuple(map(emit, plan(variant)))
+
+
+def prepare(variant: PairVariant, a: Tensor, b: Tensor) -> tuple[calls.Call, Tensor]:
+    rows, columns = a.shape[0], b.shape[0]
+    out = a.new_empty(rows, columns)
+    programs = -(-rows // (_ROWS * _STEPS)) * -(-columns // _COLUMNS)
+    arguments = (
+        calls.matrix(a),
+        calls.matrix(b),
+        out,
+        rows,
+        columns,
+        *_programs(variant),
+        _ROWS,
+        _STEPS,
+        _COLUMNS,
+    )
+    return calls.Call(pairs_kernel, programs, arguments, 1), out
+
+
+def launch(variant: PairVariant, a: Tensor, b: Tensor) -> Tensor:
+    """For one box or more on each side, both of the variant's dtype."""
+    call, out = prepare(variant, a, b)
+    calls.run(call, out.device)
+    return out

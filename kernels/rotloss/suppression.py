@@ -1,0 +1,48 @@
+"""Greedy non-maximum suppression on exact rotated IoU."""
+
+import torch
+from torch import Tensor
+
+from rotloss import backends, tensors
+from rotloss.arguments import Backend
+from rotloss.pairwise import IOU
+
+
+def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
+    if not isinstance(column, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(column).__name__}")
+    if column.shape != boxes.shape[:1]:
+        raise ValueError(f"{name} must have shape ({len(boxes)},), not {tuple(column.shape)}")
+    tensors.check_device(name, column, "boxes", boxes)
+
+
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    threshold: float,
+    groups: Tensor | None = None,
+    *,
+    backend: Backend | None = None,
+) -> Tensor:
+    """The indices of the (N, 5) boxes that are kept, as int64, by falling score.
+
+    A box is dropped if its IoU with a kept box of a higher score is above `threshold`. Of equal
+    scores the earlier wins. Boxes of different `groups` (classes, images) leave each other alone.
+    A box that holds NaN or infinity overlaps nothing, and a NaN score ranks last.
+    """
+    tensors.check_list("boxes", boxes)
+    _check_column("scores", scores, boxes)
+    if groups is not None:
+        _check_column("groups", groups, boxes)
+    if not hasattr(threshold, "__float__") or not 0 <= threshold <= 1:
+        raise ValueError(f"threshold must be a number from 0 to 1, not {threshold!r}")
+    chosen = backends.choose(backend, boxes)
+    if not len(boxes):
+        return torch.empty(0, dtype=torch.int64, device=boxes.device)
+    device = "cpu" if chosen == "cpu" else boxes.device
+    order = torch.argsort(-scores.detach().to(device).double(), stable=True)
+    # In float64, rounding does not decide a pair that lies near the threshold.
+    ranked = boxes.detach().to(device).double().index_select(0, order)
+    ranked_groups = None if groups is None else groups.to(device).unique(return_inverse=True)[1][order]
+    kept = backends.launcher(chosen, "greedy")(IOU[torch.float64], ranked, ranked_groups, float(threshold))
+    return order[kept].to(boxes.device)

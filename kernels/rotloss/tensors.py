@@ -1,0 +1,67 @@
+"""Checks on the tensors of a call. Each raises with the argument's name."""
+
+import torch
+from torch import Tensor
+
+
+def check_boxes(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> None:
+    if not isinstance(boxes, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(boxes).__name__}")
+    if boxes.ndim == 0 or boxes.shape[-1] not in widths:
+        shapes = " or ".join(f"(..., {width})" for width in widths)
+        raise ValueError(f"{name} must have shape {shapes}, not {tuple(boxes.shape)}")
+    if boxes.is_complex():
+        raise TypeError(f"{name} must hold real numbers, not {boxes.dtype}")
+
+
+def check_list(name: str, boxes: Tensor) -> None:
+    check_boxes(name, boxes)
+    if boxes.ndim != 2:
+        raise ValueError(f"{name} must have shape (N, 5), not {tuple(boxes.shape)}")
+
+
+def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
+    if tensor.device != first.device:
+        raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
+
+
+def check_constant(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, but only pred gets one: pass {name}.detach()")
+
+
+def check_partner(name: str, boxes: Tensor, widths: tuple[int, ...], first_name: str, first: Tensor) -> None:
+    """`boxes` must pair up with `first`, row by row."""
+    check_boxes(name, boxes, widths)
+    if boxes.shape != first.shape and boxes.shape[:-1] != first.shape[:-1]:
+        raise ValueError(f"{name} has shape {tuple(boxes.shape)}, but {first_name} has {tuple(first.shape)}")
+    check_device(name, boxes, first_name, first)
+    check_constant(name, boxes)
+
+
+def check_weight(weight: Tensor, pred: Tensor) -> None:
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
+    if weight.shape != pred.shape and weight.shape != pred.shape[:-1]:
+        shapes = f"{tuple(pred.shape[:-1])} or {tuple(pred.shape)}"
+        raise ValueError(f"weight must have shape {shapes}, not {tuple(weight.shape)}")
+    check_device("weight", weight, "pred", pred)
+    check_constant("weight", weight)
+
+
+def check_avg_factor(avg_factor: float | Tensor, reduction: str, pred: Tensor) -> None:
+    if reduction == "sum":
+        raise ValueError("avg_factor cannot be used with reduction='sum'")
+    if isinstance(avg_factor, Tensor):
+        if avg_factor.numel() != 1:
+            raise ValueError(f"avg_factor must be one number, not shape {tuple(avg_factor.shape)}")
+        if not avg_factor.is_cpu:
+            check_device("avg_factor", avg_factor, "pred", pred)
+        check_constant("avg_factor", avg_factor)
+    elif not hasattr(avg_factor, "__float__"):
+        raise TypeError(f"avg_factor must be a number or a tensor, not {avg_factor!r}")
+
+
+def working_dtype(a: Tensor, b: Tensor) -> torch.dtype:
+    """Half precision is too coarse for coordinates, so all but float64 is computed in float32."""
+    return torch.float64 if a.dtype is torch.float64 or b.dtype is torch.float64 else torch.float32

@@ -9,3 +9,9 @@ class InputError(ValueError):
 
 def unknown(kind: str, name: object, choices: Iterable[object]) -> InputError:
     return InputError(f"unknown {kind} {name!r}; choose from {', '.join(map(str, choices))}")
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception from someone else's code, on one line."""
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message[:300]}" if message else type(error).__name__

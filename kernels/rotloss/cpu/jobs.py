@@ -98,9 +98,9 @@ def compile_worker(worker: Worker, layout: Layout) -> Any:
     signature = types.void(layout.record)
     with _compiling:
         try:
-            compiled = numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(worker)
+            compiled = numba.cfunc(signature, cache=True, error_model="numpy")(worker)
         except (RuntimeError, OSError):  # nowhere to write a cache
-            compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(worker)
+            compiled = numba.cfunc(signature, error_model="numpy")(worker)
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
     function.owner = compiled
     return function

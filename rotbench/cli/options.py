@@ -1,0 +1,65 @@
+"""Options that several commands take."""
+
+from typing import Any
+
+import click
+
+from rotbench.errors import InputError, unknown
+
+
+class WholeNumbers(click.ParamType):
+    """One whole number or a list: `50`, `16,50,200`, `"16 50"`."""
+
+    name = "N[,N...]"
+
+    def __init__(self, low: int, high: int) -> None:
+        self.low, self.high = low, high
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[int, ...]:
+        if isinstance(value, tuple):
+            return value
+        parts = str(value).replace(",", " ").split() or [""]
+        for part in parts:
+            if not (part.isdecimal() and len(part) < 20 and self.low <= int(part) <= self.high):
+                self.fail(f"{part!r} is not a whole number from {self.low} to {self.high}", param, ctx)
+            if part.startswith("0"):
+                self.fail(f"write {value!r} without a thousands separator: commas part the list", param, ctx)
+        return tuple(map(int, parts))
+
+
+loss_option = click.option(
+    "--loss",
+    "losses",
+    multiple=True,
+    metavar="LOSS",
+    help="A name (kld), a name with parameters (kld:tau=1,sqrt=false), or your own function "
+    "(file.py:fn, package.module:fn). Repeatable.  [default: all of ours]",
+)
+tsize_option = click.option(
+    "--tsize", type=click.IntRange(8, 512), default=50, help="Grid size of eel and piou."
+)
+seed_option = click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Seed for the boxes.")
+device_option = click.option(
+    "--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"
+)
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(["cpu", "triton"], case_sensitive=False),
+    help="Only this backend's kernels.",
+)
+
+
+def pick_device(device: str | None, backend: str | None = None) -> str:
+    import torch
+
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    if device is None:
+        return "cuda" if gpus and backend != "cpu" else "cpu"
+    choices = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    if device.lower() not in choices:
+        raise unknown("device", device, choices)
+    if backend == "cpu" and device.lower() != "cpu":
+        raise InputError(f"--backend cpu runs on --device cpu, not {device}")
+    return device.lower()

@@ -1,0 +1,212 @@
+"""Seeded pairs of boxes: ordinary ones, and the kinds on which implementations go wrong."""
+
+import math
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import DTypeLike, NDArray
+
+Boxes = NDArray[np.floating]
+
+
+class Pairs(NamedTuple):
+    pred: Boxes
+    target: Boxes
+
+
+def generator(seed: int, purpose: str) -> Generator:
+    """Each purpose has its own stream, so that a run of one loss sees the pairs that a full run does."""
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode())])
+
+
+def log_uniform(rng: Generator, low: float, high: float, count: int) -> NDArray:
+    return np.exp(rng.uniform(math.log(low), math.log(high), count))
+
+
+def boxes(rng: Generator, count: int, aspect: tuple[float, float] = (1, 6)) -> Boxes:
+    """In a 1024-pixel image, at any angle, with either side the longer."""
+    short = log_uniform(rng, 8, 80, count)
+    sides = rng.permuted(np.stack([short, short * log_uniform(rng, *aspect, count)], 1), axis=1)
+    return np.column_stack(
+        [rng.uniform(0, 1024, (count, 2)), sides, rng.uniform(-math.pi / 2, math.pi / 2, count)]
+    )
+
+
+def shifted(box: Boxes, along: NDArray | float, across: NDArray | float) -> Boxes:
+    """Moved along its own w and h axes."""
+    moved, cos, sin = box.copy(), np.cos(box[:, 4]), np.sin(box[:, 4])
+    moved[:, 0] += along * cos - across * sin
+    moved[:, 1] += along * sin + across * cos
+    return moved
+
+
+def jittered(rng: Generator, target: Boxes, amount: NDArray | float = 0.3) -> Boxes:
+    """A prediction whose errors are in proportion to the target's shape."""
+    noise = rng.uniform(-1, 1, (5, len(target))) * amount
+    sides = abs(target[:, 2:4])
+    slender = np.divide(sides.min(1), sides.max(1), out=np.ones(len(target)), where=sides.all(1))
+    pred = shifted(target, noise[0] * sides[:, 0], noise[1] * sides[:, 1])
+    pred[:, 2:4] *= np.exp(noise[2:4].T)
+    pred[:, 4] += noise[4] * np.minimum(1, 3 * slender)
+    return pred
+
+
+def rewritten(box: Boxes, quarter_turns: NDArray | int) -> Boxes:
+    """The same box, with its angle a number of quarter turns on."""
+    odd = np.broadcast_to(quarter_turns, len(box)) % 2 == 1
+    other = box.copy()
+    other[odd, 2:4] = box[odd, 3:1:-1]
+    other[:, 4] += quarter_turns * (math.pi / 2)
+    return other
+
+
+def _near(rng: Generator, target: Boxes) -> Pairs:
+    return Pairs(jittered(rng, target), target)
+
+
+def _often_upright(rng: Generator, count: int) -> Boxes:
+    """Every fourth is upright, on whole numbers, where edges coincide to the last bit."""
+    target = boxes(rng, count)
+    target[::4] = np.round(target[::4] / 2) * 2
+    target[::4, 4] = rng.integers(-1, 2, len(target[::4])) * (math.pi / 2)
+    return target
+
+
+def _dota_like(rng: Generator, count: int) -> Pairs:
+    """Sides and aspects follow the quantiles of 2,753 boxes of DOTA (Xia et al. 2018), 22% of them near upright."""
+    levels = (0.01, 0.1, 0.5, 0.9, 0.99)
+    short = np.interp(rng.random(count), levels, (8, 11, 20, 30, 124))
+    aspect = np.interp(rng.random(count), levels, (1, 1.2, 2.9, 7, 12))
+    upright = rng.integers(-1, 2, count) * 90 + rng.uniform(-2, 2, count)
+    degrees = np.where(rng.random(count) < 0.22, upright, rng.uniform(-90, 90, count))
+    return _near(
+        rng, np.column_stack([rng.uniform(0, 5000, (count, 2)), short * aspect, short, np.radians(degrees)])
+    )
+
+
+def _identical(rng: Generator, count: int) -> Pairs:
+    target = _often_upright(rng, count)
+    return Pairs(target.copy(), target)
+
+
+def _swapped(rng: Generator, count: int) -> Pairs:
+    target = _often_upright(rng, count)
+    pred = jittered(rng, target, rng.choice([0, 0.1], count))
+    return Pairs(rewritten(pred, rng.choice([-1, 1, 2], count)), target)
+
+
+def _collinear(rng: Generator, count: int) -> Pairs:
+    target = _often_upright(rng, count)
+    pred = shifted(target, rng.choice([0, 0.125, 1 / 3, -0.25], count) * target[:, 2], 0)
+    pred[:, 2] *= rng.choice([0.5, 0.99, 1, 1.25], count)
+    return Pairs(pred, target)
+
+
+def _shared_edge(rng: Generator, count: int) -> Pairs:
+    target = _often_upright(rng, count)
+    along, across = rng.choice([-1, 1], count), rng.choice([0, 0, 0.5, 1], count)
+    return Pairs(shifted(target, along * target[:, 2], across * target[:, 3]), target)
+
+
+def _contained(rng: Generator, count: int) -> Pairs:
+    outer = boxes(rng, count)
+    inner = shifted(outer, *(rng.uniform(-0.15, 0.15, (2, count)) * outer[:, 2:4].T))
+    inner[:, 2:4] = outer[:, 2:4].min(1, keepdims=True) * rng.uniform(0.03, 0.45, (count, 2))
+    inner[:, 4] = rng.uniform(-math.pi, math.pi, count)
+    flip = rng.random((count, 1)) < 0.5
+    return Pairs(np.where(flip, outer, inner), np.where(flip, inner, outer))
+
+
+def apart(rng: Generator, pred: Boxes, target: Boxes, gap: tuple[float, float]) -> Pairs:
+    """The prediction, put at `gap` times the distance at which the boxes' circumcircles touch."""
+    reach = (np.hypot(pred[:, 2], pred[:, 3]) + np.hypot(target[:, 2], target[:, 3])) / 2
+    offset = reach * log_uniform(rng, *gap, len(pred)) * np.exp(1j * rng.uniform(0, 2 * math.pi, len(pred)))
+    return Pairs(
+        np.column_stack([target[:, 0] + offset.real, target[:, 1] + offset.imag, pred[:, 2:]]), target
+    )
+
+
+def _square(rng: Generator, count: int) -> Pairs:
+    pred, target = _near(rng, boxes(rng, count, (1, 1)))
+    pred[::2, 3] = pred[::2, 2]
+    pred[:, 4] += rng.uniform(-1, 1, count)
+    return Pairs(pred, target)
+
+
+def _thin(rng: Generator, count: int, most_aspect: float = 1000) -> Pairs:
+    target = boxes(rng, count, (most_aspect / 20, most_aspect))
+    target[:, 2:4] /= 20
+    pred = jittered(rng, target)
+    pred[:, 2:4] = np.maximum(pred[:, 2:4], pred[:, 2:4].max(1, keepdims=True) / most_aspect)
+    pred[::4, 4] += rng.uniform(-1, 1, len(pred[::4]))  # some cross
+    return Pairs(pred, target)
+
+
+def _tiny(rng: Generator, count: int) -> Pairs:
+    """As in normalised coordinates."""
+    return _near(rng, boxes(rng, count) * [1e-3, 1e-3, 4e-5, 4e-5, 1])
+
+
+def _far(rng: Generator, count: int) -> Pairs:
+    target = boxes(rng, count)
+    target[:, :2] += rng.choice([2e4, 1e6, -1e6], (count, 2))
+    return _near(rng, target)
+
+
+def _large_angle(rng: Generator, count: int) -> Pairs:
+    pairs = _near(rng, boxes(rng, count))
+    for box in pairs:
+        box[:, 4] += rng.integers(-100, 101, count) * rng.integers(0, 2, count) * math.pi
+    return pairs
+
+
+def _zero_sided(rng: Generator, count: int) -> Pairs:
+    pred, target = _near(rng, boxes(rng, count))
+    which = rng.permutation(count) % 15 + 1  # each nonempty set of the four sides
+    for bit, (box, side) in enumerate([(pred, 2), (pred, 3), (target, 2), (target, 3)]):
+        box[which >> bit & 1 == 1, side] = 0
+    pred[::3, :2] = target[::3, :2]
+    return Pairs(pred, target)
+
+
+FAMILIES: dict[str, Callable[[Generator, int], Pairs]] = {
+    "ordinary": lambda rng, count: _near(rng, boxes(rng, count)),
+    "DOTA-like": _dota_like,
+    "identical": _identical,
+    "one ulp apart": _identical,  # moved once its dtype is known
+    "sides swapped": _swapped,
+    "collinear edges": _collinear,
+    "shared edge": _shared_edge,
+    "contained": _contained,
+    "disjoint": lambda rng, count: apart(rng, boxes(rng, count), boxes(rng, count), (1.01, 20)),
+    "square": _square,
+    "thin": _thin,
+    "tiny": _tiny,
+    "far from the origin": _far,
+    "large angle": _large_angle,
+    "zero-sided": _zero_sided,
+}
+
+
+def family(
+    name: str, count: int, seed: int = 0, dtype: DTypeLike = np.float64, most_aspect: float = 1000
+) -> Pairs:
+    rng = generator(seed, name)
+    pairs = _thin(rng, count, most_aspect) if name == "thin" else FAMILIES[name](rng, count)
+    pred, target = (box.astype(dtype) for box in pairs)
+    if name == "one ulp apart":
+        steps = rng.integers(-1, 2, pred.shape)
+        steps[::2, :4] = 0  # half differ in the angle alone
+        steps[~steps.any(1), 4] = 1
+        pred += (steps * np.spacing(np.where(pred == 0, 1, pred))).astype(dtype)
+    return Pairs(pred, target)
+
+
+def around(targets: Boxes, count: int, seed: int = 0, dtype: DTypeLike = np.float64) -> Pairs:
+    """Predictions near a sample of someone's boxes."""
+    rng = generator(seed, "boxes")
+    target = targets[rng.choice(len(targets), count, replace=count > len(targets))]
+    return Pairs(jittered(rng, target).astype(dtype), target.astype(dtype))

@@ -33,7 +33,11 @@ def _tangent(parameters: Parameters) -> Traits:
 
 def _on_a_grid(parameters: Parameters) -> Traits:
     """What a sum over pixels does is known only for masks that the grid resolves."""
-    resolved = 5 <= parameters["k"] <= 100 and 1e-4 <= parameters.get("lam", 1e-3) <= 1e-2
+    resolved = (
+        80 / parameters["tsize"] <= parameters["k"]
+        and 2 <= parameters["k"] <= 100
+        and 1e-4 <= parameters.get("lam", 1e-3) <= 1e-2
+    )
     return {} if resolved else dict.fromkeys(("pulls", "squares", "zero", "minimum", "rotation", "smooth"))
 
 

@@ -87,27 +87,23 @@ def _dota_like(rng: Generator, count: int) -> Pairs:
     )
 
 
-def _identical(rng: Generator, count: int) -> Pairs:
-    target = _often_upright(rng, count)
+def _identical(rng: Generator, target: Boxes) -> Pairs:
     return Pairs(target.copy(), target)
 
 
-def _swapped(rng: Generator, count: int) -> Pairs:
-    target = _often_upright(rng, count)
-    pred = jittered(rng, target, rng.choice([0, 0.1], count))
-    return Pairs(rewritten(pred, rng.choice([-1, 1, 2], count)), target)
+def _swapped(rng: Generator, target: Boxes) -> Pairs:
+    pred = jittered(rng, target, rng.choice([0, 0.1], len(target)))
+    return Pairs(rewritten(pred, rng.choice([-1, 1, 2], len(target))), target)
 
 
-def _collinear(rng: Generator, count: int) -> Pairs:
-    target = _often_upright(rng, count)
-    pred = shifted(target, rng.choice([0, 0.125, 1 / 3, -0.25], count) * target[:, 2], 0)
-    pred[:, 2] *= rng.choice([0.5, 0.99, 1, 1.25], count)
+def _collinear(rng: Generator, target: Boxes) -> Pairs:
+    pred = shifted(target, rng.choice([0, 0, 0.125, 1 / 3, -0.25], len(target)) * target[:, 2], 0)
+    pred[:, 2] *= rng.choice([0.5, 0.8, 0.99, 1, 1.25], len(target))
     return Pairs(pred, target)
 
 
-def _shared_edge(rng: Generator, count: int) -> Pairs:
-    target = _often_upright(rng, count)
-    along, across = rng.choice([-1, 1], count), rng.choice([0, 0, 0.5, 1], count)
+def _shared_edge(rng: Generator, target: Boxes) -> Pairs:
+    along, across = rng.choice([-1, 1], len(target)), rng.choice([0, 0, 0.5, 1], len(target))
     return Pairs(shifted(target, along * target[:, 2], across * target[:, 3]), target)
 
 
@@ -172,16 +168,20 @@ def _zero_sided(rng: Generator, count: int) -> Pairs:
     return Pairs(pred, target)
 
 
-FAMILIES: dict[str, Callable[[Generator, int], Pairs]] = {
-    "ordinary": lambda rng, count: _near(rng, boxes(rng, count)),
-    "DOTA-like": _dota_like,
+# Ways to put a prediction beside any target.
+PLACEMENTS: dict[str, Callable[[Generator, Boxes], Pairs]] = {
+    "ordinary": _near,
     "identical": _identical,
     "one ulp apart": _identical,  # moved once its dtype is known
     "sides swapped": _swapped,
     "collinear edges": _collinear,
     "shared edge": _shared_edge,
+    "disjoint": lambda rng, target: apart(rng, rng.permutation(target), target, (1.01, 20)),
+}
+# Families that need targets of their own.
+_SHAPES: dict[str, Callable[[Generator, int], Pairs]] = {
+    "DOTA-like": _dota_like,
     "contained": _contained,
-    "disjoint": lambda rng, count: apart(rng, boxes(rng, count), boxes(rng, count), (1.01, 20)),
     "square": _square,
     "thin": _thin,
     "tiny": _tiny,
@@ -189,13 +189,37 @@ FAMILIES: dict[str, Callable[[Generator, int], Pairs]] = {
     "large angle": _large_angle,
     "zero-sided": _zero_sided,
 }
+FAMILIES = (*PLACEMENTS, *_SHAPES)
+
+
+def _sample(rng: Generator, targets: Boxes, count: int) -> Boxes:
+    """The extreme boxes first, since those are what breaks training; then as many others as fit."""
+    if len(targets) <= count:
+        return targets[np.arange(count) % len(targets)]
+    short, long = np.sort(abs(targets[:, 2:4]), axis=1).T
+    slender = np.divide(short, long, out=np.zeros(len(short)), where=long > 0)
+    keys = (short, long, -long, slender, -slender, -abs(targets[:, :2]).max(1), -abs(targets[:, 4]))
+    each = count // (2 * len(keys)) + 1
+    extremes = [np.argpartition(key, each - 1)[:each] for key in keys]
+    return targets[np.concatenate([*extremes, rng.choice(len(targets), count, replace=False)])[:count]]
 
 
 def family(
-    name: str, count: int, seed: int = 0, dtype: DTypeLike = np.float64, most_aspect: float = 1000
+    name: str,
+    count: int,
+    seed: int = 0,
+    dtype: DTypeLike = np.float64,
+    most_aspect: float = 1000,
+    targets: Boxes | None = None,
 ) -> Pairs:
+    """`targets` replaces the built-in ones, for the families in PLACEMENTS."""
     rng = generator(seed, name)
-    pairs = _thin(rng, count, most_aspect) if name == "thin" else FAMILIES[name](rng, count)
+    if name in _SHAPES:
+        pairs = _thin(rng, count, most_aspect) if name == "thin" else _SHAPES[name](rng, count)
+    elif targets is not None:
+        pairs = PLACEMENTS[name](rng, _sample(rng, targets, count))
+    else:
+        pairs = PLACEMENTS[name](rng, (boxes if name == "ordinary" else _often_upright)(rng, count))
     pred, target = (box.astype(dtype) for box in pairs)
     if name == "one ulp apart":
         steps = rng.integers(-1, 2, pred.shape)
@@ -206,7 +230,18 @@ def family(
 
 
 def around(targets: Boxes, count: int, seed: int = 0, dtype: DTypeLike = np.float64) -> Pairs:
-    """Predictions near a sample of someone's boxes."""
+    """Predictions near a fair sample of someone's boxes."""
     rng = generator(seed, "boxes")
     target = targets[rng.choice(len(targets), count, replace=count > len(targets))]
     return Pairs(jittered(rng, target).astype(dtype), target.astype(dtype))
+
+
+def in_convention(box: Boxes, convention: str) -> tuple[Boxes, NDArray]:
+    """The boxes as `oc`, `le90` or `le135` writes them, and the quarter turns that took."""
+    if convention == "oc":
+        turns = 1 - np.ceil(box[:, 4] / (math.pi / 2))
+    else:
+        tall = box[:, 2] < box[:, 3]
+        start = -math.pi / 2 if convention == "le90" else -math.pi / 4
+        turns = tall - 2 * np.floor((box[:, 4] + tall * (math.pi / 2) - start) / math.pi)
+    return rewritten(box, turns), turns

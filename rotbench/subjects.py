@@ -4,13 +4,13 @@ import difflib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import reduce
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -28,6 +28,11 @@ def defaults(name: str) -> dict[str, Any]:
     """A loss's own parameters, read from its public function."""
     signature = inspect.signature(getattr(rotloss, f"{name}_loss"))
     return {key: parameter.default for key, parameter in signature.parameters.items() if key not in _COMMON}
+
+
+def choices(name: str, key: str) -> tuple[str, ...]:
+    """What a parameter of text may be, its default first; nothing for other parameters."""
+    return get_args(inspect.signature(getattr(rotloss, f"{name}_loss")).parameters[key].annotation)
 
 
 def spelled(value: object) -> str:
@@ -75,6 +80,13 @@ class Subject:
     def declared(self) -> Traits:
         if not self.record:
             return {}
+        sizes = [
+            value
+            for key, value in self.parameters.items()
+            if isinstance(value, float) and key not in ("k", "lam")
+        ]
+        if any(size and not 1e-3 <= size <= 10 for size in sizes):
+            return {}  # a trait that holds in principle may then be too faint to see
         lacks = self.record.lacks.split()
         usual: Traits = {trait: trait not in lacks for trait in TRAITS}
         return usual | self.record.adjust(self.parameters)
@@ -189,7 +201,12 @@ def resolve(loss: str | Callable[..., Tensor], tsize: int | None = None) -> Subj
     return built_in(name, **size | _parameters(name, text))
 
 
-def resolve_all(losses: Iterable[str], tsize: int | None = None) -> list[Subject]:
+def resolve_all(losses: Iterable[str | Callable[..., Tensor]], tsize: int | None = None) -> list[Subject]:
     """Each named loss once; if none is named, all of ours with their defaults."""
     subjects = [resolve(loss, tsize) for loss in list(losses) or RECORDS]
-    return list({subject.label: subject for subject in subjects}.values())
+    unique = {(subject.label, id(subject.function)): subject for subject in subjects}.values()
+    labelled: dict[str, Subject] = {}
+    for i, subject in enumerate(unique, 1):  # two lambdas have one name
+        label = f"{subject.label} #{i}" if subject.label in labelled else subject.label
+        labelled[label] = replace(subject, label=label)
+    return list(labelled.values())

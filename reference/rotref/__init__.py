@@ -8,7 +8,7 @@ unit of length, the frame of a pixel grid); fix it to compare with finite differ
 from rotref.corners import box_corners, order_corners
 from rotref.gaussian import gwd_loss, kfiou_loss, kld_loss, probiou_loss
 from rotref.iou import iou_smooth_l1_loss, skew_iou_loss
-from rotref.oracle import pairwise_skew_iou, skew_iou
+from rotref.oracle import nms, pairwise_skew_iou, skew_iou
 from rotref.pixels import eel_loss, piou_loss
 from rotref.regression import (
     l1_loss,
@@ -28,6 +28,7 @@ __all__ = [
     "l1_loss",
     "modulated_5p_loss",
     "modulated_8p_loss",
+    "nms",
     "order_corners",
     "pairwise_skew_iou",
     "piou_loss",

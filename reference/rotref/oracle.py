@@ -50,3 +50,19 @@ def skew_iou(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
 def pairwise_skew_iou(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
     """The IoU of each of N boxes with each of M."""
     return skew_iou(np.asarray(a)[..., :, None, :], np.asarray(b)[..., None, :, :])
+
+
+def nms(
+    boxes: ArrayLike, scores: ArrayLike, threshold: float, groups: ArrayLike | None = None
+) -> NDArray[np.int64]:
+    """Greedy suppression: keep the best box, drop those of its group that overlap it too much, and repeat."""
+    boxes = np.asarray(boxes)
+    groups = np.zeros(len(boxes)) if groups is None else np.asarray(groups)
+    waiting, kept = np.argsort(-np.asarray(scores, dtype=np.float64), kind="stable"), []
+    while len(waiting):
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        waiting = waiting[
+            ~((skew_iou(boxes[best], boxes[waiting]) > threshold) & (groups[waiting] == groups[best]))
+        ]
+    return np.array(kept, dtype=np.int64)

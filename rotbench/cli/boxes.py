@@ -5,12 +5,16 @@ import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from rotbench.box_formats import FORMATS
 from rotbench.errors import InputError
+
+if TYPE_CHECKING:
+    from rotbench.annotations import Annotations
+    from rotbench.report import Document
 
 Result = TypeVar("Result")
 
@@ -64,3 +68,25 @@ def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
         return run(annotations=read_boxes(boxes_path, boxes_format, image_size), **options)
 
     return command
+
+
+def boxes_given() -> dict[str, str | None]:
+    """The running command's box options, as it would be given them again."""
+    params = click.get_current_context().params
+    path, size = params["boxes_path"], params["image_size"]
+    return {
+        "boxes": path and str(path),
+        "format": params["boxes_format"],
+        "image-size": size and "{:g}x{:g}".format(*size),
+    }
+
+
+def with_profile(document: "Document", annotations: "Annotations | None") -> "Document":
+    """The document, with a profile of the user's boxes below its first line."""
+    if annotations is not None:
+        from rotbench.annotations import as_dict, profile, table
+
+        found = profile(annotations)
+        document.blocks.insert(1, table(found))
+        document.data |= as_dict(found)
+    return document

@@ -39,8 +39,13 @@ def _refuse_overwrites(ctx: click.Context) -> None:
     """No output may land on another output or on an input."""
     seen: dict[Path, click.Parameter] = {}
     for param in ctx.command.params:
-        path = ctx.params.get(param.name or "")
-        if isinstance(path, Path):
+        given = ctx.params.get(param.name or "")
+        sources = (
+            [Path(loss.rpartition(":")[0]) for loss in given or () if ".py:" in loss]
+            if param.name == "losses"
+            else []
+        )
+        for path in [given] if isinstance(given, Path) else sources:
             other = seen.setdefault(path.resolve(), param)
             if other is not param and any(isinstance(p.type, OutputPath) for p in (param, other)):
                 raise InputError(

@@ -1,0 +1,1 @@
+"""What `rotbench verify` measures. These modules return plain records and print nothing."""

@@ -1,0 +1,62 @@
+"""How closely a loss, and its gradient, follow exact SkewIoU."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+import rotref
+from rotbench.checks.evaluate import Batch
+from rotbench.checks.probe import Probe
+from rotbench.checks.rule import norm, scales
+from rotbench.families import Boxes, boxes, generator, in_convention, jittered
+
+
+@cache
+def overlapping(seed: int, count: int = 2000) -> tuple[Boxes, Boxes, NDArray]:
+    """Pairs from a perfect match to barely touching, both written as le90, and their exact IoU."""
+    rng = generator(seed, "agreement")
+    target = boxes(rng, count)
+    pred = jittered(rng, target, rng.uniform(0.01, 0.9, count))
+    pred, target = (in_convention(box, "le90")[0] for box in (pred, target))
+    iou = rotref.skew_iou(pred, target)
+    return pred[iou > 0], target[iou > 0], iou[iou > 0]
+
+
+def _ranks(numbers: NDArray) -> NDArray:
+    _, group, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[group]
+
+
+def rank_correlation(a: NDArray, b: NDArray) -> float:
+    """Spearman's; NaN if either is constant."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return float(np.corrcoef(_ranks(a), _ranks(b))[0, 1])
+
+
+def monotone_spread(x: NDArray, y: NDArray) -> float:
+    """The root mean square of what the best rising function of x leaves of y (pool adjacent violators)."""
+    _, group, counts = np.unique(x, return_inverse=True, return_counts=True)
+    pools: list[tuple[float, int]] = []
+    for total, count in zip(np.bincount(group, y), counts, strict=True):
+        while pools and pools[-1][0] * count > total * pools[-1][1]:
+            earlier = pools.pop()
+            total, count = total + earlier[0], count + earlier[1]
+        pools.append((total, count))
+    fitted = np.repeat([total / count for total, count in pools], [count for _, count in pools])
+    return float(np.sqrt(np.mean((y[np.argsort(x)] - fitted) ** 2)))
+
+
+def measure_agreement(probe: Probe) -> dict[str, float]:
+    pred, target, iou = overlapping(probe.seed)
+    values = probe.values(pred, target)
+    return {"rank_correlation": rank_correlation(values, 1 - iou), "spread": monotone_spread(values, 1 - iou)}
+
+
+def downhill_gains(probe: Probe) -> tuple[Batch, NDArray]:
+    """The change of exact IoU after a small step against the gradient."""
+    pred, target, iou = (x[:1000] for x in overlapping(probe.seed))
+    batch = Batch.of(pred, target)
+    scale, gradient = scales(batch), np.nan_to_num(probe.gradients(pred, target), posinf=0, neginf=0)
+    step = 1e-4 * scale**2 * gradient / np.maximum(norm(gradient, scale), 1e-300)[:, None]
+    return batch, rotref.skew_iou(pred - step, target) - iou

@@ -1,0 +1,147 @@
+"""Is someone else's loss right? With no reference, it is held against itself."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rotbench.checks.agreement import downhill_gains
+from rotbench.checks.differences import check_gradient
+from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, draw, implementation
+from rotbench.checks.probe import Probe
+from rotbench.checks.records import Check, Settings
+from rotbench.checks.rule import compare, exemption, finite, require_finite
+from rotbench.families import family
+from rotbench.subjects import Subject
+
+_DOWNHILL = 0.6  # a random direction gives 0.5
+_DETACH = (
+    "A deliberate detach() or no_grad block does this too. If that is the cause, "
+    "pass --detached to test instead that the gradient leads to a higher IoU."
+)
+
+
+def _attempt(evaluate: Evaluate, batch: Batch) -> Outcome | str:
+    """The outcome on a few easy pairs, or why there is none. One pair that raises does not count."""
+    for rows in (slice(None), slice(2), slice(-2, None)):
+        try:
+            return evaluate(batch.take(rows))
+        except LossRaised as raised:
+            reason = str(raised)
+    return reason
+
+
+class Audit:
+    """What a function can do is found out first, so that checks which cannot apply are skipped."""
+
+    def __init__(self, subject: Subject, settings: Settings) -> None:
+        self.subject, self.settings = subject, settings
+        easy = Batch.of(*family("ordinary", 16, settings.seed))
+        self.values = implementation(subject, settings.device, gradient=False)
+        self.no_gradient = self._why_no_gradient(easy.astype("float32"))
+        self.evaluate = implementation(subject, settings.device, gradient=not self.no_gradient)
+        self.no_float64 = self._why_no_float64(easy)
+        dtype = "float32" if self.no_float64 else "float64"
+        self.probe = Probe(subject, settings.seed, settings.device, dtype, not self.no_gradient)
+        self.batches: dict[str, Batch] = {}  # by dtype: the families on which it does not raise
+
+    def _why_no_gradient(self, easy: Batch) -> str:
+        outcome = _attempt(implementation(self.subject, self.settings.device), easy)
+        if isinstance(outcome, str):  # any other exception is a finding
+            absent = any(words in outcome for words in ("requires grad", "is not implemented", "no autograd"))
+            return f"it has no gradient ({outcome})" if absent else ""
+        return "it has no gradient" if outcome.gradient is None else ""
+
+    def _why_no_float64(self, easy: Batch) -> str:
+        outcome = _attempt(self.evaluate, easy)
+        if isinstance(outcome, str):
+            return f"it does not take float64 ({outcome})"
+        # A cast on the way in hides a change that float32 cannot hold.
+        nearby = _attempt(self.values, easy._replace(pred=easy.pred * (1 + 1e-11)))
+        blind = not isinstance(nearby, str) and np.array_equal(nearby.value, outcome.value)
+        return "it computes in float32 whatever it is given" if blind and np.ptp(outcome.value) else ""
+
+    def _check_runs(self) -> Check:
+        check = Check(self.subject.label, "runs")
+        for dtype in ("float32",) if self.no_float64 else ("float32", "float64"):
+            batch = draw(self.subject, self.settings, dtype)
+            fine = np.ones(len(batch.pred), bool)
+            for name in dict.fromkeys(batch.family):
+                try:
+                    self.evaluate(batch.take(batch.family == name))
+                except LossRaised as raised:
+                    fine[batch.family == name] = False
+                    same = [failure for failure in check.failures if failure.got == raised.failure.got]
+                    if same:
+                        same[0].families |= raised.failure.families
+                    elif len(check.failures) < 3:
+                        check.failures.append(raised.failure)
+            check.pairs += len(batch.pred)
+            if fine.any():
+                self.batches[dtype] = batch.take(fine)
+        return check
+
+    def _check_finite(self, check: Check) -> None:
+        for batch in self.batches.values():
+            check.pairs += len(batch.pred)
+            if not check.failures:  # float64 would repeat what float32 found
+                require_finite(check, self.evaluate, batch)
+
+    def _check_gradient(self, check: Check) -> None:
+        check.skipped = (
+            self.no_gradient or self.no_float64 or "it raises in float64" * ("float64" not in self.batches)
+        )
+        if not check.skipped:
+            batch = self.batches["float64"]
+            batch = batch.take(slice(None, None, 3 if len(batch.pred) > 1000 else 1))
+            check_gradient(
+                check, self.evaluate, lambda moved, _: self.values(moved).value, batch, self.settings.seed
+            )
+            check.failures = [replace(failure, hint=_DETACH) for failure in check.failures]
+
+    def _check_downhill(self, check: Check) -> None:
+        check.skipped = self.no_gradient
+        if not check.skipped:
+            batch, gains = downhill_gains(self.probe)
+            share = (gains > 0).mean()
+            check.pairs, check.detail = len(gains), f"IoU rises for {share:.0%}"
+            if share < _DOWNHILL:
+                what, expected = (
+                    "a step against its gradient does not raise IoU",
+                    f"a rise for {_DOWNHILL:.0%} of pairs",
+                )
+                check.failures.append(batch.failure(int(gains.argmin()), what, expected, f"{share:.0%}"))
+
+    def _check_precision(self, check: Check) -> None:
+        check.skipped = self.no_float64 or "it raises in float32" * ("float32" not in self.batches)
+        if not check.skipped:
+            batch = self.batches["float32"]
+            batch = batch.take(finite(self.evaluate(batch)).all(1))  # the others are reported already
+            if not len(batch.pred):
+                check.skipped = "no pair is finite"
+                return
+            compare(
+                check,
+                self.evaluate,
+                lambda b: self.evaluate(b.astype("float64")),
+                batch,
+                exemption(self.subject),
+            )
+
+    def checks(self, detached: bool) -> Iterator[Check]:
+        yield self._check_runs()
+        gradient = ("downhill", self._check_downhill) if detached else ("gradient", self._check_gradient)
+        for name, method in (
+            ("finite", self._check_finite),
+            gradient,
+            ("float32 against float64", self._check_precision),
+        ):
+            check = Check(self.subject.label, name)
+            try:
+                if self.batches:
+                    method(check)
+                else:
+                    check.skipped = "it raises on every family"
+            except LossRaised as raised:
+                check.failures.append(raised.failure)
+            yield check

@@ -1,0 +1,113 @@
+"""Does a loss jump while one box turns? A jump is a step that stays when the step in angle shrinks."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rotbench.checks.evaluate import Batch
+from rotbench.checks.probe import Probe, largest
+from rotbench.checks.records import Behaviour
+from rotbench.checks.rule import norm, scales
+from rotbench.families import Boxes, boxes, in_convention, jittered
+
+# Where each way of writing a wide box changes. With no convention, its leftmost corner changes at 0.
+BOUNDARIES = {"oc": 0.0, "le90": math.pi / 2, "le135": -math.pi / 4, "first corner": 0.0}
+_PATHS, _STOPS = 24, 48
+
+
+class _Paths:
+    """For each boundary, and for prediction and target in turn, pairs in which that box turns."""
+
+    def __init__(self, probe: Probe) -> None:
+        rng = probe.rng("continuity")
+        self.probe = probe
+        self.kind = np.repeat(list(BOUNDARIES), 2 * _PATHS)
+        self.pred_turns = np.arange(len(self.kind)) // _PATHS % 2 == 0
+        self.turning = boxes(rng, len(self.kind), (1.3, 6)) * [0.1, 0.1, 1, 1, 0]
+        self.turning[:, 2:4] = np.sort(self.turning[:, 2:4])[:, ::-1]
+        self.boundary = self.turning[:, 4] = np.repeat(list(BOUNDARIES.values()), 2 * _PATHS)
+        self.still = jittered(rng, self.turning, 0.2)
+
+    def _written(self, box: Boxes) -> tuple[Boxes, NDArray]:
+        box, turns = box.copy(), np.zeros(len(box))
+        for convention in ("oc", "le90", "le135"):
+            rows = np.resize(self.kind == convention, len(box))
+            box[rows], turns[rows] = in_convention(box[rows], convention)
+        return box, turns
+
+    def pairs(self, angles: NDArray) -> tuple[Boxes, Boxes, NDArray]:
+        """For (..., paths) angles: predictions, targets, and the quarter turns in writing each prediction."""
+        turning, still = (np.resize(box, (angles.size, 5)) for box in (self.turning, self.still))
+        turning[:, 4] = angles.ravel()
+        pred_turns = np.resize(self.pred_turns, angles.size)[:, None]
+        pred, turns = self._written(np.where(pred_turns, turning, still))
+        return pred, self._written(np.where(pred_turns, still, turning))[0], turns
+
+    def values(self, angles: NDArray) -> NDArray:
+        return self.probe.values(*self.pairs(angles)[:2]).reshape(angles.shape)
+
+    def slopes(self, angles: NDArray) -> NDArray:
+        """Gradients without units, for the wide box however it was written."""
+        pred, target, turns = self.pairs(angles)
+        slopes = self.probe.gradients(pred, target) * scales(Batch.of(pred, target))
+        return np.where(turns[:, None] % 2 == 1, slopes[:, [0, 1, 3, 2, 4]], slopes)
+
+
+def _suspects(paths: _Paths, width: float) -> NDArray:
+    """Each boundary, and wherever else in a half turn bisection leads from the three least regular steps."""
+    stops = paths.boundary + (np.arange(_STOPS + 1)[:, None] - _STOPS / 2 + 0.37) * (math.pi / _STOPS)
+    values = paths.values(stops)
+    steps = np.diff(values, axis=0)
+    beside = np.pad(steps, ((1, 1), (0, 0)), mode="edge")
+    chosen = np.argsort(-np.nan_to_num(abs(2 * steps - beside[:-2] - beside[2:])), axis=0)[:3]
+    low, high, at_low, at_high = (
+        np.take_along_axis(x, chosen + i, 0) for x in (stops, values) for i in (0, 1)
+    )
+    for _ in range(math.ceil(math.log2(math.pi / _STOPS / width))):
+        middle = (low + high) / 2
+        at_middle = paths.values(middle)
+        left = abs(at_middle - at_low) > abs(at_high - at_middle)
+        low, at_low = np.where(left, low, middle), np.where(left, at_low, at_middle)
+        high, at_high = np.where(left, middle, high), np.where(left, at_middle, at_high)
+    return np.vstack([paths.boundary, (low + high) / 2])
+
+
+def measure_continuity(probe: Probe, found: Behaviour) -> None:
+    paths = _Paths(probe)
+    fine, coarse = probe.by_precision((1e-5, 1e-3), (1e-9, 1e-6))
+    angles = _suspects(paths, fine)
+    before, after, far_before, far_after = (
+        paths.values(angles + step) for step in (-fine, fine, -coarse, coarse)
+    )
+    step, size = abs(after - before), np.maximum(abs(before), abs(after))
+    noise = probe.by_precision(1e-3, 1e-6) * np.maximum(1, size)
+    jumps = np.where((step > abs(far_after - far_before) / 2) & (step > noise), step, 0)
+    poles = np.where((size > 30 * np.maximum(abs(far_before), abs(far_after))) & (size > 1), size, 0)
+
+    def witness(trait: str, sizes: NDArray, expected: str, got: str) -> None:
+        """`sizes` is 0 wherever the trait holds."""
+        worst = largest(sizes.ravel())
+        found.traits[trait] = not sizes.flat[worst]
+        if not found.traits[trait]:
+            failure = Batch.of(*paths.pairs(angles - fine)[:2]).failure(
+                worst, "", expected, got.format(sizes.flat[worst])
+            )
+            path = worst % len(paths.kind)
+            place = f" at the {paths.kind[path]} boundary" if worst == path else ""
+            failure.hint = f"The {'prediction' if paths.pred_turns[path] else 'target'} turns on by {2 * fine:g} rad{place}."
+            found.witnesses[trait] = failure
+
+    found.figures |= {"jump": float(jumps.max()), "near_pole": float(poles.max()), "pole_distance": fine}
+    witness("continuous", jumps, "no jump", "a jump of {:.4g}")
+    witness("bounded", poles, "no pole", "a value of {:.4g}")
+    found.traits["smooth"] = None
+    if probe.has_gradient:
+        left, right = paths.slopes(paths.boundary - fine), paths.slopes(paths.boundary + fine)
+        change = norm(right - left, np.ones(5)) / np.maximum(norm(abs(left) + abs(right), np.ones(5)), 1e-3)
+        # A kink that happens to lie on the boundary moves one pair; the boundary itself moves most.
+        typical = np.repeat(np.median(np.nan_to_num(change).reshape(-1, _PATHS), axis=1), _PATHS)
+        witness(
+            "smooth", np.where(typical > 0.02, change, 0), "no jump in the gradient", "a change of {:.0%}"
+        )
+        found.figures["boundary_gradient"] = float(np.fmax.reduce(norm(left, np.ones(5))))

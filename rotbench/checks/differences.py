@@ -1,0 +1,70 @@
+"""A gradient against central differences, in float64."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rotbench.checks.evaluate import Batch, Evaluate
+from rotbench.checks.records import Check
+from rotbench.checks.rule import counted, norm, scales, smallest, written
+from rotbench.families import Boxes, generator, jittered
+
+# (moved pairs, the predictions that they were moved from) -> values
+Values = Callable[[Batch, Boxes], NDArray[np.float64]]
+_TOLERANCE = 1e-3
+
+
+def _slopes(values: Values, batch: Batch, step: float) -> tuple[NDArray, NDArray, NDArray]:
+    """Central differences; how far the one-sided ones are from each other; and their rounding error."""
+    scale, middle = scales(batch), values(batch, batch.pred)
+    sides = np.empty((2, *batch.pred.shape))
+    for side, sign in enumerate((1, -1)):
+        for i in range(5):
+            moved = batch.pred.copy()
+            moved[:, i] += sign * step * scale[:, i]
+            sides[side, :, i] = (values(batch._replace(pred=moved), batch.pred) - middle) / (
+                moved - batch.pred
+            )[:, i]
+    return sides.mean(0), norm(sides[0] - sides[1], scale), 1e-14 * abs(middle) / step
+
+
+def _mismatch(evaluate: Evaluate, values: Values, batch: Batch) -> tuple[NDArray, NDArray]:
+    """Each pair's error over its tolerance, NaN where differences prove nothing; and the differences."""
+    gradient, scale = evaluate(batch).gradient, scales(batch)
+    gradient = np.zeros_like(scale) if gradient is None else gradient
+    with np.errstate(all="ignore"):
+        central, bend, rounding = _slopes(values, batch, 1e-6)
+        allowed = _TOLERANCE * np.maximum(0.01, norm(central, scale)) + rounding
+        shares = np.where(bend <= allowed, norm(gradient - central, scale) / allowed, np.nan)  # else a kink
+        suspects = np.flatnonzero(shares > 1)
+        if len(suspects):  # noise in the function, or a ripple, would change with the step
+            again = _slopes(values, batch.take(suspects), 2e-5)[0]
+            gap, error = (norm(x - central[suspects], scale[suspects]) for x in (again, gradient[suspects]))
+            shares[suspects[~(gap <= error / 10)]] = np.nan
+    return shares, central
+
+
+def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batch, seed: int) -> Check:
+    """Pairs are first moved a little, off the exact kinks at which no gradient is the right one."""
+    sides = np.sort(abs(np.stack([batch.pred[:, 2:4], batch.target[:, 2:4]])))
+    batch = batch.take(
+        (sides[..., 0] > 1e-4 * sides[..., 1]).all(0) & (sides[..., 0].min(0) > 1e-4 * sides.max((0, 2)))
+    )
+    if not len(batch.pred):
+        check.skipped = "every pair is degenerate"
+        return check
+    batch = batch._replace(pred=jittered(generator(seed, "differences"), batch.pred, 3e-3))
+    shares, _ = _mismatch(evaluate, values, batch)
+    judged, failed = ~np.isnan(shares), shares > 1
+    if not judged.any():
+        check.skipped = "it is not smooth or not finite at any pair"
+        return check
+    check.absorb(Check("", "", int(judged.sum()), 0, float(shares[judged].max())))
+    if failed.any():
+        pair = smallest(batch, failed, lambda pair: _mismatch(evaluate, values, pair)[0] > 1)
+        central, gradient = _mismatch(evaluate, values, pair)[1], evaluate(pair).gradient
+        got = "no gradient" if gradient is None else written(gradient)
+        failure = pair.failure(0, "its gradient is not the slope of its value", written(central), got)
+        check.failures.append(counted(failure, batch, failed))
+    return check

@@ -1,0 +1,152 @@
+"""Running a loss on NumPy boxes: batches in, values and gradients out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+from rotbench.checks.records import Failure, Settings
+from rotbench.errors import describe_exception
+from rotbench.families import FAMILIES, PLACEMENTS, Boxes, family
+from rotbench.subjects import Subject
+
+
+class Batch(NamedTuple):
+    pred: Boxes
+    target: Boxes
+    family: NDArray[np.str_]
+    anchor: Boxes | None = None
+
+    @staticmethod
+    def of(pred: Boxes, target: Boxes, name: str = "ordinary") -> "Batch":
+        return Batch(pred, target, np.full(len(pred), name))
+
+    def take(self, rows: NDArray | slice) -> "Batch":
+        anchor = None if self.anchor is None else self.anchor[rows]
+        return Batch(self.pred[rows], self.target[rows], self.family[rows], anchor)
+
+    def astype(self, dtype: DTypeLike) -> "Batch":
+        anchor = None if self.anchor is None else self.anchor.astype(dtype)
+        return Batch(self.pred.astype(dtype), self.target.astype(dtype), self.family, anchor)
+
+    def failure(self, row: int, what: str, expected: str = "", got: str = "") -> Failure:
+        def shortest(boxes: Boxes) -> list[float]:
+            return [float(str(number)) for number in boxes[row]]  # as few digits as its dtype needs
+
+        anchor = None if self.anchor is None else shortest(self.anchor)
+        return Failure(what, expected, got, shortest(self.pred), shortest(self.target), anchor)
+
+
+class Outcome(NamedTuple):
+    value: NDArray[np.float64]
+    gradient: NDArray[np.float64] | None
+
+
+Evaluate = Callable[[Batch], Outcome]
+
+
+class LossRaised(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.got)
+        self.failure = failure
+
+
+def aspect_limit(subject: Subject) -> float:
+    """A grid of pixels cannot resolve thinner boxes."""
+    return 100 if subject.tsize else 1000
+
+
+def draw(subject: Subject, settings: Settings, dtype: DTypeLike) -> Batch:
+    """Every family. A pixel grid's reference is slow, so those losses get a share of the pairs."""
+    count = (
+        min(settings.pairs, max(4, settings.pairs * 500 // subject.tsize**2))
+        if subject.tsize
+        else settings.pairs
+    )
+    names = FAMILIES if settings.targets is None else tuple(PLACEMENTS)
+    parts = [
+        family(name, count, settings.seed, dtype, aspect_limit(subject), settings.targets) for name in names
+    ]
+    pred, target = (np.concatenate(side) for side in zip(*parts, strict=True))
+    return Batch(pred, target, np.repeat(names, count))
+
+
+def array(tensor: Tensor) -> NDArray[np.float64]:
+    return tensor.detach().to("cpu", torch.float64).numpy()
+
+
+def evaluator(
+    function: Callable[..., Tensor], device: str = "cpu", gradient: bool = True, rows: int = 8192
+) -> Evaluate:
+    """`function(pred, target, anchor)`, on copies, `rows` at a time. It raises LossRaised with the pair at fault."""
+
+    def once(batch: Batch) -> Outcome:
+        pred, target, anchor = (
+            x if x is None else torch.tensor(x, device=device) for x in (*batch[:2], batch.anchor)
+        )
+        assert pred is not None
+        with torch.inference_mode(False), torch.set_grad_enabled(gradient):
+            leaf = pred.clone().requires_grad_(gradient)
+            value = function(leaf.clone(), target, anchor)
+            if gradient and value.requires_grad:
+                value.backward(torch.ones_like(value), inputs=[leaf])
+        return Outcome(array(value), None if leaf.grad is None else array(leaf.grad))
+
+    def blame(batch: Batch, error: BaseException) -> Failure:
+        middle = len(batch.pred) // 2
+        for half in (batch.take(slice(middle)), batch.take(slice(middle, None))) if middle else ():
+            try:
+                once(half)
+            except (Exception, SystemExit) as again:
+                if type(again) is type(error):
+                    return blame(half, again)
+        failure = batch.failure(0, "it raised an exception", "a value", describe_exception(error))
+        failure.hint = (
+            f"It raises only on several pairs together; this is the first of {len(batch.pred)}."
+            * bool(middle)
+        )
+        failure.families = {str(batch.family[0]): 1}
+        return failure
+
+    def evaluate(batch: Batch) -> Outcome:
+        parts = []
+        for start in range(0, len(batch.pred), rows):
+            part = batch.take(slice(start, start + rows))
+            try:
+                parts.append(once(part))
+            except (Exception, SystemExit) as error:
+                raise LossRaised(blame(part, error)) from error
+        value = np.concatenate([part.value for part in parts])
+        if all(part.gradient is None for part in parts):
+            return Outcome(value, None)
+        # A loss may return a constant for a part in which nothing overlaps.
+        width = batch.pred.shape[1]
+        gradients = [
+            np.zeros((len(part.value), width)) if part.gradient is None else part.gradient for part in parts
+        ]
+        return Outcome(value, np.concatenate(gradients))
+
+    return evaluate
+
+
+def reference_rows(subject: Subject) -> int:
+    """Few enough that a grid's masks stay in the processor's cache."""
+    return max(1, 2**17 // subject.tsize**2) if subject.tsize else 8192
+
+
+def reference(subject: Subject) -> Evaluate:
+    """The reference in float64, differentiated by autograd."""
+    evaluate = evaluator(
+        lambda p, t, a: subject.reference(p, t, anchor=a, xp=torch), rows=reference_rows(subject)
+    )
+    return lambda batch: evaluate(batch.astype(np.float64))
+
+
+def implementation(
+    subject: Subject, device: str, backend: str | None = None, gradient: bool = True
+) -> Evaluate:
+    rows = 2**20 if subject.record else 1024  # a user's function may need megabytes a pair
+    return evaluator(lambda p, t, a: subject(p, t, a, backend), device, gradient, rows)

@@ -1,0 +1,44 @@
+"""A loss as a plain function of NumPy boxes, for measuring how it behaves."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from rotbench.checks.evaluate import Batch, implementation
+from rotbench.families import Boxes, generator
+from rotbench.subjects import Subject
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Probe:
+    subject: Subject
+    seed: int = 0
+    device: str = "cpu"
+    dtype: str = "float64"
+    has_gradient: bool = True
+
+    def rng(self, purpose: str) -> Generator:
+        return generator(self.seed, purpose)
+
+    def by_precision(self, single: T, double: T) -> T:
+        return single if self.dtype == "float32" else double
+
+    def values(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
+        evaluate = implementation(self.subject, self.device, gradient=False)
+        return evaluate(Batch.of(pred, target).astype(self.dtype)).value
+
+    def gradients(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
+        gradient = implementation(self.subject, self.device)(
+            Batch.of(pred, target).astype(self.dtype)
+        ).gradient
+        return np.zeros(pred.shape) if gradient is None else gradient
+
+
+def largest(numbers: NDArray) -> int:
+    """The position of the largest number, NaN aside: finiteness is a check of its own."""
+    return int(np.nan_to_num(numbers, nan=-np.inf).argmax())

@@ -1,0 +1,48 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rotbench.cli import options
+from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
+from rotbench.cli.output import progress, reports
+from rotbench.traits import TRAITS
+
+if TYPE_CHECKING:
+    from rotbench.annotations import Annotations
+    from rotbench.report import Document
+
+
+@click.command("verify")
+@options.loss_option
+@options.backend_option
+@options.device_option
+@options.tsize_option
+@click.option("--pairs", type=click.IntRange(1, 100_000), default=500, help="Pairs in each family of boxes.")
+@options.seed_option
+@click.option("--like", metavar="LOSS", help="Also compare with this loss of ours, such as kld:tau=1.")
+@click.option(
+    "--expect",
+    multiple=True,
+    metavar="TRAIT",
+    help=f"Fail unless the loss has this trait, or lacks it after not-: {', '.join(TRAITS)}. Repeatable.",
+)
+@click.option(
+    "--detached", is_flag=True, help="Your loss detaches on purpose: test only that its gradient raises IoU."
+)
+@reports
+@boxes_options
+def command(
+    losses: tuple[str, ...], device: str | None, annotations: "Annotations | None", **settings: Any
+) -> tuple["Document", bool]:
+    """Check that each loss is right, and measure how it behaves.
+
+    Exits with 0 if all is well, 1 if a check fails, and 2 for bad usage.
+    """
+    from rotbench.checks import present, run
+
+    device = options.pick_device(device, settings["backend"])
+    boxes = annotations.boxes if annotations else None
+    with progress() as update:
+        report = run.verify(*losses, device=device, boxes=boxes, progress=update, **settings)
+    report.options |= boxes_given()
+    return with_profile(present.document(report), annotations), report.passed

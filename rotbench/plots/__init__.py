@@ -1,0 +1,1 @@
+"""Pictures. Import these modules only where one is drawn, since they load Matplotlib."""

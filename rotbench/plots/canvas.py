@@ -1,0 +1,93 @@
+"""What all pictures share: a figure that needs no display, a style for each loss, and saving."""
+
+import io
+import warnings
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rotbench.catalogue import RECORDS
+from rotbench.files import write_atomically
+
+Style = dict[str, Any]  # keywords of Axes.plot
+
+# Seven colours that colour-blind readers can tell apart (Okabe and Ito's, and Tol's wine), by five dashes.
+_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255")
+_DASHES = ("solid", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (9, 2)))
+_MARKERS = "os^Dv"
+_LONGEST_LABEL = 44
+
+
+def new_figure(
+    rows: int = 1, columns: int = 1, panel: tuple[float, float] = (4.2, 3.0), **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    """A grid of panels, each `panel` inches, listed row by row. `shared` is `sharex` or `sharey`."""
+    figure = Figure(figsize=(columns * panel[0], rows * panel[1] + 0.6), layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for axes in panels:
+        axes.grid(color="0.92", linewidth=0.7)
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelsize=8)
+    return figure, panels
+
+
+def styles(labels: Iterable[str], markers: bool = False) -> dict[str, Style]:
+    """One of our losses looks the same in every picture; other labels take the styles left free."""
+    wanted = list(dict.fromkeys(labels))
+    slots = {name: i for i, name in enumerate(RECORDS) if name in wanted}
+    taken = {slot % len(_COLOURS) for slot in slots.values()}
+    unused_colours = [slot for slot in range(len(_COLOURS)) if slot not in taken]
+    others = [label for label in wanted if label not in slots]
+    slots |= zip(others, unused_colours, strict=False)
+    slots |= zip(others[len(unused_colours) :], count(len(RECORDS)), strict=False)
+
+    def style(slot: int) -> Style:
+        turn, colour = divmod(slot, len(_COLOURS))
+        line = {"color": _COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)], "linewidth": 1.6}
+        return line | ({"marker": _MARKERS[turn % len(_MARKERS)], "markersize": 4} if markers else {})
+
+    return {label: style(slots[label]) for label in wanted}
+
+
+def literal(text: str) -> str:
+    """A user's text, safe from mathtext and from the legend's rule that hides a leading underscore."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    if len(text) > _LONGEST_LABEL:  # the end of a path says the most
+        text = "…" + text[1 - _LONGEST_LABEL :]
+    return " " * text.startswith("_") + text.replace("$", r"\$")
+
+
+def add_legend(figure: Figure) -> None:
+    """One legend below all the panels, with each label once."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if not entries:
+        return
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, entries)))))
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(entries) // columns))
+    figure.legend(
+        entries.values(),
+        entries,
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+        handlelength=3,
+    )
+
+
+def save(figure: Figure, path: Path) -> None:
+    """As PNG or SVG, by the suffix. The same figure gives the same bytes."""
+    kind, content = path.suffix.lower().removeprefix("."), io.BytesIO()
+    with rc_context({"svg.hashsalt": "rotbench", "svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(content, format=kind, dpi=100, metadata={"Date": None} if kind == "svg" else None)
+    write_atomically(path, content.getvalue())

@@ -1,0 +1,1 @@
+"""RSDet, trained with any loss. It needs torchvision, so only `rotbench train` imports it."""

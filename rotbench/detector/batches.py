@@ -1,0 +1,57 @@
+"""Each step's batch, as a function of the seed and the step alone, so that a resumed run repeats it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rotbench.detector.recipe import Recipe
+from rotbench.detector.samples import Source
+from rotloss.conventions import convert
+
+
+class Batch(NamedTuple):
+    """The objects of all its images are in one list."""
+
+    pixels: Tensor  # (B, size, size, 3)
+    quads: Tensor  # (N, 8)
+    boxes: Tensor  # (N, 5)
+    classes: Tensor  # (N,)
+    counts: list[int]  # objects in each image
+
+    def to(self, device: torch.device) -> "Batch":
+        pixels, quads, boxes, classes = (tensor.to(device, non_blocking=True) for tensor in self[:4])
+        return Batch(pixels, quads, boxes, classes, self.counts)
+
+
+class Batches(torch.utils.data.Dataset[Batch]):
+    """One process's share. An epoch's last batch is filled up from its first samples."""
+
+    def __init__(self, source: Source, recipe: Recipe, seed: int, rank: int = 0, processes: int = 1) -> None:
+        self.source, self.recipe, self.seed = source, recipe, seed
+        self.share = range(rank, recipe.batch_size, processes)
+        self.per_epoch = math.ceil(len(source) / recipe.batch_size)
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def __getitem__(self, step: int) -> Batch:
+        epoch, index = divmod(step, self.per_epoch)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._order = np.random.default_rng([0, epoch, self.seed]).permutation(len(self.source))
+        samples = [
+            self.source.training_sample(
+                int(self._order[(index * self.recipe.batch_size + place) % len(self._order)]),
+                np.random.default_rng([1, step, place, self.seed]),
+            )
+            for place in self.share
+        ]
+        quads = torch.from_numpy(np.concatenate([sample.objects.quads for sample in samples])).flatten(1)
+        return Batch(
+            torch.from_numpy(np.stack([sample.pixels for sample in samples])),
+            quads.float(),
+            convert(quads, "corners", self.recipe.convention).float(),
+            torch.from_numpy(np.concatenate([sample.objects.classes for sample in samples])),
+            [len(sample.objects.classes) for sample in samples],
+        )

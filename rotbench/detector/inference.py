@@ -1,0 +1,51 @@
+"""Detections on whole images: tile, predict, put the tiles together, and suppress duplicates."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import rotloss
+from rotbench.annotations.records import Floats
+from rotbench.detector.coding import as_boxes, as_quads
+from rotbench.detector.network import RSDet
+from rotbench.detector.recipe import Recipe
+from rotbench.detector.samples import Pixels
+from rotbench.detector.tiles import cut, origins, scaled
+
+MIN_SCORE = 0.05
+NMS_IOU = 0.3
+_MAX_CANDIDATES = 10_000  # of one tile, before suppression
+
+
+class Found(NamedTuple):
+    quads: Floats  # (N, 8)
+    classes: np.ndarray
+    scores: np.ndarray
+
+
+def _suppress(shapes: Tensor, classes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    kept = rotloss.nms(as_boxes(shapes), scores, NMS_IOU, classes)
+    return shapes[kept], classes[kept], scores[kept]
+
+
+def _in_tile(model: RSDet, pixels: Pixels) -> tuple[Tensor, Tensor, Tensor]:
+    stage = model(torch.tensor(pixels, device=model.anchors.device)[None])[-1]
+    scores = stage.logits[0].sigmoid()
+    rows, classes = (scores > MIN_SCORE).nonzero(as_tuple=True)
+    scores, top = scores[rows, classes].topk(min(len(rows), _MAX_CANDIDATES))
+    shapes = stage.shapes(torch.zeros_like(top), rows[top])
+    sane = (shapes.abs() < 1e6).all(1)  # a run that is blowing up must still give files that can be read
+    return _suppress(shapes[sane], classes[top][sane], scores[sane])
+
+
+@torch.no_grad()
+def detect(model: RSDet, pixels: Pixels, recipe: Recipe) -> Found:
+    parts = []
+    for x, y in origins(pixels.shape[1], pixels.shape[0], recipe):
+        shapes, classes, scores = _in_tile(model, scaled(cut(pixels, x, y, recipe.tile), recipe.size))
+        quads = as_quads(shapes.double()) * (recipe.tile / recipe.size)
+        parts.append((quads + quads.new_tensor([x, y] * 4), classes, scores))
+    merged = parts[0] if len(parts) == 1 else _suppress(*map(torch.cat, zip(*parts, strict=True)))
+    return Found(*(column.cpu().numpy() for column in merged))

@@ -1,0 +1,41 @@
+"""What the papers claim about pairs of losses, and whether a set of runs bears it out."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+from typing import NamedTuple
+
+
+class Claim(NamedTuple):
+    better: str
+    worse: str
+    source: str
+    gain: float  # in points of AP50 on DOTA, with RetinaNet and ResNet-50
+
+
+_TABLES = {
+    "RSDet, Table 1": (
+        {"smooth_l1": 62.14, "modulated_5p": 64.49, "smooth_l1_8p": 65.59, "modulated_8p": 66.77},
+        "modulated_5p>smooth_l1 modulated_8p>smooth_l1_8p smooth_l1_8p>smooth_l1 smooth_l1_8p>modulated_5p"
+        " modulated_8p>modulated_5p",
+    ),
+    "Elliptic Energy, Table 3": (
+        {"smooth_l1": 65.08, "gwd": 68.70, "kld": 69.39, "kfiou": 69.48, "eel": 70.31},
+        "eel>smooth_l1 kld>smooth_l1 eel>gwd eel>kld eel>kfiou",
+    ),
+}
+CLAIMS = [
+    Claim(better, worse, source, round(figures[better] - figures[worse], 2))
+    for source, (figures, pairs) in _TABLES.items()
+    for better, worse in (pair.split(">") for pair in pairs.split())
+]
+
+
+def verdict(better: Sequence[float], worse: Sequence[float]) -> str:
+    """The spread is twice the standard deviation of the difference between one run of each."""
+    if min(len(better), len(worse)) < 2:
+        return "one seed"
+    gain = fmean(better) - fmean(worse)
+    if abs(gain) <= 2 * math.sqrt(variance(better) + variance(worse)):
+        return "within spread"
+    return "holds" if gain > 0 else "reversed"

@@ -1,0 +1,107 @@
+"""A data set as the paper trains on it: cut into tiles, balanced by class, and augmented."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rotbench.annotations.rectangles import least_area_rectangles
+from rotbench.detector.dota import Dataset
+from rotbench.detector.images import in_threads, read_pixels, write_png
+from rotbench.detector.recipe import Recipe
+from rotbench.detector.samples import Objects, Pixels, Sample, flipped, greyed, rotated
+from rotbench.detector.tiles import cut, origins, scaled
+from rotbench.errors import InputError
+from rotbench.progress import Progress
+
+BALANCED_COUNT = 10_000
+_MIN_SIDE = 1.0  # pixels; real labels hold boxes of no area
+_ANGLES = [degrees for degrees in range(-90, 91, 15) if degrees]
+
+
+class Tile(NamedTuple):
+    image: int
+    x: int
+    y: int
+    objects: Objects
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.image}_{self.x}_{self.y}.png"
+
+
+def plan_tiles(dataset: Dataset, recipe: Recipe) -> list[Tile]:
+    """The training tiles with an object. An object belongs, whole, to each tile that holds its centre."""
+    tiles = []
+    for number, (image, objects) in enumerate(dataset.train):
+        objects = objects.where(least_area_rectangles(objects.quads.reshape(-1, 8))[:, 3] >= _MIN_SIDE)
+        for x, y in origins(image.width, image.height, recipe):
+            inside = objects.moved(objects.quads - (x, y)).centred_in(recipe.tile)
+            if len(inside.classes):
+                tiles.append(Tile(number, x, y, inside))
+    if not tiles:
+        raise InputError("no training label is a pixel wide and inside its image; corners must be in pixels")
+    return tiles
+
+
+def balanced(counts: np.ndarray) -> list[int]:
+    """From the objects of each tile and class, the tiles of one epoch, those with a rare class repeated.
+
+    The goal is the paper's, or the commonest class's count if that is less: a small set is not blown up.
+    """
+    epoch, totals = list(range(len(counts))), counts.sum(axis=0)
+    goal = min(BALANCED_COUNT, totals.max())
+    for rare in np.argsort(totals, kind="stable"):
+        holders, copies = np.flatnonzero(counts[:, rare]), 0
+        while len(holders) and totals[rare] < goal:
+            epoch.append(int(holders[copies % len(holders)]))
+            totals += counts[epoch[-1]]
+            copies += 1
+    return epoch
+
+
+class Tiled:
+    """Tiles are kept as files: decoding a whole image for each would starve a GPU."""
+
+    def __init__(self, dataset: Dataset, tiles: list[Tile], recipe: Recipe, folder: Path) -> None:
+        self.dataset, self.tiles, self.recipe, self.folder = dataset, tiles, recipe, folder
+        self.classes = dataset.classes
+        self.held_out = [image.path.stem for image, _ in dataset.held_out]
+        counts = np.array([np.bincount(tile.objects.classes, minlength=len(self.classes)) for tile in tiles])
+        self.epoch = balanced(counts) if recipe.balance else list(range(len(tiles)))
+
+    def write_tiles(self, threads: int, progress: Progress) -> None:
+        missing: dict[int, list[Tile]] = {}
+        for tile in self.tiles:
+            if not (self.folder / tile.file_name).exists():
+                missing.setdefault(tile.image, []).append(tile)
+
+        def write(image: int) -> None:
+            pixels = read_pixels(self.dataset.train[image].image.path)
+            for tile in missing[image]:
+                write_png(self.folder / tile.file_name, cut(pixels, tile.x, tile.y, self.recipe.tile))
+
+        in_threads(write, list(missing), threads, "cutting tiles", progress)
+
+    def __len__(self) -> int:
+        return len(self.epoch)
+
+    def training_sample(self, index: int, rng: np.random.Generator) -> Sample:
+        tile, recipe = self.tiles[self.epoch[index]], self.recipe
+        sample = Sample(
+            scaled(read_pixels(self.folder / tile.file_name), recipe.size),
+            tile.objects.moved(tile.objects.quads * (recipe.size / recipe.tile)),
+        )
+        if not recipe.augment:
+            return sample
+        if rng.random() < 0.1:
+            sample = greyed(sample)
+        if rng.random() < 0.5:
+            sample = rotated(sample, float(rng.choice(_ANGLES)))
+        return flipped(sample, rng)
+
+    def held_out_pixels(self, index: int) -> Pixels:
+        return read_pixels(self.dataset.held_out[index].image.path)
+
+    def held_out_objects(self, index: int) -> Objects:
+        return self.dataset.held_out[index].objects

@@ -1,0 +1,160 @@
+"""The training loop of one run."""
+
+import time
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from rotbench.detector.batches import Batch, Batches
+from rotbench.detector.network import RSDet
+from rotbench.detector.objective import head_size, stage_sums
+from rotbench.detector.recipe import Recipe
+from rotbench.detector.samples import Source
+from rotbench.detector.storage import load_checkpoint, save_checkpoint
+from rotbench.detector.team import Team
+from rotbench.detector.weights import State
+from rotbench.progress import Progress
+from rotbench.subjects import Subject
+
+MAX_GRADIENT_NORM = 10.0
+MAX_SKIPPED_IN_A_ROW = 20
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the runs of an experiment share."""
+
+    recipe: Recipe
+    source: Source
+    pretrained: State | None  # the leader's; the others get a copy of its model
+    team: Team
+    workers: int
+    checkpoint_seconds: float
+
+
+@dataclass
+class Tally:
+    step: int = 0
+    skipped: int = 0  # steps whose gradient was not finite
+    skipped_in_a_row: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0  # the leader's
+
+    @property
+    def diverged(self) -> bool:
+        return self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW or 0 < self.step == self.skipped
+
+
+def _optimiser(recipe: Recipe, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    if recipe.optimiser == "adamw":
+        return torch.optim.AdamW(parameters, recipe.lr, weight_decay=1e-2, fused=True)
+    return torch.optim.SGD(parameters, recipe.lr, momentum=0.9, weight_decay=1e-4)
+
+
+class Run:
+    """One loss and one seed, taken up from its checkpoint if there is one."""
+
+    def __init__(self, setup: Setup, subject: Subject, seed: int, checkpoint: Path) -> None:
+        self.setup, self.subject, self.seed, self.checkpoint = setup, subject, seed, checkpoint
+        self.name = f"{subject.label}, seed {seed}"
+        recipe, team = setup.recipe, setup.team
+        self.batches = Batches(setup.source, recipe, seed, team.rank, team.size)
+        self.steps = recipe.epochs * self.batches.per_epoch
+        self.head = head_size(subject, recipe)
+        torch.manual_seed(seed)
+        self.model = RSDet(recipe, len(setup.source.classes), self.head)
+        if setup.pretrained:
+            self.model.backbone.body.load_state_dict(setup.pretrained)
+        self.model.to(team.device)
+        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimiser = _optimiser(recipe, self.parameters)
+        self.tally = Tally()
+        self._curve: list[list[float]] = []  # each step's class loss and box loss
+        if checkpoint.exists():
+            self._restore(load_checkpoint(checkpoint))
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        self.tally, self._curve = Tally(**state["tally"]), state["curve"].tolist()
+
+    @property
+    def curve(self) -> Tensor:
+        return torch.tensor(self._curve).reshape(-1, 2)
+
+    def _save(self) -> None:
+        state = {
+            "recipe": asdict(self.setup.recipe),
+            "classes": list(self.setup.source.classes),
+            "head": self.head,
+            "loss": self.subject.label,
+            "seed": self.seed,
+            "tally": asdict(self.tally),
+            "curve": self.curve,
+            "model": self.model.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+        }
+        save_checkpoint(self.checkpoint, state)
+
+    def _step(self, network: nn.Module, batch: Batch) -> None:
+        recipe, team, tally = self.setup.recipe, self.setup.team, self.tally
+        stages = network(batch.pixels)
+        sums = torch.stack([stage_sums(stage, batch, self.subject, i > 0) for i, stage in enumerate(stages)])
+        totals = team.total(sums)
+        positives = totals[:, 2:].clamp(min=1)
+        # Gradients are averaged over processes, and this makes that the gradient of the whole batch.
+        class_loss, box_loss = (sums[:, :2] * team.size / positives).sum(0)
+        self.optimiser.zero_grad()
+        (class_loss + recipe.box_weight * box_loss).backward()
+        if nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True).isfinite():
+            self.optimiser.param_groups[0]["lr"] = recipe.lr_at(tally.step / self.steps)
+            self.optimiser.step()
+            tally.skipped_in_a_row = 0
+        else:
+            tally.skipped += 1
+            tally.skipped_in_a_row += 1
+        self._curve.append((totals[:, :2] / positives).sum(0).tolist())
+        tally.step += 1
+
+    def _status(self) -> str:
+        class_loss, box_loss = torch.tensor(self._curve[-20:]).mean(0).tolist()
+        step = self.tally.step
+        left = timedelta(seconds=round(self.tally.seconds / step * (self.steps - step)))
+        epoch = f"{(step - 1) // self.batches.per_epoch + 1}/{self.setup.recipe.epochs}"
+        return f"{self.name}: epoch {epoch}, class {class_loss:.3f}, box {box_loss:.3f}, {left} left"
+
+    def train(self, progress: Progress) -> None:
+        setup, team, tally = self.setup, self.setup.team, self.tally
+        if tally.step == self.steps or tally.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            return
+        network = DistributedDataParallel(self.model) if team.size > 1 else self.model
+        loader = DataLoader(
+            self.batches,
+            batch_size=None,
+            sampler=range(tally.step, self.steps),
+            num_workers=setup.workers,
+            pin_memory=team.device.type == "cuda",
+        )
+        saved = shown = time.monotonic()
+        began, cpu_began = saved - tally.seconds, time.process_time() - tally.cpu_seconds
+        for batch in loader:
+            self._step(network, batch.to(team.device))
+            now = time.monotonic()
+            tally.seconds, tally.cpu_seconds = now - began, time.process_time() - cpu_began
+            if tally.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+                break
+            if now - shown > 0.25:
+                shown = now
+                progress(self._status(), tally.step, self.steps)
+            if team.leads and now - saved >= setup.checkpoint_seconds:
+                self._save()
+                saved = time.monotonic()
+        team.from_leader(self._save)
+        if team.size > 1:  # each process has batch statistics of its own, and the leader's were saved
+            self._restore(load_checkpoint(self.checkpoint))

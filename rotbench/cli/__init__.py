@@ -10,7 +10,7 @@ from rotbench import __version__
 from rotbench.errors import InputError, unknown
 
 # Each is the module rotbench.cli.<name>, which defines `command`.
-COMMANDS = ("verify", "speed", "gate", "train", "score", "list")
+COMMANDS = ("verify", "speed", "gate", "train", "curves", "fit", "score", "list")
 
 
 class _Commands(click.Group):

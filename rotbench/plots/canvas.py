@@ -37,6 +37,17 @@ def new_figure(
     return figure, panels
 
 
+def new_grid(
+    panels: int, most_columns: int, panel: tuple[float, float], **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    """Just so many panels, in as few rows as hold them."""
+    rows = -(-panels // most_columns)
+    figure, grid = new_figure(rows, -(-panels // rows), panel, **shared)
+    for spare in grid[panels:]:
+        spare.remove()
+    return figure, grid[:panels]
+
+
 def styles(labels: Iterable[str], markers: bool = False) -> dict[str, Style]:
     """One of our losses looks the same in every picture; other labels take the styles left free."""
     wanted = list(dict.fromkeys(labels))

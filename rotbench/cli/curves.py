@@ -1,0 +1,123 @@
+"""rotbench curves"""
+
+import math
+import os
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rotbench.cli import options
+from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
+from rotbench.cli.output import progress, reports
+from rotbench.cli.pictures import PicturePath
+from rotbench.errors import InputError
+
+if TYPE_CHECKING:
+    from rotbench.annotations import Annotations
+    from rotbench.report import Document
+
+Box = tuple[float, ...]
+
+
+def _box(ctx: click.Context, param: click.Parameter, text: str | None) -> Box | None:
+    """Brackets are allowed, so that a pair can be pasted from a report."""
+    if text is None:
+        return None
+    try:
+        box = tuple(map(float, text.strip("[]() ").replace(",", " ").split()))
+    except ValueError:
+        box = ()
+    if len(box) != 5 or not all(math.isfinite(number) and abs(number) <= 1e12 for number in box):
+        raise click.BadParameter(f"{text!r} is not five numbers of size 1e12 or less, such as 0,0,80,20,0.3")
+    if param.name == "target" and min(box[2:4]) < 1e-12:
+        raise click.BadParameter(f"{text!r} needs sides of 1e-12 or more")
+    return box
+
+
+def _free_names() -> list[Path]:
+    """Names that nobody chose must not replace a file."""
+    stems = ("curves" if number == 1 else f"curves-{number}" for number in count(1))
+    sets = ([Path(f"{stem}{kind}.png") for kind in ("", "-scatter", "-masks")] for stem in stems)
+    return next(paths for paths in sets if not any(map(os.path.lexists, paths)))
+
+
+@click.command("curves", short_help="Draw each loss against angle, offset, size, aspect and IoU.")
+@options.loss_option
+@click.option("--plot", type=PicturePath(), help="Draw loss against angle, offset, size and aspect.")
+@click.option("--scatter", type=PicturePath(), help="Draw loss against IoU.")
+@click.option("--masks", type=PicturePath(), help="Draw the eel masks of --pred and --target.")
+@click.option("--raw", is_flag=True, help="Draw the losses' own values, not scaled to the peak of 1 − IoU.")
+@click.option(
+    "--target",
+    metavar="CX,CY,W,H,RAD",
+    callback=_box,
+    help="The target of the curves and the masks.  [default: 0,0,80,20,0.3, or a typical one of --boxes]",
+)
+@click.option(
+    "--pred",
+    metavar="CX,CY,W,H,RAD",
+    callback=_box,
+    help="The prediction of the masks.  [default: a near miss]",
+)
+@options.tsize_option
+@options.seed_option
+@options.device_option
+@reports
+@boxes_options
+def command(
+    losses: tuple[str, ...],
+    plot: Path | None,
+    scatter: Path | None,
+    masks: Path | None,
+    raw: bool,
+    target: Box | None,
+    pred: Box | None,
+    annotations: "Annotations | None",
+    **settings: Any,
+) -> tuple["Document", bool]:
+    """Draw how each loss is shaped, beside 1 − IoU, as PNG or SVG. --csv and --json hold every point drawn.
+
+    With no file named, it draws curves.png, curves-scatter.png and curves-masks.png, and replaces nothing.
+    """
+    import numpy as np
+
+    from rotbench.curves import measure, pairs, summary
+    from rotbench.plots.canvas import save
+    from rotbench.plots.masks import draw_masks
+    from rotbench.plots.scatter import draw_scatter
+    from rotbench.plots.sweeps import draw_sweeps
+    from rotbench.subjects import resolve, resolve_all
+
+    everything, given = not (plot or scatter or masks), click.get_current_context().params
+    if everything and not any(given[f"{kind}_path"] for kind in ("json", "markdown", "csv")):
+        plot, scatter, masks = _free_names()
+    if pred and not (masks or everything):
+        raise InputError("--pred is the prediction of the masks: add --masks FILE")
+    device = settings["device"] = options.pick_device(settings["device"])
+    subjects, boxes = resolve_all(losses, settings["tsize"]), annotations.boxes if annotations else None
+    true = np.array(target or (pairs.DEFAULT_TARGET if boxes is None else pairs.typical(boxes)))
+    guess = np.array(pred or pairs.near_miss(true))
+
+    sweeps = pairs.sweeps(true) if plot or everything else []
+    series = [*sweeps, pairs.scattered(settings["seed"], boxes)] if scatter or everything else sweeps
+    with progress() as update:
+        curves = measure.measure(subjects, series, device, update)
+    eels = [subject for subject in subjects if subject.record and subject.record.name == "eel"]
+    eel = eels[0] if eels else resolve("eel", settings["tsize"])
+    seen = measure.masks(eel, guess, true) if masks or everything else None
+
+    if plot:
+        save(draw_sweeps(sweeps, curves, true, raw), plot)
+    if scatter:
+        save(draw_scatter(series[-1], curves), scatter)
+    if masks and seen:
+        save(draw_masks(seen), masks)
+    settings |= {"losses": losses, "target": true.tolist(), "pred": guess.tolist(), **boxes_given()}
+    document = summary.document(series, curves, seen, settings)
+    drawn = ", ".join(str(path) for path in (plot, scatter, masks) if path)
+    document.blocks.append(
+        f"\nDrew {drawn}" if drawn else "\nFor pictures, add --plot, --scatter or --masks."
+    )
+    return with_profile(document, annotations), True

@@ -1,0 +1,60 @@
+"""rotbench fit"""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rotbench.cli import options
+from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
+from rotbench.cli.output import progress, reports
+from rotbench.cli.pictures import PicturePath
+
+if TYPE_CHECKING:
+    from rotbench.annotations import Annotations
+    from rotbench.report import Document
+
+
+def _repeat(settings: dict[str, Any]) -> str:
+    """The command line, less its outputs and what it leaves at the default."""
+    usual = {param.name: param.default for param in command.params} | {"device": "cpu"}
+    given = [("loss", loss) for loss in settings["losses"]]
+    given += [(name, value) for name, value in settings.items() if name != "losses"]
+    changed = [(f"--{name}", str(value)) for name, value in given if value not in (None, usual.get(name))]
+    return shlex.join(["rotbench", "fit", *(word for option in changed for word in option)])
+
+
+@click.command("fit", short_help="Regress boxes onto targets with each loss, and see where it leads.")
+@options.loss_option
+@click.option("--plot", type=PicturePath(), help="Draw mean IoU against steps, as PNG or SVG.")
+@click.option("--pairs", type=click.IntRange(1, 10_000), default=200, help="Boxes in each case.")
+@click.option("--steps", type=click.IntRange(1, 10_000), default=200, help="Steps of descent.")
+@click.option(
+    "--optimiser",
+    "--optimizer",
+    type=click.Choice(["adam", "sgd"], case_sensitive=False),
+    default="adam",
+    help="Adam ignores the size of a gradient; SGD, with momentum 0.9, feels it.",
+)
+@options.tsize_option
+@options.seed_option
+@options.device_option
+@reports
+@boxes_options
+def command(plot: Path | None, annotations: "Annotations | None", **settings: Any) -> tuple["Document", bool]:
+    """Regress boxes onto targets from upright anchors with each loss, and report the IoU that they reach.
+
+    The cases are ordinary, boundary, square, thin and disjoint. Every loss gets the same search over step sizes.
+    """
+    from rotbench.fitting import run, summary
+
+    settings["device"] = options.pick_device(settings["device"])
+    with progress() as update:
+        fits = run.fit(boxes=annotations.boxes if annotations else None, progress=update, **settings)
+    if plot:
+        from rotbench.plots import canvas, convergence
+
+        canvas.save(convergence.draw_convergence(fits), plot)
+    settings |= boxes_given()
+    return with_profile(summary.document(fits, settings, _repeat(settings)), annotations), True

@@ -1,0 +1,62 @@
+"""Each loss along each series of pairs, and the masks of the Elliptic Energy Loss."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+import rotref
+from rotbench.checks.agreement import rank_correlation
+from rotbench.checks.records import Failure
+from rotbench.curves.pairs import Series
+from rotbench.families import Boxes
+from rotbench.progress import Progress, silent
+from rotbench.subjects import Subject
+from rotbench.tolerant import tolerant
+from rotref.pixels import ellipse_mask, place
+
+
+@dataclass(frozen=True)
+class Curves:
+    loss: str
+    values: dict[str, NDArray]  # by series; NaN where the loss raised
+    fault: Failure | None
+
+    def agreement(self, series: Series) -> float:
+        """The rank correlation with 1 − IoU, where the loss is finite."""
+        values = self.values[series.name]
+        fine = np.isfinite(values)
+        return rank_correlation(values[fine], 1 - series.iou[fine]) if fine.sum() > 1 else np.nan
+
+
+def measure(
+    subjects: list[Subject], series: list[Series], device: str = "cpu", progress: Progress = silent
+) -> list[Curves]:
+    found = []
+    for i, loss in enumerate([tolerant(subject, device, gradient=False) for subject in subjects]):
+        progress(loss.subject.label, i, len(subjects))
+        values = {one.name: loss(one.pred, one.target)[:, 0] for one in series}
+        found.append(Curves(loss.subject.label, values, loss.fault))
+    return found
+
+
+@dataclass(frozen=True)
+class Masks:
+    eel: Subject
+    value: float
+    iou: float
+    boxes: dict[str, Boxes]  # "target" and "prediction", in the grid's pixels
+    images: dict[str, NDArray]  # likewise, each (y, x)
+
+
+def masks(eel: Subject, pred: Boxes, target: Boxes) -> Masks:
+    tsize, k = eel.parameters["tsize"], eel.parameters["k"]
+    _, *pair = place(pred[None], target[None], None, tsize, np)
+    placed = dict(zip(("prediction", "target"), pair, strict=True))
+    return Masks(
+        eel,
+        float(eel.reference(pred[None], target[None])[0]),
+        float(rotref.skew_iou(pred, target)),
+        {name: np.concatenate(box) * [1, 1, 2, 2, 1] for name, box in placed.items()},
+        {name: ellipse_mask(box, tsize, k, np)[0] for name, box in placed.items()},
+    )

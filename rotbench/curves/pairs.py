@@ -1,0 +1,98 @@
+"""The pairs of boxes at which the losses are drawn."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import rotref
+from rotbench.checks.agreement import overlapping
+from rotbench.errors import InputError
+from rotbench.families import Boxes, around, generator, in_convention, jittered, shifted
+
+DEFAULT_TARGET = (0.0, 0.0, 80.0, 20.0, 0.3)
+SCATTER = "scatter"
+_POINTS, _SCATTERED = 361, 2000
+_LAG = math.radians(10)
+
+
+class Series(NamedTuple):
+    """The pairs along one axis of a picture."""
+
+    name: str
+    axis: str  # what x means
+    x: NDArray
+    pred: Boxes
+    target: Boxes
+    iou: NDArray
+    logarithmic: bool = False
+
+
+def typical(boxes: Boxes) -> Boxes:
+    """The box whose sides are nearest the medians, moved to the origin."""
+    boxes = boxes[(boxes[:, 2:4] > 0).all(1)]
+    if not len(boxes):
+        raise InputError("every box has a side of 0 or less, so there is no curve to draw")
+    sides = np.log(np.sort(boxes[:, 2:4], axis=1))
+    return np.array([0, 0, *boxes[abs(sides - np.median(sides, axis=0)).sum(1).argmin(), 2:]])
+
+
+def near_miss(target: Boxes) -> Boxes:
+    """A prediction that is a little wrong in every number."""
+    return shifted(target[None], 0.1 * target[2], 0.2 * target[3])[0] * [1, 1, 0.85, 1.25, 1] + [
+        0,
+        0,
+        0,
+        0,
+        0.4,
+    ]
+
+
+def sweeps(box: Boxes) -> list[Series]:
+    """One thing changes at a time."""
+    target = np.tile(box, (_POINTS, 1))
+    tall, ramp = int(box[3] > box[2]), np.linspace(-1, 1, _POINTS)
+
+    def changed(boxes: Boxes, columns: Sequence[int], values: NDArray) -> Boxes:
+        boxes = boxes.copy()
+        boxes[:, columns] = values.reshape(_POINTS, -1)
+        return boxes
+
+    def series(
+        name: str, axis: str, x: NDArray, pred: Boxes, true: Boxes = target, log: bool = False
+    ) -> Series:
+        return Series(name, axis, x, pred, true, rotref.skew_iou(pred, true), log)
+
+    turned = changed(target, [4], box[4] + ramp * math.pi)
+    reach = 1.5 * ramp * box[2 + tall]
+    moved = shifted(target, reach * (1 - tall), reach * tall)
+    factor, aspect = 4**ramp, 32 ** ((ramp + 1) / 2)
+    scaled = changed(target, [2, 3], np.outer(factor, box[2:4]))
+    stretched = changed(target, [2 + tall], factor * box[2 + tall])
+    shaped = changed(target, [2 + tall, 3 - tall], np.sqrt(box[2] * box[3] * aspect[:, None] ** [1, -1]))
+    behind = np.array([0, 0, 0, 0, _LAG])
+    degrees = 90 + 30 * ramp
+    crossing = changed(target, [4], np.radians(degrees - 90 * tall))
+    written = (in_convention(boxes, "le90")[0] for boxes in (crossing - behind, crossing))
+    return [
+        series("angle", "prediction turned (degrees)", 180 * ramp, turned),
+        series("offset", "centre moved (long sides)", 1.5 * ramp, moved),
+        series("size", "both sides × factor", factor, scaled, log=True),
+        series("length", "long side × factor", factor, stretched, log=True),
+        series("aspect", "aspect of both, 10° apart", aspect, shaped - behind, shaped, log=True),
+        series("boundary", "target's angle, 10° ahead (le90)", degrees, *written),
+    ]
+
+
+def scattered(seed: int, boxes: Boxes | None = None) -> Series:
+    """From a perfect match to barely touching: the pairs on which `verify` measures agreement, or a user's."""
+    if boxes is None:
+        pred, target, iou = overlapping(seed, _SCATTERED)
+    else:
+        rng, target = generator(seed, SCATTER), around(boxes, _SCATTERED, seed).target
+        pred = jittered(rng, target, rng.uniform(0.01, 0.9, _SCATTERED))
+        pred, target = (in_convention(box, "le90")[0] for box in (pred, target))
+        iou = rotref.skew_iou(pred, target)
+    return Series(SCATTER, "IoU", iou, pred, target, iou)

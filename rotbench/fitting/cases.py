@@ -1,0 +1,81 @@
+"""The targets of `fit`, by kind, and the upright anchors from which their boxes start."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from rotbench.errors import InputError
+from rotbench.families import Boxes, apart, boxes, generator, in_convention
+
+CASES = ("ordinary", "boundary", "square", "thin", "disjoint")
+DEGENERATE = "degenerate"  # a user's boxes with a side of 0 or less: run, but left out of every IoU
+
+SQUARE_ASPECT, THIN_ASPECT, BOUNDARY = 1.1, 10, math.radians(5)
+
+
+class Problems(NamedTuple):
+    anchor: Boxes
+    target: Boxes
+    case: NDArray[np.str_]
+
+
+def classify(target: Boxes) -> NDArray[np.str_]:
+    """A boundary target is nearly upright, but written a quarter turn or more from its anchor's 0."""
+    short, long = np.sort(target[:, 2:4], axis=1).T
+    turns = np.round(target[:, 4] / (math.pi / 2))
+    boundary = (turns != 0) & (abs(target[:, 4] - turns * (math.pi / 2)) <= BOUNDARY)
+    return np.select(
+        [short <= 0, long <= SQUARE_ASPECT * short, long >= THIN_ASPECT * short, boundary],
+        [DEGENERATE, "square", "thin", "boundary"],
+        "ordinary",
+    )
+
+
+def _built_in(rng: Generator, case: str, count: int) -> Boxes:
+    aspect = {"square": (1, 1), "thin": (THIN_ASPECT, 50)}.get(case, (1.5, 6))
+    target = in_convention(boxes(rng, count, aspect), "le90")[0]
+    if case == "boundary":
+        target[:, 4] = np.sign(target[:, 4]) * (math.pi / 2 - rng.uniform(0, BOUNDARY, count))
+    elif case == "ordinary":
+        target[:, 4] *= 1 - BOUNDARY / (math.pi / 2)
+    return target
+
+
+def _sampled(rng: Generator, targets: Boxes, count: int) -> Boxes:
+    target = targets[rng.choice(len(targets), min(count, len(targets)), replace=False)]
+    # In map coordinates float32 cannot place a box, and every loss would be blamed for it.
+    target[abs(target[:, :2]).max(1) > 1e4 * abs(target[:, 2:4]).max(1), :2] = 0
+    return target
+
+
+def _anchors(rng: Generator, target: Boxes) -> Boxes:
+    """Roughly the upright rectangle around each target, as a detector's assigner would match."""
+    cos, sin, sides = abs(np.cos(target[:, 4:])), abs(np.sin(target[:, 4:])), abs(target[:, 2:4])
+    around = sides * cos + sides[:, ::-1] * sin
+    longest = around.max(1, keepdims=True)
+    around = np.maximum(around, np.where(longest > 0, longest / 1000, 1))
+    centre = target[:, :2] + rng.uniform(-0.15, 0.15, around.shape) * around
+    return np.column_stack([centre, around * np.exp(rng.uniform(-0.3, 0.3, around.shape)), 0 * cos])
+
+
+def problems(count: int, seed: int = 0, targets: Boxes | None = None) -> Problems:
+    """`count` of each case; from a user's `targets`, as many of each as they hold, up to `count`."""
+    pools = {}
+    if targets is not None:
+        kinds = classify(targets)
+        pools = {case: targets[kinds == case] for case in (*CASES, DEGENERATE)}
+        pools["disjoint"] = targets[kinds != DEGENERATE]
+        if not len(pools["disjoint"]):
+            raise InputError("every box has a side of 0 or less, so there is nothing to fit")
+    parts = []
+    for case in pools or CASES:
+        rng = generator(seed, f"fit {case}")
+        target = _sampled(rng, pools[case], count) if pools else _built_in(rng, case, count)
+        anchor = _anchors(rng, target)
+        if case == "disjoint":
+            anchor = apart(rng, anchor, target, (1.01, 2)).pred
+        parts.append((anchor, target, np.full(len(target), case)))
+    return Problems(*map(np.concatenate, zip(*parts, strict=True)))

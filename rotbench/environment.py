@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -22,10 +23,11 @@ def _processor() -> str:
     return f"{brand[1] if brand else platform.machine()} ({get_host_cpu_name()})"
 
 
-def describe(device: str = "cpu", seed: int | None = None) -> dict[str, Any]:
+def describe(device: str = "cpu", seed: int | None = None, packages: tuple[str, ...] = ()) -> dict[str, Any]:
     versions = {"rotbench": __version__, "python": platform.python_version()}
-    for name in _PACKAGES:
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+    for name in _PACKAGES + packages:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     gpu = torch.cuda.get_device_name(device) if device.startswith("cuda") else None
     return {
         "datetime": datetime.now(UTC).isoformat(timespec="seconds"),

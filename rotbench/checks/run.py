@@ -1,8 +1,8 @@
 """A whole run of `verify`: which checks there are, where each runs, and in what order."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,6 +20,7 @@ from rotbench.checks.tasks import Task
 from rotbench.errors import InputError, unknown
 from rotbench.progress import Progress, silent
 from rotbench.subjects import Subject, resolve, resolve_all
+from rotbench.timing.clock import threads
 from rotbench.traits import TRAITS, Traits
 
 MOST_PAIRS = 100_000
@@ -45,16 +46,6 @@ def _tasks(ours: list[Subject], everything: bool, columns: list[str]) -> list[Ta
     if everything or any(subject.record and subject.record.name == "skew_iou" for subject in ours):
         rows.append((geometry.NAME, False))
     return [Task(loss, column, brief) for loss, brief in rows for column in columns]
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _examine(
@@ -158,7 +149,7 @@ def verify(
             for interpret, work in elsewhere.items()
         ]
         if children:  # threads that wait for a core taken by a child would slow everything
-            stack.enter_context(_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 2))))
+            stack.enter_context(threads(max(1, min(torch.get_numthreads(), (os.cpu_count() or 1) - 2))))
         for task in here:
             progress(f"{task.loss}: {task.column}", next(steps), total)
             report.checks.append(tasks.run(task, settings))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-def _image_size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[float, float] | None:
+def parse_image_size(text: str | None) -> tuple[float, float] | None:
     if text is None:
         return None
     try:
@@ -49,7 +49,7 @@ def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
     @click.option(
         "--image-size",
         metavar="N|WxH",
-        callback=_image_size,
+        callback=lambda ctx, param, text: parse_image_size(text),
         help="The image size in pixels, for normalised corners such as YOLO-OBB's.",
     )
     @wraps(run)

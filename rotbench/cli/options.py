@@ -29,6 +29,27 @@ class WholeNumbers(click.ParamType):
         return tuple(map(int, parts))
 
 
+class Names(click.ParamType):
+    """One of some names, or a list of them."""
+
+    name = "NAME[,NAME...]"
+
+    def __init__(self, choices: tuple[str, ...]) -> None:
+        self.choices = choices
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return f"[{'|'.join(self.choices)}],..."
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[str, ...]:
+        names = value if isinstance(value, tuple) else tuple(value.lower().replace(",", " ").split()) or ("",)
+        for name in names:
+            if name not in self.choices:
+                self.fail(f"{name!r} is not one of {', '.join(self.choices)}", param, ctx)
+        return names
+
+
 loss_option = click.option(
     "--loss",
     "losses",

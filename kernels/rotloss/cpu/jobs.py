@@ -25,8 +25,19 @@ from rotloss.formula.program import digest
 
 Worker = Callable[[Any], None]
 
+
+def _was_forked() -> bool:
+    """This module is imported on first use, which may come after the fork. Linux remembers it."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        return False
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
+
+
+_WORTH_SHARING = 6  # chunks; with fewer, waking the other threads costs more than they save
 _compiling = threading.Lock()
-_forked = False
+_forked = _was_forked()
 
 
 def _note_fork() -> None:
@@ -113,7 +124,7 @@ def _pool() -> ThreadPoolExecutor:
 
 def run(function: Any, job: Any, chunks: int) -> None:
     # A forked child has lost the threads that its parent's team was made of, and would wait for ever.
-    threads = 1 if chunks < 2 or _forked else torch.get_num_threads()
+    threads = 1 if chunks < _WORTH_SHARING or _forked else torch.get_num_threads()
     if threads == 1:
         function(job)
     elif _run_on_team:

@@ -12,7 +12,7 @@ from rotloss.cpu.lanes import LANES
 from rotloss.formula.rows import Variant, plan
 
 _MOST_CHUNKS = 128
-_CHUNK_ROWS = 2048  # of a closed-form loss: a few microseconds, which is what sharing work costs
+_CHUNK_ROWS = 1024  # of a closed-form loss: a few microseconds
 _RUN = 256 * LANES  # pixels summed in one go; longer float32 sums drift
 _ABSENT = (0, 0, 0)
 _PADDING = (0.0,) * 4

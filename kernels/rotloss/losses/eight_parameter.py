@@ -89,7 +89,9 @@ def corner_distance(
     best = cost(0)
     for shift in (-1, 1) if modulated else ():
         other = cost(shift)
-        best = pick(other[0] < best[0], other, best)
+        # Under L1, pairings tie exactly where boxes lie side by side, and the shifted one is then at a
+        # kink. Rounding must not hand it the gradient.
+        best = pick(other[0] < best[0] * op.by_precision(beta, 1 - 5e-7, 1 - 1e-15), other, best)
     return best[0], own.chain([slope * per[i % 2] for i, slope in enumerate(best[1:])])
 
 

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+# `make gpu` needs nothing installed but the dependencies: it takes .venv if there is one, else $(PYTHON).
+CHECKOUT := PYTHONPATH=.:kernels:reference$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+OUT ?= results
+saved = --json $(OUT)/$(1).json --markdown $(OUT)/$(1).md
+
+.PHONY: verify test lint integrations gate results gpu
+
+verify: $(READY)
+	$(BIN)/rotbench verify
+	$(BIN)/rotbench speed --tsize 50
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+integrations: $(READY)
+	tests/integrations/run
+
+gate: $(READY)
+	.ci/gate $(BASE)
+
+results: $(READY)
+	$(BIN)/python results/refresh.py
+
+gpu:
+	@$(CHECKOUT) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a GPU that PyTorch can see')"
+	@mkdir -p $(OUT)
+	@failed=0; \
+	$(CHECKOUT) -m pytest -q -o addopts= -m gpu > $(OUT)/gpu-tests.txt || failed=1; tail -n 20 $(OUT)/gpu-tests.txt; \
+	$(CHECKOUT) -m rotbench verify --backend triton --device cuda $(call saved,gpu-verify) || failed=1; \
+	$(CHECKOUT) -m rotbench speed --device cuda --tsize 50 --batch 512,65536,4194304 $(call saved,gpu-speed) || failed=1; \
+	$(CHECKOUT) -m rotbench speed --device cuda --loss eel --batch 65536 --against eager,compile $(call saved,gpu-compile) || failed=1; \
+	exit $$failed
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,48 @@
+# Copy to .github/workflows/ and edit the two lines under `env`.
+# The baseline is recorded from the base commit in this same job, so both runs share one machine.
+name: Loss gate
+
+on: pull_request
+
+permissions:
+  contents: read
+
+env:
+  # Anything that pip can install rotbench from: a git URL, a wheel, or a folder in your repository.
+  ROTBENCH: ./third_party/rotbench
+  # Your losses, as `rotbench speed` takes them.
+  CASES: --loss losses.py:my_loss --batch 512,16384
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+          submodules: true
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Install
+        run: pip install "$ROTBENCH"
+      - name: Record the base commit
+        env:
+          BASE: ${{ github.event.pull_request.base.sha }}
+        run: |
+          git worktree add --detach "$RUNNER_TEMP/base" "$BASE"
+          cd "$RUNNER_TEMP/base"
+          read -ra cases <<< "$CASES"
+          rotbench speed "${cases[@]}" --against none --json "$RUNNER_TEMP/baseline.json"
+      - name: Gate this change
+        run: rotbench gate "$RUNNER_TEMP/baseline.json" --junit gate.xml --markdown gate.md
+      - name: Show the summary
+        if: always() && hashFiles('gate.md') != ''
+        run: cat gate.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always() && hashFiles('gate.xml') != ''
+        with:
+          name: gate
+          path: gate.xml

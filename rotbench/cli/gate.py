@@ -1,0 +1,60 @@
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from rotbench.cli import options
+from rotbench.cli.boxes import parse_image_size
+from rotbench.cli.output import OutputPath, progress, reports
+from rotbench.files import write_atomically
+
+if TYPE_CHECKING:
+    from rotbench.report import Document
+
+
+def _share(ctx: click.Context, param: click.Parameter, text: str) -> float:
+    """25%, 25 and 0.25 are the same; a bare 1 could be either 1% or 100%."""
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf or (1 <= number < 5 and "%" not in text):
+        raise click.BadParameter(f"write {text!r} as a percentage above 0, such as 25%")
+    return number / 100 if "%" in text or number >= 5 else number
+
+
+@click.command("gate")
+@click.argument("path", metavar="BASELINE.json", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "--threshold", default="25%", callback=_share, metavar="PERCENT", help="How much slower a case may get."
+)
+@click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: the baseline's kind]")
+@click.option("--junit", type=OutputPath(), help="Write the verdicts as JUnit XML.")
+@reports
+def command(path: Path, threshold: float, device: str | None, junit: Path | None) -> tuple["Document", bool]:
+    """Rerun the cases of a saved `speed --json`, and fail if one is wrong, missing or slower.
+
+    Exits with 0 if none is, 1 if one is, and 2 if the baseline is damaged or from another kind of
+    device. It imports the losses that the baseline names, so use only baselines that you trust.
+    """
+    from rotbench import environment
+    from rotbench.annotations import read_boxes
+    from rotbench.gate import judge, present
+    from rotbench.timing.measure import Setup
+    from rotbench.timing.saved import read_baseline
+
+    baseline = read_baseline(path)
+    device = options.pick_device(device or (None if baseline.gpu else "cpu"))
+    judge.check_comparable(baseline, device)
+    targets, given = None, baseline.boxes
+    if given["boxes"]:
+        targets = read_boxes(
+            Path(given["boxes"]), given["format"], parse_image_size(given["image-size"])
+        ).boxes
+    with progress() as update:
+        verdicts = judge.judge(baseline, Setup(device, None, baseline.seed, targets), threshold, update)
+    if junit:
+        write_atomically(junit, present.junit(verdicts))
+    document = present.document(verdicts, threshold, environment.describe(device, baseline.seed))
+    return document, not any(verdict.failed for verdict in verdicts)

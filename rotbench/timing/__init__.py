@@ -1,0 +1,1 @@
+"""What `rotbench speed` and `rotbench gate` measure. These modules return plain records and print nothing."""

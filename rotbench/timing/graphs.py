@@ -1,0 +1,42 @@
+"""The kernel alone on a GPU: replayed from a CUDA graph, on inputs that rotate past the cache."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rotbench.subjects import Subject
+from rotbench.timing.clock import Samples, interleave
+from rotbench.timing.workloads import Inputs
+
+KERNEL, COPY = "kernel", "copy"
+_MOST_COPIES = 256
+
+
+def _captured(step: Callable[[int], Tensor], copies: int) -> Callable[[], object]:
+    step(0)  # compile before capturing
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [step(i) for i in range(copies)]  # kept, so that the outputs rotate too
+    graph.replay()
+    return lambda: (graph.replay(), outputs)
+
+
+def time_kernel(subject: Subject, inputs: Inputs, seconds: float) -> dict[str, Samples]:
+    """Seconds per launch: of the kernel, and of a device copy that moves as many bytes."""
+    pred, target = inputs[:2]
+    moved = 3 * pred.nbytes + 4 * len(pred)  # two boxes in; a gradient and a value out
+    with torch.cuda.device(pred.device):
+        cache = torch.cuda.get_device_properties(pred.device).L2_cache_size
+        copies = min(_MOST_COPIES, 2 * cache // moved + 2)
+        pairs = [(pred.detach().clone().requires_grad_(), target.clone()) for _ in range(copies)]
+        sources = [pred.new_zeros(moved // 8) for _ in range(copies)]
+        works = {
+            KERNEL: _captured(lambda i: subject(*pairs[i]), copies),
+            COPY: _captured(lambda i: sources[i].clone(), copies),
+        }
+        samples = interleave(works, seconds, str(pred.device))
+    return {
+        name: Samples([s / copies for s in found.seconds], found.calls * copies)
+        for name, found in samples.items()
+    }

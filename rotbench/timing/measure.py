@@ -1,0 +1,145 @@
+"""Checking and timing one case."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from rotbench.errors import describe_exception
+from rotbench.families import Boxes
+from rotbench.subjects import resolve
+from rotbench.timing import graphs, memory, soundness, workloads
+from rotbench.timing.cases import GEOMETRY, Case
+from rotbench.timing.clock import Samples, Work, interleave, threads
+from rotbench.timing.workloads import OURS, Inputs, Providers, Result
+from rotbench.timing.yardstick import cores_are_free, yardstick
+
+SERIAL = "rotloss, one thread"
+_PILOT = 256  # rows, from which a large case's memory is estimated
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str = "cpu"
+    backend: str | None = None
+    seed: int = 0
+    targets: Boxes | None = None
+    seconds: float = 0.6  # for each case
+
+
+@dataclass
+class Timing:
+    samples: Samples
+    peak_bytes: int | None = None
+    agrees: bool = True  # with our result
+
+
+@dataclass
+class Measurement:
+    case: Case
+    timings: dict[str, Timing] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # provider: why
+    problem: str = ""  # why the loss was not timed
+    yardstick: float = 0.0  # its best time, in the same rounds
+    fingerprint: dict[str, Any] | None = None
+    disturbed: bool = False  # other work held some of the cores
+
+    def speedup(self, baseline: str) -> float:
+        return self.timings[baseline].samples.median / self.timings[OURS].samples.median
+
+
+class Prepared(NamedTuple):
+    providers: Providers
+    inputs: Inputs | None
+    problem: Callable[[Result], str]
+
+
+def prepare(case: Case, setup: Setup, baselines: Collection[str] = ()) -> Prepared:
+    if case.call in GEOMETRY:
+        a, b = workloads.scene(case, setup.seed, setup.device)
+        providers = workloads.geometry_providers(case, a, b, baselines, setup.backend)
+        return Prepared(providers, None, lambda result: soundness.geometry_problem(case, a, b, result))
+    subject = resolve(case.loss, case.tsize)
+    inputs = workloads.loss_inputs(case, setup.seed, setup.device, setup.targets)
+    providers = workloads.loss_providers(subject, inputs, baselines, setup.backend)
+    return Prepared(
+        providers, inputs, lambda result: soundness.loss_problem(subject, inputs, result, setup.backend)
+    )
+
+
+def _too_large(case: Case, setup: Setup, baselines: Collection[str]) -> dict[str, str]:
+    """The providers that would not fit, judged from a small batch."""
+    pilot = case._replace(batch=8 if case.tsize else _PILOT)
+    if case.batch <= pilot.batch or case.call == "sparse":
+        return {}
+    growth = (case.batch / pilot.batch) ** (2 if case.call in GEOMETRY else 1)
+    needs = {}
+    for name, work in prepare(
+        pilot, setup, {"eager" if name == "compile" else name for name in baselines}
+    ).providers.items():
+        if name in ("eager", "numpy", "mmrotate", "ultralytics", "torchvision") or (
+            name == OURS and not _is_ours(case)
+        ):
+            try:
+                work()
+            except Exception:  # the full run will raise it again, and report it
+                continue
+            needs[name] = memory.peak_bytes(work, setup.device) * growth
+    if "compile" in baselines:  # it keeps at most what eager does
+        needs["compile"] = needs.get("eager", needs.get(OURS, 0))
+    return {
+        name: f"needs about {size / 2**30:.0f} GiB"
+        for name, size in needs.items()
+        if size > memory.budget(setup.device)
+    }
+
+
+def _is_ours(case: Case) -> bool:
+    return case.call in GEOMETRY or resolve(case.loss).record is not None
+
+
+def against_yardstick(work: Work, setup: Setup, seconds: float) -> tuple[Samples, float]:
+    """On one thread, which a busy neighbour disturbs least; and the yardstick's best time meanwhile."""
+    with threads(1):
+        samples = interleave({"work": work, "yardstick": yardstick(setup.device)}, seconds, setup.device)
+    return samples["work"], samples["yardstick"].best
+
+
+def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement:
+    with threads(1):
+        found = Measurement(case, skipped=_too_large(case, setup, baselines))
+    if OURS in found.skipped:
+        return found
+    providers, inputs, problem = prepare(case, setup, baselines)
+    found.skipped = {name: why for name, why in found.skipped.items() if name in providers}
+    try:
+        ours = providers[OURS]()
+        with threads(1):
+            found.problem = problem(ours)
+        if inputs and not _is_ours(case):
+            found.fingerprint = soundness.fingerprint(resolve(case.loss), inputs)
+    except Exception as error:
+        hint = "; time its value alone with --call forward" if "grad" in str(error) else ""
+        found.problem = f"it raised {describe_exception(error)}{hint}"
+    if found.problem:
+        return found
+
+    works, agreement, peaks = {}, {}, {}
+    for name, work in providers.items():
+        if name not in found.skipped:
+            try:
+                agreement[name] = name in (OURS, "floor") or soundness.agrees(case, inputs, ours, work())
+                peaks[name], works[name] = memory.peak_bytes(work, setup.device), work
+            except Exception as error:
+                found.skipped[name] = describe_exception(error)
+    for name, samples in interleave(works, setup.seconds, setup.device).items():
+        found.timings[name] = Timing(samples, peaks[name], agreement[name])
+    found.disturbed = setup.device == "cpu" and not (cores_are_free() or cores_are_free())
+    serial, found.yardstick = against_yardstick(works[OURS], setup, setup.seconds / 2)
+    found.timings[SERIAL] = Timing(serial)
+    if inputs and setup.device != "cpu" and case.call == "gradient" and _is_ours(case):
+        alone = graphs.time_kernel(resolve(case.loss, case.tsize), inputs, setup.seconds / 2)
+        found.timings |= {name: Timing(samples) for name, samples in alone.items()}
+        torch.cuda.empty_cache()
+    return found

@@ -1,0 +1,43 @@
+"""How much memory a call needs, and how much there is."""
+
+import os
+import tracemalloc
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from rotbench.timing.clock import Work
+
+
+def peak_bytes(work: Work, device: str) -> int:
+    """The most that one call holds at once, its results included and its inputs not."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce itself
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        tracemalloc.start()  # NumPy's arrays are seen by this, and tensors by the profiler
+        try:
+            work()
+            arrays = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert profile.kineto_results is not None
+    events = sorted(
+        (e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    return arrays + max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def budget(device: str) -> int:
+    """Half of what is there, which leaves room for an estimate's error."""
+    if device != "cpu":
+        return torch.cuda.mem_get_info(device)[0] // 2
+    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**33
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdecimal():
+        room = min(room, int(limit))
+    return room // 2

@@ -1,0 +1,183 @@
+"""The JSON of `speed`: pytest-benchmark's layout, so that its tools read it, with our fields under extra_info."""
+
+import json
+import math
+import platform
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rotbench.errors import InputError
+from rotbench.report import FORMAT_VERSION
+from rotbench.timing import yardstick
+from rotbench.timing.cases import CALLS, GEOMETRY, MOST_BOXES, MOST_ROWS, Case
+from rotbench.timing.clock import Samples
+from rotbench.timing.measure import SERIAL, Measurement
+from rotbench.timing.workloads import OURS
+
+_LARGEST_FILE = 2**28
+
+
+def _stats(samples: Samples) -> dict[str, Any]:
+    seconds = np.array(samples.seconds)
+    q1, median, q3 = np.percentile(seconds, [25, 50, 75])
+    usual = seconds[(seconds >= q1 - 1.5 * (q3 - q1)) & (seconds <= q3 + 1.5 * (q3 - q1))]
+    mean, stddev = seconds.mean(), seconds.std(ddof=1)
+    beyond_stddev, beyond_iqr = int((abs(seconds - mean) > stddev).sum()), len(seconds) - len(usual)
+    figures = {"min": seconds.min(), "max": seconds.max(), "mean": mean, "stddev": stddev, "median": median}
+    figures |= {"iqr": q3 - q1, "q1": q1, "q3": q3, "ld15iqr": usual.min(), "hd15iqr": usual.max()}
+    figures |= {"ops": 1 / mean, "total": seconds.sum()}
+    counts = {
+        "rounds": len(seconds),
+        "iterations": samples.calls,
+        "outliers": f"{beyond_stddev};{beyond_iqr}",
+    }
+    counts |= {"stddev_outliers": beyond_stddev, "iqr_outliers": beyond_iqr}
+    return {name: float(f"{number:.5g}") for name, number in figures.items()} | counts
+
+
+def rows(found: Measurement) -> list[dict[str, Any]]:
+    """One flat record for each provider."""
+    case = found.case._asdict()
+    records = [case | {"provider": OURS, "status": "wrong", "reason": found.problem}] if found.problem else []
+    for name, timing in found.timings.items():
+        median = timing.samples.median
+        figures = {
+            "median_seconds": median,
+            "spread": timing.samples.spread,
+            "pairs_per_second": found.case.items / median,
+        }
+        figures |= {"peak_bytes": timing.peak_bytes, "time_over_ours": found.speedup(name)}  # type: ignore[dict-item]
+        records.append(case | {"provider": name, "status": "ok" if timing.agrees else "differs"} | figures)
+    return records + [
+        case | {"provider": name, "status": "skipped", "reason": why} for name, why in found.skipped.items()
+    ]
+
+
+def layout(measurements: list[Measurement], environment: dict[str, Any]) -> dict[str, Any]:
+    benchmarks, untimed = [], []
+    for found in measurements:
+        for row in rows(found):
+            provider = row["provider"]
+            if provider not in found.timings:
+                untimed.append(row)
+                continue
+            name, parameters = (
+                f"{found.case.name} [{provider}]",
+                found.case._asdict() | {"provider": provider},
+            )
+            if provider == OURS:
+                row |= {
+                    "yardstick_seconds": found.yardstick,
+                    "fingerprint": found.fingerprint,
+                    "disturbed": found.disturbed,
+                }
+            names = {"group": found.case.name, "name": name, "fullname": name, "param": provider}
+            stats = _stats(found.timings[provider].samples)
+            benchmarks.append(
+                names | {"params": parameters, "options": {}, "extra_info": row, "stats": stats}
+            )
+    machine = {
+        "machine": platform.machine(),
+        "system": platform.system(),
+        "python_version": platform.python_version(),
+    }
+    machine |= {"python_implementation": platform.python_implementation()}
+    return environment | {
+        "version": "5.0.0",  # of pytest-benchmark's layout
+        "machine_info": machine | {"cpu": {"brand_raw": environment["hardware"]["cpu"]}},
+        "commit_info": {},
+        "yardstick_version": yardstick.VERSION,
+        "benchmarks": benchmarks,
+        "untimed": untimed,
+    }
+
+
+class Recorded(NamedTuple):
+    """One case of a baseline. Times are the best of its rounds."""
+
+    case: Case
+    seconds: float
+    serial_seconds: float
+    yardstick: float
+    fingerprint: dict[str, Any] | None
+
+
+class Baseline(NamedTuple):
+    cases: list[Recorded]
+    gpu: str | None
+    threads: int
+    seed: int
+    boxes: dict[str, str | None]  # the --boxes options that it was made with
+
+
+def _whole(value: Any, low: int, high: int) -> int:
+    if type(value) is not int or not low <= value <= high:
+        raise ValueError(f"{value!r} is not a whole number from {low} to {high}")
+    return value
+
+
+def _time(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError(f"{value!r} is not a time")
+    return value
+
+
+def _case(parameters: dict[str, Any]) -> Case:
+    loss, call, batch, tsize = (parameters[name] for name in Case._fields)
+    if not isinstance(loss, str) or not (call in CALLS or loss in GEOMETRY.get(call, ())):
+        raise ValueError(f"there is no case {loss!r}, {call!r}")
+    return Case(
+        loss, call, _whole(batch, 1, MOST_BOXES.get(call, MOST_ROWS)), tsize and _whole(tsize, 8, 512)
+    )
+
+
+def _fingerprint(recorded: dict[str, Any] | None) -> dict[str, Any] | None:
+    if recorded is not None:
+        count = len(recorded["value"])
+        for name in {"pred", "target", "value", *recorded}:
+            if np.array(recorded[name], float).shape != ((count,) if name == "value" else (count, 5)):
+                raise ValueError(f"a fingerprint's {name} has the wrong shape")
+    return recorded
+
+
+def _baseline(data: dict[str, Any]) -> Baseline:
+    entries = {(_case(entry["params"]), entry["params"]["provider"]): entry for entry in data["benchmarks"]}
+    cases = []
+    for case in dict.fromkeys(case for case, _ in entries):
+        ours, serial = entries[case, OURS], entries[case, SERIAL]
+        times = ours["stats"]["min"], serial["stats"]["min"], ours["extra_info"]["yardstick_seconds"]
+        cases.append(Recorded(case, *map(_time, times), _fingerprint(ours["extra_info"]["fingerprint"])))  # type: ignore[call-arg,arg-type]
+    boxes = {
+        name: data["options"][name] and str(data["options"][name])
+        for name in ("boxes", "format", "image-size")
+    }
+    return Baseline(
+        cases,
+        data["hardware"]["gpu"],
+        _whole(data["threads"], 1, 2**16),
+        _whole(data["seed"], 0, 2**63),
+        boxes,
+    )
+
+
+def read_baseline(path: Path) -> Baseline:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError(f"it is over {_LARGEST_FILE >> 20} MiB")
+        data = json.loads(path.read_bytes())
+        if not isinstance(data, dict) or data.get("command") != "speed":
+            raise ValueError("it was not written by `rotbench speed --json`")
+        if (data["format_version"], data["yardstick_version"]) != (FORMAT_VERSION, yardstick.VERSION):
+            raise ValueError(
+                f"it has format {data['format_version']} and yardstick {data['yardstick_version']}, which this rotbench does not know"
+            )
+        baseline = _baseline(data)
+        if not baseline.cases:
+            raise ValueError("it holds no timed case")
+    except KeyError as error:
+        raise InputError(f"{path} is not a usable baseline: it lacks {error}") from error
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is not a usable baseline: {error}") from error
+    return baseline

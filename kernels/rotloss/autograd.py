@@ -101,11 +101,13 @@ def traceable(
     weight: Tensor | None,
     divisor: Tensor | None,
     numbers: list[float],
+    varying: Tensor | None,
     recipe: str,
     backend: str,
     gradient: bool,
 ) -> tuple[Tensor, Tensor]:
     """`evaluate` as an operator. `recipe` is the repr of (the formula's module, its name, its options)."""
+    numbers = numbers if varying is None else varying.tolist()
     module, name, options = literal_eval(recipe)
     formula = getattr(import_module(module), name)
     arguments = (tuple(numbers), options, pred, target, anchor, weight, divisor, backend, gradient)
@@ -129,7 +131,32 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     slopes, pred = ctx.saved_tensors
-    return _chain(slopes, upstream, pred), *(None,) * 8
+    return _chain(slopes, upstream, pred), *(None,) * 9
 
 
 traceable.register_autograd(_backward, setup_context=_save)
+
+
+def trace(
+    formula: Formula,
+    numbers: tuple[float, ...],
+    options: tuple[str | bool, ...],
+    pred: Tensor,
+    target: Tensor,
+    anchor: Tensor | None,
+    weight: Tensor | None,
+    divisor: float | Tensor | None,
+    backend: str,
+    gradient: bool,
+) -> Tensor:
+    """`evaluate` under torch.compile. An operator's floats are compiled in, so varying ones go as tensors."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    if divisor is not None and not isinstance(divisor, Tensor):
+        divisor = pred.new_ones((), dtype=working_dtype(pred, target)) * divisor
+    fixed, varying = list(numbers), None
+    if not all(has_static_value(number) for number in numbers):
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        fixed, varying = [], torch.stack([one * number for number in numbers])
+    recipe = f"{(formula.__module__, formula.__name__, options)}"
+    return traceable(pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient)[0]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import choice
-from rotloss.autograd import Eager, evaluate, traceable
+from rotloss.autograd import Eager, evaluate, trace
 from rotloss.formula.rows import Formula
 
 
@@ -46,12 +46,9 @@ def run_loss(
         anchor, weight = (x if x is None else x.cpu() for x in (anchor, weight))
 
     gradient = pred.requires_grad and torch.is_grad_enabled()
+    arguments = (formula, numbers, options, pred, target, anchor, weight, divisor, backend)
     if torch.compiler.is_compiling():
-        if divisor is not None and not isinstance(divisor, Tensor):  # a number would be compiled in
-            divisor = pred.new_ones((), dtype=tensors.working_dtype(pred, target)) * divisor
-        recipe = f"{(formula.__module__, formula.__name__, options)}"
-        out = traceable(pred, target, anchor, weight, divisor, list(numbers), recipe, backend, gradient)[0]
+        out = trace(*arguments, gradient)
     else:
-        arguments = (formula, numbers, options, pred, target, anchor, weight, divisor, backend)
         out = Eager.apply(pred, arguments) if gradient else evaluate(*arguments, False)[0]
     return out if home is None else out.to(home)

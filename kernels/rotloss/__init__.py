@@ -43,3 +43,7 @@ __all__ = [
     "smooth_l1_8p_loss",
     "smooth_l1_loss",
 ]
+
+# Last, since `nn` makes its classes from the names above.
+from rotloss import conventions as conventions
+from rotloss import nn as nn

@@ -1,0 +1,121 @@
+"""Conversions among the ways that libraries write a rotated box."""
+
+import math
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rotloss.arguments import choice
+from rotloss.tensors import check_boxes, working_dtype
+
+Boxes = TypeVar("Boxes", Tensor, np.ndarray)
+
+_RADIANS, _DEGREES = math.pi / 2, 90.0
+
+
+class _Convention(NamedTuple):
+    quarter: float  # a quarter turn, clockwise with y down, in the convention's unit
+    start: float | None = None  # of the angle's range, in quarter turns
+    long_edge: bool = False  # w is the long side and the range is a half turn; else it is a quarter turn
+    closed_above: bool = False
+
+
+_CONVENTIONS = {
+    "radians": _Convention(_RADIANS),
+    "le90": _Convention(_RADIANS, -1, long_edge=True),
+    "le135": _Convention(_RADIANS, -0.5, long_edge=True),
+    "oc": _Convention(_RADIANS, -1),
+    "oc_positive": _Convention(_RADIANS, 0, closed_above=True),
+    "opencv": _Convention(_DEGREES, -1),
+    "opencv_positive": _Convention(_DEGREES, 0, closed_above=True),
+    "cxcywhr": _Convention(-_DEGREES),
+}
+NAMES = (*_CONVENTIONS, "corners")
+
+
+def _turned(w: Tensor, h: Tensor, angle: Tensor, turns: Tensor, quarter: float) -> tuple[Tensor, ...]:
+    """The same box, written `turns` quarter turns further on."""
+    odd = turns.remainder(2) == 1
+    return torch.where(odd, h, w), torch.where(odd, w, h), angle + turns * quarter
+
+
+def _turns_into_range(w: Tensor, h: Tensor, angle: Tensor, quarter: float, to: _Convention) -> Tensor:
+    assert to.start is not None
+    angle, quarter = angle.detach() * math.copysign(1, quarter), abs(quarter)
+    swap = (h > w).to(angle.dtype) if to.long_edge else torch.zeros_like(angle)
+    span = 2 if to.long_edge else 1
+    angle, low, high = angle + swap * quarter, to.start * quarter, (to.start + span) * quarter
+    spans = (angle / quarter - to.start) / span
+    spans = spans.ceil() - 1 if to.closed_above else spans.floor()
+    # That division rounds, so comparisons settle what lies on or beside a boundary.
+    below, above = (angle <= low, angle > high) if to.closed_above else (angle < low, angle >= high)
+    return swap - span * torch.where(below, spans.clamp(max=-1), torch.where(above, spans.clamp(min=1), 0))
+
+
+def _clamped(angle: Tensor, to: _Convention) -> Tensor:
+    """Rounding can leave an angle on the open end of its range, or just outside."""
+    assert to.start is not None
+    low, high = to.start * to.quarter, (to.start + (2 if to.long_edge else 1)) * to.quarter
+    limits = torch.finfo(angle.dtype)
+    if to.closed_above:
+        low += max(abs(low) * limits.eps, limits.tiny)
+    else:
+        high -= max(abs(high) * limits.eps / 2, limits.tiny)
+    inside = angle.detach().clamp(low, high)
+    return inside + (angle - angle.detach())
+
+
+def _corners(x: Tensor, y: Tensor, w: Tensor, h: Tensor, theta: Tensor) -> Tensor:
+    cos, sin = theta.cos() / 2, theta.sin() / 2
+    signs = ((-1, -1), (1, -1), (1, 1), (-1, 1))
+    points = [(x + (i * w * cos - j * h * sin), y + (i * w * sin + j * h * cos)) for i, j in signs]
+    return torch.stack([number for point in points for number in point], -1)
+
+
+def _rectangles(corners: Tensor) -> tuple[Tensor, ...]:
+    """The least-area rectangle around four points, with w as near as can be to their first edge."""
+    x, y = corners[..., 0::2] - corners[..., :1], corners[..., 1::2] - corners[..., 1:2]
+    # It lies along an edge of the hull, which joins two of the points whatever their order.
+    dx, dy = (torch.cat([z.roll(-1, -1) - z, z[..., 2:] - z[..., :2]], -1) for z in (x, y))
+    angles = torch.atan2(dy, dx)
+    cos, sin, x, y = angles.cos()[..., None], angles.sin()[..., None], x[..., None, :], y[..., None, :]
+    along, across = x * cos + y * sin, y * cos - x * sin
+    w, h = (z.amax(-1) - z.amin(-1) for z in (along, across))
+    u, v = ((z.amax(-1) + z.amin(-1)) / 2 for z in (along, across))
+    best = (w * h).argmin(-1, keepdim=True)
+    u, v, w, h, theta = (z.gather(-1, best).squeeze(-1) for z in (u, v, w, h, angles))
+    cos, sin = theta.cos(), theta.sin()
+    turns = ((angles[..., 0] - theta).detach() / _RADIANS).round()
+    centre = corners[..., 0] + (u * cos - v * sin), corners[..., 1] + (u * sin + v * cos)
+    return *centre, *_turned(w, h, theta, turns, _RADIANS)
+
+
+def convert(boxes: Boxes, source: str, target: str) -> Boxes:
+    """The same boxes, written in another of the conventions in `NAMES`.
+
+    `boxes` is a tensor or a NumPy array of shape (..., 5), or (..., 8) for "corners". Its angles need not
+    lie in the range of `source`; those of the result lie in that of `target`. Gradients flow through.
+    """
+    if isinstance(boxes, np.ndarray):
+        return convert(torch.from_numpy(boxes.copy()), source, target).numpy()
+    choice("source", source, NAMES)
+    choice("target", target, NAMES)
+    check_boxes("boxes", boxes, (8,) if source == "corners" else (5,))
+    numbers = boxes.to(working_dtype(boxes, boxes))
+    if source == "corners":
+        if target == "corners":
+            return numbers.clone()
+        (x, y, w, h, angle), quarter = _rectangles(numbers), _RADIANS
+    else:
+        (x, y, w, h, angle), quarter = numbers.unbind(-1), _CONVENTIONS[source].quarter
+        w, h = torch.where(w < 0, -w, w), torch.where(h < 0, -h, h)  # as the losses read them
+    if target == "corners":
+        return _corners(x, y, w, h, angle * (_RADIANS / quarter))
+    to = _CONVENTIONS[target]
+    if to.start is None:
+        return torch.stack([x, y, w, h, angle * (to.quarter / quarter)], -1)
+    # In the source's unit, where a boundary such as −90° is still exact.
+    w, h, angle = _turned(w, h, angle, _turns_into_range(w, h, angle, quarter, to), quarter)
+    return torch.stack([x, y, w, h, _clamped(angle * (to.quarter / quarter), to)], -1)

@@ -1,0 +1,113 @@
+"""A `torch.nn.Module` for every loss: `KLDLoss(tau=1)`, or by name `Loss("kld", tau=1)`.
+
+The classes are made from the functions' signatures, so a new loss needs nothing here.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+import rotloss
+from rotloss.arguments import choice
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    name.removesuffix("_loss"): value
+    for name, value in sorted(vars(rotloss).items())
+    if name.endswith("_loss")
+}
+
+_PER_CALL = ("pred", "target", "anchor", "weight", "avg_factor")
+_ACRONYMS = {word.lower(): word for word in ("EEL", "GWD", "IoU", "KFIoU", "KLD", "PIoU", "ProbIoU")}
+
+
+def _settings(name: str) -> dict[str, inspect.Parameter]:
+    """The parameters of a loss that stay the same from call to call."""
+    parameters = inspect.signature(FUNCTIONS[name]).parameters
+    return {key: parameter for key, parameter in parameters.items() if key not in _PER_CALL}
+
+
+class Loss(torch.nn.Module):
+    """The loss called `name`. Its settings, `reduction` and `backend` among them, become attributes."""
+
+    def __init__(self, name: str, /, **settings: Any) -> None:
+        super().__init__()
+        self.name = choice("name", name, tuple(FUNCTIONS))
+        self.function = FUNCTIONS[name]
+        known = _settings(name)
+        for key in settings:
+            if key not in known:
+                hint = "pass it with each call" if key in _PER_CALL else f"it takes {', '.join(known)}"
+                raise TypeError(f"{name} has no setting {key!r}: {hint}")
+        self._keys = tuple(known)
+        for key, parameter in known.items():
+            setattr(self, key, settings.get(key, parameter.default))
+        # The function owns validation, and on no boxes it compiles nothing.
+        nothing = torch.empty(0, 5, device="cpu")
+        self.function(nothing, nothing, **self.settings())
+
+    def settings(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self._keys}
+
+    def forward(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        *,
+        anchor: Tensor | None = None,
+        weight: Tensor | None = None,
+        avg_factor: float | Tensor | None = None,
+    ) -> Tensor:
+        settings = self.settings()
+        return self.function(pred, target, anchor=anchor, weight=weight, avg_factor=avg_factor, **settings)
+
+    def extra_repr(self) -> str:
+        settings = [f"{key}={value!r}" for key, value in self.settings().items()]
+        return ", ".join(settings if isinstance(self, _Named) else [repr(self.name), *settings])
+
+
+class _Named:
+    """Fills in the first argument of the class that follows it among the bases."""
+
+    _name: ClassVar[str]
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(self._name, **settings)  # type: ignore[call-arg]
+
+
+Base = TypeVar("Base", bound=torch.nn.Module)
+
+
+def classes_for_each_loss(base: type[Base]) -> dict[str, type[Base]]:
+    """Subclasses of `base(name, **settings)` that take the settings alone, by class name.
+
+    Pickle looks for them in the module of `base`.
+    """
+    own = inspect.signature(base.__init__).parameters
+    keywords = {key: parameter for key, parameter in own.items() if parameter.kind is parameter.KEYWORD_ONLY}
+    classes = {}
+    for name, function in FUNCTIONS.items():
+        title = "".join(_ACRONYMS.get(word, word.capitalize()) for word in name.split("_")) + "Loss"
+        members = {
+            "_name": name,
+            "__doc__": function.__doc__,
+            "__module__": base.__module__,
+            "__signature__": inspect.Signature(list((_settings(name) | keywords).values())),
+        }
+        classes[title] = type(title, (_Named, base), members)
+    return classes
+
+
+_CLASSES = classes_for_each_loss(Loss)
+globals().update(_CLASSES)
+__all__ = ["FUNCTIONS", "Loss", *_CLASSES]
+
+
+def __getattr__(name: str) -> Callable[..., Loss]:
+    """Capitals and underscores need not be guessed right: `KldLoss` and `SmoothL1_8PLoss` are found too."""
+    for title, found in _CLASSES.items():
+        if title.lower() == name.replace("_", "").lower():
+            return found
+    raise AttributeError(f"rotloss.nn has no {name}; its classes are Loss, {', '.join(_CLASSES)}")

@@ -1,0 +1,119 @@
+"""torch.compile(fullgraph=True) gives the eager result, and does not compile once per size or value."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import rotloss
+from rotloss import nn
+from rotloss.conventions import convert
+from tests.pairs import nearby_pairs, value_and_gradient
+
+# More than the eight recompilations that PyTorch allows. It always sets sizes 0 and 1 apart.
+SIZES = (7, 9, 12, 30, 5, 100, 2, 3, 44, 17)
+
+
+@pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+def compiler(request):
+    return request.param
+
+
+def compilations(function, calls, compiler="aot_eager", **options):
+    """Checks each call against eager, and returns how many of them had to compile."""
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(function, backend=counter, fullgraph=True, **options)
+    counts = set()
+    for call in calls:
+        torch.testing.assert_close(value_and_gradient(compiled, *call), value_and_gradient(function, *call))
+        counts.add(counter.frame_count)
+    return len(counts)
+
+
+@pytest.mark.parametrize("name", nn.FUNCTIONS)
+def test_every_module_with_changing_sizes(name, compiler):
+    assert compilations(nn.Loss(name), map(nearby_pairs, SIZES), compiler, dynamic=True) == 1
+
+
+@pytest.mark.parametrize("kind", [int, float, torch.tensor])
+def test_weights_anchors_and_a_changing_avg_factor(kind, compiler):
+    def loss(pred, target, weight, avg_factor):
+        return 2 * rotloss.l1_loss(pred, target, anchor=target + 1, weight=weight, avg_factor=avg_factor)
+
+    calls = [(*nearby_pairs(n), torch.arange(5.0 * n).view(n, 5) // 5 % 2, kind(n + 2.5)) for n in SIZES]
+    assert compilations(loss, calls, compiler) == 2
+
+
+def test_a_batch_without_positives():
+    def loss(pred, target, weight, avg_factor):
+        return rotloss.l1_loss(pred, target, weight=weight, avg_factor=avg_factor)
+
+    assert compilations(loss, [(*nearby_pairs(n), torch.zeros(n), 0) for n in (4, 0, 1)]) == 3
+
+
+def test_rows_chosen_by_a_mask(compiler):
+    def loss(pred, target):
+        positive = target[:, 0] > 150
+        return rotloss.kld_loss(pred[positive], target[positive])
+
+    assert compilations(loss, map(nearby_pairs, SIZES), compiler) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_precisions_and_leading_shapes(dtype, compiler):
+    pairs = (nearby_pairs(2 * n) for n in SIZES)
+    calls = [(pred.to(dtype).view(2, -1, 5).transpose(0, 1), target.view(-1, 2, 5)) for pred, target in pairs]
+    assert compilations(nn.L1Loss(reduction="none"), calls, compiler) == 2
+
+
+def test_scheduled_parameters(compiler):
+    loss = nn.EELLoss()
+
+    def calls():
+        for step in range(10):
+            loss.lam, loss.k = 1e-3 / (1 + step), 10.0 + step
+            yield nearby_pairs(6)
+
+    assert compilations(loss, calls(), compiler) == 2
+
+
+def test_a_changed_option_is_not_ignored():
+    loss = nn.L1Loss()
+
+    def calls():
+        for reduction in ("mean", "sum"):
+            loss.reduction = reduction
+            yield nearby_pairs(6)
+
+    assert compilations(loss, calls()) == 2
+
+
+FUNCTIONS = {
+    "skew_iou": lambda a, b: rotloss.skew_iou(a, b) + 2 * rotloss.skew_iou(b, a),
+    "pairwise_skew_iou": lambda a, b: rotloss.pairwise_skew_iou(a, b.repeat(2, 1)),
+    "detached_pairwise_skew_iou": lambda a, b: rotloss.pairwise_skew_iou(a.detach(), b) * a[:, :1],
+    "order_corners": lambda a, b: rotloss.order_corners(torch.cat([a, b[:, :3]], 1)) * torch.arange(8),
+    "convert": lambda a, b: convert(a, "le90", "opencv"),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_other_functions(name, compiler):
+    assert compilations(FUNCTIONS[name], map(nearby_pairs, SIZES), compiler) == 2
+
+
+def test_without_gradients():
+    torch._dynamo.reset()
+    pred, target = nearby_pairs(5)
+    with torch.no_grad():
+        value = torch.compile(rotloss.kld_loss, backend="aot_eager", fullgraph=True)(pred, target)
+    assert value == rotloss.kld_loss(pred, target)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_second_derivative_raises(backend):
+    torch._dynamo.reset()
+    pred, target = nearby_pairs(5)
+    loss = torch.compile(rotloss.kld_loss, backend=backend, fullgraph=True)(pred.requires_grad_(), target)
+    with pytest.raises(RuntimeError, match=r"second derivative|double backward|create_graph"):
+        (torch.autograd.grad(loss, pred, create_graph=True)[0].square().sum() + pred.sum()).backward()

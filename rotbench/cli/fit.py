@@ -45,7 +45,8 @@ def _repeat(settings: dict[str, Any]) -> str:
 def command(plot: Path | None, annotations: "Annotations | None", **settings: Any) -> tuple["Document", bool]:
     """Regress boxes onto targets from upright anchors with each loss, and report the IoU that they reach.
 
-    The cases are ordinary, boundary, square, thin and disjoint. Every loss gets the same search over step sizes.
+    The cases are ordinary, boundary, square, thin and disjoint. Every loss gets the same search over
+    step sizes.
     """
     from rotbench.fitting import run, summary
 

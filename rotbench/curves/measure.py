@@ -23,9 +23,9 @@ class Curves:
     fault: Failure | None
 
     def agreement(self, series: Series) -> float:
-        """The rank correlation with 1 − IoU, where the loss is finite."""
+        """The rank correlation with 1 − IoU, where the boxes overlap and the loss is finite."""
         values = self.values[series.name]
-        fine = np.isfinite(values)
+        fine = np.isfinite(values) & (series.iou > 0)
         return rank_correlation(values[fine], 1 - series.iou[fine]) if fine.sum() > 1 else np.nan
 
 
@@ -36,6 +36,8 @@ def measure(
     for i, loss in enumerate([tolerant(subject, device, gradient=False) for subject in subjects]):
         progress(loss.subject.label, i, len(subjects))
         values = {one.name: loss(one.pred, one.target)[:, 0] for one in series}
+        for row in values.values():  # an axis that long would overflow
+            row[abs(row) > 1e300] *= np.inf
         found.append(Curves(loss.subject.label, values, loss.fault))
     return found
 

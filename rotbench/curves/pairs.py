@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import rotref
+from rotbench.annotations.reader import is_degenerate
 from rotbench.checks.agreement import overlapping
 from rotbench.errors import InputError
 from rotbench.families import Boxes, around, generator, in_convention, jittered, shifted
@@ -32,9 +33,9 @@ class Series(NamedTuple):
 
 def typical(boxes: Boxes) -> Boxes:
     """The box whose sides are nearest the medians, moved to the origin."""
-    boxes = boxes[(boxes[:, 2:4] > 0).all(1)]
+    boxes = boxes[~is_degenerate(np.asarray(boxes, float))]
     if not len(boxes):
-        raise InputError("every box has a side of 0 or less, so there is no curve to draw")
+        raise InputError("every box is degenerate (a side of about 0, or less), so there is no curve to draw")
     sides = np.log(np.sort(boxes[:, 2:4], axis=1))
     return np.array([0, 0, *boxes[abs(sides - np.median(sides, axis=0)).sum(1).argmin(), 2:]])
 
@@ -75,19 +76,19 @@ def sweeps(box: Boxes) -> list[Series]:
     behind = np.array([0, 0, 0, 0, _LAG])
     degrees = 90 + 30 * ramp
     crossing = changed(target, [4], np.radians(degrees - 90 * tall))
-    written = (in_convention(boxes, "le90")[0] for boxes in (crossing - behind, crossing))
+    trailing, leading = (in_convention(boxes, "le90")[0] for boxes in (crossing - behind, crossing))
     return [
         series("angle", "prediction turned (degrees)", 180 * ramp, turned),
         series("offset", "centre moved (long sides)", 1.5 * ramp, moved),
         series("size", "both sides × factor", factor, scaled, log=True),
         series("length", "long side × factor", factor, stretched, log=True),
         series("aspect", "aspect of both, 10° apart", aspect, shaped - behind, shaped, log=True),
-        series("boundary", "target's angle, 10° ahead (le90)", degrees, *written),
+        series("boundary", "target's angle, 10° ahead (le90)", degrees, trailing, leading),
     ]
 
 
 def scattered(seed: int, boxes: Boxes | None = None) -> Series:
-    """From a perfect match to barely touching: the pairs on which `verify` measures agreement, or a user's."""
+    """From a perfect match to barely touching: the pairs of `verify`'s rank, or a user's targets."""
     if boxes is None:
         pred, target, iou = overlapping(seed, _SCATTERED)
     else:

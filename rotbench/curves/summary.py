@@ -27,7 +27,9 @@ def _table(series: list[Series], curves: list[Curves]) -> Table:
         return [found.loss, *(_peak(found.values[one.name]) for one in series), *ranks]
 
     note = "Rank: the correlation with 1 − IoU over the scatter. " * len(scatter)
-    note += "Gaps: pairs with no finite value." * any(found.fault for found in curves)
+    note += "Gaps: pairs with no finite value." * any(
+        not np.isfinite(row).all() for found in curves for row in found.values.values()
+    )
     columns = ["loss", *(one.name for one in series), *["rank"] * len(scatter)]
     return Table("The largest value of each loss", columns, list(map(row, curves)), note.strip())
 

@@ -7,13 +7,15 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from rotbench.annotations.profile import NEAR_SQUARE_ASPECT
+from rotbench.annotations.reader import is_degenerate
 from rotbench.errors import InputError
 from rotbench.families import Boxes, apart, boxes, generator, in_convention
 
 CASES = ("ordinary", "boundary", "square", "thin", "disjoint")
-DEGENERATE = "degenerate"  # a user's boxes with a side of 0 or less: run, but left out of every IoU
+DEGENERATE = "degenerate"  # a user's boxes with a side of about 0, or less: run, but left out of every IoU
 
-SQUARE_ASPECT, THIN_ASPECT, BOUNDARY = 1.1, 10, math.radians(5)
+THIN_ASPECT, BOUNDARY = 10, math.radians(5)
 
 
 class Problems(NamedTuple):
@@ -28,8 +30,13 @@ def classify(target: Boxes) -> NDArray[np.str_]:
     turns = np.round(target[:, 4] / (math.pi / 2))
     boundary = (turns != 0) & (abs(target[:, 4] - turns * (math.pi / 2)) <= BOUNDARY)
     return np.select(
-        [short <= 0, long <= SQUARE_ASPECT * short, long >= THIN_ASPECT * short, boundary],
-        [DEGENERATE, "square", "thin", "boundary"],
+        [
+            is_degenerate(np.asarray(target, float)),
+            long <= NEAR_SQUARE_ASPECT * short,
+            long >= THIN_ASPECT * short,
+            boundary,
+        ],
+        list(np.array([DEGENERATE, "square", "thin", "boundary"])),
         "ordinary",
     )
 
@@ -69,7 +76,9 @@ def problems(count: int, seed: int = 0, targets: Boxes | None = None) -> Problem
         pools = {case: targets[kinds == case] for case in (*CASES, DEGENERATE)}
         pools["disjoint"] = targets[kinds != DEGENERATE]
         if not len(pools["disjoint"]):
-            raise InputError("every box has a side of 0 or less, so there is nothing to fit")
+            raise InputError(
+                "every box is degenerate (a side of about 0, or less), so there is nothing to fit"
+            )
     parts = []
     for case in pools or CASES:
         rng = generator(seed, f"fit {case}")

@@ -25,7 +25,7 @@ class Optimiser:
 OPTIMISERS = {
     "adam": Optimiser("Adam", torch.optim.Adam, (0.003, 0.01, 0.03, 0.1, 0.3)),
     # Its steps follow the size of the loss, which differs a hundredfold, so its search is wider.
-    "sgd": Optimiser("SGD", partial(torch.optim.SGD, momentum=0.9), (1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)),
+    "sgd": Optimiser("SGD", partial(torch.optim.SGD, momentum=0.9), (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)),
 }
 
 

@@ -41,7 +41,7 @@ class Fit:
     search: dict[float, float]  # the overall mean IoU at each step size
     figures: dict[str, Figures]  # OVERALL, and then each case that has boxes
     convergence: dict[str, list[float]]  # likewise: the mean IoU at the anchors and after each step
-    degenerate: int  # targets with a side of 0 or less
+    degenerate: int  # targets that are left out of the figures
     degenerate_broken: int
     fault: Failure | None  # at any step size
 

@@ -64,7 +64,12 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
         by_case(
             "Shares above 0.75 / 0.9", lambda found: f"{_share(found.above_75)} / {_share(found.above_90)}"
         ),
-        by_case("Steps to 0.9", _steps),
+        by_case(
+            "Steps to 0.9",
+            _steps,
+            "Each box moves on its own, so a loss that jumps at the boundary may still arrive,"
+            " the long way round. A network, whose boxes share weights, pays more for that.",
+        ),
         by_case("Failures", _failures),
     ]
 
@@ -74,10 +79,17 @@ def _remarks(fits: list[Fit]) -> list[Cell]:
     if fits[0].degenerate:
         broke = ", ".join(f"{fit.loss} on {fit.degenerate_broken}" for fit in fits if fit.degenerate_broken)
         remarks.append(
-            f"\nLeft out of the figures: {counted(fits[0].degenerate, 'target')} with a side of 0 or less. "
+            f"\nLeft out of the figures: {counted(fits[0].degenerate, 'degenerate target')}. "
             + (f"Losses that broke there: {broke}." if broke else "No loss broke there.")
         )
-    return remarks + [Mark("\n" + describe_fault(fit.loss, fit.fault), "bad") for fit in fits if fit.fault]
+    for fit in fits:
+        if fit.fault:
+            counts = fit.figures[OVERALL].broken or fit.degenerate_broken
+            aside = "" if counts else ". Nothing broke at the step size chosen."
+            remarks.append(
+                Mark(f"\n{describe_fault(fit.loss, fit.fault)}{aside}", "bad" if counts else "quiet")
+            )
+    return remarks
 
 
 def _entry(fit: Fit) -> dict[str, Any]:

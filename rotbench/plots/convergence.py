@@ -1,27 +1,29 @@
 """The picture of `fit`: mean IoU against steps, for each case."""
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rotbench.fitting.run import Fit
-from rotbench.plots.canvas import add_legend, literal, new_grid, styles
+from rotbench.plots.canvas import Style
+from rotbench.plots.comparison import compare
 
-_CLOSEST = 1e-3  # the axis ends at an IoU of 0.999
+_LEVELS = (0, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999)
 
 
 def draw_convergence(fits: list[Fit]) -> Figure:
-    names, style = list(fits[0].convergence), styles(fit.loss for fit in fits)
-    figure, panels = new_grid(len(names), 3, (4.0, 3.2), sharey=True)
-    for axes, name in zip(panels, names, strict=True):
-        for fit in fits:
+    by_loss, cases = {fit.loss: fit for fit in fits}, list(fits[0].convergence)
+
+    def draw(axes: Axes, column: int, lines: dict[str, Style]) -> None:
+        for loss, line in lines.items():
             # On a linear axis every good loss would lie on the line at 1.
-            missing = [max(1 - iou, _CLOSEST / 10) for iou in fit.convergence[name]]
-            axes.plot(missing, label=literal(fit.loss), **style[fit.loss])
-        axes.set(title=f"{name} ({fits[0].figures[name].pairs:,})", xlabel="step", yscale="log")
-        axes.set(xlim=(0, len(missing) - 1), ylim=(1.15, _CLOSEST))
-        axes.locator_params("x", integer=True)
-        levels = (0, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999)
-        axes.set_yticks([1 - level for level in levels], [f"{level:g}" for level in levels])
+            missing = [max(1 - iou, 1 - _LEVELS[-1]) for iou in by_loss[loss].convergence[cases[column]]]
+            axes.plot(missing, **line)
+        axes.set(xlabel="step", xlim=(0, len(missing) - 1), yscale="log", ylim=(1.2, 0.8 * (1 - _LEVELS[-1])))
+        axes.locator_params("x", integer=True, nbins=4)
+        axes.set_yticks([1 - level for level in _LEVELS], [f"{level:g}" for level in _LEVELS])
         axes.minorticks_off()
-    figure.supylabel("mean IoU (1 − IoU on a log scale)", fontsize=10)
-    add_legend(figure)
+
+    titles = [f"{case} ({fits[0].figures[case].pairs:,})" for case in cases]
+    figure = compare(list(by_loss), titles, draw, same_scale=True)
+    figure.supylabel(f"mean IoU, up to {_LEVELS[-1]}", fontsize=10)
     return figure

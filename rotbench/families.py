@@ -76,7 +76,7 @@ def _often_upright(rng: Generator, count: int) -> Boxes:
 
 
 def _dota_like(rng: Generator, count: int) -> Pairs:
-    """Sides and aspects follow the quantiles of 2,753 boxes of DOTA (Xia et al. 2018), 22% of them near upright."""
+    """Sizes follow the quantiles of 2,753 boxes of DOTA (Xia et al. 2018), 22% of them near upright."""
     levels = (0.01, 0.1, 0.5, 0.9, 0.99)
     short = np.interp(rng.random(count), levels, (8, 11, 20, 30, 124))
     aspect = np.interp(rng.random(count), levels, (1, 1.2, 2.9, 7, 12))

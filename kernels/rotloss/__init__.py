@@ -2,7 +2,8 @@
 
 A box is (cx, cy, w, h, θ), with θ in radians and the w side along (cos θ, sin θ). Every loss is
 
-    <name>_loss(pred, target, *, anchor=None, weight=None, reduction="mean", avg_factor=None, backend=None, ...)
+    <name>_loss(pred, target, *, anchor=None, weight=None, reduction="mean",
+                avg_factor=None, backend=None, ...)
 
 - pred, target: (..., 5) decoded boxes, never deltas. Only `pred` gets a gradient.
 - anchor: (..., 5). Its sides become the unit of the centre term, in losses that have one.

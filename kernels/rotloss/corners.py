@@ -18,7 +18,7 @@ _UNCHANGED = 0b11_10_01_00
 class _Corner(NamedTuple):
     x: Value
     y: Value
-    index: Value
+    place: Value
 
 
 def _exchanged(swap: Value, p: _Corner, q: _Corner) -> tuple[_Corner, _Corner]:
@@ -50,7 +50,7 @@ def corner_order(quad: Row, target: Row, anchor: None) -> tuple[Value, Row]:
     _, second, third, fourth = corners
     # On the way back to the first corner, the farther of two in line comes first.
     third, fourth = _exchanged(turn(third, fourth)[1] & ~turn(second, fourth)[1], third, fourth)
-    return first.index + 4 * second.index + 16 * third.index + 64 * fourth.index, ()
+    return first.place + 4 * second.place + 16 * third.place + 64 * fourth.place, ()
 
 
 def order_corners(quads: Tensor, *, backend: Backend | None = None) -> Tensor:

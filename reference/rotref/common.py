@@ -20,6 +20,11 @@ def columns(rows: Array, xp: Namespace) -> tuple[Array, ...]:
     return tuple(xp.moveaxis(rows, -1, 0))
 
 
+def rolled(x: Array, shift: int, xp: Namespace) -> Array:
+    """Along the first axis. Namespaces disagree on how `roll` is told an axis."""
+    return xp.concat([x[-shift:], x[:-shift]])
+
+
 def constant(x: Array) -> Array:
     return x.detach() if hasattr(x, "detach") else x
 

@@ -39,8 +39,11 @@ def _ordered(quad: list[list[float]]) -> list[list[float]]:
     def turn(p: list[float], q: list[float]) -> float:
         return (p[0] - first[0]) * (q[1] - first[1]) - (p[1] - first[1]) * (q[0] - first[0])
 
+    def before(p: list[float], q: list[float]) -> int:
+        return int(numpy.sign(turn(p, q)))
+
     # The sort is stable, so of two corners in line with the first, the nearer stays ahead.
-    second, third, fourth = sorted(rest, key=cmp_to_key(lambda p, q: int(numpy.sign(turn(p, q)))))
+    second, third, fourth = sorted(rest, key=cmp_to_key(before))
     if turn(third, fourth) == 0 and turn(second, fourth) != 0:  # the way back passes the farther one first
         third, fourth = fourth, third
     return [first, second, third, fourth]

@@ -2,7 +2,7 @@
 
 import numpy
 
-from rotref.common import Array, Namespace, Pair, choose, constant, into_axes, make_pair
+from rotref.common import Array, Namespace, Pair, choose, constant, into_axes, make_pair, rolled
 from rotref.regression import smooth_l1_loss
 
 
@@ -16,7 +16,7 @@ def _clip_to_strip(xs: Array, ys: Array, limit: Array, xp: Namespace) -> tuple[A
     Each edge gives the points at which it enters and leaves the strip. An edge that misses the
     strip gives points on its border, which add no area, so the vertex count is the same for all.
     """
-    dx, dy = xp.roll(xs, -1, 0) - xs, xp.roll(ys, -1, 0) - ys
+    dx, dy = rolled(xs, -1, xp) - xs, rolled(ys, -1, xp) - ys
     reach = xp.where(dx < 0, -limit, limit)
     parallel = abs(dx) < 1e-14 * limit + 1e-30
     run = xp.where(parallel, 1.0, dx)
@@ -40,7 +40,7 @@ def _corners_in_target_axes(p: Pair, xp: Namespace) -> tuple[Array, Array]:
 def _overlap(p: Pair, xs: Array, ys: Array, xp: Namespace) -> Array:
     xs, ys = _clip_to_strip(xs, ys, p.W / 2, xp)
     ys, xs = _clip_to_strip(ys, xs, p.H / 2, xp)
-    return (xs * (xp.roll(ys, -1, 0) - xp.roll(ys, 1, 0))).sum(0) / 2
+    return (xs * (rolled(ys, -1, xp) - rolled(ys, 1, xp))).sum(0) / 2
 
 
 def _span(points: Array, side: Array, xp: Namespace) -> Array:

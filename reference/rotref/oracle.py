@@ -23,10 +23,10 @@ def _iou(a: NDArray, b: NDArray) -> NDArray:
         _SQUARE * sides_a, a[:, 4] - b[:, 4]
     )
     extent = np.maximum(abs(ring_a).max(axis=1, keepdims=True), sides_b)
-    polygons = (
+    first, second = (
         shapely.convex_hull(shapely.linestrings(ring / extent)) for ring in (ring_a, _SQUARE * sides_b)
     )
-    overlap = shapely.area(shapely.intersection(*polygons, grid_size=GRID))
+    overlap = shapely.area(shapely.intersection(first, second, grid_size=GRID))
     areas = (sides_a / extent).prod(axis=(1, 2)), (sides_b / extent).prod(axis=(1, 2))
     overlap = np.minimum(overlap, np.minimum(*areas))
     return np.divide(overlap, areas[0] + areas[1] - overlap, out=np.zeros_like(overlap), where=overlap > 0)

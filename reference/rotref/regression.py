@@ -17,6 +17,7 @@ from rotref.common import (
     constant,
     length_unit,
     make_pair,
+    rolled,
     smooth,
 )
 from rotref.corners import ordered_corners
@@ -136,6 +137,6 @@ def modulated_8p_loss(
 ) -> Array:
     """Eq. 6: the cheapest of three ways to pair the corners."""
     xs, ys, Xs, Ys = _corners_in_units(pred, target, anchor, relative, held, xp)
-    pairings = [(Xs, Ys)] + [(xp.roll(Xs, shift, 0), xp.roll(Ys, shift, 0)) for shift in (1, -1)]
+    pairings = [(Xs, Ys)] + [(rolled(Xs, shift, xp), rolled(Ys, shift, xp)) for shift in (1, -1)]
     costs = [(smooth(xs - X, beta, xp) + smooth(ys - Y, beta, xp)).sum(0) for X, Y in pairings]
     return reduce(lambda best, cost: xp.where(cost < best, cost, best), costs)

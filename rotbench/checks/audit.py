@@ -116,7 +116,9 @@ class Audit:
         check.skipped = self.no_float64 or "it raises in float32" * ("float32" not in self.batches)
         if not check.skipped:
             batch = self.batches["float32"]
-            batch = batch.take(finite(self.evaluate(batch)).all(1))  # the others are reported already
+            batch = batch.take(
+                np.asarray(finite(self.evaluate(batch)).all(1))
+            )  # the others are reported already
             if not len(batch.pred):
                 check.skipped = "no pair is finite"
                 return

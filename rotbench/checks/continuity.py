@@ -95,10 +95,15 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
             )
             path = worst % len(paths.kind)
             place = f" at the {paths.kind[path]} boundary" if worst == path else ""
-            failure.hint = f"The {'prediction' if paths.pred_turns[path] else 'target'} turns on by {2 * fine:g} rad{place}."
+            mover = "prediction" if paths.pred_turns[path] else "target"
+            failure.hint = f"The {mover} turns on by {2 * fine:g} rad{place}."
             found.witnesses[trait] = failure
 
-    found.figures |= {"jump": float(jumps.max()), "near_pole": float(poles.max()), "pole_distance": fine}
+    found.figures |= {
+        "jump": float(jumps.max()),
+        "near_pole": float(poles[0].max() or poles.max()),
+        "pole_distance": fine,
+    }
     witness("continuous", jumps, "no jump", "a jump of {:.4g}")
     witness("bounded", poles, "no pole", "a value of {:.4g}")
     found.traits["smooth"] = None

@@ -39,7 +39,7 @@ def _mismatch(evaluate: Evaluate, values: Values, batch: Batch) -> tuple[NDArray
         shares = np.where(bend <= allowed, norm(gradient - central, scale) / allowed, np.nan)  # else a kink
         suspects = np.flatnonzero(shares > 1)
         if len(suspects):  # noise in the function, or a ripple, would change with the step
-            again = _slopes(values, batch.take(suspects), 2e-5)[0]
+            again = _slopes(values, batch.take(suspects), 5e-4)[0]
             gap, error = (norm(x - central[suspects], scale[suspects]) for x in (again, gradient[suspects]))
             shares[suspects[~(gap <= error / 10)]] = np.nan
     return shares, central

@@ -81,7 +81,7 @@ def array(tensor: Tensor) -> NDArray[np.float64]:
 def evaluator(
     function: Callable[..., Tensor], device: str = "cpu", gradient: bool = True, rows: int = 8192
 ) -> Evaluate:
-    """`function(pred, target, anchor)`, on copies, `rows` at a time. It raises LossRaised with the pair at fault."""
+    """`function(pred, target, anchor)` on copies, `rows` at a time. LossRaised names the pair at fault."""
 
     def once(batch: Batch) -> Outcome:
         pred, target, anchor = (
@@ -104,9 +104,8 @@ def evaluator(
                 if type(again) is type(error):
                     return blame(half, again)
         failure = batch.failure(0, "it raised an exception", "a value", describe_exception(error))
-        failure.hint = (
-            f"It raises only on several pairs together; this is the first of {len(batch.pred)}."
-            * bool(middle)
+        failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}." * bool(
+            middle
         )
         failure.families = {str(batch.family[0]): 1}
         return failure

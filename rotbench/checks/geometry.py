@@ -64,9 +64,8 @@ def _check_suppression(check: Check, backend: Backend, dtype: str, settings: Set
     rng = generator(settings.seed, "nms")
     crowd, scores = (boxes(rng, 100) * [0.2, 0.2, 1, 1, 1]).astype(dtype), rng.random(100)
     expected = rotref.nms(crowd, scores, 0.2).tolist()
-    got = rotloss.nms(
-        *(torch.tensor(x, device=settings.device) for x in (crowd, scores)), 0.2, backend=backend
-    ).tolist()  # type: ignore[call-arg]
+    found, ranks = (torch.tensor(x, device=settings.device) for x in (crowd, scores))
+    got = rotloss.nms(found, ranks, 0.2, backend=backend).tolist()
     if got != expected:
         check.failures.append(Failure("nms keeps the wrong boxes", str(expected), str(got)))
 

@@ -42,14 +42,14 @@ def _check_weighted(check: Check, subject: Subject, backend: str, dtype: str, se
     compare(check, evaluator(halved, settings.device), truth, batch, exemption(subject))
 
     spoiled = np.where(weights[:, None] == 0, np.nan, batch.pred).astype(dtype)
-    tensors = [
+    start, target, anchor, weight = [
         torch.tensor(x, device=settings.device)[:_RAGGED]
         for x in (spoiled, batch.target, batch.anchor, weights.astype(dtype))
     ]
     results = {}
     for reduction in ("none", "mean"):
-        pred = tensors[0].detach().requires_grad_()
-        value = call(pred, *tensors[1:], reduction).sum()  # type: ignore[call-arg]
+        pred = start.detach().requires_grad_()
+        value = call(pred, target, anchor, weight, reduction).sum()
         results[reduction] = array(value), array(torch.autograd.grad(value, pred)[0])
     dead = weights[:_RAGGED] == 0
     expected = (truth(batch).value * weights)[:_RAGGED].mean()

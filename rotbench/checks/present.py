@@ -37,22 +37,25 @@ def _kernel_table(report: Report) -> list[Table]:
     }
     for check in report.checks:
         if check.name in _COLUMNS:
-            row = check.loss if check.loss in named else check.loss.partition(":")[0]
-            cell = Check(row, check.name, skipped=check.skipped, detail=check.detail)
-            rows[row].setdefault(check.name, cell).absorb(check)
+            label = check.loss if check.loss in named else check.loss.partition(":")[0]
+            cell = Check(label, check.name, skipped=check.skipped, detail=check.detail)
+            rows[label].setdefault(check.name, cell).absorb(check)
     if not rows:
         return []
     columns = [name for name in _COLUMNS if any(name in row for row in rows.values())]
-    body = []
+    body: list[list[Cell]] = []
     for label, row in rows.items():
         kernels = [check for name, check in row.items() if " " in name]
         counts = (sum(check.pairs for check in kernels), sum(check.nudged for check in kernels))
         body.append([label, *(_verdict(row[name]) for name in columns), *(f"{count:,}" for count in counts)])
-    note = "Figures: the worst pair's error as a share of what is allowed. Nudged: pairs at a kink or ill-conditioned."
+    note = "Figures: the most that a pair used of its allowed error. Nudged: pairs at a kink or near one."
     if geometry.NAME in rows:
         note += " Geometry: skew_iou, pairwise_skew_iou, order_corners and nms."
     if "compile" in columns:
-        note += " No GPU was used: the Triton kernels ran in the interpreter, and were compiled for sm_80, sm_90 and gfx942."
+        note += (
+            " No GPU was used: the Triton kernels ran in the interpreter,"
+            " and were compiled for sm_80, sm_90 and gfx942."
+        )
     reasons = dict.fromkeys(
         check.skipped for check in report.checks if check.name in _COLUMNS and check.skipped
     )
@@ -119,7 +122,8 @@ def _behaviour_tables(report: Report) -> list[Table | Cell]:
     if not report.behaviour:
         return []
     poles = [
-        f"{found.loss} has a pole: {found.figures['pole_distance']:g} rad from it, its value is {found.figures['near_pole']:.2g}"
+        f"{found.loss} has a pole: {found.figures['pole_distance']:g} rad from it, "
+        f"its value is {found.figures['near_pole']:.2g}"
         + (
             f" and its gradient {found.figures['boundary_gradient']:.2g}."
             if "boundary_gradient" in found.figures
@@ -133,7 +137,8 @@ def _behaviour_tables(report: Report) -> list[Table | Cell]:
             "How does its value behave?",
             ["loss", "invariant to", "jump", "rank", "spread", "match", "least"],
             list(map(shape, report.behaviour)),
-            "Jump: the largest while a box turns. Rank: correlation with 1 − IoU. Spread: IoU left unexplained by a "
+            "Jump: the largest while a box turns. Rank: correlation with 1 − IoU. "
+            "Spread: IoU left unexplained by a "
             "monotone fit. Match: the cost of a perfect one. Least: nothing costs less.",
             labels=2,
         ),
@@ -142,7 +147,8 @@ def _behaviour_tables(report: Report) -> list[Table | Cell]:
             "How does its gradient behave?",
             ["loss", "raises IoU", "no jump", "pulls disjoint", "turns squares", "near a match"],
             list(map(slope, report.behaviour)),
-            "Raises IoU: the share of pairs where a small step downhill does. Near a match: its largest norm there.",
+            "Raises IoU: the share of pairs where a small step downhill does. "
+            "Near a match: its largest norm there.",
         ),
     ]
 
@@ -172,7 +178,7 @@ def _ending(report: Report) -> list[Cell]:
     failures = [(check, failure) for check in report.failed for failure in check.failures]
     # One fault in a formula fails on every backend and dtype, so each kind is shown before any repeats.
     seen: dict[tuple[str, str], int] = defaultdict(int)
-    ranked = []
+    ranked: list[tuple[int, int, Check, Failure]] = []
     for check, failure in failures:
         seen[check.loss, failure.what] += 1
         ranked.append((seen[check.loss, failure.what], len(ranked), check, failure))

@@ -115,9 +115,9 @@ def _judge(
             errors[:, 1] = norm(got.gradient - expected.gradient, scale)
             allowed[:, 1] = tolerance.gradient * np.maximum(0.01, norm(expected.gradient, scale))
         errors[exempt(batch, expected.value)] = 0
-        nudged = (errors > allowed).any(1)
+        nudged = np.asarray((errors > allowed).any(1))
         # Nudges cost eleven evaluations, so only the pairs that could be the worst get them.
-        close = (errors > allowed / 4).any(1)
+        close = np.asarray((errors > allowed / 4).any(1))
         if close.any():
             allowed[close] += 4 * np.nan_to_num(_movement(truth, batch.take(close), tolerance.nudge))
         # Where the truth is itself not finite there is nothing to compare with; finiteness is checked apart.
@@ -126,7 +126,7 @@ def _judge(
 
 
 def smallest(batch: Batch, failed: NDArray[np.bool_], fails: Callable[[Batch], NDArray[np.bool_]]) -> Batch:
-    """The failing pair with the smallest numbers, moved to the origin and rounded as far as it still fails."""
+    """The failing pair with the least numbers, moved to the origin and rounded while it still fails."""
     rows = np.flatnonzero(failed)
     ordinary = rows[batch.family[rows] == "ordinary"]
     rows = ordinary if len(ordinary) else rows

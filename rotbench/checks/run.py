@@ -149,7 +149,7 @@ def verify(
             for interpret, work in elsewhere.items()
         ]
         if children:  # threads that wait for a core taken by a child would slow everything
-            stack.enter_context(threads(max(1, min(torch.get_numthreads(), (os.cpu_count() or 1) - 2))))
+            stack.enter_context(threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 2))))
         for task in here:
             progress(f"{task.loss}: {task.column}", next(steps), total)
             report.checks.append(tasks.run(task, settings))

@@ -95,7 +95,7 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """A bar on a terminal; in a log, a line every few seconds. No thread draws it, which would disturb timing."""
+    """A bar on a terminal, or a line every few seconds in a log. It has no thread, to spare the timings."""
     from rich import progress as bars
     from rich.console import Console
 

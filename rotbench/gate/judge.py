@@ -62,7 +62,8 @@ def check_comparable(baseline: Baseline, device: str) -> None:
         raise InputError(f"the baseline was made on {baseline.gpu or 'a CPU'}, and this is {gpu or 'a CPU'}")
     if gpu is None and baseline.threads != torch.get_num_threads():
         raise InputError(
-            f"the baseline was made on {baseline.threads} threads, and this run has {torch.get_num_threads()}: "
+            f"the baseline was made on {baseline.threads} threads, "
+            f"and this run has {torch.get_num_threads()}: "
             f"set OMP_NUM_THREADS={baseline.threads}, or record it again"
         )
 

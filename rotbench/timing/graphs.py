@@ -18,8 +18,13 @@ def _captured(step: Callable[[int], Tensor], copies: int) -> Callable[[], object
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = [step(i) for i in range(copies)]  # kept, so that the outputs rotate too
-    graph.replay()
-    return lambda: (graph.replay(), outputs)
+
+    def replay() -> list[Tensor]:
+        graph.replay()
+        return outputs
+
+    replay()
+    return replay
 
 
 def time_kernel(subject: Subject, inputs: Inputs, seconds: float) -> dict[str, Samples]:

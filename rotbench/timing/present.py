@@ -85,7 +85,8 @@ def _table(call: str, group: list[Measurement]) -> Table:
             row.append(Mark("WRONG", "bad") if found.problem else Mark("skipped", "quiet"))
         rows.append(row + [""] * (len(columns) - len(row)))
     notes = [
-        "Time: the median of a whole call; ±: its interquartile range. A ratio is that baseline's time over this one."
+        "Time: the median of a whole call; ±: its interquartile range. "
+        "A ratio is that baseline's time over this one."
     ]
     notes += [note for name, note in _NOTES.items() if name in names]
     notes += ["*: its result is not the same."] * any(
@@ -110,7 +111,7 @@ def document(measurements: list[Measurement], where: dict[str, Any]) -> Document
         if found.problem
     ]
     if disturbed := sum(found.disturbed for found in measurements):
-        warning = f"Other work held some of the cores during {disturbed} of {len(measurements)} cases, which inflates times and ratios."
-        blocks.append(Mark(f"{warning} Run again when it is quiet, or with OMP_NUM_THREADS=1.", "bad"))
+        warning = f"Other work held some of the cores during {disturbed} of {len(measurements)} cases,"
+        blocks.append(Mark(f"{warning} which inflates times and ratios.", "bad"))
     records = [row for found in measurements for row in saved.rows(found)]
     return Document("speed", blocks, records, saved.layout(measurements, where))

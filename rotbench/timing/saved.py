@@ -1,4 +1,4 @@
-"""The JSON of `speed`: pytest-benchmark's layout, so that its tools read it, with our fields under extra_info."""
+"""The JSON of `speed`: pytest-benchmark's layout, for its tools, with our fields under extra_info."""
 
 import json
 import math
@@ -171,7 +171,8 @@ def read_baseline(path: Path) -> Baseline:
             raise ValueError("it was not written by `rotbench speed --json`")
         if (data["format_version"], data["yardstick_version"]) != (FORMAT_VERSION, yardstick.VERSION):
             raise ValueError(
-                f"it has format {data['format_version']} and yardstick {data['yardstick_version']}, which this rotbench does not know"
+                f"it has format {data['format_version']} and yardstick {data['yardstick_version']}, "
+                "which this rotbench does not know"
             )
         baseline = _baseline(data)
         if not baseline.cases:

@@ -146,6 +146,7 @@ def loss_providers(
 def scene(case: Case, seed: int, device: str) -> tuple[Tensor, Tensor]:
     """Two sets of boxes for `pairwise`; boxes and scores for `nms`."""
     rng = generator(seed, "scene")
+    first: Boxes
     if case.call == "pairwise":
         spread = 1 if case.loss == "scattered" else 0.03
         first, second = (boxes(rng, case.batch) * [spread, spread, 1, 1, 1] for _ in range(2))

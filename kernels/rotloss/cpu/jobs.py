@@ -139,7 +139,7 @@ def run(function: Any, job: Any, chunks: int) -> None:
 
 
 def empty(shape: tuple[int, ...], count: int, dtype: torch.dtype) -> torch.Tensor:
-    """An output of `count` elements. NumPy asks for huge pages, which spares most of a large one's page faults."""
+    """An output of `count` elements. NumPy asks for huge pages, which spares a large one its page faults."""
     if count < 1 << 21:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.from_numpy(np.empty(shape, np.float32 if dtype is torch.float32 else np.float64))

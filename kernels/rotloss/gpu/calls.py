@@ -31,7 +31,8 @@ def run(call: Call, device: torch.device) -> None:
             launch(*call.arguments)
     elif device.type != "cuda":
         raise RuntimeError(
-            f"backend='triton' cannot take {device.type} tensors, unless TRITON_INTERPRET=1 is set before Python starts"
+            f"backend='triton' cannot take {device.type} tensors, "
+            "unless TRITON_INTERPRET=1 is set before Python starts"
         )
     else:
         with torch.cuda.device(device):

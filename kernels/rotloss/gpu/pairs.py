@@ -19,7 +19,8 @@ def _programs(variant: PairVariant) -> tuple[Any, ...]:
     return tuple(map(emit, plan(variant)))
 
 
-def prepare(variant: PairVariant, a: Tensor, b: Tensor) -> tuple[calls.Call, Tensor]:
+def launch(variant: PairVariant, a: Tensor, b: Tensor) -> Tensor:
+    """For one box or more on each side, both of the variant's dtype."""
     rows, columns = a.shape[0], b.shape[0]
     out = a.new_empty(rows, columns)
     programs = -(-rows // (_ROWS * _STEPS)) * -(-columns // _COLUMNS)
@@ -34,11 +35,5 @@ def prepare(variant: PairVariant, a: Tensor, b: Tensor) -> tuple[calls.Call, Ten
         _STEPS,
         _COLUMNS,
     )
-    return calls.Call(pairs_kernel, programs, arguments, 1), out
-
-
-def launch(variant: PairVariant, a: Tensor, b: Tensor) -> Tensor:
-    """For one box or more on each side, both of the variant's dtype."""
-    call, out = prepare(variant, a, b)
-    calls.run(call, out.device)
+    calls.run(calls.Call(pairs_kernel, programs, arguments, 1), out.device)
     return out

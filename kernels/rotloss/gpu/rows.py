@@ -35,7 +35,7 @@ def _shared_counter(device: torch.device) -> Tensor:
 
 
 def _counter(device: torch.device) -> Tensor:
-    """Kernels leave the counter at zero, so those that queue on the default stream need no launch to clear one.
+    """Kernels leave the counter at zero, so on the default stream no launch is needed to clear it.
 
     Other streams, which include every graph capture, may run beside it and get their own.
     """
@@ -44,10 +44,10 @@ def _counter(device: torch.device) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=device)
 
 
-def prepare(
+def launch(
     variant: Variant, numbers: tuple[float, ...], matrices: Matrices, divisor: float | Tensor | None
-) -> tuple[calls.Call, Tensor, Tensor | None]:
-    """The call, and the outputs that it will fill."""
+) -> tuple[Tensor, Tensor | None]:
+    """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
     constants, block, warps = _constants(variant)
     pred = matrices[0]
     rows, dtype = pred.shape[0], getattr(torch, variant.kind)
@@ -61,13 +61,5 @@ def prepare(
         halves += (high := c_float(number).value, number - high if high != number else 0.0)
     inputs = (None if matrix is None else calls.matrix(matrix) for matrix in matrices)
     arguments = (*inputs, out, gradient, *reduction, on_device, tuple(halves), rows, *constants)
-    return calls.Call(rows_kernel, programs, arguments, warps), out, gradient
-
-
-def launch(
-    variant: Variant, numbers: tuple[float, ...], matrices: Matrices, divisor: float | Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
-    call, out, gradient = prepare(variant, numbers, matrices, divisor)
-    calls.run(call, out.device)
+    calls.run(calls.Call(rows_kernel, programs, arguments, warps), out.device)
     return out, gradient

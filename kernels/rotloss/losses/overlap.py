@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, into_axes, out_of_axes, reciprocal, signed, total
+from rotloss.formula.elementary import cos_sin, into_axes, out_of_axes, reciprocal, saturate, signed, total
 from rotloss.formula.op import Value
 from rotloss.formula.rows import Row
 from rotloss.losses.pair import Pair, make_pair, pick
@@ -76,11 +76,15 @@ def _area(p: Pose) -> Value:
     return 0.5 * total(terms)
 
 
+def _wide_offset(a: Value, b: Value) -> Value:
+    return op.wide(a) - op.wide(b) if a.kind == "float32" else saturate(a - b)
+
+
 def overlap(pred: Row, target: Row) -> Overlap:
     p = make_pair(pred, target, floored=False)
     # Turning the offset is the one step in float64: along a thin box, float32 would lose its width.
     (cos, sin), (Cos, Sin) = cos_sin(pred[4], "float64"), cos_sin(target[4], "float64")
-    dx, dy = op.wide(p.x), op.wide(p.y)
+    dx, dy = (_wide_offset(pred[i], target[i]) * op.wide(p.unit) for i in (0, 1))
     turned = (
         *into_axes(dx, dy, Cos, Sin),
         *into_axes(dx, dy, cos, sin),

@@ -1,0 +1,28 @@
+import os
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import rotloss
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["interpreter" if INTERPRETED else "cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def on(request):
+    """Where a test runs. test_triton.py runs the tests that ask for this again, in the interpreter."""
+    backend = "cpu" if request.param == "cpu" else "triton"
+    device = "cuda" if request.param == "gpu" else "cpu"
+    return SimpleNamespace(
+        backend=backend,
+        device=device,
+        loss=lambda name: partial(getattr(rotloss, f"{name}_loss"), backend=backend),
+        tensor=lambda data, dtype=torch.float32: torch.tensor(data, dtype=dtype, device=device),
+    )

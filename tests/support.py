@@ -1,0 +1,51 @@
+"""What several test files need."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+from rotbench.catalogue import RECORDS
+from rotbench.cli import main
+from rotbench.families import family
+
+ROOT = Path(__file__).parent.parent
+every_loss = pytest.mark.parametrize("name", RECORDS)
+
+
+def recorded(name):
+    return json.loads((ROOT / "tests" / "data" / f"{name}.json").read_text())
+
+
+def pairs(count=37, dtype=torch.float32, device="cpu", kind="ordinary"):
+    pred, target = (
+        torch.tensor(x, dtype=dtype, device=device) for x in family(kind, count, dtype=np.float32)
+    )
+    return pred.requires_grad_(), target
+
+
+def with_gradient(function, pred, *arguments, **keywords):
+    pred = pred.detach().requires_grad_()
+    value = function(pred, *arguments, **keywords)
+    return value.detach(), torch.autograd.grad(value.sum(), pred)[0]
+
+
+def cli(*words):
+    return CliRunner().invoke(
+        main, [str(word) for word in words], catch_exceptions=False, env={"COLUMNS": "200"}
+    )
+
+
+def python(*words, root=ROOT, **environment):
+    """Python in a new process, on the packages under `root`."""
+    paths = os.pathsep.join(str(root / part) for part in (".", "kernels", "reference"))
+    env = os.environ | {"PYTHONPATH": paths} | environment
+    return subprocess.run(
+        [sys.executable, *map(str, words)], cwd=root, env=env, capture_output=True, text=True
+    )

@@ -78,7 +78,7 @@ FAULTS = {
         "cpu",
         "cpu/rows.py",
         "lanes.present(count,",
-        "lanes.present(LANES,",
+        "lanes.present(block,",
         "the weighted mean",
     ),
     "unmasked last pixels": (

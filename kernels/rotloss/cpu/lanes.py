@@ -1,6 +1,6 @@
 """What the Numba loops are written in: bundles of SIMD vectors, and programs applied to them.
 
-A bundle is a tuple with one vector per column. Arguments named `program`, `width` and `kind`
+A bundle is a tuple with one vector per column. Arguments named `program`, `width` and `form`
 must be compile-time constants.
 """
 
@@ -12,17 +12,18 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from rotloss.cpu.emit import SCALARS, call, emit, filled, suffix
+from rotloss.cpu import vectors
+from rotloss.cpu.emit import SCALARS, emit, filled
 from rotloss.formula.program import Program, digest
 
-LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
-_INDEX, _ADDRESS = ir.IntType(32), ir.IntType(64)
-_KINDS = {4: "float32", 8: "float64"}  # a `kind` argument is the size in bytes
+LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # float32 in a register
 _PROGRAMS: dict[int, Program] = {}
+Vectors = list[ir.Value]
 
 
-def size_of(kind: str) -> int:
-    return 4 if kind == "float32" else 8
+def form_of(kind: str, lanes: int = LANES) -> int:
+    """A number by which compiled code can name a type of vector."""
+    return 2 * lanes + (kind == "float64")
 
 
 def enrol(program: Program | None) -> int:
@@ -34,10 +35,10 @@ def enrol(program: Program | None) -> int:
 
 
 class Bundle(types.Type):
-    def __init__(self, kinds: tuple[str, ...]) -> None:
-        self.kinds = kinds
-        self.vectors = [ir.VectorType(SCALARS[kind], LANES) for kind in kinds]
-        super().__init__(f"Bundle{kinds}")
+    def __init__(self, kinds: tuple[str, ...], lanes: int) -> None:
+        self.kinds, self.lanes = kinds, lanes
+        self.vectors = [ir.VectorType(SCALARS[kind], lanes) for kind in kinds]
+        super().__init__(f"Bundle{kinds}x{lanes}")
 
 
 @register_model(Bundle)
@@ -69,97 +70,64 @@ def _lowered(result: Any, arguments: tuple[Any, ...], body: Callable[..., Any]) 
     return result(*arguments), generate
 
 
-def _columns(width: Any, kind: Any) -> Bundle:
-    return Bundle((_KINDS[kind.literal_value],) * width.literal_value)
-
-
-def _shuffle(builder: ir.IRBuilder, vector: ir.Value, picks: Any, second: ir.Value | None = None) -> ir.Value:
-    mask = ir.Constant(ir.VectorType(_INDEX, len(picks)), list(picks))
-    return builder.shuffle_vector(vector, vector if second is None else second, mask)
-
-
-def _splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    return _shuffle(builder, builder.insert_element(empty, scalar, _INDEX(0)), [0] * LANES)
-
-
-def _counting(element: ir.Type, count: int = LANES) -> ir.Constant:
-    return ir.Constant(ir.VectorType(element, count), list(range(count)))
-
-
-def _narrowed(builder: ir.IRBuilder, number: ir.Value, element: ir.Type) -> ir.Value:
-    return number if number.type == element else builder.fptrunc(number, element)
-
-
-def _sum(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    element = vector.type.element
-    return call(
-        builder,
-        f"llvm.vector.reduce.fadd.{suffix(vector.type)}",
-        element,
-        element(-0.0),
-        vector,
-        flags=["reassoc"],
-    )
+def _columns(width: int, form: Any) -> Bundle:
+    lanes, double = divmod(form.literal_value, 2)
+    return Bundle(("float64" if double else "float32",) * width, lanes)
 
 
 @_operation
 def apply(_: Any, program: Any, bundles: Any) -> Any:
     """Run a program on a tuple of bundles, laid end to end."""
     code = _PROGRAMS[program.literal_value]
-    result = Bundle(tuple(code.steps[i].kind for i in code.outputs))
+    result = Bundle(tuple(code.steps[i].kind for i in code.outputs), bundles[0].lanes)
     return _lowered(
         result, (program, bundles), lambda b, _, parts: emit(b, code, [v for part in parts for v in part])
     )
 
 
 @_operation
-def zeros(_: Any, width: Any, kind: Any) -> Any:
-    result = _columns(width, kind)
-    return _lowered(result, (width, kind), lambda *_: [filled(vector, 0) for vector in result.vectors])
+def zeros(_: Any, width: Any, form: Any) -> Any:
+    result = _columns(width.literal_value, form)
+    return _lowered(result, (width, form), lambda *_: [filled(vector, 0) for vector in result.vectors])
 
 
 @_operation
-def counting(_: Any, kind: Any) -> Any:
+def counting(_: Any, form: Any) -> Any:
     """0, 1, 2, ... along the lanes."""
-    result = Bundle((_KINDS[kind.literal_value],))
-    return _lowered(result, (kind,), lambda *_: [_counting(result.vectors[0].element)])
+    result = _columns(1, form)
+    return _lowered(result, (form,), lambda *_: [vectors.counting(result.vectors[0].element, result.lanes)])
 
 
 @_operation
-def repeated(_: Any, numbers: Any, width: Any, kind: Any) -> Any:
+def repeated(_: Any, numbers: Any, width: Any, form: Any) -> Any:
     """The first `width` of a tuple of float64, each in every lane."""
-    result = _columns(width, kind)
+    result = _columns(width.literal_value, form)
 
-    def body(b: ir.IRBuilder, numbers: list[ir.Value], *_: Any) -> list[ir.Value]:
-        return [
-            _splat(b, _narrowed(b, x, vector.element))
-            for x, vector in zip(numbers, result.vectors, strict=False)
-        ]
+    def body(b: ir.IRBuilder, numbers: Vectors, *_: Any) -> Vectors:
+        element = result.vectors[0].element
+        narrowed = [x if x.type == element else b.fptrunc(x, element) for x in numbers[: len(result.kinds)]]
+        return [vectors.splat(b, x, result.lanes) for x in narrowed]
 
-    return _lowered(result, (numbers, width, kind), body)
+    return _lowered(result, (numbers, width, form), body)
 
 
 @_operation
-def present(_: Any, count: Any, kind: Any) -> Any:
+def present(_: Any, count: Any, form: Any) -> Any:
     """1 in the first `count` lanes, and 0 in the rest."""
-    result = Bundle((_KINDS[kind.literal_value],))
+    result = _columns(1, form)
 
-    def body(b: ir.IRBuilder, count: ir.Value, _: Any) -> list[ir.Value]:
-        return [
-            b.uitofp(
-                b.icmp_signed("<", _counting(_INDEX), _splat(b, b.trunc(count, _INDEX))), result.vectors[0]
-            )
-        ]
+    def body(b: ir.IRBuilder, count: ir.Value, _: Any) -> Vectors:
+        ones, noughts = (filled(result.vectors[0], number) for number in (1, 0))
+        return [b.select(vectors.lanes_that(b, "<", count, result.lanes), ones, noughts)]
 
-    return _lowered(result, (types.int64, kind), body)
+    return _lowered(result, (types.int64, form), body)
 
 
 @_operation
 def part(_: Any, bundle: Any, start: Any, stop: Any) -> Any:
     chosen = slice(start.literal_value, stop.literal_value)
     return _lowered(
-        Bundle(bundle.kinds[chosen]), (bundle, start, stop), lambda b, vectors, *_: vectors[chosen]
+        Bundle(bundle.kinds[chosen], bundle.lanes), (bundle, start, stop), lambda b, xs, *_: xs[chosen]
     )
 
 
@@ -167,136 +135,74 @@ def part(_: Any, bundle: Any, start: Any, stop: Any) -> Any:
 def add(_: Any, left: Any, right: Any) -> Any:
     """The sum, in the precision of `left`."""
 
-    def body(b: ir.IRBuilder, xs: list[ir.Value], ys: list[ir.Value]) -> list[ir.Value]:
+    def body(b: ir.IRBuilder, xs: Vectors, ys: Vectors) -> Vectors:
         return [b.fadd(x, y if x.type == y.type else b.fpext(y, x.type)) for x, y in zip(xs, ys, strict=True)]
 
     return _lowered(left, (left, right), body)
 
 
 @_operation
-def any_nonzero(_: Any, bundle: Any) -> Any:
-    """Of the first column. NaN counts as nonzero."""
+def nonzero(_: Any, bundle: Any) -> Any:
+    """A bit for each lane of the first column that is not 0. NaN is not."""
 
-    def body(b: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
-        mask = b.bitcast(b.fcmp_unordered("!=", vectors[0], filled(vectors[0].type, 0)), ir.IntType(LANES))
-        return b.icmp_unsigned("!=", mask, mask.type(0))
+    def body(b: ir.IRBuilder, xs: Vectors) -> ir.Value:
+        mask = b.bitcast(b.fcmp_unordered("!=", xs[0], filled(xs[0].type, 0)), ir.IntType(bundle.lanes))
+        return b.zext(mask, vectors.ADDRESS)
 
-    return _lowered(types.boolean, (bundle,), body)
+    return _lowered(types.int64, (bundle,), body)
 
 
 @_operation
 def lane_sum(_: Any, bundle: Any) -> Any:
     """Of the first column."""
-    return _lowered(getattr(types, bundle.kinds[0]), (bundle,), lambda b, vectors: _sum(b, vectors[0]))
+    return _lowered(getattr(types, bundle.kinds[0]), (bundle,), lambda b, xs: vectors.total(b, xs[0]))
 
 
 @_operation
 def item(_: Any, bundle: Any, lane: Any) -> Any:
     """One lane of the first column."""
     result = getattr(types, bundle.kinds[0])
-    return _lowered(
-        result, (bundle, types.int64), lambda b, vectors, lane: b.extract_element(vectors[0], lane)
-    )
+    return _lowered(result, (bundle, types.int64), lambda b, xs, lane: b.extract_element(xs[0], lane))
 
 
 @_operation
 def spread(_: Any, bundle: Any, lane: Any) -> Any:
     """One lane of each column, in every lane."""
-    return _lowered(
-        bundle, (bundle, types.int64), lambda b, xs, lane: [_splat(b, b.extract_element(x, lane)) for x in xs]
-    )
+
+    def body(b: ir.IRBuilder, xs: Vectors, lane: ir.Value) -> Vectors:
+        return [vectors.splat(b, b.extract_element(x, lane), bundle.lanes) for x in xs]
+
+    return _lowered(bundle, (bundle, types.int64), body)
 
 
 @_operation
 def collect(_: Any, totals: Any, sums: Any, lane: Any) -> Any:
     """`totals`, with each column of `sums` added up into one of its lanes."""
+    lanes = totals.lanes
 
-    def body(b: ir.IRBuilder, totals: list[ir.Value], sums: list[ir.Value], lane: ir.Value) -> list[ir.Value]:
-        here = b.icmp_signed("==", _counting(_INDEX), _splat(b, b.trunc(lane, _INDEX)))
-        return [
-            b.select(here, b.fadd(t, _splat(b, _sum(b, s))), t) for t, s in zip(totals, sums, strict=True)
-        ]
+    def body(b: ir.IRBuilder, totals: Vectors, sums: Vectors, lane: ir.Value) -> Vectors:
+        here = vectors.lanes_that(b, "==", lane, lanes)
+        added = [vectors.splat(b, vectors.total(b, x), lanes) for x in sums]
+        return [b.select(here, b.fadd(t, x), t) for t, x in zip(totals, added, strict=True)]
 
     return _lowered(totals, (totals, sums, types.int64), body)
 
 
-def _element(builder: ir.IRBuilder, address: ir.Value, element: ir.Type, offset: ir.Value) -> ir.Value:
-    return builder.gep(builder.inttoptr(address, element.as_pointer()), [offset])
-
-
 @_operation
-def load(_: Any, matrix: Any, row: Any, count: Any, width: Any, kind: Any) -> Any:
-    """`count` rows of an (address, row stride, column stride), from `row` on. Spare lanes repeat the last."""
-    result = _columns(width, kind)
-    columns = range(width.literal_value)
+def load(_: Any, matrix: Any, row: Any, count: Any, width: Any, form: Any) -> Any:
+    """`count` rows of an (address, row stride, column stride), from `row` on."""
+    result = _columns(width.literal_value, form)
 
-    def body(
-        b: ir.IRBuilder, matrix: list[ir.Value], row: ir.Value, count: ir.Value, *_: Any
-    ) -> list[ir.Value]:
-        if not columns:
-            return []
-        (address, row_step, column_step), element = matrix, result.vectors[0].element
-        block = ir.VectorType(element, LANES * len(columns))
-        packed = b.and_(
-            b.icmp_signed("==", row_step, _ADDRESS(len(columns))),
-            b.icmp_signed("==", column_step, _ADDRESS(1)),
+    def body(b: ir.IRBuilder, matrix: Vectors, row: ir.Value, count: ir.Value, *_: Any) -> Vectors:
+        return result.vectors and vectors.load_rows(
+            b, matrix, row, count, result.vectors[0], len(result.kinds)
         )
-        slots = [cgutils.alloca_once(b, vector) for vector in result.vectors]
-        with b.if_else(b.and_(packed, b.icmp_signed("==", count, _ADDRESS(LANES))), likely=True) as (
-            whole,
-            piecemeal,
-        ):
-            with whole:
-                rows = b.load(
-                    b.bitcast(_element(b, address, element, b.mul(row, row_step)), block.as_pointer()),
-                    align=4,
-                )
-                for column in columns:
-                    b.store(_shuffle(b, rows, range(column, block.count, len(columns))), slots[column])
-            with piecemeal:
-                gathered = [filled(vector, 0) for vector in result.vectors]
-                last = b.sub(count, _ADDRESS(1))
-                for lane in map(_ADDRESS, range(LANES)):
-                    start = b.mul(b.add(row, b.select(b.icmp_signed("<", lane, last), lane, last)), row_step)
-                    for column in columns:
-                        offset = b.add(start, b.mul(column_step, _ADDRESS(column)))
-                        gathered[column] = b.insert_element(
-                            gathered[column], b.load(_element(b, address, element, offset)), lane
-                        )
-                for vector, slot in zip(gathered, slots, strict=True):
-                    b.store(vector, slot)
-        return [b.load(slot) for slot in slots]
 
-    return _lowered(result, (types.UniTuple(types.int64, 3), types.int64, types.int64, width, kind), body)
+    return _lowered(result, (types.UniTuple(types.int64, 3), types.int64, types.int64, width, form), body)
 
 
 @_operation
 def store(_: Any, address: Any, row: Any, count: Any, bundle: Any) -> Any:
     """Write `count` rows of a contiguous matrix, from `row` on."""
-    width = len(bundle.kinds)
-
-    def body(
-        b: ir.IRBuilder, address: ir.Value, row: ir.Value, count: ir.Value, vectors: list[ir.Value]
-    ) -> None:
-        if not vectors:
-            return
-        element = vectors[0].type.element
-        while len(vectors) > 1:  # join them two by two; an odd one is joined to itself
-            pairs = zip(vectors[0::2], vectors[1::2] + vectors[-1:], strict=False)
-            vectors = [_shuffle(b, x, range(2 * x.type.count), y) for x, y in pairs]
-        rows = _shuffle(
-            b, vectors[0], [column * LANES + lane for lane in range(LANES) for column in range(width)]
-        )
-        first, spare = (
-            _element(b, address, element, b.mul(row, _ADDRESS(width))),
-            cgutils.alloca_once(b, rows.type),
-        )
-        with b.if_else(b.icmp_signed("==", count, _ADDRESS(LANES)), likely=True) as (whole, piecemeal):
-            with whole:
-                b.store(rows, b.bitcast(first, rows.type.as_pointer()), align=4)
-            with piecemeal:
-                b.store(rows, spare)
-                size = width * (4 if element == SCALARS["float32"] else 8)
-                cgutils.raw_memcpy(b, first, b.bitcast(spare, first.type), count, size)
-
+    body = vectors.store_rows if bundle.kinds else lambda *_: None
     return _lowered(types.none, (types.int64, types.int64, types.int64, bundle), body)

@@ -17,7 +17,7 @@ _LAYOUT = jobs.Layout("a a_row a_column b b_row b_column out rows columns")
 @cache
 def _compiled(variant: PairVariant) -> Any:
     first, second, screen, value = map(lanes.enrol, plan(variant))
-    kind = lanes.size_of(variant.kind)
+    form = lanes.form_of(variant.kind)
 
     def worker(job: Any) -> None:
         a, b = (job.a, job.a_row, job.a_column), (job.b, job.b_row, job.b_column)
@@ -29,13 +29,13 @@ def _compiled(variant: PairVariant) -> Any:
             if top >= rows:
                 return
             height = LANES if top + LANES < rows else rows - top
-            states = lanes.apply(first, (lanes.load(a, top, height, 5, kind),))
+            states = lanes.apply(first, (lanes.load(a, top, height, 5, form),))
             for at in range(left, left + _TILE if left + _TILE < columns else columns, LANES):
                 count = LANES if at + LANES < columns else columns - at
-                others = lanes.apply(second, (lanes.load(b, at, count, 5, kind),))
+                others = lanes.apply(second, (lanes.load(b, at, count, 5, form),))
                 for lane in range(height):
-                    result = lanes.zeros(1, kind)
-                    if lanes.any_nonzero(lanes.apply(screen, (lanes.spread(states, lane), others))):
+                    result = lanes.zeros(1, form)
+                    if lanes.nonzero(lanes.apply(screen, (lanes.spread(states, lane), others))):
                         result = lanes.apply(value, (lanes.spread(states, lane), others))
                     lanes.store(out, (top + lane) * columns + at, count, result)
 

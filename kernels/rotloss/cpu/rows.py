@@ -9,11 +9,14 @@ from torch import Tensor
 from rotloss.cpu import jobs, lanes
 from rotloss.cpu.jobs import FINISHED, TAKEN, count_up
 from rotloss.cpu.lanes import LANES
+from rotloss.formula.program import unrolled
 from rotloss.formula.rows import Variant, plan
 
 _MOST_CHUNKS = 128
 _CHUNK_ROWS = 1024  # of a closed-form loss: a few microseconds
-_RUN = 256 * LANES  # pixels summed in one go; longer float32 sums drift
+_UNROLL = 4  # vectors of pixels in a step
+_STRIDE = _UNROLL * LANES
+_RUN = 256 // _UNROLL * _STRIDE  # pixels summed in one go; longer float32 sums drift
 _ABSENT = (0, 0, 0)
 _PADDING = (0.0,) * 4
 
@@ -29,8 +32,11 @@ _LAYOUT = jobs.Layout(
 def _compiled(variant: Variant) -> tuple[Any, int]:
     """The worker, and the fewest rows worth a chunk."""
     programs = plan(variant)
+    programs = programs._replace(step=programs.step and unrolled(programs.step, _UNROLL, LANES))
     weigh, setup, step, finish = map(lanes.enrol, programs)
-    kind = lanes.size_of(variant.kind)
+    # Two registers a value give the processor a second chain to work on. Sums over pixels need them all.
+    block = 2 * LANES if variant.kind == "float32" and not programs.step else LANES
+    form, sum_form = lanes.form_of(variant.kind, block), lanes.form_of("float64", block)
     pred_width, target_width, anchor_width, weight_width = (
         variant.pred,
         variant.target,
@@ -42,7 +48,7 @@ def _compiled(variant: Variant) -> tuple[Any, int]:
     sum_count = len(programs.step.outputs) if programs.step else 0
 
     def worker(job: Any) -> None:
-        numbers = lanes.repeated((job.scale, job.n0, job.n1, job.n2, job.n3), number_count, kind)
+        numbers = lanes.repeated((job.scale, job.n0, job.n1, job.n2, job.n3), number_count, form)
         preds, targets = (
             (job.pred, job.pred_row, job.pred_column),
             (job.target, job.target_row, job.target_column),
@@ -55,29 +61,29 @@ def _compiled(variant: Variant) -> tuple[Any, int]:
             chunk = count_up(job, TAKEN)
             if chunk >= chunks:
                 return
-            total = lanes.zeros(1, 8)
+            total = lanes.zeros(1, sum_form)
             at = chunk * size
             stop = at + size if at + size < rows else rows
             while at < stop:
-                count = LANES if at + LANES < stop else stop - at
+                count = block if at + block < stop else stop - at
                 weight = lanes.apply(
-                    weigh, (lanes.present(count, kind), lanes.load(weights, at, count, weight_width, kind))
+                    weigh, (lanes.present(count, form), lanes.load(weights, at, count, weight_width, form))
                 )
-                out = lanes.zeros(output_count, kind)
-                if lanes.any_nonzero(weight):
-                    pred = lanes.load(preds, at, count, pred_width, kind)
-                    target = lanes.load(targets, at, count, target_width, kind)
-                    anchor = lanes.load(anchors, at, count, anchor_width, kind)
-                    totals = lanes.zeros(sum_count, kind)
+                out = lanes.zeros(output_count, form)
+                if lanes.nonzero(weight):
+                    pred = lanes.load(preds, at, count, pred_width, form)
+                    target = lanes.load(targets, at, count, target_width, form)
+                    anchor = lanes.load(anchors, at, count, anchor_width, form)
+                    totals = lanes.zeros(sum_count, form)
                     if sum_count > 0:  # now the lanes are pixels, and the pairs take turns
                         states = lanes.apply(setup, (pred, target, anchor, weight, numbers))
-                        stride = lanes.repeated((float(LANES),), 1, kind)
+                        stride = lanes.repeated((float(_STRIDE),), 1, form)
                         for lane in range(count):
                             state = lanes.spread(lanes.part(states, 1, state_count), lane)
-                            index, left = lanes.counting(kind), int(lanes.item(states, lane))
+                            index, left = lanes.counting(form), int(lanes.item(states, lane))
                             while left > 0:
-                                sums = lanes.zeros(sum_count, kind)
-                                for _ in range(0, left if left < _RUN else _RUN, LANES):
+                                sums = lanes.zeros(sum_count, form)
+                                for _ in range(0, left if left < _RUN else _RUN, _STRIDE):
                                     sums = lanes.apply(step, (index, state, sums))
                                     index = lanes.add(index, stride)
                                 totals = lanes.collect(totals, sums, lane)
@@ -87,14 +93,14 @@ def _compiled(variant: Variant) -> tuple[Any, int]:
                 if values:
                     lanes.store(values, at, count, lanes.part(out, 0, 1))
                 lanes.store(gradient, at, count, lanes.part(out, 1, output_count))
-                at += LANES
+                at += block
             job.scratch[chunk] = lanes.lane_sum(total)
             if count_up(job, FINISHED) == chunks - 1 and job.total:
                 result = 0.0
                 for i in range(chunks):
                     result += job.scratch[i]
                 result = result / job.divisor if result != 0 else 0.0
-                lanes.store(job.total, 0, 1, lanes.repeated((result,), 1, kind))
+                lanes.store(job.total, 0, 1, lanes.repeated((result,), 1, form))
 
     return jobs.compile_worker(worker, _LAYOUT), LANES if sum_count else _CHUNK_ROWS
 

@@ -1,5 +1,6 @@
 """What is particular to one backend: threads on the CPU; the interpreter and compiled code for Triton."""
 
+import platform
 import re
 import warnings
 
@@ -24,6 +25,25 @@ def test_results_do_not_depend_on_the_threads(name, count, team, monkeypatch):
         with threads(number):
             results.append(with_gradient(getattr(rotloss, f"{name}_loss"), *pairs(count)))
     assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
+def test_narrower_vectors_give_the_same():
+    words = [
+        "-m",
+        "rotbench",
+        "verify",
+        "--loss",
+        "eel",
+        "--loss",
+        "skew_iou",
+        "--backend",
+        "cpu",
+        "--pairs",
+        "20",
+    ]
+    run = python(*words, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
+    assert run.returncode == 0, run.stdout + run.stderr
 
 
 def test_memory_does_not_grow_with_tsize():

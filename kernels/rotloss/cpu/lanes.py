@@ -7,16 +7,17 @@ must be compile-time constants.
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, register_model
 
 from rotloss.cpu import vectors
 from rotloss.cpu.emit import SCALARS, emit, filled
 from rotloss.formula.program import Program, digest
 
-LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # float32 in a register
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8  # float32 in a register
 _PROGRAMS: dict[int, Program] = {}
 Vectors = list[ir.Value]
 

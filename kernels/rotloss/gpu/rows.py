@@ -12,7 +12,8 @@ from rotloss.gpu import calls
 from rotloss.gpu.emit import emit
 from rotloss.gpu.kernels import rows_kernel
 
-_MOST_PROGRAMS = 8192  # many times what any GPU runs at once; the last one adds up a number from each
+# Several times what any GPU runs at once, and no more, since each program ends on an atomic add.
+_MOST_WARPS = 16_384
 Matrices = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
@@ -51,7 +52,7 @@ def launch(
     constants, block, warps = _constants(variant)
     pred = matrices[0]
     rows, dtype = pred.shape[0], getattr(torch, variant.kind)
-    programs = min(-(-rows // block), _MOST_PROGRAMS)
+    programs = min(-(-rows // block), _MOST_WARPS // warps)
     out = pred.new_empty((rows,) if divisor is None else (), dtype=dtype)
     gradient = pred.new_empty(pred.shape, dtype=dtype) if variant.gradient else None
     reduction = (None, None) if divisor is None else (out.new_empty(programs), _counter(pred.device))

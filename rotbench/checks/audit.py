@@ -1,5 +1,6 @@
 """Is someone else's loss right? With no reference, it is held against itself."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -46,7 +47,9 @@ class Audit:
         self.batches: dict[str, Batch] = {}  # by dtype: the families on which it does not raise
 
     def _why_no_gradient(self, easy: Batch) -> str:
-        outcome = _attempt(implementation(self.subject, self.settings.device), easy)
+        with warnings.catch_warnings():  # PyTorch's own word for what is reported below
+            warnings.filterwarnings("ignore", ".*an autograd kernel was not registered")
+            outcome = _attempt(implementation(self.subject, self.settings.device), easy)
         if isinstance(outcome, str):  # any other exception is a finding
             absent = any(words in outcome for words in ("requires grad", "is not implemented", "no autograd"))
             return f"it has no gradient ({outcome})" if absent else ""

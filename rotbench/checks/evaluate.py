@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
     def failure(self, row: int, what: str, expected: str = "", got: str = "") -> Failure:
         def shortest(boxes: Boxes) -> list[float]:
-            return [float(str(number)) for number in boxes[row]]  # as few digits as its dtype needs
+            return [float(str(number)) + 0 for number in boxes[row]]  # as few digits as its dtype needs
 
         anchor = None if self.anchor is None else shortest(self.anchor)
         return Failure(what, expected, got, shortest(self.pred), shortest(self.target), anchor)

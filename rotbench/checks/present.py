@@ -168,7 +168,12 @@ def repeat_command(report: Report, check: Check) -> str:
 
 
 def _failure_text(failure: Failure) -> str:
-    families = ", ".join(f"{name} ({count})" for name, count in failure.families.items())
+    def extent(name: str) -> str:
+        error = failure.errors.get(name, math.nan)
+        size = f"{100 * error:.3g}%" if "gradient" in failure.what else f"{error:.2g}"
+        return f"{name} ({failure.families[name]}{f', by up to {size}' * math.isfinite(error)})"
+
+    families = ", ".join(map(extent, failure.families))
     fields = {"in": families, "pred": failure.pred, "target": failure.target, "anchor": failure.anchor}
     fields |= {"expected": failure.expected, "got": failure.got, "note": failure.hint}
     return "".join(f"  {name:<9}{value}\n" for name, value in fields.items() if value)

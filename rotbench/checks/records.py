@@ -27,6 +27,7 @@ class Failure:
     anchor: list[float] | None = None
     families: dict[str, int] = field(default_factory=dict)  # failing pairs in each
     hint: str = ""
+    errors: dict[str, float] = field(default_factory=dict)  # the largest in each; relative, for gradients
 
 
 @dataclass

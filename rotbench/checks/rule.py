@@ -95,6 +95,7 @@ class _Verdicts(NamedTuple):
     expected: Outcome
     shares: NDArray[np.float64]  # (N, 2): the error of value and of gradient, over what is allowed
     nudged: NDArray[np.bool_]
+    errors: NDArray[np.float64]  # (N, 2): absolute for the value, relative for the gradient
 
 
 def finite(outcome: Outcome) -> NDArray[np.bool_]:
@@ -115,6 +116,7 @@ def _judge(
             errors[:, 1] = norm(got.gradient - expected.gradient, scale)
             allowed[:, 1] = tolerance.gradient * np.maximum(0.01, norm(expected.gradient, scale))
         errors[exempt(batch, expected.value)] = 0
+        sizes = np.column_stack([errors[:, 0], errors[:, 1] / allowed[:, 1] * tolerance.gradient])
         nudged = np.asarray((errors > allowed).any(1))
         # Nudges cost eleven evaluations, so only the pairs that could be the worst get them.
         close = np.asarray((errors > allowed / 4).any(1))
@@ -122,7 +124,7 @@ def _judge(
             allowed[close] += 4 * np.nan_to_num(_movement(truth, batch.take(close), tolerance.nudge))
         # Where the truth is itself not finite there is nothing to compare with; finiteness is checked apart.
         shares = np.where(finite(expected), np.where(finite(got), errors / allowed, np.inf), 0)
-    return _Verdicts(got, expected, shares, nudged & (shares <= 1).all(1))
+    return _Verdicts(got, expected, shares, nudged & (shares <= 1).all(1), sizes)
 
 
 def smallest(batch: Batch, failed: NDArray[np.bool_], fails: Callable[[Batch], NDArray[np.bool_]]) -> Batch:
@@ -186,7 +188,12 @@ def compare(
         failure.hint = (
             "" if alone else "On its own this pair is right, so the result depends on the rest of the batch."
         )
-        check.failures.append(counted(failure, batch, failed))
+        counted(failure, batch, failed)
+        failure.errors = {
+            name: float(verdicts.errors[failed & (batch.family == name), column].max())
+            for name in failure.families
+        }
+        check.failures.append(failure)
     return check
 
 

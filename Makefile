@@ -29,7 +29,9 @@ gate: $(READY)
 	.ci/gate $(BASE)
 
 results: $(READY)
-	$(BIN)/python results/refresh.py
+	$(BIN)/rotbench verify $(call saved,verify)
+	$(BIN)/rotbench speed --tsize 50 $(call saved,speed)
+	$(BIN)/python tools/choosing.py
 
 gpu:
 	@$(CHECKOUT) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a GPU that PyTorch can see')"

@@ -170,8 +170,8 @@ def repeat_command(report: Report, check: Check) -> str:
 def _failure_text(failure: Failure) -> str:
     def extent(name: str) -> str:
         error = failure.errors.get(name, math.nan)
-        size = f"{100 * error:.3g}%" if "gradient" in failure.what else f"{error:.2g}"
-        return f"{name} ({failure.families[name]}{f', by up to {size}' * math.isfinite(error)})"
+        size = f"{error:,.1%}" if "gradient" in failure.what else f"{error:.2g}"
+        return f"{name} ({failure.families[name]}{f', by up to {size}' * (0 < error < math.inf)})"
 
     families = ", ".join(map(extent, failure.families))
     fields = {"in": families, "pred": failure.pred, "target": failure.target, "anchor": failure.anchor}

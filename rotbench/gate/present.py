@@ -13,6 +13,7 @@ from rotbench.timing.present import duration
 def _record(verdict: Verdict) -> dict[str, Any]:
     timed = verdict.status not in ("wrong", "missing")
     return verdict.recorded.case._asdict() | {
+        "case": verdict.recorded.case.name,
         "status": verdict.status,
         "reason": verdict.reason,
         "baseline_seconds": verdict.recorded.serial_seconds,

@@ -1,0 +1,50 @@
+"""Rewrite the table of docs/choosing.md from the results of verify, speed and fit."""
+
+import json
+import re
+from pathlib import Path
+
+from rotbench.report import Table, markdown_table
+from rotbench.timing.present import duration
+from rotbench.timing.workloads import OURS
+
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "choosing.md"
+BATCH = 16_384
+
+
+def table() -> Table:
+    verify, speed, fit = (
+        json.loads((ROOT / "results" / f"{name}.json").read_bytes()) for name in ("verify", "speed", "fit")
+    )
+    timed = [entry["extra_info"] for entry in speed["benchmarks"]]
+    seconds = {
+        row["loss"]: row["median_seconds"]
+        for row in timed
+        if (row["provider"], row["batch"]) == (OURS, BATCH)
+    }
+    fitted = {found["loss"]: found for found in fit["losses"]}
+    rows = []
+    for found in sorted(verify["behaviour"], key=lambda found: found["figures"]["spread"]):
+        loss, traits, figures = found["loss"], found["traits"], found["figures"]
+        jumps = "no" if traits["smooth"] else "in gradient"
+        row = [loss, jumps if traits["continuous"] else f"by {figures['jump']:.1f}"]
+        row += ["no" if traits["squares"] else "yes", "yes" if traits["pulls"] else "no"]
+        row += [f"{figures['rank_correlation']:.3f}", f"{figures['spread']:.3f}"]
+        row += [
+            f"{part['mean_iou']:.3f}" for part in (fitted[loss]["cases"]["ordinary"], fitted[loss]["overall"])
+        ]
+        rows.append([*row, duration(seconds[loss])])
+    columns = ["loss", "jumps", "ignores a square's angle", "pulls disjoint boxes", "rank", "spread"]
+    return Table("", [*columns, "fit, ordinary", "fit, all", "cost"], rows, labels=4)
+
+
+def page() -> str:
+    text = PAGE.read_text(encoding="utf-8")
+    return re.sub(
+        r"(?<=<!-- table -->\n).*(?=<!-- end -->)", lambda _: markdown_table(table()) + "\n", text, flags=re.S
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

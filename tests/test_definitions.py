@@ -114,6 +114,15 @@ def test_eel_is_equations_1_to_11_pixel_by_pixel(on):
     assert both(on, "eel", pred, target, tsize=size, lam=0.5) == pytest.approx([centre / 2 + energy / 2] * 2)
 
 
+def test_sides_one_ulp_apart_are_not_a_match(on):
+    pred, target = (
+        [0, 0, 26.525474783611624, 86.89989898971447, 0],
+        [0, 0, 26.525474783611628, 86.89989898971447, 0],
+    )
+    expected = (target[2] - pred[2]) / 2 / math.sqrt(pred[2] * pred[3])
+    assert both(on, "gwd", pred, target) == pytest.approx([expected] * 2, rel=1e-9, abs=0)
+
+
 def test_enclosing_rectangle_modes(on):
     pred, target = [6, 0, 2, 2, 0], [0, 0, 2, 4, 0]
     assert both(on, "skew_iou", pred, target, mode="giou") == pytest.approx([1 + 20 / 32] * 2)

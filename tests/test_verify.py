@@ -46,6 +46,10 @@ def test_other_settings_have_their_declared_traits(name):
     assert rotbench.verify(*settings, backend="cpu", pairs=10, seed=1, tsize=16)
 
 
+def test_a_row_of_pixels_on_a_kink_and_an_energy_that_dominates():
+    assert rotbench.verify("piou:k=1,tsize=9", "eel:lam=10,tsize=20", backend="cpu", pairs=200)
+
+
 FAULTS = {
     "a flipped gradient sign": (
         "eel",

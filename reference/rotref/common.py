@@ -53,14 +53,16 @@ def make_pair(pred: Array, target: Array, held: Array, xp: Namespace, floor: flo
     x, y, w, h, theta = columns(pred, xp)
     X, Y, W, H, Theta = columns(target, xp)
     x0, y0, w0, h0, _ = columns(constant(pred) if held is None else held, xp)
-    size = reduce(xp.maximum, map(abs, (x0 - X, y0 - Y, w0, h0, W, H)))
-    size = xp.where(size == 0, 1.0, size)
+    largest = reduce(xp.maximum, map(abs, (x0 - X, y0 - Y, w0, h0, W, H)))
+    largest = xp.where(largest == 0, 1.0, largest)
+    size = 2.0 ** xp.floor(xp.log2(largest))  # dividing by a power of two loses no last digit
+    least = floor * (largest / size)
 
     def raised(side: Array, side0: Array) -> Array:
         # Adding a constant, where a clamp would stop the gradient, lets a collapsed side recover.
-        return xp.where(side0 < 0, -side, side) / size + (floor - abs(side0) / size).clip(min=0)
+        return xp.where(side0 < 0, -side, side) / size + (least - abs(side0) / size).clip(min=0)
 
-    W, H = (abs(W) / size).clip(min=floor), (abs(H) / size).clip(min=floor)
+    W, H = (abs(W) / size).clip(min=least), (abs(H) / size).clip(min=least)
     return Pair((x - X) / size, (y - Y) / size, raised(w, w0), raised(h, h0), theta, W, H, Theta, size)
 
 

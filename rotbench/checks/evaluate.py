@@ -19,18 +19,19 @@ class Batch(NamedTuple):
     target: Boxes
     family: NDArray[np.str_]
     anchor: Boxes | None = None
+    held: Boxes | None = None  # of nudged pairs: the predictions that they were nudged from
 
     @staticmethod
     def of(pred: Boxes, target: Boxes, name: str = "ordinary") -> "Batch":
         return Batch(pred, target, np.full(len(pred), name))
 
     def take(self, rows: NDArray | slice) -> "Batch":
-        anchor = None if self.anchor is None else self.anchor[rows]
-        return Batch(self.pred[rows], self.target[rows], self.family[rows], anchor)
+        anchor, held = (None if boxes is None else boxes[rows] for boxes in (self.anchor, self.held))
+        return Batch(self.pred[rows], self.target[rows], self.family[rows], anchor, held)
 
     def astype(self, dtype: DTypeLike) -> "Batch":
         anchor = None if self.anchor is None else self.anchor.astype(dtype)
-        return Batch(self.pred.astype(dtype), self.target.astype(dtype), self.family, anchor)
+        return Batch(self.pred.astype(dtype), self.target.astype(dtype), self.family, anchor, self.held)
 
     def failure(self, row: int, what: str, expected: str = "", got: str = "") -> Failure:
         def shortest(boxes: Boxes) -> list[float]:
@@ -79,9 +80,16 @@ def array(tensor: Tensor) -> NDArray[np.float64]:
 
 
 def evaluator(
-    function: Callable[..., Tensor], device: str = "cpu", gradient: bool = True, rows: int = 8192
+    function: Callable[..., Tensor],
+    device: str = "cpu",
+    gradient: bool = True,
+    rows: int = 8192,
+    holds: bool = False,
 ) -> Evaluate:
-    """`function(pred, target, anchor)` on copies, `rows` at a time. LossRaised names the pair at fault."""
+    """`function(pred, target, anchor)` on copies, `rows` at a time. LossRaised names the pair at fault.
+
+    If it `holds`, it is given the batch's `held` too.
+    """
 
     def once(batch: Batch) -> Outcome:
         pred, target, anchor = (
@@ -90,7 +98,8 @@ def evaluator(
         assert pred is not None
         with torch.inference_mode(False), torch.set_grad_enabled(gradient):
             leaf = pred.clone().requires_grad_(gradient)
-            value = function(leaf.clone(), target, anchor)
+            held = {"held": torch.tensor(batch.held)} if holds and batch.held is not None else {}
+            value = function(leaf.clone(), target, anchor, **held)
             if gradient and value.requires_grad:
                 value.backward(torch.ones_like(value), inputs=[leaf])
         return Outcome(array(value), None if leaf.grad is None else array(leaf.grad))
@@ -138,8 +147,11 @@ def reference_rows(subject: Subject) -> int:
 
 def reference(subject: Subject) -> Evaluate:
     """The reference in float64, differentiated by autograd."""
+    # A grid that followed a nudge would keep a row of pixels on the very kink that the nudge is to cross.
     evaluate = evaluator(
-        lambda p, t, a: subject.reference(p, t, anchor=a, xp=torch), rows=reference_rows(subject)
+        lambda p, t, a, **held: subject.reference(p, t, anchor=a, xp=torch, **held),
+        rows=reference_rows(subject),
+        holds=bool(subject.tsize),
     )
     return lambda batch: evaluate(batch.astype(np.float64))
 

@@ -62,7 +62,8 @@ def _movement(truth: Evaluate, batch: Batch, nudge: float) -> NDArray[np.float64
         extent = abs(np.hstack([pred[:, :4], target[:, 2:4]])).max(1)
         sizes = np.column_stack([extent, extent, pred[:, 2:4], np.maximum(1, abs(pred[:, 4] - target[:, 4]))])
     steps = np.vstack([np.zeros(width), np.eye(width), -np.eye(width)])[:, None] * sizes * nudge
-    moved = batch.take(np.tile(np.arange(count), len(steps)))._replace(pred=(pred + steps).reshape(-1, width))
+    moved = batch._replace(held=pred).take(np.tile(np.arange(count), len(steps)))
+    moved = moved._replace(pred=(pred + steps).reshape(-1, width))
     value, gradient = truth(moved)
     value = value.reshape(-1, count)
     gradient = np.zeros(steps.shape) if gradient is None else gradient.reshape(steps.shape)

@@ -1,11 +1,11 @@
 """The Elliptic Energy Loss.
 
-With masks C (prediction) and T (target), D = 1 − C and U = 1 − T, Eq. 6 is
+With masks C (prediction) and T (target), D = 1 − C, and U = g − T for any number g, Eq. 6 is
 
-    E = Σ C²(m − U)² + Σ D²(T − c2)²,    m = 1 − c1.
+    E = Σ C²(m − U)² + Σ D²(T − c2)²,    m = g − c1.
 
 Multiplied out, it and ∂E/∂C need only sums that are free of c1 and c2, so one pass over the grid
-is enough. They are written in CU and DT, which are small near a match, so that little cancels.
+is enough. With a guess at c1 for g, the sums stay as small as E, so that little cancels.
 """
 
 from torch import Tensor
@@ -29,6 +29,8 @@ def eel(
     gain = op.sqrt(sharpness)
     cutoff = op.by_precision(k, 24, 53)  # past it, a mask is below the rounding of 1
 
+    guess = op.minimum(pair.W * pair.H / (pair.w * pair.h), 1)
+
     def reach(box: Placed) -> Row:
         grow = 1 + cutoff / sharpness
         a2, b2, cos2 = square(box.a) * grow, square(box.b) * grow, square(box.cos)
@@ -41,25 +43,26 @@ def eel(
 
     def terms(x: Value, y: Value, present: Value) -> Row:
         (C, p, q), (T, _, _) = mask(own, x, y, present), mask(goal, x, y, present)
-        CU, DT, CD = C - C * T, T - C * T, C - C * C
+        U = guess - T
+        CU, DT, CD = C * U, T - C * T, C - C * C
         for_value = (C, CU, DT, CD, C * CU, C * DT, CU * CU + DT * DT)
         # ∂C/∂f is −k·CD, and each slope of f is a multiple of one of p, q, p², q² and pq.
         moments = (CD * p, CD * q, CD * p * p, CD * q * q, CD * p * q)
-        parts = (CU - T * (CU + DT), CU, DT, C)  # with 1, what ∂E/∂C is made of; the first is CU² − DT²
+        parts = (CU * U - DT * T, CU, DT, C)  # with 1, what ∂E/∂C is made of
         return *for_value, *moments, *(part * moment for part in parts for moment in moments)
 
     C, CU, DT, CD, CCU, CDT, squares, *sums = pixel_sums((own, goal), reach, tsize, terms)
     D = tsize * tsize - C
     CC, DD, DDT = C - CD, D - CD, DT - CDT
     per_inside, per_outside = 1 / (C + EMPTY), 1 / (D + EMPTY)
-    m, c2 = (CU + EMPTY) * per_inside, DT * per_outside
+    m, c2 = (CU + guess * EMPTY) * per_inside, DT * per_outside
     energy = squares + m * (m * CC - 2 * CCU) + c2 * (c2 * DD - 2 * DDT)
 
-    # ∂E/∂C = 2C(m − U)² − 2D(T − c2)² + via_c1·(T − c1) + via_c2·(c2 − T), where T = C − CU + DT.
+    # ∂E/∂C = 2C(m − U)² − 2D(T − c2)² + via_c1·(T − c1) + via_c2·(c2 − T), where T = gC − CU + DT.
     via_c1, via_c2 = 2 * (CCU - m * CC) * per_inside, 2 * (c2 * DD - DDT) * per_outside
     via = via_c1 - via_c2
-    of_one = via_c1 * (m - 1) + c2 * (via_c2 - 2 * c2)
-    coefficients = (of_one, 2, -4 * m - via, 4 * c2 + via, 2 * (m * m + c2 * c2) + via)
+    of_one = via_c1 * (m - guess) + c2 * (via_c2 - 2 * c2)
+    coefficients = (of_one, 2, -4 * m - via, 4 * c2 + via, 2 * (m * m + c2 * c2) + via * guess)
     p, q, pp, qq, pq = (total([sums[5 * i + j] * c for i, c in enumerate(coefficients)]) for j in range(5))
 
     factor = lam * (2 / LOG2_E)

@@ -5,6 +5,7 @@ READY := $(VENV)/.ready
 # `make gpu` needs nothing installed but the dependencies: it takes .venv if there is one, else $(PYTHON).
 CHECKOUT := PYTHONPATH=.:kernels:reference$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 OUT ?= results
+GPU_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract definitions geometry backends verify speed))
 saved = --json $(OUT)/$(1).json --markdown $(OUT)/$(1).md
 
 .PHONY: verify test lint integrations gate results gpu
@@ -35,9 +36,11 @@ results: $(READY)
 
 gpu:
 	@$(CHECKOUT) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a GPU that PyTorch can see')"
+	@$(CHECKOUT) -c "import click, numba, pytest, rich, shapely, triton" 2>&1 | tail -n 1 | \
+		{ ! sed 's/$$/: install it, or unpack its wheel into a folder on PYTHONPATH/' | grep .; }
 	@mkdir -p $(OUT)
 	@failed=0; \
-	$(CHECKOUT) -m pytest -q -o addopts= -m gpu > $(OUT)/gpu-tests.txt || failed=1; tail -n 20 $(OUT)/gpu-tests.txt; \
+	$(CHECKOUT) -m pytest -q -o addopts= -m gpu $(GPU_TESTS) > $(OUT)/gpu-tests.txt || failed=1; tail -n 20 $(OUT)/gpu-tests.txt; \
 	$(CHECKOUT) -m rotbench verify --backend triton --device cuda $(call saved,gpu-verify) || failed=1; \
 	$(CHECKOUT) -m rotbench speed --device cuda --tsize 50 --batch 512,65536,4194304 $(call saved,gpu-speed) || failed=1; \
 	$(CHECKOUT) -m rotbench speed --device cuda --loss eel --batch 65536 --against eager,compile $(call saved,gpu-compile) || failed=1; \

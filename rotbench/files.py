@@ -5,12 +5,20 @@ from pathlib import Path
 
 from rotbench.errors import InputError
 
+# These lead to an ordinary file if the shell has redirected them, and that must not be replaced.
+_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2, "/dev/fd/1": 1, "/dev/fd/2": 2}
+
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
-        if path.exists() and not path.is_file():  # /dev/stdout or a pipe: there is nothing to replace
-            path.write_bytes(data)
+        if path.exists() and (not path.is_file() or str(path) in _STREAMS):  # there is nothing to replace
+            with (
+                open(_STREAMS[str(path)], "wb", closefd=False)
+                if str(path) in _STREAMS
+                else path.open("ab") as stream
+            ):
+                stream.write(data)
             return
         final = path.resolve()
         final.parent.mkdir(parents=True, exist_ok=True)

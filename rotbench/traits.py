@@ -4,9 +4,9 @@
 Traits = dict[str, bool | None]
 
 TRAITS = {
-    "continuous": "its value does not jump at an angle boundary",
+    "continuous": "its value does not jump",
     "smooth": "its gradient does not jump at an angle boundary",
-    "bounded": "it has no pole at an angle boundary",
+    "bounded": "it has no pole",
     "pulls": "it pulls disjoint boxes together",
     "squares": "it gives squares an angle gradient",
     "zero": "a perfect match costs 0",

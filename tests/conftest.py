@@ -17,7 +17,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["interpreter" if INTERPRETED else "cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def on(request):
-    """Where a test runs. test_triton.py runs the tests that ask for this again, in the interpreter."""
+    """Where a test runs. test_backends.py runs the tests that ask for this again, in the interpreter."""
     backend = "cpu" if request.param == "cpu" else "triton"
     device = "cuda" if request.param == "gpu" else "cpu"
     return SimpleNamespace(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,13 @@ def cli(*words):
     return CliRunner().invoke(
         main, [str(word) for word in words], catch_exceptions=False, env={"COLUMNS": "200"}
     )
+
+
+def copy_of_the_source(folder):
+    """With Numba's caches, which must not hide a change."""
+    for name in ("rotbench", "kernels", "reference"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.tmp*"))
+    return folder
 
 
 def python(*words, root=ROOT, **environment):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import rotbench
 import rotloss
@@ -46,7 +47,10 @@ def failing(report):
 CORRECT = {
     "squared": squared,
     "periodic": periodic,
-    "in place": in_place,
+    "checkpointed": lambda p, t: (
+        checkpoint(squared, p, t, use_reentrant=True) if p.requires_grad else squared(p, t)
+    ),
+    "root of iou": lambda p, t: 1 - (rotloss.skew_iou(p, t) + 1e-9).sqrt(),
     "huber": lambda p, t: torch.nn.functional.smooth_l1_loss(p, t, reduction="none").sum(1),
     "largest": lambda p, t: (p - t).abs().amax(1),
     "norm": lambda p, t: (p - t).norm(dim=1),
@@ -104,6 +108,45 @@ def test_a_fault_is_found(fault):
     assert any(where in failure.families for failure in report.failed[0].failures)
 
 
+class Deaf(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, values: values.clone())
+    backward = staticmethod(lambda ctx, upstream: torch.ones_like(upstream))
+
+
+@pytest.mark.parametrize(
+    ("loss", "finding"),
+    [
+        (in_place, "overwrites its pred"),
+        (lambda p, t: squared(p, t) / len(p), "depends on the other pairs"),
+        (lambda p, t: squared(p, t[:1]), "depends on the other pairs"),
+        (lambda p, t: periodic(p, t)[:, 0] + 1e-5 * torch.rand(len(p)), "from call to call"),
+        (lambda p, t: Deaf.apply(squared(p, t)), "not in proportion"),
+        (lambda p, t: squared(p.squeeze(), t.squeeze()).unsqueeze(1), "raised"),
+    ],
+)
+def test_a_loss_must_be_a_function_of_its_pair(loss, finding):
+    (check,) = (check for check in audit(loss).failed if check.name == "pair by pair")
+    assert finding in check.failures[0].what
+
+
+def test_a_wrong_gradient_is_found_without_float64():
+    def partly_detached(pred, target):
+        return kld(torch.cat([pred[:, :2].detach(), pred[:, 2:]], 1).float(), target.float())
+
+    assert failing(audit(partly_detached)) == {"gradient, coarsely"}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda p, t: p[:, 2] * p[:, 3] > 1.9 * t[:, 2] * t[:, 3],
+        lambda p, t: (p[:, 0] - t[:, 0]).abs() > t[:, 2:4].amax(1),
+    ],
+)
+def test_a_jump_along_size_or_offset_is_found(step):
+    assert failing(audit(lambda p, t: kld(p, t) + 0.1 * step(p, t), expect="continuous")) == {"traits"}
+
+
 def test_an_exception_comes_with_its_pair():
     def fussy(pred, target):
         if (target[:, 2] == 0).any():
@@ -128,6 +171,8 @@ def test_what_cannot_apply_is_skipped_with_its_reason():
             "runs": "pass",
             "finite": "pass",
             "gradient": "skipped",
+            "gradient, coarsely": "pass",
+            "pair by pair": "pass",
             "float32 against float64": "skipped",
         }
 

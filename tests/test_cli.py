@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+from pathlib import Path
 
 import pytest
 
@@ -50,6 +51,7 @@ def test_help_loads_nothing_heavy():
         ("verify --pairs 0", ["--pairs"]),
         ("verify --seed -1", ["--seed"]),
         ("verify --expect nice", ["nice", "continuous"]),
+        ("verify --expect zero,not-zero", ["both"]),
         ("verify --like kld", ["--loss"]),
         ("verify --los kld", ["--los", "--loss"]),
         ("speed --tsize 50,600", ["600", "512"]),
@@ -89,6 +91,12 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space"):
         write_atomically(path, "new")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_standard_output_is_written_to_and_not_replaced(capfd):
+    print("old", flush=True)
+    write_atomically(Path("/dev/stdout"), "new")
+    assert capfd.readouterr().out == "old\nnew"
 
 
 def test_a_users_text_stays_text(capsys):

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import rotloss
@@ -209,6 +210,12 @@ def test_upstream_gradients_and_a_retained_graph(on):
             (got,) = torch.autograd.grad(loss.sum(), pred, retain_graph=retain)
             assert_close(got, gradient * upstream[..., None])
             got.zero_()
+
+
+def test_forward_mode_raises():
+    pred, target = pairs()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        rotloss.l1_loss(forward_ad.make_dual(pred.detach(), target), target)
 
 
 def test_no_grad_gives_the_same_value(on):

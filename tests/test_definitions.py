@@ -129,6 +129,11 @@ def test_enclosing_rectangle_modes(on):
     assert both(on, "skew_iou", pred, target, mode="diou") == pytest.approx([1 + 36 / 80] * 2)
 
 
+def test_identical_flat_boxes_enclose_nothing(on):
+    flat = [0, 0, 4, 0, 0.3]
+    assert both(on, "skew_iou", flat, flat, mode="giou") == [1, 1]
+
+
 def test_tangent_variant(on):
     assert both(on, "smooth_l1", [0, 0, 4, 2, 1.0], [0, 0, 4, 2, 0.2], angle="tan") == pytest.approx(
         [math.tan(1) - math.tan(0.2) - 1 / 18] * 2

@@ -164,6 +164,12 @@ def test_a_users_loss_that_is_wrong_or_missing_fails(source, verdict, gate, tmp_
         (lambda data: data.update(benchmarks=7), "not a usable"),
         (lambda data: data["benchmarks"][0].pop("stats"), "lacks 'stats'"),
         (lambda data: data["benchmarks"][0]["params"].update(batch=10**12), "whole number"),
+        (
+            lambda data: data["untimed"].append(
+                data["benchmarks"][0]["extra_info"] | {"status": "wrong", "reason": "x"}
+            ),
+            "already wrong",
+        ),
         (scale_times(0), "not a time"),
         (scale_times(float("nan")), "not a time"),
     ],

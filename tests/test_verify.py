@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,7 @@ from rotbench.families import family, in_convention
 from rotbench.report import as_markdown
 from rotbench.subjects import resolve
 from rotref import skew_iou
-from tests.support import ROOT, cli, python
+from tests.support import cli, copy_of_the_source, python
 
 
 def test_the_default_run_passes(tmp_path):
@@ -109,9 +108,7 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
     loss, backend, file, right, wrong, finding = FAULTS[fault]
     if backend == "triton":
         pytest.importorskip("triton")
-    for folder in ("rotbench", "kernels", "reference"):  # with their caches, which must not hide the change
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.tmp*"))
-    source = tmp_path / "kernels" / "rotloss" / file
+    source = copy_of_the_source(tmp_path) / "kernels" / "rotloss" / file
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))
     options = ["--loss", loss, "--backend", backend, "--device", "cpu", "--pairs", "20", "--seed", "5"]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rotloss import backends, tensors
 from rotloss.arguments import choice
@@ -49,6 +50,8 @@ def run_loss(
     arguments = (formula, numbers, options, pred, target, anchor, weight, divisor, backend)
     if torch.compiler.is_compiling():
         out = trace(*arguments, gradient)
+    elif gradient or forward_ad._current_level >= 0:  # forward mode must raise, not lose its tangent
+        out = Eager.apply(pred, arguments)
     else:
-        out = Eager.apply(pred, arguments) if gradient else evaluate(*arguments, False)[0]
+        out = evaluate(*arguments, False)[0]
     return out if home is None else out.to(home)

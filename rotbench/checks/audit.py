@@ -1,15 +1,16 @@
 """Is someone else's loss right? With no reference, it is held against itself."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from rotbench.checks.agreement import downhill_gains
-from rotbench.checks.differences import check_gradient
+from rotbench.checks.differences import check_gradient, check_gradient_coarsely
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, draw, implementation
 from rotbench.checks.probe import Probe
+from rotbench.checks.purity import check_purity
 from rotbench.checks.records import Check, Settings
 from rotbench.checks.rule import compare, exemption, finite, require_finite
 from rotbench.families import family
@@ -37,7 +38,7 @@ class Audit:
 
     def __init__(self, subject: Subject, settings: Settings) -> None:
         self.subject, self.settings = subject, settings
-        easy = Batch.of(*family("ordinary", 16, settings.seed))
+        easy = Batch.of(*family("ordinary", 16, settings.seed, "float32")).astype("float64")
         self.values = implementation(subject, settings.device, gradient=False)
         self.no_gradient = self._why_no_gradient(easy.astype("float32"))
         self.evaluate = implementation(subject, settings.device, gradient=not self.no_gradient)
@@ -59,10 +60,19 @@ class Audit:
         outcome = _attempt(self.evaluate, easy)
         if isinstance(outcome, str):
             return f"it does not take float64 ({outcome})"
-        # A cast on the way in hides a change that float32 cannot hold.
-        nearby = _attempt(self.values, easy._replace(pred=easy.pred * (1 + 1e-11)))
-        blind = not isinstance(nearby, str) and np.array_equal(nearby.value, outcome.value)
-        return "it computes in float32 whatever it is given" if blind and np.ptp(outcome.value) else ""
+
+        def unmoved(change: float) -> bool:
+            before, after = (
+                _attempt(self.values, easy._replace(pred=easy.pred * (1 + x))) for x in (0, change)
+            )
+            return (
+                isinstance(before, Outcome)
+                and isinstance(after, Outcome)
+                and np.array_equal(before.value, after.value)
+            )
+
+        # A cast hides a change that float32 cannot hold, and shows one that it can.
+        return "it computes in float32 whatever it is given" if unmoved(1e-11) and not unmoved(1e-5) else ""
 
     def _check_runs(self) -> Check:
         check = Check(self.subject.label, "runs")
@@ -102,6 +112,11 @@ class Audit:
             )
             check.failures = [replace(failure, hint=_DETACH) for failure in check.failures]
 
+    def _check_gradient_coarsely(self, check: Check) -> None:
+        batch = Batch.of(*family("ordinary", 200, self.settings.seed, "float32"))
+        check_gradient_coarsely(check, self.evaluate, lambda moved, _: self.values(moved).value, batch)
+        check.failures = [replace(failure, hint=_DETACH) for failure in check.failures]
+
     def _check_downhill(self, check: Check) -> None:
         check.skipped = self.no_gradient
         if not check.skipped:
@@ -135,12 +150,13 @@ class Audit:
 
     def checks(self, detached: bool) -> Iterator[Check]:
         yield self._check_runs()
-        gradient = ("downhill", self._check_downhill) if detached else ("gradient", self._check_gradient)
-        for name, method in (
-            ("finite", self._check_finite),
-            gradient,
-            ("float32 against float64", self._check_precision),
-        ):
+        methods: dict[str, Callable[[Check], None]] = {"finite": self._check_finite}
+        methods |= {"downhill": self._check_downhill} if detached else {"gradient": self._check_gradient}
+        if self.no_float64 and not (detached or self.no_gradient):
+            methods["gradient, coarsely"] = self._check_gradient_coarsely
+        methods["float32 against float64"] = self._check_precision
+        methods["pair by pair"] = lambda check: check_purity(check, self.probe)
+        for name, method in methods.items():
             check = Check(self.subject.label, name)
             try:
                 if self.batches:

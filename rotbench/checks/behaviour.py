@@ -65,6 +65,7 @@ def _measure_gradient(probe: Probe, found: Behaviour) -> None:
     batch = Batch.of(
         jittered(rng, target, log_uniform(rng, probe.by_precision(1e-4, 1e-7), 1e-2, _COUNT)), target
     )
+    batch.pred[::10] = target[::10]
     found.figures["near_match_gradient"] = float(
         np.fmax.reduce(norm(probe.gradients(*batch[:2]), scales(batch)))
     )

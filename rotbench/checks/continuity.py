@@ -1,4 +1,4 @@
-"""Does a loss jump while one box turns? A jump is a step that stays when the step in angle shrinks."""
+"""Does a loss jump while one box turns, moves or grows? A jump is a step that stays as the move shrinks."""
 
 import math
 
@@ -13,20 +13,25 @@ from rotbench.families import Boxes, boxes, in_convention, jittered
 
 # Where each way of writing a wide box changes. With no convention, its leftmost corner changes at 0.
 BOUNDARIES = {"oc": 0.0, "le90": math.pi / 2, "le135": -math.pi / 4, "first corner": 0.0}
+_MOTIONS = ("moves", "grows", "stretches")  # jumps along these have no known place
 _PATHS, _STOPS = 24, 48
 
 
 class _Paths:
-    """For each boundary, and for prediction and target in turn, pairs in which that box turns."""
+    """For each boundary and motion, pairs in which the prediction follows it, then the target."""
 
     def __init__(self, probe: Probe) -> None:
         rng = probe.rng("continuity")
         self.probe = probe
-        self.kind = np.repeat(list(BOUNDARIES), 2 * _PATHS)
+        self.kind = np.repeat([*BOUNDARIES, *_MOTIONS], 2 * _PATHS)
         self.pred_turns = np.arange(len(self.kind)) // _PATHS % 2 == 0
         self.turning = boxes(rng, len(self.kind), (1.3, 6)) * [0.1, 0.1, 1, 1, 0]
         self.turning[:, 2:4] = np.sort(self.turning[:, 2:4])[:, ::-1]
-        self.boundary = self.turning[:, 4] = np.repeat(list(BOUNDARIES.values()), 2 * _PATHS)
+        self.boundary = np.repeat([*BOUNDARIES.values(), *[0.0] * len(_MOTIONS)], 2 * _PATHS)
+        self.turning[:, 4] = np.where(
+            np.isin(self.kind, _MOTIONS), rng.uniform(-1, 1, len(self.kind)), self.boundary
+        )
+        self.heading = np.exp(1j * rng.uniform(0, math.pi, len(self.kind))) * self.turning[:, 2]
         self.still = jittered(rng, self.turning, 0.2)
 
     def _written(self, box: Boxes) -> tuple[Boxes, NDArray]:
@@ -37,9 +42,13 @@ class _Paths:
         return box, turns
 
     def pairs(self, angles: NDArray) -> tuple[Boxes, Boxes, NDArray]:
-        """For (..., paths) angles: predictions, targets, and the quarter turns in writing each prediction."""
+        """At (..., paths) angles or amounts: predictions, targets, and each prediction's quarter turns."""
         turning, still = (np.resize(box, (angles.size, 5)) for box in (self.turning, self.still))
-        turning[:, 4] = angles.ravel()
+        moves, grows, stretches = (np.where(self.kind == motion, angles, 0) for motion in _MOTIONS)
+        shift = (moves * self.heading).ravel()
+        turning[:, :2] += np.column_stack([shift.real, shift.imag])
+        turning[:, 2:4] *= np.exp(np.column_stack([grows.ravel(), (grows + stretches).ravel()]))
+        turning[:, 4] = np.where(np.isin(self.kind, _MOTIONS), self.turning[:, 4], angles).ravel()
         pred_turns = np.resize(self.pred_turns, angles.size)[:, None]
         pred, turns = self._written(np.where(pred_turns, turning, still))
         return pred, self._written(np.where(pred_turns, still, turning))[0], turns
@@ -96,7 +105,12 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
             path = worst % len(paths.kind)
             place = f" at the {paths.kind[path]} boundary" if worst == path else ""
             mover = "prediction" if paths.pred_turns[path] else "target"
-            failure.hint = f"The {mover} turns on by {2 * fine:g} rad{place}."
+            motion = (
+                f"{paths.kind[path]} a little further"
+                if paths.kind[path] in _MOTIONS
+                else f"turns on by {2 * fine:g} rad{place}"
+            )
+            failure.hint = f"The {mover} {motion}."
             found.witnesses[trait] = failure
 
     found.figures |= {

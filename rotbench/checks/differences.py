@@ -1,4 +1,4 @@
-"""A gradient against central differences, in float64."""
+"""A gradient against central differences."""
 
 from collections.abc import Callable
 
@@ -7,12 +7,13 @@ from numpy.typing import NDArray
 
 from rotbench.checks.evaluate import Batch, Evaluate
 from rotbench.checks.records import Check
-from rotbench.checks.rule import counted, norm, scales, smallest, written
+from rotbench.checks.rule import centred, counted, norm, scales, smallest, written
 from rotbench.families import Boxes, generator, jittered
 
 # (moved pairs, the predictions that they were moved from) -> values
 Values = Callable[[Batch, Boxes], NDArray[np.float64]]
 _TOLERANCE = 1e-3
+_WHAT = "its gradient is not the slope of its value"
 
 
 def _slopes(values: Values, batch: Batch, step: float) -> tuple[NDArray, NDArray, NDArray]:
@@ -45,6 +46,26 @@ def _mismatch(evaluate: Evaluate, values: Values, batch: Batch) -> tuple[NDArray
     return shares, central
 
 
+def check_gradient_coarsely(check: Check, evaluate: Evaluate, values: Values, batch: Batch) -> Check:
+    """For float32, whose differences are noisy: most smooth pairs must agree to a few percent."""
+    batch = centred(batch)
+    gradient, scale = evaluate(batch).gradient, scales(batch)
+    assert gradient is not None
+    with np.errstate(all="ignore"):
+        central, bend, _ = _slopes(values, batch, 2e-3)
+        size = norm(central, scale)
+        errors = norm(gradient - central, scale) / size
+        judged = (bend < 0.05 * size) & (size > 0.01 * abs(values(batch, batch.pred)))
+    check.pairs, failed = int(judged.sum()), judged & (errors > 0.05)
+    if check.pairs < 20:
+        check.skipped = "its differences are too noisy"
+    elif failed.sum() > check.pairs / 4:
+        row = int(failed.argmax())
+        failure = batch.failure(row, _WHAT, written(central[[row]]), written(gradient[[row]]))
+        check.failures.append(counted(failure, batch, failed))
+    return check
+
+
 def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batch, seed: int) -> Check:
     """Pairs are first moved a little, off the exact kinks at which no gradient is the right one."""
     sides = np.sort(abs(np.stack([batch.pred[:, 2:4], batch.target[:, 2:4]])))
@@ -65,6 +86,6 @@ def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batc
         pair = smallest(batch, failed, lambda pair: _mismatch(evaluate, values, pair)[0] > 1)
         central, gradient = _mismatch(evaluate, values, pair)[1], evaluate(pair).gradient
         got = "no gradient" if gradient is None else written(gradient)
-        failure = pair.failure(0, "its gradient is not the slope of its value", written(central), got)
+        failure = pair.failure(0, _WHAT, written(central), got)
         check.failures.append(counted(failure, batch, failed))
     return check

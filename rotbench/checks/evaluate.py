@@ -101,7 +101,7 @@ def evaluator(
             held = {"held": torch.tensor(batch.held)} if holds and batch.held is not None else {}
             value = function(leaf.clone(), target, anchor, **held)
             if gradient and value.requires_grad:
-                value.backward(torch.ones_like(value), inputs=[leaf])
+                value.backward(torch.ones_like(value))
         return Outcome(array(value), None if leaf.grad is None else array(leaf.grad))
 
     def blame(batch: Batch, error: BaseException) -> Failure:

@@ -137,7 +137,7 @@ def _behaviour_tables(report: Report) -> list[Table | Cell]:
             "How does its value behave?",
             ["loss", "invariant to", "jump", "rank", "spread", "match", "least"],
             list(map(shape, report.behaviour)),
-            "Jump: the largest while a box turns. Rank: correlation with 1 − IoU. "
+            "Jump: the largest as a box turns or moves. Rank: correlation with 1 − IoU. "
             "Spread: IoU left unexplained by a "
             "monotone fit. Match: the cost of a perfect one. Least: nothing costs less.",
             labels=2,

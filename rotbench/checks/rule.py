@@ -26,7 +26,7 @@ class Tolerance(NamedTuple):
 
 TOLERANCES = {"float32": Tolerance(1e-4, 1e-3, 2.0**-22), "float64": Tolerance(1e-9, 1e-7, 1e-12)}
 FAINT_OVERLAP = -math.log(1e-5)
-# Which pairs need only be finite, given the true values.
+# Given the true values: which pairs need only be finite, (N, 2) for value and gradient.
 Exempt = Callable[[Batch, NDArray], NDArray[np.bool_]]
 
 
@@ -73,20 +73,19 @@ def _movement(truth: Evaluate, batch: Batch, nudge: float) -> NDArray[np.float64
 
 def exemption(subject: Subject) -> Exempt:
     """Zero sides, aspects past the limit, and the logarithm of next to no overlap need only be finite."""
-    on_log = subject.record is None or subject.record.on_log_iou(subject.parameters)
 
     def exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:
         if batch.pred.shape[1] == 8:
-            return np.zeros(len(value), bool)
+            return np.zeros((len(value), 2), bool)
         sides = np.sort(abs(np.stack([batch.pred[:, 2:4], batch.target[:, 2:4]])))
         thin = (sides[..., 0] * (aspect_limit(subject) * 1.001) <= sides[..., 1]).any(0)
-        # Of a user's loss we know only that boxes which just touch are where a logarithm would show.
-        faint = (
-            on_log
-            & (value > FAINT_OVERLAP)
-            & ((subject.record is not None) | (batch.family == "shared edge"))
-        )
-        return thin | faint | (subject.parameters.get("k", 0) > 100)
+        faint, touching = value > FAINT_OVERLAP, batch.family == "shared edge"
+        if subject.record:
+            faint = steep = faint & subject.record.on_log_iou(subject.parameters)
+        else:  # where boxes just touch, a user's logarithm or root of IoU has no digits to compare
+            faint, steep = faint & touching, touching
+        always = thin | (subject.parameters.get("k", 0) > 100)
+        return np.column_stack([always | faint, always | steep])
 
     return exempt
 

@@ -33,7 +33,8 @@ def _expectations(words: Iterable[str]) -> Traits:
         trait = word.removeprefix("not-")
         if trait not in TRAITS:
             raise unknown("trait", word, [*TRAITS, "or any of these after not-"])
-        expected[trait] = trait == word
+        if expected.setdefault(trait, trait == word) != (trait == word):
+            raise InputError(f"a loss cannot be both {trait} and not-{trait}")
     return expected
 
 

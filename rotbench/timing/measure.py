@@ -114,9 +114,12 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
     providers, inputs, problem = prepare(case, setup, baselines)
     found.skipped = {name: why for name, why in found.skipped.items() if name in providers}
     try:
+        before = inputs.target.clone() if inputs else None
         ours = providers[OURS]()
         with threads(1):
             found.problem = problem(ours)
+        if inputs and before is not None and not torch.equal(inputs.target, before):
+            found.problem = "it overwrites its target"
         if inputs and not _is_ours(case):
             found.fingerprint = soundness.fingerprint(resolve(case.loss), inputs)
     except Exception as error:

@@ -143,6 +143,9 @@ def _fingerprint(recorded: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _baseline(data: dict[str, Any]) -> Baseline:
+    for row in data["untimed"]:
+        if row["status"] == "wrong":
+            raise ValueError(f"{_case(row).name} was already wrong in it ({row['reason']})")
     entries = {(_case(entry["params"]), entry["params"]["provider"]): entry for entry in data["benchmarks"]}
     cases = []
     for case in dict.fromkeys(case for case, _ in entries):

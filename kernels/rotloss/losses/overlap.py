@@ -93,6 +93,7 @@ def overlap(pred: Row, target: Row) -> Overlap:
         Sin,
     )
     X, Y, x, y, cos, sin, Cos, Sin = (op.cast(number, p.x.kind) for number in turned)
+    sin = op.where(op.equal(pred[4], target[4]), 0, sin)  # a fused multiply-add leaves a residue
     a, b, A, B = 0.5 * p.w, 0.5 * p.h, 0.5 * p.W, 0.5 * p.H
     pose, reverse = Pose(X, Y, cos, sin, a, b, A, B), Pose(-x, -y, cos, -sin, A, B, a, b)
     own, goal = p.w * p.h, p.W * p.H

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from rotbench.detector import pictures
 from rotbench.detector.dota import read_dataset
 from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels
 from rotbench.detector.inference import Found, detect
-from rotbench.detector.layout import Layout
+from rotbench.detector.layout import Layout, folder_name
 from rotbench.detector.objective import try_out
 from rotbench.detector.recipe import Recipe, choose_recipe
 from rotbench.detector.samples import Pixels, Source
@@ -142,6 +143,8 @@ def conduct(request: Request, team: Team, progress: Progress = silent) -> Experi
     )
     for subject in request.subjects:
         try_out(subject, recipe, team.device)
+    # Now, since a user may edit a loss's file while the runs go on.
+    names = {subject.label: folder_name(subject) for subject in request.subjects}
     pretrained = None
 
     def check() -> tuple[Layout, Source, dict[str, Any], list[ImageFile]]:
@@ -159,10 +162,6 @@ def conduct(request: Request, team: Team, progress: Progress = silent) -> Experi
     if seconds is None:
         seconds = 10 if recipe.backbone == "small" else 300
     setup = Setup(recipe, source, pretrained, team, request.workers, seconds)
-    # Now, since a user may edit a loss's file while the runs go on.
-    plan = [
-        (subject, seed, layout.run(subject, seed)) for seed in request.seeds for subject in request.subjects
-    ]
     results, task = [], None
     with ExitStack() as stack:
 
@@ -173,7 +172,8 @@ def conduct(request: Request, team: Team, progress: Progress = silent) -> Experi
                 source.write_tiles(request.workers, progress)
 
         team.from_leader(open_folder)
-        for subject, seed, folder in plan:
+        for seed, subject in product(request.seeds, request.subjects):
+            folder = layout.run(names[subject.label], seed)
             run = Run(setup, subject, seed, folder / "checkpoint.pt")
             if not team.from_leader((folder / "run.json").exists) or not run.tally.step:
                 _finish(run, folder, progress)

@@ -22,7 +22,7 @@ _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
 _DEFAULTS = {field.name: field.default for field in fields(Recipe) if field.default is not MISSING}
 
 
-def _folder_name(subject: Subject) -> str:
+def folder_name(subject: Subject) -> str:
     if subject.record:
         return re.sub("[:,]", "_", subject.label).replace("/", "_over_")
     # Named after the file's content, so that an edited loss is not given its old results.
@@ -47,8 +47,8 @@ class Layout:
     def curves(self) -> Path:
         return self.root / "curves.png"
 
-    def run(self, subject: Subject, seed: int) -> Path:
-        return self.root / _folder_name(subject) / f"seed{seed}"
+    def run(self, loss_folder: str, seed: int) -> Path:
+        return self.root / loss_folder / f"seed{seed}"
 
     def owns(self, path: Path) -> bool:
         """A report may be saved at the top of the folder, beside the experiment's own files."""

@@ -35,9 +35,9 @@ results: $(READY)
 	$(BIN)/python tools/choosing.py
 
 gpu:
-	@$(CHECKOUT) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a GPU that PyTorch can see')"
-	@$(CHECKOUT) -c "import click, numba, pytest, rich, shapely, triton" 2>&1 | tail -n 1 | \
+	@$(CHECKOUT) -c "import click, numba, pytest, rich, shapely, torch, triton" 2>&1 | tail -n 1 | \
 		{ ! sed 's/$$/: install it, or unpack its wheel into a folder on PYTHONPATH/' | grep .; }
+	@$(CHECKOUT) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a GPU that PyTorch can see')"
 	@mkdir -p $(OUT)
 	@failed=0; \
 	$(CHECKOUT) -m pytest -q -o addopts= -m gpu $(GPU_TESTS) > $(OUT)/gpu-tests.txt || failed=1; tail -n 20 $(OUT)/gpu-tests.txt; \

@@ -2,7 +2,7 @@
 
 Every loss returns one value per pair. With ``xp=torch`` the same lines run on tensors, in their
 own dtype, under autograd. ``held`` is the prediction at which a loss's constants are taken (the
-unit of length, the frame of a pixel grid); fix it to compare with finite differences.
+least side, the frame of a pixel grid); fix it to compare with finite differences.
 """
 
 from rotref.corners import box_corners, order_corners

@@ -36,7 +36,7 @@ def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
 
 
 class Pair(NamedTuple):
-    """Two boxes with the target at the origin, and lengths in units of `size`. Capitals are the target's."""
+    """Two boxes with the target at the origin. Capitals are the target's."""
 
     x: Array
     y: Array
@@ -46,24 +46,23 @@ class Pair(NamedTuple):
     W: Array
     H: Array
     Theta: Array
-    size: Array
 
 
 def make_pair(pred: Array, target: Array, held: Array, xp: Namespace, floor: float = SIDE_FLOOR) -> Pair:
+    """Sides are raised to `floor` times the pair's size. float64 has the range to need no scaling by it."""
     x, y, w, h, theta = columns(pred, xp)
     X, Y, W, H, Theta = columns(target, xp)
     x0, y0, w0, h0, _ = columns(constant(pred) if held is None else held, xp)
-    largest = reduce(xp.maximum, map(abs, (x0 - X, y0 - Y, w0, h0, W, H)))
-    largest = xp.where(largest == 0, 1.0, largest)
-    size = 2.0 ** xp.floor(xp.log2(largest))  # dividing by a power of two loses no last digit
-    least = floor * (largest / size)
-
-    def raised(side: Array, side0: Array) -> Array:
+    W, H = abs(W), abs(H)
+    w, h = xp.where(w0 < 0, -w, w), xp.where(h0 < 0, -h, h)
+    if floor:
+        w0, h0 = abs(w0), abs(h0)
+        size = reduce(xp.maximum, (abs(x0 - X), abs(y0 - Y), w0, h0, W, H))
+        least = floor * xp.where(size == 0, 1.0, size)
         # Adding a constant, where a clamp would stop the gradient, lets a collapsed side recover.
-        return xp.where(side0 < 0, -side, side) / size + (least - abs(side0) / size).clip(min=0)
-
-    W, H = (abs(W) / size).clip(min=least), (abs(H) / size).clip(min=least)
-    return Pair((x - X) / size, (y - Y) / size, raised(w, w0), raised(h, h0), theta, W, H, Theta, size)
+        w, h = w + (least - w0).clip(min=0), h + (least - h0).clip(min=0)
+        W, H = xp.maximum(W, least), xp.maximum(H, least)
+    return Pair(x - X, y - Y, w, h, theta, W, H, Theta)
 
 
 def into_axes(x: Array, y: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
@@ -89,13 +88,11 @@ def anchor_sides(anchor: Array, xp: Namespace) -> tuple[Array, Array]:
 
 def length_unit(p: Pair, anchor: Array, relative: bool, xp: Namespace) -> tuple[Array, Array]:
     if not relative:
-        pixel = 1 / p.size
-        return pixel, pixel
+        return 1.0, 1.0
     if anchor is None:
         side = xp.sqrt(p.W * p.H)
         return side, side
-    w, h = anchor_sides(anchor, xp)
-    return w / p.size, h / p.size
+    return anchor_sides(anchor, xp)
 
 
 def centre(p: Pair, anchor: Array, beta: float, xp: Namespace, relative: bool = True) -> Array:

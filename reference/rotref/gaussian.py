@@ -43,7 +43,7 @@ def gwd_loss(
         + sin2 * ((p.w - p.H) ** 2 + (p.h - p.W) ** 2) * (trace + across)
     ) / (trace + xp.sqrt(cos2 * along**2 + sin2 * across**2))
     distance = root(p.x**2 + p.y**2 + alpha**2 / 4 * shape, xp)
-    distance = distance / xp.sqrt(xp.sqrt(p.w * p.h * p.W * p.H)) if normalize else distance * p.size
+    distance = distance / xp.sqrt(xp.sqrt(p.w * p.h * p.W * p.H)) if normalize else distance
     return _squash(distance, fun, tau, xp)
 
 
@@ -132,8 +132,7 @@ def probiou_loss(
     cos2, sin2 = _turn(p, xp)
     w, h, W, H = p.w, p.h, p.W, p.H
     if floor:
-        blur = 12 * floor / p.size**2
-        w, h, W, H = (xp.sqrt(side**2 + blur) for side in (w, h, W, H))
+        w, h, W, H = (xp.sqrt(side**2 + 12 * floor) for side in (w, h, W, H))
     least = 4 * w * h * W * H  # det(Σp + Σt) is least + excess, over 144
     excess = (w * h - W * H) ** 2 + cos2 * (w * H - h * W) ** 2 + sin2 * (w * W - h * H) ** 2
     u, v = into_axes(p.x, p.y, xp.cos(p.theta), xp.sin(p.theta))

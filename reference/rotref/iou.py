@@ -18,7 +18,7 @@ def _clip_to_strip(xs: Array, ys: Array, limit: Array, xp: Namespace) -> tuple[A
     """
     dx, dy = rolled(xs, -1, xp) - xs, rolled(ys, -1, xp) - ys
     reach = xp.where(dx < 0, -limit, limit)
-    parallel = abs(dx) < 1e-14 * limit + 1e-30
+    parallel = abs(dx) <= 1e-14 * limit
     run = xp.where(parallel, 1.0, dx)
     enter = xp.where(parallel, 0.0, ((-reach - xs) / run).clip(0, 1))
     leave = xp.where(parallel, 1.0, ((reach - xs) / run).clip(0, 1))

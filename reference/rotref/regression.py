@@ -27,7 +27,7 @@ def _shape(p: Pair, W: Array, H: Array, angle: Array, beta: float, relative: boo
     if relative:
         errors = xp.log(p.w / W), xp.log(p.h / H), angle
     else:
-        errors = (p.w - W) * p.size, (p.h - H) * p.size, angle * (180 / math.pi)
+        errors = p.w - W, p.h - H, angle * (180 / math.pi)
     return smooth(errors[0], beta, xp) + smooth(errors[1], beta, xp) + smooth(errors[2], beta, xp)
 
 

@@ -14,7 +14,7 @@ from rotbench.detector.samples import Objects
 from rotbench.detector.storage import digest
 from rotbench.errors import InputError
 from rotbench.progress import Progress
-from rotbench.scoring.task1 import _read_labels
+from rotbench.scoring.task1 import read_labels
 from rotbench.wording import counted
 
 MAX_CLASSES = 256
@@ -59,7 +59,7 @@ def _read_part(folder: Path) -> list[_Entry]:
     images = find_images(folder / "images")
     skipped: list[Path] = []
     try:
-        labels, numbers = _read_labels(label_folder, skipped)
+        labels, numbers = read_labels(label_folder, skipped)
     finally:
         for path in skipped:  # scoring passes over what does not look like labels; this says what is wrong
             if path.suffix.lower() == ".txt" and path.stem in images:

@@ -48,7 +48,7 @@ def _line_files(root: Path, skipped: list[Path], prefer_task1: bool = False) -> 
             skipped.append(path)
 
 
-def _read_labels(root: Path, skipped: list[Path]) -> tuple[Labels, dict[str, int]]:
+def read_labels(root: Path, skipped: list[Path]) -> tuple[Labels, dict[str, int]]:
     """Also returns each image's number by its name."""
     paths: dict[str, Path] = {}
     columns = []
@@ -110,7 +110,7 @@ def read_task1(results: Path, labels: Path) -> Task1:
     """Each is a folder or one file. One result file brings only the labels of its class."""
     results, labels = Path(results), Path(labels)
     skipped: list[Path] = []
-    true, images = _read_labels(labels, skipped)
+    true, images = read_labels(labels, skipped)
     found, classes = _read_results(results, labels, images, skipped)
     labelled = set(np.asarray(true.classes))
     if labelled and labelled.isdisjoint(classes):

@@ -138,8 +138,10 @@ def run(function: Any, job: Any, chunks: int) -> None:
                 helper.result()
 
 
-def empty(shape: tuple[int, ...], count: int, dtype: torch.dtype) -> torch.Tensor:
-    """An output of `count` elements. NumPy asks for huge pages, which spares a large one its page faults."""
-    if count < 1 << 21:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(np.empty(shape, np.float32 if dtype is torch.float32 else np.float64))
+def empty(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """An output matrix. NumPy asks for huge pages, which spares a large one most of its page faults."""
+    if rows * columns < 1 << 21:
+        return like.new_empty(rows, columns)
+    return torch.from_numpy(
+        np.empty((rows, columns), np.float32 if like.dtype is torch.float32 else np.float64)
+    )

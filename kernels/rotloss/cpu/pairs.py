@@ -47,7 +47,7 @@ def launch(variant: PairVariant, a: Tensor, b: Tensor) -> Tensor:
     rows, columns = a.shape[0], b.shape[0]
     if columns < LANES < rows:  # too few to fill a vector
         return launch(variant, b, a).T.contiguous()
-    out = jobs.empty((rows, columns), rows * columns, a.dtype)
+    out = jobs.empty(a, rows, columns)
     job = _LAYOUT.job(a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), out.data_ptr(), rows, columns)
     jobs.run(_compiled(variant), job, rows * columns // 4096)
     return out

@@ -121,15 +121,17 @@ def launch(
             fields += _ABSENT
             continue
         if matrix.dtype is not dtype:
-            converted.append(matrix := matrix.to(dtype))
+            matrix = matrix.to(dtype)
+        converted.append(matrix)
         fields += (matrix.data_ptr(), *matrix.stride())
-    rows = matrices[0].shape[0]
-    gradient = jobs.empty((rows, variant.pred), rows * variant.pred, dtype) if variant.gradient else None
+    pred = converted[0]
+    rows = pred.shape[0]
+    gradient = jobs.empty(pred, rows, variant.pred) if variant.gradient else None
     if divisor is None:
-        out, divisor = jobs.empty((rows,), rows, dtype), 1.0
+        out, divisor = pred.new_empty(rows), 1.0
         fields += (out.data_ptr(), 0)
     else:
-        out, divisor = jobs.empty((), 1, dtype), float(divisor)
+        out, divisor = pred.new_empty(()), float(divisor)
         fields += (0, out.data_ptr())
     chunk = least * (1 + rows // (least * _MOST_CHUNKS))
     floats = (divisor, 1 / divisor if divisor else float("inf"), *numbers, *_PADDING[len(numbers) :])

@@ -1,0 +1,56 @@
+"""The manual's examples run, its links lead somewhere, and its generated table is current."""
+
+import re
+import textwrap
+
+import pytest
+
+from tests.support import ROOT, copy_of_the_source, python
+from tools import choosing
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return [
+        textwrap.dedent(code) for code in re.findall(r"```python\n(.*?) *```", page.read_text(), flags=re.S)
+    ]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/audit.md"])
+def test_the_example_runs(page):
+    (code,) = examples(ROOT / page)
+    exec(code, {})
+
+
+def test_adding_a_loss_takes_three_steps(tmp_path):
+    reference, formula, record = examples(ROOT / "docs" / "architecture.md")
+    copy_of_the_source(tmp_path)
+    for package, module, code in (
+        ("reference/rotref", "offset", reference),
+        ("kernels/rotloss", "losses/offset", formula),
+    ):
+        (tmp_path / package / f"{module}.py").write_text(code)
+        with (tmp_path / package / "__init__.py").open("a") as exports:
+            exports.write(
+                f"from .{module.replace('/', '.')} import offset_loss\n__all__.append('offset_loss')\n"
+            )
+    catalogue = tmp_path / "rotbench" / "catalogue.py"
+    catalogue.write_text(catalogue.read_text().replace("_RECORDS = (", f"_RECORDS = ({record},"))
+    for words in (["verify", "--pairs", 20], ["speed", "--batch", 16]):
+        run = python("-m", "rotbench", *words, "--loss", "offset:gain=2", root=tmp_path)
+        assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), flags=re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+
+def test_the_table_for_choosing_is_that_of_the_results():
+    assert choosing.page() == choosing.PAGE.read_text()

@@ -5,12 +5,10 @@ import re
 from pathlib import Path
 
 from rotbench.report import Table, markdown_table
-from rotbench.timing.present import duration
 from rotbench.timing.workloads import OURS
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "choosing.md"
-BATCH = 16_384
 
 
 def table() -> Table:
@@ -18,11 +16,8 @@ def table() -> Table:
         json.loads((ROOT / "results" / f"{name}.json").read_bytes()) for name in ("verify", "speed", "fit")
     )
     timed = [entry["extra_info"] for entry in speed["benchmarks"]]
-    seconds = {
-        row["loss"]: row["median_seconds"]
-        for row in timed
-        if (row["provider"], row["batch"]) == (OURS, BATCH)
-    }
+    largest = [row for row in sorted(timed, key=lambda row: row["batch"]) if row["provider"] == OURS]
+    rates = {row["loss"]: row["pairs_per_second"] for row in largest}
     fitted = {found["loss"]: found for found in fit["losses"]}
     rows = []
     for found in sorted(verify["behaviour"], key=lambda found: found["figures"]["spread"]):
@@ -34,9 +29,9 @@ def table() -> Table:
         row += [
             f"{part['mean_iou']:.3f}" for part in (fitted[loss]["cases"]["ordinary"], fitted[loss]["overall"])
         ]
-        rows.append([*row, duration(seconds[loss])])
+        rows.append([*row, f"{1e9 / rates[loss]:.3g} ns"])
     columns = ["loss", "jumps", "ignores a square's angle", "pulls disjoint boxes", "rank", "spread"]
-    return Table("", [*columns, "fit, ordinary", "fit, all", "cost"], rows, labels=4)
+    return Table("", [*columns, "fit, ordinary", "fit, all", "cost a pair"], rows, labels=4)
 
 
 def page() -> str:

@@ -45,7 +45,7 @@ def _usual_batches(call: str, loss: str, tsize: int | None) -> Sequence[int]:
     if call == "sparse":
         return (294_912,)  # RetinaNet's finest level, on two 1024-pixel images
     # A user's function may need as much as a pixel grid does.
-    return (512, 2048, 16_384) if tsize or loss.partition(":")[0] not in RECORDS else (512, 16_384, 262_144)
+    return (512, 2048, 8192) if tsize or loss.partition(":")[0] not in RECORDS else (512, 16_384, 262_144)
 
 
 def make_cases(

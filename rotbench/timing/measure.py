@@ -25,7 +25,7 @@ class Setup:
     backend: str | None = None
     seed: int = 0
     targets: Boxes | None = None
-    seconds: float = 0.6  # for each case
+    seconds: float = 0.5  # for each case
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Compiling a worker, and running it on several threads.
 
-A worker is a serial function of one job record. It takes chunks of the job from a shared counter
+A worker is a serial function of one job record. It claims chunks of the job
 until none is left, so any number of threads may run it, and its results do not depend on how many.
 """
 
@@ -24,6 +24,7 @@ from numba.extending import intrinsic
 from rotloss.formula.program import digest
 
 Worker = Callable[[Any], None]
+TAKEN, FINISHED, THREADS, CLAIMS = range(4)  # a job's counters; from CLAIMS on, one for each chunk
 
 
 def _was_forked() -> bool:
@@ -35,7 +36,6 @@ def _was_forked() -> bool:
     return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
-_WORTH_SHARING = 6  # chunks; with fewer, waking the other threads costs more than they save
 _compiling = threading.Lock()
 _forked = _was_forked()
 
@@ -57,14 +57,18 @@ if _run_on_team:
 
 
 class Layout:
-    """The fields of a job: two counters, then whole numbers, then floats, then `scratch` floats."""
+    """The fields of a job: counters, whole numbers, floats, and a result for each chunk."""
 
-    def __init__(self, integers: str, floats: str = "", scratch: int = 1) -> None:
+    def __init__(self, integers: str, floats: str = "", chunks: int = 1) -> None:
         fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
-        dtype = np.dtype([("counters", "i8", 2), *fields, ("scratch", "f8", scratch)], align=True)
+        dtype = np.dtype(
+            [("counters", "i8", CLAIMS + chunks), *fields, ("results", "f8", chunks)], align=True
+        )
         self.record = numba.from_dtype(dtype)
         self._buffer = ctypes.c_int64 * (dtype.itemsize // 8)
-        self._pack = struct.Struct(f"16x{len(integers.split())}q{len(floats.split())}d").pack_into
+        self._pack = struct.Struct(
+            f"{8 * (CLAIMS + chunks)}x{len(integers.split())}q{len(floats.split())}d"
+        ).pack_into
 
     def job(self, *fields: float) -> Any:
         buffer = self._buffer()
@@ -72,19 +76,16 @@ class Layout:
         return buffer
 
 
-TAKEN, FINISHED = 0, 1
-
-
 @intrinsic
-def count_up(_: Any, job: Any, counter: Any) -> Any:
-    """Add one to a job's counter, atomically, and return what it was."""
+def count_up(_: Any, job: Any, counter: Any, amount: Any) -> Any:
+    """Add to a job's counter, atomically, and return what it was."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         integer = ir.IntType(64)
         address = builder.gep(builder.bitcast(values[0], integer.as_pointer()), [values[1]])
-        return builder.atomic_rmw("add", address, integer(1), "acq_rel")
+        return builder.atomic_rmw("add", address, values[2], "acq_rel")
 
-    return types.int64(job, types.int64), generate
+    return types.int64(job, types.int64, types.int64), generate
 
 
 @intrinsic
@@ -122,15 +123,17 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "rotloss")
 
 
-def run(function: Any, job: Any, chunks: int) -> None:
+def run(function: Any, job: Any, shared: bool) -> None:
+    """`shared` says that the job is long enough, some ten microseconds, to be worth waking threads for."""
     # A forked child has lost the threads that its parent's team was made of, and would wait for ever.
-    threads = 1 if chunks < _WORTH_SHARING or _forked else torch.get_num_threads()
+    threads = torch.get_num_threads() if shared and not _forked else 1
+    job[THREADS] = threads
     if threads == 1:
         function(job)
     elif _run_on_team:
         _run_on_team(function, job, threads, 0)  # all of them: a smaller team would end the rest
     else:
-        helpers = [_pool().submit(function, job) for _ in range(min(threads, chunks) - 1)]
+        helpers = [_pool().submit(function, job) for _ in range(threads - 1)]
         try:
             function(job)
         finally:

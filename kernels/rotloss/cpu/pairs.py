@@ -24,7 +24,7 @@ def _compiled(variant: PairVariant) -> Any:
         out, rows, columns = job.out, job.rows, job.columns
         tiles = (columns + _TILE - 1) // _TILE
         while True:
-            chunk = count_up(job, TAKEN)
+            chunk = count_up(job, TAKEN, 1)
             top, left = chunk // tiles * LANES, chunk % tiles * _TILE
             if top >= rows:
                 return
@@ -49,5 +49,5 @@ def launch(variant: PairVariant, a: Tensor, b: Tensor) -> Tensor:
         return launch(variant, b, a).T.contiguous()
     out = jobs.empty(a, rows, columns)
     job = _LAYOUT.job(a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), out.data_ptr(), rows, columns)
-    jobs.run(_compiled(variant), job, rows * columns // 4096)
+    jobs.run(_compiled(variant), job, rows * columns > 20_000)
     return out

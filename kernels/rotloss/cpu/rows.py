@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from rotloss.cpu import jobs, lanes
-from rotloss.cpu.jobs import FINISHED, TAKEN, count_up
+from rotloss.cpu.jobs import CLAIMS, FINISHED, TAKEN, THREADS, count_up
 from rotloss.cpu.lanes import LANES
 from rotloss.formula.program import unrolled
 from rotloss.formula.rows import Variant, plan
 
 _MOST_CHUNKS = 128
-_CHUNK_ROWS = 1024  # of a closed-form loss: a few microseconds
 _UNROLL = 4  # vectors of pixels in a step
 _STRIDE = _UNROLL * LANES
 _RUN = 256 // _UNROLL * _STRIDE  # pixels summed in one go; longer float32 sums drift
@@ -24,13 +23,13 @@ _LAYOUT = jobs.Layout(
     "pred pred_row pred_column target target_row target_column anchor anchor_row anchor_column "
     "weight weight_row weight_column values total gradient rows chunk",
     "divisor scale n0 n1 n2 n3",
-    scratch=_MOST_CHUNKS,
+    chunks=_MOST_CHUNKS,
 )
 
 
 @cache
-def _compiled(variant: Variant) -> tuple[Any, int]:
-    """The worker, and the fewest rows worth a chunk."""
+def _compiled(variant: Variant) -> tuple[Any, int, int]:
+    """The worker, the fewest rows worth a chunk, and the most that are left to one thread."""
     programs = plan(variant)
     programs = programs._replace(step=programs.step and unrolled(programs.step, _UNROLL, LANES))
     weigh, setup, step, finish = map(lanes.enrol, programs)
@@ -57,10 +56,12 @@ def _compiled(variant: Variant) -> tuple[Any, int]:
         weights = (job.weight, job.weight_row, job.weight_column)
         values, gradient, rows, size = job.values, job.gradient, job.rows, job.chunk
         chunks = (rows + size - 1) // size
-        while True:
-            chunk = count_up(job, TAKEN)
-            if chunk >= chunks:
-                return
+        # A thread starts on its own part, still in its cache from the last call, then helps the others.
+        first, done = count_up(job, TAKEN, 1) * chunks // job.counters[THREADS], 0
+        for turn in range(first, first + chunks):
+            chunk = turn if turn < chunks else turn - chunks
+            if job.counters[CLAIMS + chunk] or count_up(job, CLAIMS + chunk, 1):
+                continue
             total = lanes.zeros(1, sum_form)
             at = chunk * size
             stop = at + size if at + size < rows else rows
@@ -94,15 +95,16 @@ def _compiled(variant: Variant) -> tuple[Any, int]:
                     lanes.store(values, at, count, lanes.part(out, 0, 1))
                 lanes.store(gradient, at, count, lanes.part(out, 1, output_count))
                 at += block
-            job.scratch[chunk] = lanes.lane_sum(total)
-            if count_up(job, FINISHED) == chunks - 1 and job.total:
-                result = 0.0
-                for i in range(chunks):
-                    result += job.scratch[i]
-                result = result / job.divisor if result != 0 else 0.0
-                lanes.store(job.total, 0, 1, lanes.repeated((result,), 1, form))
+            job.results[chunk] = lanes.lane_sum(total)
+            done += 1
+        if done and count_up(job, FINISHED, done) + done == chunks and job.total:
+            result = 0.0
+            for i in range(chunks):
+                result += job.results[i]
+            result = result / job.divisor if result != 0 else 0.0
+            lanes.store(job.total, 0, 1, lanes.repeated((result,), 1, form))
 
-    return jobs.compile_worker(worker, _LAYOUT), LANES if sum_count else _CHUNK_ROWS
+    return jobs.compile_worker(worker, _LAYOUT), *((LANES, LANES) if sum_count else (1024, 5000))
 
 
 def launch(
@@ -112,7 +114,7 @@ def launch(
     divisor: float | Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
-    function, least = _compiled(variant)
+    function, least, serial = _compiled(variant)
     dtype = torch.float32 if variant.kind == "float32" else torch.float64
     fields: list[int] = []
     converted = []  # alive until the worker is done
@@ -136,5 +138,5 @@ def launch(
     chunk = least * (1 + rows // (least * _MOST_CHUNKS))
     floats = (divisor, 1 / divisor if divisor else float("inf"), *numbers, *_PADDING[len(numbers) :])
     job = _LAYOUT.job(*fields, 0 if gradient is None else gradient.data_ptr(), rows, chunk, *floats)
-    jobs.run(function, job, -(-rows // chunk))
+    jobs.run(function, job, rows > serial)
     return out, gradient

@@ -134,7 +134,9 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
             try:
                 agreement[name] = name in (OURS, "floor") or soundness.agrees(case, inputs, ours, work())
                 peaks[name], works[name] = memory.peak_bytes(work, setup.device), work
-            except Exception as error:
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # a panic in a peer's Rust is no Exception
                 found.skipped[name] = describe_exception(error)
     for name, samples in interleave(works, setup.seconds, setup.device).items():
         found.timings[name] = Timing(samples, peaks[name], agreement[name])

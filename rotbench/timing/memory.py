@@ -9,6 +9,8 @@ import torch
 
 from rotbench.timing.clock import Work
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+
 
 def peak_bytes(work: Work, device: str) -> int:
     """The most that one call holds at once, its results included and its inputs not."""
@@ -17,7 +19,6 @@ def peak_bytes(work: Work, device: str) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce itself
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         tracemalloc.start()  # NumPy's arrays are seen by this, and tensors by the profiler
         try:

@@ -77,12 +77,12 @@ FAULTS = {
     ),
     "an ignored anchor": ("l1", "cpu", "losses/pair.py", "if anchor is None:", "if True:", "wrong value"),
     "an unmasked last vector": (
-        "l1",
+        "kfiou",
         "cpu",
         "cpu/rows.py",
         "lanes.present(count,",
         "lanes.present(block,",
-        "the weighted mean",
+        "the plain sum",
     ),
     "unmasked last pixels": (
         "eel",

@@ -54,7 +54,13 @@ def _check_weighted(check: Check, subject: Subject, backend: str, dtype: str, se
     dead = weights[:_RAGGED] == 0
     expected = (truth(batch).value * weights)[:_RAGGED].mean()
     mean, gradient = results["mean"]
+    plain = torch.tensor(batch.pred, device=settings.device)[:_RAGGED].requires_grad_()
+    total, each = (
+        array(subject.function(plain, target, reduction=name, backend=backend, **subject.parameters))
+        for name in ("sum", "none")
+    )
     problems = {
+        "the plain sum": (np.isclose(total, each.sum(), rtol=1e-5, atol=0), each.sum(), total),
         "the weighted mean": (
             abs(mean - expected) <= 10 * TOLERANCES[dtype].value * max(1, abs(expected)),
             expected,

@@ -58,9 +58,10 @@ def _examine(
     detached: bool,
 ) -> None:
     """All but the checks of our own kernels."""
-    probe = Probe(subject, settings.seed, settings.device)
-    batches = {"float32": draw(subject, settings, "float32")}
-    if not subject.record:
+    if subject.record:
+        probe = Probe(subject, settings.seed, settings.device)
+        batches = {"float32": draw(subject, settings, "float32")} if like else {}
+    else:
         audit = Audit(subject, settings)
         report.checks += audit.checks(detached)
         probe, batches = audit.probe, audit.batches

@@ -79,7 +79,7 @@ def _pixel_sums(
 
 
 @triton.jit
-def _reduce(out, total, partials, counter, divisor, BLOCK: tl.constexpr):
+def _reduce(out, total, partials, counter, divisor):
     """The last program to finish adds up all the partial sums, in a fixed order, and resets the counter."""
     programs = tl.num_programs(0)
     tl.store(partials + tl.program_id(0), total)
@@ -150,7 +150,7 @@ def rows_kernel(
             _store(gradient, rows, present, results, WIDTHS // 4096, BLOCK)
         start += tl.num_programs(0) * BLOCK
     if partials is not None:
-        _reduce(out, tl.sum(total, 0), partials, counter, divisor, BLOCK)
+        _reduce(out, tl.sum(total, 0), partials, counter, divisor)
 
 
 @triton.jit(do_not_specialize=["row_count", "column_count"])

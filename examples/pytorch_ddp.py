@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, by DDP, it would keep the process group alive for good
 
 import rotloss
 
@@ -26,4 +27,6 @@ for _ in range(3):
     optimizer.step()
 
 print(f"{model.module.bias.tolist()}\n", end="")
+# Gloo's threads end when nothing holds the group. One that is still running at exit can abort the process.
+del model
 dist.destroy_process_group()

@@ -1,9 +1,7 @@
 """rotbench train, as a user runs it."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from filelock import FileLock
 from rotbench.cli import main
 from rotbench.detector import training
 from rotbench.detector.scenes import SIDE, Scenes
+from tests.torchrun import torchrun
 
 TINY = ("--scenes", "8", "--epochs", "2", "--batch-size", "4")
 SMALL = ("--backbone", "small", "--tile", "96", "--epochs", "1")
@@ -146,18 +145,7 @@ def test_a_resnet_with_refinement_trains_alike_on_two_processes_and_on_one():
     output = train(*arguments, "--out", "one")
     assert "1 image (1 tile, 1 an epoch), 1 held out" in output
     assert "resnet50+refine" in output
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    command = f"{torchrun} --local-addr 127.0.0.1 -m rotbench train --device cpu --out two"
-    paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    done = subprocess.run(
-        [sys.executable, *command.split(), *arguments],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Losses") == 1
+    assert torchrun("rotbench", "train", "--device", "cpu", "--out", "two", *arguments).count("Losses") == 1
     assert read("two/modulated_8p/seed0/run.json")["environment"]["processes"] == 2
     one, two = checkpoint("one"), checkpoint("two")
     torch.testing.assert_close(one["curve"], two["curve"], rtol=1e-3, atol=0)

@@ -13,6 +13,7 @@ import torch
 
 import rotloss
 from tests.pairs import nearby_pairs, value_and_gradient
+from tests.torchrun import torchrun
 
 ROOT = Path(__file__).parents[1]
 LARGE = 20_000  # rows; enough for a call to be shared among threads
@@ -43,10 +44,7 @@ def two_threads():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_ddp_where_one_process_has_no_positives():
-    launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    output = python(
-        "-m", "torch.distributed.run", *launch.split(), "examples/pytorch_ddp.py", GLOO_SOCKET_IFNAME="lo"
-    )
+    output = torchrun("examples.pytorch_ddp")
 
     torch.manual_seed(0)
     features, target = torch.randn(8, 16)[:3], torch.tensor([50.0, 50.0, 40.0, 10.0, 0.3]).expand(3, 5)

@@ -8,6 +8,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
+
+# Its default arguments hold the process group that exists when it is imported, which DDP would do after
+# `joined` made one. Gloo's threads would then outlive `destroy_process_group`, and can abort the exit.
+import torch.distributed.nn
 from torch import Tensor, distributed
 
 from rotbench.errors import InputError

@@ -113,26 +113,53 @@ def interrupt(trainer):
     raise Interrupted
 
 
-@pytest.mark.parametrize(("name", "branches"), MODELS)
-def test_resuming(name, branches, options, launches):
-    model = use_loss(YOLO(name), "eel", tsize=20, exact_iou=True)
+def interrupted(model, options):
+    """The checkpoint after the first of two epochs."""
     model.add_callback("on_model_save", interrupt)
     with pytest.raises(Interrupted):
         model.train(**options | {"epochs": 2})
-    last = model.trainer.last
+    return model.trainer.last
+
+
+@pytest.mark.parametrize("load", [YOLO, lambda last: use_loss(YOLO(last))], ids=["no_call", "use_loss"])
+@pytest.mark.parametrize(("name", "branches"), MODELS)
+def test_resuming(name, branches, load, options, launches):
+    last = interrupted(use_loss(YOLO(name), "eel", tsize=20, exact_iou=True), options)
     with zipfile.ZipFile(last) as checkpoint:  # it loads where this package is not installed
         assert b"rotloss." not in checkpoint.read(
             next(n for n in checkpoint.namelist() if n.endswith(".pkl"))
         )
 
     launches.clear()
-    resumed = use_loss(YOLO(last))
+    resumed = load(last)
     resumed.train(resume=True)
     assert resumed.trainer.start_epoch == 1
     assert launches == [("eel", True)] * branches + [("eel", False)] * branches
     assert resumed.model.rotloss == {"name": "eel", "settings": {"tsize": 20}, "exact_iou": True}
+    assert "update_metrics" in vars(resumed.trainer.validator)  # it matches by exact IoU
     if branches == 2:  # the schedule that weighs the branches went on from the first epoch
         assert resumed.trainer.model.criterion.updates == 2
+
+
+def test_a_loss_named_on_resuming_replaces_the_recorded_one(options, launches):
+    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
+    launches.clear()
+    use_loss(YOLO(last), "kld").train(resume=True)
+    assert launches == [("kld", True), ("kld", False)]
+
+
+def test_a_stock_run_resumes_with_the_stock_loss(options, launches):
+    resumed = YOLO(interrupted(YOLO("yolo11n-obb.yaml"), options))
+    resumed.train(resume=True)
+    assert resumed.trainer.start_epoch == 1
+    assert not launches
+
+
+def test_a_new_run_from_recorded_weights_has_the_stock_loss(options, launches):
+    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
+    launches.clear()
+    YOLO(last).train(**options)
+    assert not launches
 
 
 @pytest.fixture(scope="module")

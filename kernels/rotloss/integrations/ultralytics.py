@@ -1,4 +1,7 @@
-"""Train an Ultralytics OBB model with any loss: `use_loss(model, "eel")`, then `model.train(...)`."""
+"""Train an Ultralytics OBB model with any loss: `use_loss(model, "eel")`, then `model.train(...)`.
+
+Once this module is imported, a resumed run goes on with the loss that its checkpoint records.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +18,9 @@ from rotloss.nn import Loss
 try:
     from ultralytics.engine.model import Model
     from ultralytics.models.yolo.obb import val
+    from ultralytics.nn.tasks import load_checkpoint
     from ultralytics.utils import LOGGER, metrics
+    from ultralytics.utils.callbacks import default_callbacks
     from ultralytics.utils.loss import RotatedBboxLoss
     from ultralytics.utils.torch_utils import unwrap_model
 except ModuleNotFoundError as error:
@@ -75,6 +80,23 @@ def _update_metrics_exactly(validator: Any, *arguments: Any, **keywords: Any) ->
 
 def _match_exactly(validator: Any) -> None:
     validator.update_metrics = partial(_update_metrics_exactly, validator)
+
+
+def _resume_recorded_loss(trainer: Any) -> None:
+    callbacks = trainer.callbacks
+    chosen = any(isinstance(callback, _Swap) for callback in callbacks["on_train_start"])
+    if chosen or not trainer.resume or trainer.args.task != "obb":
+        return
+    # The trainer's model is a new one, with the checkpoint's weights but not its attributes.
+    if recorded := getattr(load_checkpoint(trainer.args.resume)[0], "rotloss", None):
+        if recorded["exact_iou"] and _match_exactly not in callbacks["on_val_start"]:
+            callbacks["on_val_start"].append(_match_exactly)
+        _Swap(recorded["name"], recorded["settings"], _match_exactly in callbacks["on_val_start"])(trainer)
+
+
+# Every YOLO made from here on starts with these callbacks. A checkpoint cannot bring its own: Ultralytics
+# would refuse it under restricted loading, and otherwise run pip on the name of a module that it lacks.
+default_callbacks["on_train_start"].append(_resume_recorded_loss)
 
 
 def _check_model(model: Model) -> None:

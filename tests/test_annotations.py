@@ -64,6 +64,11 @@ SPELLINGS = [
     ("csv", "file name\tcx\tcy\tw\th\ttheta\n" + lines(BOXES, "\t", before="my image.png\t")),
     ("csv", f"note,{CORNERS}\n" + lines(QUADS, '","', before='"a, b","', after='"')),
     ("csv", f"class,{CORNERS}\n" + lines(FRACTIONS, ",", before="3,")),
+    ("csv", "filename,width,height,cx,cy,bw,bh,angle\n" + lines(BOXES, ",", before="a.png,1024,768,")),
+    ("csv", "Width,Height,x,y,Box width,Box height,angle\n" + lines(BOXES, ",", before="1024,768,")),
+    ("csv", "img_w,img_h,cx,cy,width,height,angle\n" + lines(BOXES, ",", before="1024,768,")),
+    ("csv", "Image size,1024,768,,,\nimg,cx,cy,w,h,theta\n" + lines(BOXES, ",", before="a.png,")),
+    ("csv", "|cx|cy|w|h|theta|\n|---|:-:|---|---|---|\n" + lines(BOXES, "|", before="|", after="|")),
     ("hrsc2016", HRSC),
     ("rolabelimg", ROLABELIMG),
 ]
@@ -118,6 +123,15 @@ def test_bad_npy(tmp_path, stored, message):
         (lines([FRACTIONS[0]]) + YOLO, ":1: found 8 fields"),
         (YOLO + lines(QUADS, before="3 "), ":3: 10 is not .* fractions of the image"),
         ("0 0.5 0.5 0.2 0.1\n", ":1: .* upright YOLO"),
+        ("0.0e+00 5.0e-01 5.0e-01 2.0e-01 1.0e-01\n", ":1: .* upright YOLO"),
+        ("0 0.5 0.5 0.2 0.1\n1 0.5 0.5 1.002 8e-05\n", ":1: .* upright YOLO"),
+        (lines(FRACTIONS, before="3 ", after=" 0.1 0.2 0.3 0.4"), ":1: .* YOLO polygon"),
+        ("width,height,cx,cy,obj_w,obj_h,angle\n9,9,1,2,3,4,0\n", ":1: .* may be 'width' or 'obj_w'"),
+        ("img,cx,cy,w,h,theta\na,NA,NA,NA,NA,NA\nb,1,2,3,4,0\n", ":2: 'NA' is not a number"),
+        ("img,cx,cy,w,h,theta\n,px,px,px,px,deg\nb,1,2,3,4,5\n", ":2: 'px' is not a number"),
+        ("a.png,10,10,,,0.3\n" + lines(BOXES, ",", before="b.png,"), ":1: '' is not a number"),
+        ("a.png,NA,NA,30,10,0.3\n" + lines(BOXES, ",", before="b.png,"), ":1: 'NA' is not a number"),
+        ("ship 0.1 0.2\n" + lines(FRACTIONS, before="ship "), ":1: found 3 fields"),
         (lines(QUADS, before="3 "), ":1: .* the first or the last"),
         (lines(QUADS, before="P1 0.9 "), ":1: .* detection"),
         (lines(DEGREES, ","), ":2: the angle 36.8699 .* --format degrees"),
@@ -177,7 +191,13 @@ def test_a_folder_is_counted_and_its_other_files_are_reported(tmp_path):
     np.testing.assert_allclose(np.delete(found.boxes, 2, axis=0), np.tile(BOXES, (3, 1)), atol=1e-9)
 
 
-@pytest.mark.parametrize("short", [lines(FRACTIONS[:1]), "3 0.1 0.2 x 0.4 0.5 x 0.7 0.8\n"])
+@pytest.mark.parametrize("name", ["license-plate-1_jpg.rf.ab.txt", "Licence 2.txt", "classes-3.txt"])
+def test_an_image_may_be_named_like_prose(tmp_path, name):
+    found = read_boxes(write(tmp_path, {name: DOTA, "LICENSE.txt": DOTA, "README.roboflow.txt": DOTA}))
+    assert (len(found.boxes), len(found.skipped_files)) == (2, 2)
+
+
+@pytest.mark.parametrize("short", [lines(FRACTIONS[:1]), "3 0.1 0.2 x 0.4 0.5 x 0.7 0.8\n", "3 0.1 0.2\n"])
 def test_a_broken_file_among_labels_is_an_error(tmp_path, short):
     with pytest.raises(InputError, match=r"a\.txt:1: "):
         read_boxes(write(tmp_path, {"a.txt": short, "b.txt": YOLO}), image_size=SIZE)

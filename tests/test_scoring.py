@@ -180,6 +180,18 @@ def test_one_result_file_scores_one_class(run, tmp_path):
         ({"labels/007.txt": None}, "results labels", "small-car.txt:2: image '007' has no label file"),
         ({"results/Task1_ship.txt": row("B", square(0))}, "results labels", "ship.txt:1: found 9 fields"),
         ({"results/Task1_ship.txt": "oops\n"}, "results labels", "ship.txt:1: 'oops' is not a box"),
+        (
+            {"results/Task1_ship.txt": "B 0.9 0 0\n" + row("B", 1, square(0))},
+            "results labels",
+            "ship.txt:1: ",
+        ),
+        (
+            {"results/Task1_ship.txt": row("B 0.9", ["tensor(1.)"] * 8) + row("B", 1, square(0))},
+            "results labels",
+            "ship.txt:1: 'tensor(1.)' is not a number",
+        ),
+        ({"labels/C.txt": "imagesource:Drone\ngsd:0.1\n10"}, "results labels", "C.txt:3: '10' is not a box"),
+        ({"labels/C.txt": "10 10 50"}, "results labels", "C.txt:1: found 3 fields"),
         ({"labels/v2/B.txt": ""}, "results labels", "two label files"),
         ({"results/old/Task1_plane.txt": ""}, "results labels", "two result files"),
         ({"x/all.txt": row("B", 1, square(0))}, "x labels", "named after a labelled class"),

@@ -19,11 +19,13 @@ PLAIN_ROW = re.compile(r"t*(n{5}|n{8})t*")
 
 # Each column's names, the most telling first.
 _CENTRE = ("c{}", "{}c", "{}center", "{}centre", "center{}", "centre{}", "{}ctr", "ctr{}", "mboxc{}", "{}")
+_SIDE = [box + side for box in ("box", "bbox", "mbox", "obb", "b", "") for side in ("{0[0]}", "{0}")]
+_OF_IMAGE = re.compile(r"im|i.$|tile|frame|page|orig")
 _BOX = [
     [name.format("x") for name in _CENTRE],
     [name.format("y") for name in _CENTRE],
-    ["w", "mboxw", "width"],
-    ["h", "mboxh", "height"],
+    [name.format("width") for name in _SIDE],
+    [name.format("height") for name in _SIDE],
     ["theta", "θ", "angle", "ang", "mboxang", "rotation", "rot", "phi", "r", "a"],
 ]
 _CORNERS = [[[f"{axis}{first + i}"] for i in range(4) for axis in "xy"] for first in (1, 0)]
@@ -36,12 +38,22 @@ class Header(NamedTuple):
     layout: Layout
     separator: str | None
     unit: str | None
+    line: int
 
 
 def _name_and_unit(cell: str) -> tuple[str, str | None]:
     name = re.sub(r"[^\w°]|_", "", cell.casefold())
     unit = _UNIT.search(name)
     return (name[: unit.start()] or "angle", unit.lastgroup) if unit else (name, None)
+
+
+def _other_width(names: list[str]) -> int | None:
+    """The column of a second width that has a height beside it, and is not named as the image's."""
+    for column, name in enumerate(names):
+        heights = {name.replace("width", "height"), re.sub("^w|w$", "h", name)} - {name}
+        if name != "width" and heights.intersection(names) and not _OF_IMAGE.search(name):
+            return column
+    return None
 
 
 def find_header(file: LineFile) -> Header | None:
@@ -59,12 +71,18 @@ def find_header(file: LineFile) -> Header | None:
             for column in columns:  # an angle may be given once in each unit
                 if named.count(named[column]) > 1:
                     raise InputError(f"{file.at(number)}: two columns are named {cells[column].strip()!r}")
+            # Many exports give the image's size as width and height.
+            if "width" in chosen and (other := _other_width(names)) is not None:
+                raise InputError(
+                    f"{file.at(number)}: the box's width may be {cells[columns[2]].strip()!r} or"
+                    f" {cells[other].strip()!r}; name its sides w and h"
+                )
             difficult = next(
                 (slice(i, i + 1) for i, name in enumerate(names) if name.startswith("difficult")), None
             )
             expected = f"the {len(cells)} columns named on line {number}"
             layout = Layout(expected, range(len(cells), len(cells) + 1), columns, difficult)
-            return Header(layout, separator, named[columns[-1]][1])
+            return Header(layout, separator, named[columns[-1]][1], number)
     return None
 
 
@@ -113,6 +131,7 @@ def _part(format: str, values: Floats, unit: str | None, where: Callable[[int], 
 def read_table(file: LineFile, header: Header | None, unit: str | None) -> Part:
     if header:
         file.separator = header.separator
+        file.end_titles_at(header.line)
         parsed = file.parse(header.layout, trim=False)
         unit = header.unit or unit
     else:

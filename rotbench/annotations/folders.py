@@ -12,7 +12,7 @@ TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
 SUFFIXES = (*TEXT_SUFFIXES, ".xml", ".npy")
 MAX_BYTES = 2 * 2**30
 # These may quote a label line as an example, so their content cannot tell them from labels.
-_PROSE = re.compile(r"(readme|licen[sc]e|classes)\b", re.IGNORECASE)
+_PROSE = re.compile(r"readme\b|(licen[sc]e|classes)\.\w+$", re.IGNORECASE)
 
 
 @contextmanager

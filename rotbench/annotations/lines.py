@@ -29,6 +29,7 @@ _DECIMAL_COMMA = re.compile(
 _METADATA = re.compile(r'"?(imagesource|gsd|acquisition dates?)\s*:', re.IGNORECASE)
 _LONE_NUMBER = re.compile(r"(?<![\w.])\d+")
 _PADDING = " \t,;|`\"'\xa0\x1a"
+_RULE = _PADDING + "-=:+"  # a line of these alone is drawn under a header
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,20 @@ def _is_remark(line: str) -> bool:
     return not line or bool(_METADATA.match(line))
 
 
+def _first_row(lines: list[tuple[int, str]], separator: str | None) -> int:
+    """The number of the last line, a row; or of an earlier one that is a broken row, and so no title."""
+    shapes = [(number, shape(split(line.rstrip(_PADDING), separator))) for number, line in lines]
+    first, usual = shapes.pop()
+    lead = usual[: usual.find("n") + 1]
+    for number, own in reversed(shapes):
+        as_wide = len(own) == len(usual)
+        if as_wide and separator and "n" not in own:  # a header, and what is above one is a title
+            break
+        if own.startswith(lead + "n") or (as_wide and (own.startswith(lead) or (separator and "nn" in own))):
+            first = number
+    return first
+
+
 def _with_decimal_comma(field: str) -> float:
     """A point in such a file may mark thousands, so it is made to fail."""
     return float(field.replace(".", "?").replace(",", "."))
@@ -125,7 +140,7 @@ class LineFile:
     def _find_start(self) -> int:
         """Also settles the separator: the one that finds the most numbers in the first line of numbers."""
         before: list[tuple[int, str]] = []
-        broken = None  # a line that starts with numbers is a broken box, and must not pass for a title
+        broken, is_box = None, False  # the first line that starts with numbers
         for number, line in islice(self._content(0), MAX_TITLE_LINES + 1):
             shapes = {
                 mark: shape(split(line, mark)) for mark in (None, ";", ",", "|") if not mark or mark in line
@@ -135,18 +150,27 @@ class LineFile:
             # Prose has numbers here and there; only a table may have text between them.
             if "nnnn" in letters or (letters.count("n") >= 4 and (separator or "\t" in line)):
                 self.separator = separator
-                return (broken or number) - 1
+                return min(_first_row([*before, (number, line)], separator), broken or number) - 1
             if not broken and letters.startswith("nn"):
                 broken, self.separator = number, separator
+                is_box = letters.startswith("nnn") or not mostly_words(line)
             before.append((number, line))
-        if broken and any(not mostly_words(line) for number, line in before if number == broken):
+        if broken and is_box:
             return broken - 1
         # An image with no object may be saved as a header alone.
         if len(before) > 1 or any("x1" not in line.lower() for _, line in before):
-            raise NotLabels(
-                f"{self.at(before[0][0])}: {before[0][1][:40]!r} is not a box, and no box follows it"
+            number, line = before[0]
+            is_dota = any(map(_METADATA.match, self._lines[:number]))  # then it is broken, not another kind
+            raise (InputError if is_dota else NotLabels)(
+                f"{self.at(number)}: {line[:40]!r} is not a box, and no box follows it"
             )
         return len(self._lines)
+
+    def end_titles_at(self, header: int) -> None:
+        """Whatever follows a table's header is a row."""
+        below = (number for number, line in self.titles if number > header and line.strip(_RULE))
+        self.start = next(below, self.start + 1) - 1
+        self.titles = [title for title in self.titles if title[0] <= self.start]
 
     def rows(self, trim: bool = True) -> Iterator[tuple[int, list[str]]]:
         """`trim` drops the empty cells that a spreadsheet leaves at either end."""

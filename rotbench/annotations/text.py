@@ -78,8 +78,8 @@ def read_lines(file: LineFile, format: str) -> Part:
     return Part(format, file.parse(_UCAS_NAMED if named else _UCAS).values)
 
 
-def _are_fractions(fields: list[str]) -> bool:
-    return all(_YOLO_RANGE[0] <= float(field.replace(",", ".")) <= _YOLO_RANGE[1] for field in fields)
+def _are_fractions(fields: list[str], low: float = _YOLO_RANGE[0], high: float = _YOLO_RANGE[1]) -> bool:
+    return all(low <= float(field.replace(",", ".")) <= high for field in fields)
 
 
 def _candidates(fields: list[str], commas: bool) -> tuple[str, ...]:
@@ -88,6 +88,8 @@ def _candidates(fields: list[str], commas: bool) -> tuple[str, ...]:
     has_class = letters[0] == "t" or _WHOLE.fullmatch(fields[0])
     if re.fullmatch(".n{8,9}", letters) and has_class and _are_fractions(fields[1:9]):
         return ("yolo-obb",)
+    if re.fullmatch(".n{10,}", letters) and has_class and _are_fractions(fields[1:]):
+        return ()  # YOLO's polygons
     if re.fullmatch(".?n{13}", letters):
         return ("ucas-aod",)
     flagged = len(fields) > 9 and fields[-1].strip() in ("0", "1", "2")
@@ -101,11 +103,7 @@ def _candidates(fields: list[str], commas: bool) -> tuple[str, ...]:
         return ("dota",)
     if letters.startswith("n" * 9):  # a number first or last may be a class, a text or a score
         return ("icdar2015", "dota") if commas or len(fields) == 9 else ()
-    if (
-        letters == "nnnnn"
-        and has_class
-        and all(re.match(r"\s*(0|1(\.0*)?\s*$)", field) for field in fields[1:])
-    ):
+    if letters == "nnnnn" and has_class and _are_fractions(fields[1:], -0.1, 1.1):
         return ()  # YOLO's upright boxes: class cx cy w h
     return ("csv",) if PLAIN_ROW.fullmatch(letters) else ()
 
@@ -142,6 +140,8 @@ def unrecognised(file: LineFile) -> InputError:
         )
     elif re.fullmatch(".n{9}", letters):
         problem = "this looks like a detection (image score x1 … y4); if it is a label, add a header"
+    elif re.fullmatch(".n{10,}", letters) and _are_fractions(fields[1:]):
+        problem = "this looks like a YOLO polygon; a YOLO-OBB line has a class and four corners"
     else:
         problem = (
             f"no known format has {len(fields)} fields with {letters.count('n')} numbers placed like these;"

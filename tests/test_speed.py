@@ -186,6 +186,26 @@ def test_a_truncated_baseline_is_bad_usage_and_is_never_overwritten(saved, tmp_p
     assert "both name" in cli("gate", path, "--json", path).stderr
 
 
+def test_what_a_baseline_names_is_never_overwritten(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    inputs = {"kept_loss.py": LOSS, "boxes.csv": "50,50,40,10,0.3\n"}
+    for name, text in inputs.items():
+        (tmp_path / name).write_text(text)
+    speed = ["speed", "--loss", "kept_loss:loss", "--batch", 16, "--boxes", "boxes.csv", "--against", "none"]
+    assert cli(*speed, "--json", "base.json").exit_code == 0
+    for name, text in inputs.items():
+        for words in ([*speed, "--csv"], ["gate", "base.json", "--csv"], ["gate", "base.json", "--junit"]):
+            assert cli(*words, name).exit_code == 2
+            assert (tmp_path / name).read_text() == text
+
+
+@pytest.mark.parametrize("value", ["pred.detach().sum(1)", "torch.ones(len(pred), requires_grad=True)"])
+def test_a_loss_with_no_gradient_is_pointed_to_the_forward_call(value, tmp_path):
+    (path := tmp_path / "flat.py").write_text(f"import torch\nloss = lambda pred, target: {value}\n")
+    problem = measure(Case(f"{path}:loss", "gradient", 16), QUICK, ()).problem
+    assert problem == "it has no gradient; time its value alone with --call forward"
+
+
 @pytest.mark.parametrize(
     ("looks", "free", "status"),
     [

@@ -6,7 +6,7 @@ import click
 
 from rotbench.cli import options
 from rotbench.cli.boxes import parse_image_size
-from rotbench.cli.output import OutputPath, progress, reports
+from rotbench.cli.output import OutputPath, progress, protect, reports
 from rotbench.files import write_atomically
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def command(path: Path, threshold: float, device: str | None, junit: Path | None
     judge.check_comparable(baseline, device)
     targets, given = None, baseline.boxes
     if given["boxes"]:
+        protect(Path(given["boxes"]), "'--boxes' of the baseline")
         targets = read_boxes(
             Path(given["boxes"]), given["format"], parse_image_size(given["image-size"])
         ).boxes

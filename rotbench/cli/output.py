@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,37 +28,34 @@ class OutputPath(click.Path):
         path = Path(os.fsdecode(super().convert(value, param, ctx)))
         if not path.name:
             self.fail("it needs a file name", param, ctx)
+        if path.is_file() and path.resolve().suffix == ".py":  # a user's loss, or a module that it imports
+            self.fail(f"it would overwrite the Python file {path}", param, ctx)
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
             self.fail(f"cannot write {path}: {folder} is not a writable folder", param, ctx)
         return path
 
 
-def _refuse_overwrites(ctx: click.Context) -> None:
-    """No output may land on another output or on an input."""
-    seen: dict[Path, click.Parameter] = {}
+def _paths(ctx: click.Context) -> Iterator[tuple[click.Parameter, Path]]:
     for param in ctx.command.params:
-        given = ctx.params.get(param.name or "")
-        sources = (
-            [Path(loss.rpartition(":")[0]) for loss in given or () if ".py:" in loss]
-            if param.name == "losses"
-            else []
-        )
-        for path in [given] if isinstance(given, Path) else sources:
-            other = seen.setdefault(path.resolve(), param)
-            if other is not param and any(isinstance(p.type, OutputPath) for p in (param, other)):
-                raise InputError(
-                    f"{other.get_error_hint(ctx)} and {param.get_error_hint(ctx)} both name {path}"
-                )
-    outputs = [path for path, param in seen.items() if isinstance(param.type, OutputPath) and path.is_file()]
-    for output, folder in product(outputs, filter(Path.is_dir, seen)):
-        from rotbench.annotations.folders import holds
+        if isinstance(path := ctx.params.get(param.name or ""), Path):
+            yield param, path
 
-        if holds(folder, output):
-            raise InputError(
-                f"{seen[output].get_error_hint(ctx)} would overwrite {output},"
-                f" a file in the input {seen[folder].get_error_hint(ctx)}"
-            )
+
+def protect(path: Path, name: str, given_as: click.Parameter | None = None) -> None:
+    """Stop if an output of the running command would land on this file, or on a file in this folder."""
+    ctx = click.get_current_context()
+    for param, output in _paths(ctx):
+        if param is given_as or not isinstance(param.type, OutputPath):
+            continue
+        hint = param.get_error_hint(ctx)
+        if output.resolve() == path.resolve():
+            raise InputError(f"{name} and {hint} both name {output}")
+        if path.is_dir() and output.is_file():
+            from rotbench.annotations.folders import holds
+
+            if holds(path, output):
+                raise InputError(f"{hint} would overwrite {output}, a file in the input {name}")
 
 
 def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
@@ -75,7 +71,8 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
         from rotbench import report
 
         ctx = click.get_current_context()
-        _refuse_overwrites(ctx)
+        for param, given in _paths(ctx):
+            protect(given, param.get_error_hint(ctx), param)
         document, passed = run(**options)
         formats = (
             (json_path, report.as_json),

@@ -123,8 +123,11 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
         if inputs and not _is_ours(case):
             found.fingerprint = soundness.fingerprint(resolve(case.loss), inputs)
     except Exception as error:
-        hint = "; time its value alone with --call forward" if "grad" in str(error) else ""
-        found.problem = f"it raised {describe_exception(error)}{hint}"
+        found.problem = f"it raised {describe_exception(error)}"
+        if any(words in str(error) for words in ("does not require grad", "allow_unused")):  # autograd's
+            found.problem = "it has no gradient"
+        if "grad" in found.problem:
+            found.problem += "; time its value alone with --call forward"
     if found.problem:
         return found
 

@@ -24,6 +24,10 @@ from rotbench.traits import TRAITS, Traits
 _COMMON = ("pred", "target", "anchor", "weight", "reduction", "avg_factor", "backend")
 
 
+class NotPerPair(ValueError):
+    """A user's function ran, but returned something else than one value per pair."""
+
+
 def defaults(name: str) -> dict[str, Any]:
     """A loss's own parameters, read from its public function."""
     signature = inspect.signature(getattr(rotloss, f"{name}_loss"))
@@ -61,10 +65,11 @@ class Subject:
             )
         out = self.function(pred, target)
         if not isinstance(out, Tensor):
-            raise TypeError(f"it returned a {type(out).__name__}, not a tensor with one value per pair")
+            raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor with one value per pair")
         if out.shape not in (pred.shape[:-1], (*pred.shape[:-1], 1)) and not out.numel() == len(pred) == 1:
-            raise ValueError(
-                f"it returned shape {tuple(out.shape)} for {len(pred)} pairs, not one value per pair"
+            advice = '; wrap it in a function that passes reduction="none"' if out.ndim == 0 else ""
+            raise NotPerPair(
+                f"it returned shape {tuple(out.shape)} for {len(pred)} pairs, not one value per pair{advice}"
             )
         return out.reshape(pred.shape[:-1])
 

@@ -160,6 +160,19 @@ def test_an_exception_comes_with_its_pair():
     assert report.behaviour
 
 
+def test_a_loss_that_returns_its_mean_is_told_so():
+    result = cli("verify", "--loss", "rotloss.nn:KLDLoss", "--pairs", 8)
+    assert result.exit_code == 1
+    assert 'reduction="none"' in result.output
+    assert "raise" not in result.output
+
+
+def test_a_loss_that_drops_some_pairs_is_a_finding():
+    (check, *_) = audit(lambda pred, target: squared(pred, target)[target[:, 2] > 0]).failed
+    assert check.failures[0].what == "its result has the wrong shape"
+    assert check.failures[0].target[2] == 0
+
+
 def test_what_cannot_apply_is_skipped_with_its_reason():
     on_numpy = audit(lambda p, t: torch.from_numpy(abs(p.numpy() - t.numpy()).sum(1)))
     assert on_numpy

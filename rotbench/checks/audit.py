@@ -162,7 +162,7 @@ class Audit:
                 if self.batches:
                     method(check)
                 else:
-                    check.skipped = "it raises on every family"
+                    check.skipped = "it fails on every family"
             except LossRaised as raised:
                 check.failures.append(raised.failure)
             yield check

@@ -11,7 +11,7 @@ from torch import Tensor
 from rotbench.checks.records import Failure, Settings
 from rotbench.errors import describe_exception
 from rotbench.families import FAMILIES, PLACEMENTS, Boxes, family
-from rotbench.subjects import Subject
+from rotbench.subjects import NotPerPair, Subject
 
 
 class Batch(NamedTuple):
@@ -112,10 +112,12 @@ def evaluator(
             except (Exception, SystemExit) as again:
                 if type(again) is type(error):
                     return blame(half, again)
-        failure = batch.failure(0, "it raised an exception", "a value", describe_exception(error))
-        failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}." * bool(
-            middle
-        )
+        if isinstance(error, NotPerPair):
+            failure = batch.failure(0, "its result has the wrong shape", "one value per pair", str(error))
+        else:
+            failure = batch.failure(0, "it raised an exception", "a value", describe_exception(error))
+            if middle:
+                failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}."
         failure.families = {str(batch.family[0]): 1}
         return failure
 

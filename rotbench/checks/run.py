@@ -76,7 +76,7 @@ def _examine(
         found = behaviour.measure(probe)
     except LossRaised as raised:
         known = any(check.loss == subject.label for check in report.failed) and not expected
-        outcome = {"skipped": "it raises on these boxes too"} if known else {"failures": [raised.failure]}
+        outcome = {"skipped": "it fails on these boxes too"} if known else {"failures": [raised.failure]}
         report.checks.append(Check(subject.label, "traits", **outcome))  # type: ignore[arg-type]
         return
     report.behaviour.append(found)

@@ -1,6 +1,8 @@
 """Losses on the four corners: smooth-L1 and RSDet's modulated form."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 from torch import Tensor
@@ -80,7 +82,10 @@ def corner_distance(
     pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, modulated: bool
 ) -> tuple[Value, Row]:
     own, goal, unit, side = (_two_boxes if len(pred) == len(target) == 5 else _two_quads)(pred, target)
-    per = per_length(unit, side, anchor, relative)
+    per: Row = per_length(unit, side, anchor, relative)
+    if len(pred) == len(target) == 5:
+        # Fused multiply-adds may round two equal boxes' corners apart, and L1 has its full slope there.
+        per = pick(~reduce(and_, map(op.equal, pred, target)), per, (0, 0))
 
     def cost(shift: int) -> Row:
         terms = [smooth((own.xy[i] - goal[(i + 2 * shift) % 8]) * per[i % 2], beta) for i in range(8)]

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import rotloss
 from rotloss import nn
@@ -93,6 +95,8 @@ FUNCTIONS = {
     "pairwise_skew_iou": lambda a, b: rotloss.pairwise_skew_iou(a, b.repeat(2, 1)),
     "detached_pairwise_skew_iou": lambda a, b: rotloss.pairwise_skew_iou(a.detach(), b) * a[:, :1],
     "order_corners": lambda a, b: rotloss.order_corners(torch.cat([a, b[:, :3]], 1)) * torch.arange(8),
+    "nms": lambda a, b: a[rotloss.nms(a, b[:, 0], 0.1)],
+    "grouped_nms": lambda a, b: a[rotloss.nms(a, b[:, 0], 0.1, groups=b[:, 1] > 100)],
     "convert": lambda a, b: convert(a, "le90", "opencv"),
 }
 
@@ -108,6 +112,33 @@ def test_without_gradients():
     with torch.no_grad():
         value = torch.compile(rotloss.kld_loss, backend="aot_eager", fullgraph=True)(pred, target)
     assert value == rotloss.kld_loss(pred, target)
+
+
+KERNELS = {"loss": lambda a, b: rotloss.kld_loss(a, b), **FUNCTIONS}
+del KERNELS["convert"]
+TRACERS = {"jit": torch.jit.trace, "fx": lambda function, inputs: make_fx(function)(*inputs)}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("name", KERNELS)
+def test_other_tracers_record_the_kernel(name, tracer):
+    traced, other = TRACERS[tracer](KERNELS[name], nearby_pairs(60)), nearby_pairs(60, seed=1)
+    torch.testing.assert_close(traced(*other), KERNELS[name](*other))
+
+
+@pytest.mark.filterwarnings("ignore:.*data pointer of FakeTensor")
+@pytest.mark.parametrize("function", [rotloss.skew_iou, rotloss.pairwise_skew_iou])
+def test_tensors_without_numbers_never_reach_a_kernel(function):
+    pairs = nearby_pairs(6)
+    with FakeTensorMode() as mode:
+        fakes = [mode.from_tensor(boxes) for boxes in pairs]
+        shape = function(*fakes).shape
+    assert shape == function(*pairs).shape
+    with pytest.raises((TypeError, RuntimeError), match="FakeTensor"):
+        function(*fakes)
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.functionalize(function)(*pairs)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

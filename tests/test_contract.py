@@ -80,9 +80,7 @@ def test_a_collapsed_side_can_recover(name, on):
 
 @pytest.mark.parametrize("name", ["l1", "modulated_5p", "modulated_8p", "skew_iou", "gwd", "kld", "probiou"])
 def test_a_perfect_match_is_at_rest(name, on):
-    if on.device != "cpu":
-        pytest.skip("a GPU's division is approximate")
-    target = pairs(200)[1]
+    target = pairs(200, device=on.device)[1]
     value, gradient = rows(on, name, target, target)
     assert value.abs().max() < 1e-6
     assert not gradient.any()
@@ -212,10 +210,26 @@ def test_upstream_gradients_and_a_retained_graph(on):
             got.zero_()
 
 
-def test_forward_mode_raises():
-    pred, target = pairs()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        rotloss.l1_loss(forward_ad.make_dual(pred.detach(), target), target)
+@pytest.mark.parametrize("dual", [0, 1])
+@pytest.mark.parametrize("function", [rotloss.l1_loss, rotloss.skew_iou, rotloss.pairwise_skew_iou])
+def test_forward_mode_raises(function, dual):
+    boxes = [x.detach() for x in pairs()]
+    with forward_ad.dual_level():
+        boxes[dual] = forward_ad.make_dual(boxes[dual], boxes[0])
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            function(*boxes)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_several_gradients_at_once(reduction):
+    pred, target = pairs(3)
+    jacobians = (
+        torch.autograd.functional.jacobian(
+            lambda boxes: rotloss.kld_loss(boxes, target, reduction=reduction), pred, vectorize=vectorize
+        )
+        for vectorize in (True, False)
+    )
+    assert_close(*jacobians)
 
 
 def test_no_grad_gives_the_same_value(on):

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from rotloss import backends, tensors
 from rotloss.arguments import choice
@@ -34,6 +33,7 @@ def run_loss(
         tensors.check_weight(weight, pred)
     if avg_factor is not None:
         tensors.check_avg_factor(avg_factor, reduction, pred)
+    tensors.refuse_tangents(pred, target, anchor, weight, avg_factor)
     divisor: float | Tensor | None
     if reduction == "mean":
         divisor = pred.numel() // pred.shape[-1] if avg_factor is None else avg_factor
@@ -48,9 +48,9 @@ def run_loss(
 
     gradient = pred.requires_grad and torch.is_grad_enabled()
     arguments = (formula, numbers, options, pred, target, anchor, weight, divisor, backend)
-    if torch.compiler.is_compiling():
+    if tensors.is_traced():
         out = trace(*arguments, gradient)
-    elif gradient or forward_ad._current_level >= 0:  # forward mode must raise, not lose its tangent
+    elif gradient:
         out = Eager.apply(pred, arguments)
     else:
         out = evaluate(*arguments, False)[0]

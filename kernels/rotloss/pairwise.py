@@ -33,9 +33,10 @@ def pairwise_skew_iou(a: Tensor, b: Tensor, *, backend: Backend | None = None) -
     tensors.check_list("a", a)
     tensors.check_list("b", b)
     tensors.check_device("b", b, "a", a)
+    tensors.refuse_tangents(a, b)
     chosen, dtype = backends.choose(backend, a), tensors.working_dtype(a, b)
     device = "cpu" if chosen == "cpu" else a.device
-    matrix = _traceable if torch.compiler.is_compiling() else _matrix
+    matrix = _traceable if tensors.is_traced() else _matrix
     out = matrix(a.detach().to(device, dtype), b.detach().to(device, dtype), chosen).to(a.device)
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
         rows, columns = out.nonzero(as_tuple=True)

@@ -16,6 +16,16 @@ def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
     tensors.check_device(name, column, "boxes", boxes)
 
 
+def _kept(ranked: Tensor, groups: Tensor | None, threshold: float, backend: str) -> Tensor:
+    if not len(ranked):
+        return ranked.new_zeros(0, dtype=torch.bool)
+    return backends.launcher(backend, "greedy")(IOU[torch.float64], ranked, groups, threshold)
+
+
+_traceable = torch.library.custom_op("rotloss::kept", _kept, mutates_args=())
+_traceable.register_fake(lambda ranked, *_: ranked.new_empty(ranked.shape[0], dtype=torch.bool))
+
+
 def nms(
     boxes: Tensor,
     scores: Tensor,
@@ -34,15 +44,13 @@ def nms(
     _check_column("scores", scores, boxes)
     if groups is not None:
         _check_column("groups", groups, boxes)
-    if not hasattr(threshold, "__float__") or not 0 <= threshold <= 1:
+    if not tensors.is_number(threshold) or not 0 <= threshold <= 1:
         raise ValueError(f"threshold must be a number from 0 to 1, not {threshold!r}")
     chosen = backends.choose(backend, boxes)
-    if not len(boxes):
-        return torch.empty(0, dtype=torch.int64, device=boxes.device)
     device = "cpu" if chosen == "cpu" else boxes.device
     order = torch.argsort(-scores.detach().to(device).double(), stable=True)
     # In float64, rounding does not decide a pair that lies near the threshold.
     ranked = boxes.detach().to(device).double().index_select(0, order)
     ranked_groups = None if groups is None else groups.to(device).unique(return_inverse=True)[1][order]
-    kept = backends.launcher(chosen, "greedy")(IOU[torch.float64], ranked, ranked_groups, float(threshold))
+    kept = (_traceable if tensors.is_traced() else _kept)(ranked, ranked_groups, float(threshold), chosen)
     return order[kept].to(boxes.device)

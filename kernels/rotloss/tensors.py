@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def check_boxes(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> None:
@@ -49,6 +50,11 @@ def check_weight(weight: Tensor, pred: Tensor) -> None:
     check_constant("weight", weight)
 
 
+def is_number(value: object) -> bool:
+    # Some versions of torch.compile cannot ask a number that varies for an attribute.
+    return isinstance(value, (int, float)) or hasattr(value, "__float__")
+
+
 def check_avg_factor(avg_factor: float | Tensor, reduction: str, pred: Tensor) -> None:
     if reduction == "sum":
         raise ValueError("avg_factor cannot be used with reduction='sum'")
@@ -58,8 +64,25 @@ def check_avg_factor(avg_factor: float | Tensor, reduction: str, pred: Tensor) -
         if not avg_factor.is_cpu:
             check_device("avg_factor", avg_factor, "pred", pred)
         check_constant("avg_factor", avg_factor)
-    elif not hasattr(avg_factor, "__float__"):
+    elif not is_number(avg_factor):
         raise TypeError(f"avg_factor must be a number or a tensor, not {avg_factor!r}")
+
+
+def refuse_tangents(*inputs: object) -> None:
+    """Forward mode must raise, and not lose its tangent."""
+    if forward_ad._current_level < 0:
+        return
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+        raise NotImplementedError("rotloss has no forward mode: use the rotref loss with xp=torch for it")
+
+
+def is_traced() -> bool:
+    """Whether something records operators, or fakes tensors. A kernel must then run as an operator too."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError("rotloss does not run under torch.func: use the rotref loss with xp=torch there")
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def working_dtype(a: Tensor, b: Tensor) -> torch.dtype:

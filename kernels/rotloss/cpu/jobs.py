@@ -141,6 +141,13 @@ def run(function: Any, job: Any, shared: bool) -> None:
                 helper.result()
 
 
+def matrix(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The address and strides of an input with one row or more."""
+    if not (address := tensor.data_ptr()):  # a worker would crash the process
+        raise TypeError(f"rotloss needs tensors that hold numbers, not this {type(tensor).__name__}")
+    return address, *tensor.stride()
+
+
 def empty(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """An output matrix. NumPy asks for huge pages, which spares a large one most of its page faults."""
     if rows * columns < 1 << 21:

@@ -48,6 +48,6 @@ def launch(variant: PairVariant, a: Tensor, b: Tensor) -> Tensor:
     if columns < LANES < rows:  # too few to fill a vector
         return launch(variant, b, a).T.contiguous()
     out = jobs.empty(a, rows, columns)
-    job = _LAYOUT.job(a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), out.data_ptr(), rows, columns)
+    job = _LAYOUT.job(*jobs.matrix(a), *jobs.matrix(b), out.data_ptr(), rows, columns)
     jobs.run(_compiled(variant), job, rows * columns > 20_000)
     return out

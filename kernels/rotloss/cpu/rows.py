@@ -125,7 +125,7 @@ def launch(
         if matrix.dtype is not dtype:
             matrix = matrix.to(dtype)
         converted.append(matrix)
-        fields += (matrix.data_ptr(), *matrix.stride())
+        fields += jobs.matrix(matrix)
     pred = converted[0]
     rows = pred.shape[0]
     gradient = jobs.empty(pred, rows, variant.pred) if variant.gradient else None

@@ -12,6 +12,7 @@ from rotloss.formula.op import Value
 from rotloss.formula.rows import Row, poison
 from rotloss.losses.five_parameter import smooth_l1
 from rotloss.losses.overlap import Overlap, Pose, area_slopes, negligible, overlap
+from rotloss.tensors import refuse_tangents
 
 _LEAST_IOU = 1e-6
 
@@ -117,6 +118,7 @@ def skew_iou(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:
         fixed = fixed.detach() if isinstance(fixed, Tensor) else fixed
         return run_loss(iou, (), (), moving, fixed, None, None, "none", None, backend, names=names)
 
+    refuse_tangents(b)
     value = towards(a, b, ("a", "b"))
     if b.requires_grad:  # IoU is symmetric, so b's gradient is a's with the two exchanged
         mirrored = towards(b, a, ("b", "a"))

@@ -31,12 +31,6 @@ def pairs(count=37, dtype=torch.float32, device="cpu", kind="ordinary"):
     return pred.requires_grad_(), target
 
 
-def with_gradient(function, pred, *arguments, **keywords):
-    pred = pred.detach().requires_grad_()
-    value = function(pred, *arguments, **keywords)
-    return value.detach(), torch.autograd.grad(value.sum(), pred)[0]
-
-
 def cli(*words):
     return CliRunner().invoke(
         main, [str(word) for word in words], catch_exceptions=False, env={"COLUMNS": "200"}
@@ -55,5 +49,5 @@ def python(*words, root=ROOT, **environment):
     paths = os.pathsep.join(str(root / part) for part in (".", "kernels", "reference"))
     env = os.environ | {"PYTHONPATH": paths} | environment
     return subprocess.run(
-        [sys.executable, *map(str, words)], cwd=root, env=env, capture_output=True, text=True
+        [sys.executable, *map(str, words)], cwd=root, env=env, capture_output=True, text=True, timeout=600
     )

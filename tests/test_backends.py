@@ -12,7 +12,8 @@ import rotloss
 from rotbench.timing.clock import threads
 from rotbench.timing.memory import peak_bytes
 from rotloss import backends
-from tests.support import pairs, python, with_gradient
+from tests.pairs import value_and_gradient
+from tests.support import pairs, python
 
 
 @pytest.mark.parametrize("team", [True, False])
@@ -23,7 +24,7 @@ def test_results_do_not_depend_on_the_threads(name, count, team, monkeypatch):
     results = []
     for number in (1, 3):
         with threads(number):
-            results.append(with_gradient(getattr(rotloss, f"{name}_loss"), *pairs(count)))
+            results.append(value_and_gradient(getattr(rotloss, f"{name}_loss"), *pairs(count)))
     assert_close(*results, rtol=0, atol=0)
 
 

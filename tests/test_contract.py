@@ -11,14 +11,15 @@ from torch.testing import assert_close
 import rotloss
 import rotref
 from rotbench.subjects import defaults
-from tests.support import every_loss, pairs, recorded, with_gradient
+from tests.pairs import value_and_gradient
+from tests.support import every_loss, pairs, recorded
 
 # One for each kind of launch: rows alone, and rows with a sum over pixels.
 each_launcher = pytest.mark.parametrize("name", ["kfiou", "eel"])
 
 
 def rows(on, name, pred, target, **keywords):
-    return with_gradient(on.loss(name), pred, target, reduction="none", **keywords)
+    return value_and_gradient(on.loss(name), pred, target, reduction="none", **keywords)
 
 
 @every_loss
@@ -75,7 +76,7 @@ def test_a_collapsed_side_can_recover(name, on):
     )
     gradient = rows(on, name, pred, target)[1]
     assert gradient[0, 2] < 0
-    assert_close(gradient, with_gradient(getattr(rotref, f"{name}_loss"), pred, target, xp=torch)[1])
+    assert_close(gradient, value_and_gradient(getattr(rotref, f"{name}_loss"), pred, target, xp=torch)[1])
 
 
 @pytest.mark.parametrize("name", ["l1", "modulated_5p", "modulated_8p", "skew_iou", "gwd", "kld", "probiou"])
@@ -105,7 +106,7 @@ def test_reductions_and_weights(name, on):
             ({"avg_factor": torch.tensor([4])}, 4),
         ):
             expected = (value * each).sum() / divisor, gradient * each[:, None] / divisor
-            assert_close(with_gradient(loss, pred, target, weight=weight, **keywords), expected)
+            assert_close(value_and_gradient(loss, pred, target, weight=weight, **keywords), expected)
     assert_close(rows(on, name, pred, target, avg_factor=7)[0], value)
 
 
@@ -120,7 +121,7 @@ def test_a_dead_row_adds_exactly_nothing(name, on):
     for got, wanted in zip(rows(on, name, pred, target, anchor=anchor, weight=weight), expected, strict=True):
         assert not got[~live].any()
         assert_close(got[live], wanted)
-    value, gradient = with_gradient(on.loss(name), pred, target, weight=weight * 0, avg_factor=0)
+    value, gradient = value_and_gradient(on.loss(name), pred, target, weight=weight * 0, avg_factor=0)
     assert value == 0
     assert not gradient.any()
 
@@ -153,7 +154,7 @@ def test_any_leading_shape_and_strides(name, on):
 @pytest.mark.parametrize("count", [1, 15, 16, 17, 1025, 140_001])
 def test_every_row_counts_once(count, on):
     pred, target = pairs(count, torch.float64, on.device)
-    expected = with_gradient(rotref.smooth_l1_loss, pred, target, xp=torch)
+    expected = value_and_gradient(rotref.smooth_l1_loss, pred, target, xp=torch)
     assert_close(rows(on, "smooth_l1", pred, target), expected)
     assert_close(on.loss("smooth_l1")(pred, target), expected[0].mean())
 
@@ -162,7 +163,7 @@ def test_every_row_counts_once(count, on):
 @pytest.mark.parametrize("tsize", [8, 33, 512])
 def test_any_tsize(name, tsize, on):
     pred, target = pairs(2, device=on.device)
-    value, gradient = with_gradient(
+    value, gradient = value_and_gradient(
         getattr(rotref, f"{name}_loss"), pred.double(), target.double(), tsize=tsize, xp=torch
     )
     got = rows(on, name, pred, target, tsize=tsize)
@@ -192,9 +193,9 @@ def test_half_precision_is_computed_in_float32(half, mixed, on):
 
 def test_a_scaled_half_gradient_does_not_underflow(on):
     pred, target = pairs(device=on.device)
-    scaled = with_gradient(lambda p: 2.0**24 * on.loss("kfiou")(p, target, avg_factor=2.0**24), pred.half())[
-        1
-    ]
+    scaled = value_and_gradient(
+        lambda p: 2.0**24 * on.loss("kfiou")(p, target, avg_factor=2.0**24), pred.half()
+    )[1]
     assert_close(scaled, rows(on, "kfiou", pred.half(), target)[1])
 
 
@@ -249,7 +250,7 @@ def test_corners_and_boxes_mix(widths, on):
     ]
     got = rows(on, "modulated_8p", *given)
     assert_close(got[0], rows(on, "modulated_8p", *boxes)[0])
-    assert_close(got, with_gradient(rotref.modulated_8p_loss, *given, xp=torch))
+    assert_close(got, value_and_gradient(rotref.modulated_8p_loss, *given, xp=torch))
     point = torch.zeros_like(given[1])
     assert_close(
         rows(on, "modulated_8p", given[0], point)[0], rotref.modulated_8p_loss(given[0], point, xp=torch)

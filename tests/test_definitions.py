@@ -11,7 +11,8 @@ import rotloss
 import rotref
 from rotbench.catalogue import RECORDS
 from rotbench.subjects import defaults
-from tests.support import every_loss, pairs, recorded, with_gradient
+from tests.pairs import value_and_gradient
+from tests.support import every_loss, pairs, recorded
 
 PEERS = recorded("peer_values")
 MATCHED = [case for case in PEERS["cases"] if "equals" in case]
@@ -60,8 +61,8 @@ def test_matches_recorded_peers(case, on):
     name, keywords = case["equals"]["loss"], case["equals"]["params"] | {"anchor": anchor}
     rows = case.get("rows", slice(None))
     for value, gradient in (
-        with_gradient(on.loss(name), pred, target, reduction="none", **keywords),
-        with_gradient(getattr(rotref, f"{name}_loss"), pred, target, xp=torch, **keywords),
+        value_and_gradient(on.loss(name), pred, target, reduction="none", **keywords),
+        value_and_gradient(getattr(rotref, f"{name}_loss"), pred, target, xp=torch, **keywords),
     ):
         np.testing.assert_allclose(value.cpu()[rows], np.array(case["value"])[rows], atol=1e-5, rtol=0)
         np.testing.assert_allclose(gradient.cpu()[rows], np.array(case["grad"])[rows], atol=1e-4, rtol=0)
@@ -92,7 +93,7 @@ def test_modulated_8p_pulls_straight_on_boxes_side_by_side(on):
     """A shifted pairing ties there, at a kink of its own."""
     pred, target = pairs(200, device=on.device, kind="shared edge")
     tilted = (target[:, 4].sin() * target[:, 4].cos()).abs() > 0.1
-    _, gradient = with_gradient(on.loss("modulated_8p"), pred[tilted], target[tilted], reduction="sum")
+    _, gradient = value_and_gradient(on.loss("modulated_8p"), pred[tilted], target[tilted], reduction="sum")
     assert gradient[:, 2:].abs().max() < 1e-5
 
 

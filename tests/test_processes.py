@@ -2,34 +2,24 @@
 
 import json
 import multiprocessing
-import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
 import rotloss
+from tests import support
 from tests.pairs import nearby_pairs, value_and_gradient
 from tests.torchrun import torchrun
 
-ROOT = Path(__file__).parents[1]
 LARGE = 20_000  # rows; enough for a call to be shared among threads
 
 needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 
 
 def python(*arguments, **environment):
-    done = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=ROOT,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
+    done = support.python(*arguments, **environment)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

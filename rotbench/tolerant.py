@@ -33,7 +33,7 @@ class Tolerant:
             value, gradient = implementation(self.subject, self.device, gradient=self.gradient)(batch)
         except LossRaised as raised:
             self.fault = self.fault or raised.failure
-            if count == 1 or raised.failure.hint:  # with a hint, no single pair is to blame
+            if count == 1 or raised.together:
                 return rows + np.nan
             halves = slice(count // 2), slice(count // 2, None)
             return np.concatenate([self._rows(batch.take(half)) for half in halves])

@@ -50,9 +50,10 @@ Evaluate = Callable[[Batch], Outcome]
 
 
 class LossRaised(Exception):
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: Failure, together: bool) -> None:
         super().__init__(failure.got)
         self.failure = failure
+        self.together = together  # only on several pairs at once, so no single one is to blame
 
 
 def aspect_limit(subject: Subject) -> float:
@@ -104,7 +105,7 @@ def evaluator(
                 value.backward(torch.ones_like(value))
         return Outcome(array(value), None if leaf.grad is None else array(leaf.grad))
 
-    def blame(batch: Batch, error: BaseException) -> Failure:
+    def blame(batch: Batch, error: BaseException) -> LossRaised:
         middle = len(batch.pred) // 2
         for half in (batch.take(slice(middle)), batch.take(slice(middle, None))) if middle else ():
             try:
@@ -119,7 +120,7 @@ def evaluator(
             if middle:
                 failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}."
         failure.families = {str(batch.family[0]): 1}
-        return failure
+        return LossRaised(failure, together=bool(middle))
 
     def evaluate(batch: Batch) -> Outcome:
         parts = []
@@ -128,7 +129,7 @@ def evaluator(
             try:
                 parts.append(once(part))
             except (Exception, SystemExit) as error:
-                raise LossRaised(blame(part, error)) from error
+                raise blame(part, error) from error
         value = np.concatenate([part.value for part in parts])
         if all(part.gradient is None for part in parts):
             return Outcome(value, None)

@@ -127,6 +127,7 @@ def test_bad_npy(tmp_path, stored, message):
         ("0 0.5 0.5 0.2 0.1\n1 0.5 0.5 1.002 8e-05\n", ":1: .* upright YOLO"),
         (lines(FRACTIONS, before="3 ", after=" 0.1 0.2 0.3 0.4"), ":1: .* YOLO polygon"),
         ("width,height,cx,cy,obj_w,obj_h,angle\n9,9,1,2,3,4,0\n", ":1: .* may be 'width' or 'obj_w'"),
+        ("width,height,cx,cy,dim_w,dim_h,angle\n9,9,1,2,3,4,0\n", ":1: .* may be 'width' or 'dim_w'"),
         ("img,cx,cy,w,h,theta\na,NA,NA,NA,NA,NA\nb,1,2,3,4,0\n", ":2: 'NA' is not a number"),
         ("img,cx,cy,w,h,theta\n,px,px,px,px,deg\nb,1,2,3,4,5\n", ":2: 'px' is not a number"),
         ("a.png,10,10,,,0.3\n" + lines(BOXES, ",", before="b.png,"), ":1: '' is not a number"),

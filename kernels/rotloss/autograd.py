@@ -81,9 +81,11 @@ class Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         slopes, pred = ctx.saved_tensors
-        if torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph():
-            return _chain(slopes, upstream, pred), None
-        if torch._C._functorch.is_legacy_batchedtensor(upstream):  # several gradients at once
+        if (
+            torch.is_grad_enabled()
+            or torch._C._autograd._get_current_graph_task_keep_graph()
+            or torch._C._functorch.is_legacy_batchedtensor(upstream)  # several gradients at once
+        ):
             return _chain(slopes, upstream, pred), None
         # This is the last use of `slopes`, so it may be scaled in place and handed over.
         if upstream.ndim:

@@ -20,7 +20,7 @@ PLAIN_ROW = re.compile(r"t*(n{5}|n{8})t*")
 # Each column's names, the most telling first.
 _CENTRE = ("c{}", "{}c", "{}center", "{}centre", "center{}", "centre{}", "{}ctr", "ctr{}", "mboxc{}", "{}")
 _SIDE = [box + side for box in ("box", "bbox", "mbox", "obb", "b", "") for side in ("{0[0]}", "{0}")]
-_OF_IMAGE = re.compile(r"im|i.$|tile|frame|page|orig")
+_OF_IMAGE = re.compile(r"img|image|^im?[wh]$|^imwidth$|tile|frame|page|orig")
 _BOX = [
     [name.format("x") for name in _CENTRE],
     [name.format("y") for name in _CENTRE],

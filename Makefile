@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # `make gpu` needs nothing installed but the dependencies: it takes .venv if there is one, else $(PYTHON).
 CHECKOUT := PYTHONPATH=.:kernels:reference$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 OUT ?= results
-GPU_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract definitions geometry backends verify speed))
+GPU_TESTS := tests/rotloss tests/rotbench/checks tests/rotbench/timing
 saved = --json $(OUT)/$(1).json --markdown $(OUT)/$(1).md
 
 .PHONY: verify test lint integrations gate results gpu
@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 integrations: $(READY)
-	tests/integrations/run
+	tests/rotloss/integrations/run
 
 gate: $(READY)
 	.ci/gate $(BASE)

@@ -12,9 +12,9 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from rotbench.catalogue import RECORDS
+from rotbench.boxes.families import family
 from rotbench.cli import main
-from rotbench.families import family
+from rotbench.losses.catalogue import RECORDS
 
 ROOT = Path(__file__).parent.parent
 every_loss = pytest.mark.parametrize("name", RECORDS)

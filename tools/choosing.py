@@ -4,7 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from rotbench.report import Table, markdown_table
+from rotbench.output.formats import markdown_table
+from rotbench.output.tables import Table
 from rotbench.timing.workloads import OURS
 
 ROOT = Path(__file__).parent.parent

@@ -5,9 +5,10 @@ import subprocess
 import sys
 import tempfile
 
-from rotbench import environment
-from rotbench.catalogue import RECORDS
-from rotbench.report import Document, Table, as_markdown
+from rotbench.losses.catalogue import RECORDS
+from rotbench.output import environment
+from rotbench.output.formats import as_markdown
+from rotbench.output.tables import Document, Table
 
 _SCRIPT = """
 import time, torch, rotloss

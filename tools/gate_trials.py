@@ -10,8 +10,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from rotbench import environment
-from rotbench.report import Document, Table, as_markdown
+from rotbench.output import environment
+from rotbench.output.formats import as_markdown
+from rotbench.output.tables import Document, Table
 
 TRIALS = 20
 _OWN_LOSS = "def loss(pred, target):\n    return (pred - target).square().sum(1).log1p()\n"
@@ -20,7 +21,7 @@ _CASES = ["--loss", "kld", "--loss", "eel", "--loss", "own.py:loss", "--batch", 
 _SLOWED = """
 import time
 from rotbench.cli import main
-from rotbench.gate import judge
+from rotbench.timing.gate import judge
 
 def slowed(work):
     def call():

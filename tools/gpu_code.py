@@ -6,10 +6,11 @@ from functools import partial
 import torch
 
 import rotloss
-from rotbench import environment
-from rotbench.catalogue import RECORDS
 from rotbench.checks.compilation import recorded_calls
-from rotbench.report import Document, Table, as_markdown
+from rotbench.losses.catalogue import RECORDS
+from rotbench.output import environment
+from rotbench.output.formats import as_markdown
+from rotbench.output.tables import Document, Table
 from rotloss.gpu import offline
 
 

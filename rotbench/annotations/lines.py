@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rotbench.annotations.folders import reading
 from rotbench.annotations.records import Floats, NotLabels, check_range
 from rotbench.errors import InputError
-from rotbench.wording import counted
+from rotbench.output.wording import counted
 
 MAX_TITLE_LINES = 100
 MAX_LINE_LENGTH = 100_000

@@ -7,11 +7,11 @@ import numpy as np
 
 from rotbench.annotations import columns, text
 from rotbench.annotations.folders import SUFFIXES, find_files, reading
+from rotbench.annotations.formats import ANGLE_UNITS, FORMATS, LINE_FORMATS, XML_FORMATS, canonical
 from rotbench.annotations.lines import LineFile
 from rotbench.annotations.markup import read_xml
 from rotbench.annotations.records import MAX_VALUE, Annotations, Floats, NotLabels, Part
 from rotbench.annotations.rectangles import least_area_rectangles
-from rotbench.box_formats import ANGLE_UNITS, FORMATS, LINE_FORMATS, XML_FORMATS, canonical
 from rotbench.errors import InputError, unknown
 
 _FORMATS_OF = {"text": (*LINE_FORMATS, *ANGLE_UNITS), "XML": XML_FORMATS, "NumPy": ("npy", *ANGLE_UNITS)}

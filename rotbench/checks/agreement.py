@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import rotref
+from rotbench.boxes.families import Boxes, boxes, generator, in_convention, jittered
 from rotbench.checks.evaluate import Batch
 from rotbench.checks.probe import Probe
 from rotbench.checks.rule import norm, scales
-from rotbench.families import Boxes, boxes, generator, in_convention, jittered
 
 
 @cache

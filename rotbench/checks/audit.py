@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rotbench.boxes.families import family
 from rotbench.checks.agreement import downhill_gains
 from rotbench.checks.differences import check_gradient, check_gradient_coarsely
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, draw, implementation
@@ -13,8 +14,7 @@ from rotbench.checks.probe import Probe
 from rotbench.checks.purity import check_purity
 from rotbench.checks.records import Check, Settings
 from rotbench.checks.rule import compare, exemption, finite, require_finite
-from rotbench.families import family
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 
 _DOWNHILL = 0.6  # a random direction gives 0.5
 _DETACH = (
@@ -36,15 +36,15 @@ def _attempt(evaluate: Evaluate, batch: Batch) -> Outcome | str:
 class Audit:
     """What a function can do is found out first, so that checks which cannot apply are skipped."""
 
-    def __init__(self, subject: Subject, settings: Settings) -> None:
-        self.subject, self.settings = subject, settings
+    def __init__(self, loss: LossUnderTest, settings: Settings) -> None:
+        self.subject, self.settings = loss, settings
         easy = Batch.of(*family("ordinary", 16, settings.seed, "float32")).astype("float64")
-        self.values = implementation(subject, settings.device, gradient=False)
+        self.values = implementation(loss, settings.device, gradient=False)
         self.no_gradient = self._why_no_gradient(easy.astype("float32"))
-        self.evaluate = implementation(subject, settings.device, gradient=not self.no_gradient)
+        self.evaluate = implementation(loss, settings.device, gradient=not self.no_gradient)
         self.no_float64 = self._why_no_float64(easy)
         dtype = "float32" if self.no_float64 else "float64"
-        self.probe = Probe(subject, settings.seed, settings.device, dtype, not self.no_gradient)
+        self.probe = Probe(loss, settings.seed, settings.device, dtype, not self.no_gradient)
         self.batches: dict[str, Batch] = {}  # by dtype: the families on which it does not raise
 
     def _why_no_gradient(self, easy: Batch) -> str:

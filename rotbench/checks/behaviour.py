@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from rotbench.boxes.families import Boxes, apart, boxes, jittered, log_uniform, rewritten
 from rotbench.checks.agreement import downhill_gains, measure_agreement
 from rotbench.checks.continuity import measure_continuity
 from rotbench.checks.evaluate import Batch
 from rotbench.checks.probe import Probe, largest
 from rotbench.checks.records import Behaviour, Check, Failure
 from rotbench.checks.rule import norm, scales
-from rotbench.families import Boxes, apart, boxes, jittered, log_uniform, rewritten
-from rotbench.traits import TRAITS, Traits
+from rotbench.losses.traits import TRAITS, Traits
 
 _COUNT = 200
 

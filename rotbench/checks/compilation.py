@@ -8,7 +8,7 @@ import torch
 import rotloss
 from rotbench.checks.geometry import NAME
 from rotbench.checks.records import Check, Failure
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 from rotloss.gpu import calls, offline
 
 
@@ -36,17 +36,15 @@ def _compile(label: str, work: Callable[[], object]) -> Check:
     return check
 
 
-def check_compiles(subject: Subject, whole_call: bool = True) -> Check:
+def check_compiles(loss: LossUnderTest, whole_call: bool = True) -> Check:
     def work() -> None:
         box = torch.ones(64, 5)
         pred = box.clone().requires_grad_()
-        subject.function(
-            pred, box, anchor=box, weight=box[:, 0].clone(), backend="triton", **subject.parameters
-        )
+        loss.function(pred, box, anchor=box, weight=box[:, 0].clone(), backend="triton", **loss.parameters)
         if whole_call:
-            subject(pred.double(), box.double(), backend="triton")
+            loss(pred.double(), box.double(), backend="triton")
 
-    return _compile(subject.label, work)
+    return _compile(loss.label, work)
 
 
 def check_geometry_compiles() -> Check:

@@ -5,11 +5,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from rotbench.boxes.families import Boxes, boxes, in_convention, jittered
 from rotbench.checks.evaluate import Batch
 from rotbench.checks.probe import Probe, largest
 from rotbench.checks.records import Behaviour
 from rotbench.checks.rule import norm, scales
-from rotbench.families import Boxes, boxes, in_convention, jittered
 
 # Where each way of writing a wide box changes. With no convention, its leftmost corner changes at 0.
 BOUNDARIES = {"oc": 0.0, "le90": math.pi / 2, "le135": -math.pi / 4, "first corner": 0.0}

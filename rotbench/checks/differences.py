@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from rotbench.boxes.families import Boxes, generator, jittered
 from rotbench.checks.evaluate import Batch, Evaluate
 from rotbench.checks.records import Check
 from rotbench.checks.rule import centred, counted, norm, scales, smallest, written
-from rotbench.families import Boxes, generator, jittered
 
 # (moved pairs, the predictions that they were moved from) -> values
 Values = Callable[[Batch, Boxes], NDArray[np.float64]]

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from rotbench.boxes.families import FAMILIES, PLACEMENTS, Boxes, family
 from rotbench.checks.records import Failure, Settings
 from rotbench.errors import describe_exception
-from rotbench.families import FAMILIES, PLACEMENTS, Boxes, family
-from rotbench.subjects import NotPerPair, Subject
+from rotbench.losses.under_test import LossUnderTest, NotPerPair
 
 
 class Batch(NamedTuple):
@@ -56,21 +56,19 @@ class LossRaised(Exception):
         self.together = together  # only on several pairs at once, so no single one is to blame
 
 
-def aspect_limit(subject: Subject) -> float:
+def aspect_limit(loss: LossUnderTest) -> float:
     """A grid of pixels cannot resolve thinner boxes."""
-    return 100 if subject.tsize else 1000
+    return 100 if loss.tsize else 1000
 
 
-def draw(subject: Subject, settings: Settings, dtype: DTypeLike) -> Batch:
+def draw(loss: LossUnderTest, settings: Settings, dtype: DTypeLike) -> Batch:
     """Every family. A pixel grid's reference is slow, so those losses get a share of the pairs."""
     count = (
-        min(settings.pairs, max(4, settings.pairs * 500 // subject.tsize**2))
-        if subject.tsize
-        else settings.pairs
+        min(settings.pairs, max(4, settings.pairs * 500 // loss.tsize**2)) if loss.tsize else settings.pairs
     )
     names = FAMILIES if settings.targets is None else tuple(PLACEMENTS)
     parts = [
-        family(name, count, settings.seed, dtype, aspect_limit(subject), settings.targets) for name in names
+        family(name, count, settings.seed, dtype, aspect_limit(loss), settings.targets) for name in names
     ]
     pred, target = (np.concatenate(side) for side in zip(*parts, strict=True))
     return Batch(pred, target, np.repeat(names, count))
@@ -143,24 +141,24 @@ def evaluator(
     return evaluate
 
 
-def reference_rows(subject: Subject) -> int:
+def reference_rows(loss: LossUnderTest) -> int:
     """Few enough that a grid's masks stay in the processor's cache."""
-    return max(1, 2**17 // subject.tsize**2) if subject.tsize else 8192
+    return max(1, 2**17 // loss.tsize**2) if loss.tsize else 8192
 
 
-def reference(subject: Subject) -> Evaluate:
+def reference(loss: LossUnderTest) -> Evaluate:
     """The reference in float64, differentiated by autograd."""
     # A grid that followed a nudge would keep a row of pixels on the very kink that the nudge is to cross.
     evaluate = evaluator(
-        lambda p, t, a, **held: subject.reference(p, t, anchor=a, xp=torch, **held),
-        rows=reference_rows(subject),
-        holds=bool(subject.tsize),
+        lambda p, t, a, **held: loss.reference(p, t, anchor=a, xp=torch, **held),
+        rows=reference_rows(loss),
+        holds=bool(loss.tsize),
     )
     return lambda batch: evaluate(batch.astype(np.float64))
 
 
 def implementation(
-    subject: Subject, device: str, backend: str | None = None, gradient: bool = True
+    loss: LossUnderTest, device: str, backend: str | None = None, gradient: bool = True
 ) -> Evaluate:
-    rows = 2**20 if subject.record else 1024  # a user's function may need megabytes a pair
-    return evaluator(lambda p, t, a: subject(p, t, a, backend), device, gradient, rows)
+    rows = 2**20 if loss.record else 1024  # a user's function may need megabytes a pair
+    return evaluator(lambda p, t, a: loss(p, t, a, backend), device, gradient, rows)

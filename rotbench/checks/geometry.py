@@ -5,11 +5,11 @@ import torch
 
 import rotloss
 import rotref
+from rotbench.boxes.families import boxes, generator
 from rotbench.checks.evaluate import Batch, Outcome, array, draw, evaluator
 from rotbench.checks.records import Check, Failure, Settings
 from rotbench.checks.rule import TOLERANCES, Tolerance, compare, exemption, written
-from rotbench.families import boxes, generator
-from rotbench.subjects import built_in
+from rotbench.losses.under_test import built_in
 from rotloss.arguments import Backend
 
 NAME = "geometry"

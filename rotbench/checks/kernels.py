@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 
 import rotref
+from rotbench.boxes.families import Boxes, boxes, family, generator
 from rotbench.checks.differences import check_gradient
 from rotbench.checks.evaluate import Batch, array, draw, evaluator, implementation, reference, reference_rows
 from rotbench.checks.records import Check, Failure, Settings
 from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite
-from rotbench.families import Boxes, boxes, family, generator
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 
 _RAGGED = 37  # rows: whole vectors and a part of one, and less than any block
 
@@ -23,7 +23,7 @@ def _anchored(settings: Settings, dtype: str, count: int) -> Batch:
     return batch._replace(anchor=boxes(rng, count)).astype(dtype)
 
 
-def _check_weighted(check: Check, subject: Subject, backend: str, dtype: str, settings: Settings) -> None:
+def _check_weighted(check: Check, loss: LossUnderTest, backend: str, dtype: str, settings: Settings) -> None:
     """The rest of the call: anchors, weights, dead rows full of NaN, the mean, and a ragged end."""
     batch = _anchored(settings, dtype, 2 * _RAGGED)
     weights = generator(settings.seed, "weights").choice([0.0, 0.5, 1.0, 2.0], len(batch.pred))
@@ -33,13 +33,13 @@ def _check_weighted(check: Check, subject: Subject, backend: str, dtype: str, se
         pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor, weight: torch.Tensor, reduction: str
     ) -> torch.Tensor:
         keywords = {"anchor": anchor, "weight": weight, "reduction": reduction, "backend": backend}
-        return subject.function(pred, target, **keywords, **subject.parameters)
+        return loss.function(pred, target, **keywords, **loss.parameters)
 
     def halved(pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
         return 2 * call(pred, target, anchor, torch.full_like(pred[:, 0], 0.5), "none")
 
-    truth = reference(subject)
-    compare(check, evaluator(halved, settings.device), truth, batch, exemption(subject))
+    truth = reference(loss)
+    compare(check, evaluator(halved, settings.device), truth, batch, exemption(loss))
 
     spoiled = np.where(weights[:, None] == 0, np.nan, batch.pred).astype(dtype)
     start, target, anchor, weight = [
@@ -56,7 +56,7 @@ def _check_weighted(check: Check, subject: Subject, backend: str, dtype: str, se
     mean, gradient = results["mean"]
     plain = torch.tensor(batch.pred, device=settings.device)[:_RAGGED].requires_grad_()
     total, each = (
-        array(subject.function(plain, target, reduction=name, backend=backend, **subject.parameters))
+        array(loss.function(plain, target, reduction=name, backend=backend, **loss.parameters))
         for name in ("sum", "none")
     )
     problems = {
@@ -92,35 +92,35 @@ def _quads(settings: Settings, dtype: str) -> Batch:
 
 
 def check_kernel(
-    subject: Subject, backend: str, dtype: str, settings: Settings, whole_call: bool = True
+    loss: LossUnderTest, backend: str, dtype: str, settings: Settings, whole_call: bool = True
 ) -> Check:
-    check = Check(subject.label, f"{backend} {dtype}")
-    truth, exempt, batch = reference(subject), exemption(subject), draw(subject, settings, dtype)
-    tested = implementation(subject, settings.device, backend)
+    check = Check(loss.label, f"{backend} {dtype}")
+    truth, exempt, batch = reference(loss), exemption(loss), draw(loss, settings, dtype)
+    tested = implementation(loss, settings.device, backend)
     compare(check, tested, truth, batch, exempt)
     if whole_call and not check.failures:
-        value_only = implementation(subject, settings.device, backend, gradient=False)
+        value_only = implementation(loss, settings.device, backend, gradient=False)
         compare(check, value_only, truth, batch.take(slice(None, None, 7)), exempt)
-        _check_weighted(check, subject, backend, dtype, settings)
-        if subject.record and subject.record.corners:
+        _check_weighted(check, loss, backend, dtype, settings)
+        if loss.record and loss.record.corners:
             compare(check, tested, truth, _quads(settings, dtype), exempt)
     return check
 
 
-def check_reference(subject: Subject, settings: Settings) -> Check:
+def check_reference(loss: LossUnderTest, settings: Settings) -> Check:
     """The NumPy reference is finite, and autograd through it gives the slope of its value."""
-    rows = reference_rows(subject)
+    rows = reference_rows(loss)
 
     def values(moved: Batch, held: Boxes) -> NDArray[np.float64]:
         parts = (slice(start, start + rows) for start in range(0, len(held), rows))
         return np.concatenate(
-            [subject.reference(moved.pred[part], moved.target[part], held=held[part]) for part in parts]
+            [loss.reference(moved.pred[part], moved.target[part], held=held[part]) for part in parts]
         )
 
-    check, truth = Check(subject.label, "reference"), reference(subject)
-    require_finite(check, truth, draw(subject, settings, "float32").astype("float64"))
+    check, truth = Check(loss.label, "reference"), reference(loss)
+    require_finite(check, truth, draw(loss, settings, "float32").astype("float64"))
     fewer = replace(settings, pairs=max(1, settings.pairs // 10))
-    batch = draw(subject, fewer, "float64")
-    if subject.tsize and subject.tsize > 100:  # eleven evaluations of a large grid are slow
+    batch = draw(loss, fewer, "float64")
+    if loss.tsize and loss.tsize > 100:  # eleven evaluations of a large grid are slow
         batch = batch.take(slice(None, None, 4))
     return check_gradient(check, truth, values, batch, settings.seed)

@@ -7,16 +7,16 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from rotbench.boxes.families import Boxes, generator
 from rotbench.checks.evaluate import Batch, implementation
-from rotbench.families import Boxes, generator
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Probe:
-    subject: Subject
+    subject: LossUnderTest
     seed: int = 0
     device: str = "cpu"
     dtype: str = "float64"

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rotbench.boxes.families import family
 from rotbench.checks.evaluate import Batch, Outcome, evaluator
 from rotbench.checks.probe import Probe
 from rotbench.checks.records import Check, Failure
 from rotbench.checks.rule import norm, scales, written
-from rotbench.families import family
 
 _COUNT = 40
 _FACTORS = np.resize([2.0, 0.25, 4.0, 0.5], _COUNT)  # powers of two, so that undoing them is exact

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rotbench.families import Boxes
-from rotbench.traits import Traits
+from rotbench.boxes.families import Boxes
+from rotbench.losses.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,6 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        from rotbench.checks.present import summary
+        from rotbench.checks.report import summary
 
         return summary(self)

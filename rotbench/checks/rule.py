@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, aspect_limit
 from rotbench.checks.records import Check, Failure
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 
 
 class Tolerance(NamedTuple):
@@ -71,20 +71,20 @@ def _movement(truth: Evaluate, batch: Batch, nudge: float) -> NDArray[np.float64
     return np.fmax.reduce(moves, axis=0)
 
 
-def exemption(subject: Subject) -> Exempt:
+def exemption(loss: LossUnderTest) -> Exempt:
     """Zero sides, aspects past the limit, and the logarithm of next to no overlap need only be finite."""
 
     def exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:
         if batch.pred.shape[1] == 8:
             return np.zeros((len(value), 2), bool)
         sides = np.sort(abs(np.stack([batch.pred[:, 2:4], batch.target[:, 2:4]])))
-        thin = (sides[..., 0] * (aspect_limit(subject) * 1.001) <= sides[..., 1]).any(0)
+        thin = (sides[..., 0] * (aspect_limit(loss) * 1.001) <= sides[..., 1]).any(0)
         faint, touching = value > FAINT_OVERLAP, batch.family == "shared edge"
-        if subject.record:
-            faint = steep = faint & subject.record.on_log_iou(subject.parameters)
+        if loss.record:
+            faint = steep = faint & loss.record.on_log_iou(loss.parameters)
         else:  # where boxes just touch, a user's logarithm or root of IoU has no digits to compare
             faint, steep = faint & touching, touching
-        always = thin | (subject.parameters.get("k", 0) > 100)
+        always = thin | (loss.parameters.get("k", 0) > 100)
         return np.column_stack([always | faint, always | steep])
 
     return exempt

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from rotbench import environment
 from rotbench.checks import behaviour, geometry, tasks
 from rotbench.checks.audit import Audit
+from rotbench.checks.equivalence import check_equivalence
 from rotbench.checks.evaluate import LossRaised, draw, implementation
-from rotbench.checks.likeness import check_likeness
 from rotbench.checks.probe import Probe
 from rotbench.checks.records import Check, Report, Settings
 from rotbench.checks.tasks import Task
 from rotbench.errors import InputError, unknown
-from rotbench.progress import Progress, silent
-from rotbench.subjects import Subject, resolve, resolve_all
-from rotbench.timing.clock import threads
-from rotbench.traits import TRAITS, Traits
+from rotbench.losses.traits import TRAITS, Traits
+from rotbench.losses.under_test import LossUnderTest, resolve, resolve_all
+from rotbench.output import environment
+from rotbench.output.environment import threads
+from rotbench.output.progress import Progress, silent
 
 MOST_PAIRS = 100_000
 Loss = str | Callable[..., torch.Tensor]
@@ -38,7 +38,7 @@ def _expectations(words: Iterable[str]) -> Traits:
     return expected
 
 
-def _tasks(ours: list[Subject], everything: bool, columns: list[str]) -> list[Task]:
+def _tasks(ours: list[LossUnderTest], everything: bool, columns: list[str]) -> list[Task]:
     rows = [(subject.label, False) for subject in ours]
     if everything:
         rows += [
@@ -50,38 +50,38 @@ def _tasks(ours: list[Subject], everything: bool, columns: list[str]) -> list[Ta
 
 
 def _examine(
-    subject: Subject,
+    loss: LossUnderTest,
     settings: Settings,
     report: Report,
-    like: Subject | None,
+    like: LossUnderTest | None,
     expected: Traits,
     detached: bool,
 ) -> None:
     """All but the checks of our own kernels."""
-    if subject.record:
-        probe = Probe(subject, settings.seed, settings.device)
-        batches = {"float32": draw(subject, settings, "float32")} if like else {}
+    if loss.record:
+        probe = Probe(loss, settings.seed, settings.device)
+        batches = {"float32": draw(loss, settings, "float32")} if like else {}
     else:
-        audit = Audit(subject, settings)
+        audit = Audit(loss, settings)
         report.checks += audit.checks(detached)
         probe, batches = audit.probe, audit.batches
     if like and batches:
         batch = next(iter(batches.values()))
         if like.tsize:  # its reference is slow
             batch = batch.take(slice(None, None, max(1, like.tsize**2 // 500)))
-        tested = implementation(subject, settings.device, gradient=probe.has_gradient and not detached)
-        values = implementation(subject, settings.device, gradient=False)
-        report.checks.append(check_likeness(subject, like, tested, values, batch, settings.seed))
+        tested = implementation(loss, settings.device, gradient=probe.has_gradient and not detached)
+        values = implementation(loss, settings.device, gradient=False)
+        report.checks.append(check_equivalence(loss, like, tested, values, batch, settings.seed))
     try:
         found = behaviour.measure(probe)
     except LossRaised as raised:
-        known = any(check.loss == subject.label for check in report.failed) and not expected
+        known = any(check.loss == loss.label for check in report.failed) and not expected
         outcome = {"skipped": "it fails on these boxes too"} if known else {"failures": [raised.failure]}
-        report.checks.append(Check(subject.label, "traits", **outcome))  # type: ignore[arg-type]
+        report.checks.append(Check(loss.label, "traits", **outcome))  # type: ignore[arg-type]
         return
     report.behaviour.append(found)
-    if subject.declared or expected:
-        report.checks.append(behaviour.check_traits(found, subject.declared | expected))
+    if loss.declared or expected:
+        report.checks.append(behaviour.check_traits(found, loss.declared | expected))
 
 
 def verify(
@@ -123,7 +123,7 @@ def verify(
         raise InputError(f"boxes must be finite and of shape (N, 5), not {targets.shape}")
     settings = Settings(pairs, seed, device, targets)
 
-    ours, everything = [subject for subject in subjects if subject.record], not losses
+    ours, everything = [loss for loss in subjects if loss.record], not losses
     cpu, triton = (
         [f"{name} {dtype}" for dtype in ("float32", "float64") if backend in (None, name)]
         for name in ("cpu", "triton")
@@ -155,9 +155,9 @@ def verify(
         for task in here:
             progress(f"{task.loss}: {task.column}", next(steps), total)
             report.checks.append(tasks.run(task, settings))
-        for subject in subjects:
-            progress(f"{subject.label}: behaviour", next(steps), total)
-            _examine(subject, settings, report, model, expected, detached)
+        for loss in subjects:
+            progress(f"{loss.label}: behaviour", next(steps), total)
+            _examine(loss, settings, report, model, expected, detached)
         for work, results in children:
             for task in work:
                 progress(f"{task.loss}: {task.column}", next(steps), total)

@@ -24,7 +24,7 @@ from rotbench.checks import geometry, kernels
 from rotbench.checks.evaluate import LossRaised
 from rotbench.checks.records import Check, Failure, Settings
 from rotbench.errors import describe_exception
-from rotbench.subjects import resolve
+from rotbench.losses.under_test import resolve
 
 
 class Task(NamedTuple):
@@ -47,12 +47,12 @@ def _run(task: Task, settings: Settings) -> Check:
             if task.column == "reference"
             else geometry.check_geometry(column[0], column[1], settings)
         )
-    subject = resolve(task.loss)
+    loss = resolve(task.loss)
     if task.brief:
         settings = replace(settings, pairs=max(1, settings.pairs // 8))
     if task.column == "reference":
-        return kernels.check_reference(subject, settings)
-    return kernels.check_kernel(subject, column[0], column[1], settings, not task.brief)
+        return kernels.check_reference(loss, settings)
+    return kernels.check_kernel(loss, column[0], column[1], settings, not task.brief)
 
 
 def run(task: Task, settings: Settings) -> Check:

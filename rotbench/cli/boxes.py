@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from rotbench.box_formats import FORMATS
+from rotbench.annotations.formats import FORMATS
 from rotbench.errors import InputError
 
 if TYPE_CHECKING:
     from rotbench.annotations import Annotations
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 Result = TypeVar("Result")
 

@@ -16,7 +16,7 @@ from rotbench.errors import InputError
 
 if TYPE_CHECKING:
     from rotbench.annotations import Annotations
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 Box = tuple[float, ...]
 
@@ -83,12 +83,12 @@ def command(
     """
     import numpy as np
 
-    from rotbench.curves import measure, pairs, summary
-    from rotbench.plots.canvas import save
-    from rotbench.plots.masks import draw_masks
-    from rotbench.plots.scatter import draw_scatter
-    from rotbench.plots.sweeps import draw_sweeps
-    from rotbench.subjects import resolve, resolve_all
+    from rotbench.curves import measure, pairs, report
+    from rotbench.curves.plots.masks import draw_masks
+    from rotbench.curves.plots.scatter import draw_scatter
+    from rotbench.curves.plots.sweeps import draw_sweeps
+    from rotbench.losses.under_test import resolve, resolve_all
+    from rotbench.output.canvas import save
 
     everything, given = not (plot or scatter or masks), click.get_current_context().params
     if everything and not any(given[f"{kind}_path"] for kind in ("json", "markdown", "csv")):
@@ -104,7 +104,7 @@ def command(
     series = [*sweeps, pairs.scattered(settings["seed"], boxes)] if scatter or everything else sweeps
     with progress() as update:
         curves = measure.measure(subjects, series, device, update)
-    eels = [subject for subject in subjects if subject.record and subject.record.name == "eel"]
+    eels = [loss for loss in subjects if loss.record and loss.record.name == "eel"]
     eel = eels[0] if eels else resolve("eel", settings["tsize"])
     seen = measure.masks(eel, guess, true) if masks or everything else None
 
@@ -115,7 +115,7 @@ def command(
     if masks and seen:
         save(draw_masks(seen), masks)
     settings |= {"losses": losses, "target": true.tolist(), "pred": guess.tolist(), **boxes_given()}
-    document = summary.document(series, curves, seen, settings)
+    document = report.document(series, curves, seen, settings)
     drawn = ", ".join(str(path) for path in (plot, scatter, masks) if path)
     document.blocks.append(
         f"\nDrew {drawn}" if drawn else "\nFor pictures, add --plot, --scatter or --masks."

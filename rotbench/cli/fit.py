@@ -13,7 +13,7 @@ from rotbench.cli.pictures import PicturePath
 
 if TYPE_CHECKING:
     from rotbench.annotations import Annotations
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 
 def _repeat(settings: dict[str, Any]) -> str:
@@ -48,14 +48,15 @@ def command(plot: Path | None, annotations: "Annotations | None", **settings: An
     The cases are ordinary, boundary, square, thin and disjoint. Every loss gets the same search over
     step sizes.
     """
-    from rotbench.fitting import run, summary
+    from rotbench.fitting import report, run
 
     settings["device"] = options.pick_device(settings["device"])
     with progress() as update:
         fits = run.fit(boxes=annotations.boxes if annotations else None, progress=update, **settings)
     if plot:
-        from rotbench.plots import canvas, convergence
+        from rotbench.fitting.plot import draw_convergence
+        from rotbench.output import canvas
 
-        canvas.save(convergence.draw_convergence(fits), plot)
+        canvas.save(draw_convergence(fits), plot)
     settings |= boxes_given()
-    return with_profile(summary.document(fits, settings, _repeat(settings)), annotations), True
+    return with_profile(report.document(fits, settings, _repeat(settings)), annotations), True

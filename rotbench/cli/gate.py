@@ -7,10 +7,10 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import parse_image_size
 from rotbench.cli.output import OutputPath, progress, protect, reports
-from rotbench.files import write_atomically
+from rotbench.output.files import write_atomically
 
 if TYPE_CHECKING:
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 
 def _share(ctx: click.Context, param: click.Parameter, text: str) -> float:
@@ -38,9 +38,9 @@ def command(path: Path, threshold: float, device: str | None, junit: Path | None
     Exits with 0 if none is, 1 if one is, and 2 if the baseline is damaged or from another kind of
     device. It imports the losses that the baseline names, so use only baselines that you trust.
     """
-    from rotbench import environment
     from rotbench.annotations import read_boxes
-    from rotbench.gate import judge, present
+    from rotbench.output import environment
+    from rotbench.timing.gate import judge, report
     from rotbench.timing.measure import Setup
     from rotbench.timing.saved import read_baseline
 
@@ -56,6 +56,6 @@ def command(path: Path, threshold: float, device: str | None, junit: Path | None
     with progress() as update:
         verdicts = judge.judge(baseline, Setup(device, None, baseline.seed, targets), threshold, update)
     if junit:
-        write_atomically(junit, present.junit(verdicts))
-    document = present.document(verdicts, threshold, environment.describe(device, baseline.seed))
+        write_atomically(junit, report.junit(verdicts))
+    document = report.document(verdicts, threshold, environment.describe(device, baseline.seed))
     return document, not any(verdict.failed for verdict in verdicts)

@@ -5,16 +5,16 @@ import click
 from rotbench.cli.output import reports
 
 if TYPE_CHECKING:
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 
 @click.command("list")
 @reports
 def command() -> tuple["Document", bool]:
     """Show the losses, their parameters and their sources."""
-    from rotbench.catalogue import RECORDS
-    from rotbench.report import Document, Table
-    from rotbench.subjects import choices, defaults, spelled
+    from rotbench.losses.catalogue import RECORDS
+    from rotbench.losses.under_test import choices, defaults, spelled
+    from rotbench.output.tables import Document, Table
 
     losses, records = [], []
     for name, record in RECORDS.items():

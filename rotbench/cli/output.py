@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rotbench.errors import InputError
-from rotbench.files import write_atomically
-from rotbench.progress import Progress
+from rotbench.output.files import write_atomically
+from rotbench.output.progress import Progress
 
 if TYPE_CHECKING:
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 
 class OutputPath(click.Path):
@@ -68,23 +68,23 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
     def command(
         json_path: Path | None, markdown_path: Path | None, csv_path: Path | None, **options: Any
     ) -> None:
-        from rotbench import report
+        from rotbench.output import formats, tables
 
         ctx = click.get_current_context()
         for param, given in _paths(ctx):
             protect(given, param.get_error_hint(ctx), param)
         document, passed = run(**options)
-        formats = (
-            (json_path, report.as_json),
-            (markdown_path, report.as_markdown),
-            (csv_path, report.as_csv),
+        renderers = (
+            (json_path, formats.as_json),
+            (markdown_path, formats.as_markdown),
+            (csv_path, formats.as_csv),
         )
         try:  # files first: a closed pipe must not lose them
-            for path, render in formats:
+            for path, render in renderers:
                 if path:
                     write_atomically(path, render(document))
         finally:
-            report.show(document)
+            tables.show(document)
         ctx.exit(0 if passed else 1)
 
     return command

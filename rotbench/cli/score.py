@@ -8,7 +8,7 @@ import click
 from rotbench.cli.output import progress, reports
 
 if TYPE_CHECKING:
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 
 @click.command("score", short_help="Give AP and mAP of DOTA Task1 result files.")
@@ -29,7 +29,7 @@ def command(results: Path, labels: Path, form: str) -> tuple["Document", bool]:
     LABELS   a folder of <image>.txt, with lines: x1 y1 ... x4 y4 class [difficult]
     """
     from rotbench.scoring import read_task1, score
-    from rotbench.scoring.summary import document
+    from rotbench.scoring.report import document
 
     with progress() as update:
         task = read_task1(results, labels)

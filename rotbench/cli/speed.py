@@ -21,7 +21,7 @@ from rotbench.timing.cases import (
 
 if TYPE_CHECKING:
     from rotbench.annotations import Annotations
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 
 @click.command("speed")
@@ -76,8 +76,8 @@ def command(
     for call in MOST_BOXES.keys() & calls:
         if max(batches or [0]) > MOST_BOXES[call]:
             raise InputError(f"--call {call} takes a --batch of at most {MOST_BOXES[call]}")
-    from rotbench import environment
-    from rotbench.timing import peers, present
+    from rotbench.output import environment
+    from rotbench.timing import peers, report
     from rotbench.timing.measure import Setup, measure
 
     device = options.pick_device(device, backend)
@@ -96,8 +96,9 @@ def command(
             measurements.append(measure(case, setup, baselines))
     where = environment.describe(device, seed, peers.PACKAGES if "peers" in baselines else ())
     if plot:
-        from rotbench.plots import canvas, throughput
+        from rotbench.output import canvas
+        from rotbench.timing.plot import draw
 
-        canvas.save(throughput.draw(measurements, environment.headline(where)), plot)
-    document = present.document(measurements, where | {"options": {"backend": backend} | boxes_given()})
+        canvas.save(draw(measurements, environment.headline(where)), plot)
+    document = report.document(measurements, where | {"options": {"backend": backend} | boxes_given()})
     return with_profile(document, annotations), not any(found.problem for found in measurements)

@@ -9,10 +9,10 @@ import click
 from rotbench.cli.options import device_option, pick_device
 from rotbench.cli.output import progress, reports
 from rotbench.errors import InputError, describe_exception
-from rotbench.progress import silent
+from rotbench.output.progress import silent
 
 if TYPE_CHECKING:
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(0, 1e6, min_open=True)
@@ -110,10 +110,10 @@ def command(
         raise InputError("training needs torchvision: pip install 'rotbench[train]'")
     import torch
 
+    from rotbench.detector.distributed import joined
     from rotbench.detector.experiment import Request, conduct
-    from rotbench.detector.summary import document
-    from rotbench.detector.team import joined
-    from rotbench.subjects import resolve_all
+    from rotbench.detector.report import document
+    from rotbench.losses.under_test import resolve_all
 
     ctx, device, workers = click.get_current_context(), pick_device(device), options.pop("workers")
     own = ("weights", "scenes", "data", "val", "test", "form", "checkpoint_seconds")
@@ -127,8 +127,8 @@ def command(
         settings=options,
     )
     try:
-        with joined(device) as team, progress() as update:
-            experiment = conduct(request, team, update if team.leads else silent)
+        with joined(device) as distributed, progress() as update:
+            experiment = conduct(request, distributed, update if distributed.is_main else silent)
     except torch.OutOfMemoryError as error:
         raise InputError(f"lower --batch-size or --size ({describe_exception(error)})") from error
     if not experiment:

@@ -5,11 +5,11 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
 from rotbench.cli.output import progress, reports
-from rotbench.traits import TRAITS
+from rotbench.losses.traits import TRAITS
 
 if TYPE_CHECKING:
     from rotbench.annotations import Annotations
-    from rotbench.report import Document
+    from rotbench.output.tables import Document
 
 
 @click.command("verify")
@@ -38,11 +38,12 @@ def command(
 
     Exits with 0 if all is well, 1 if a check fails, and 2 for bad usage.
     """
-    from rotbench.checks import present, run
+    from rotbench.checks import run
+    from rotbench.checks.report import document
 
     device = options.pick_device(device, settings["backend"])
     boxes = annotations.boxes if annotations else None
     with progress() as update:
         report = run.verify(*losses, device=device, boxes=boxes, progress=update, **settings)
     report.options |= boxes_given()
-    return with_profile(present.document(report), annotations), report.passed
+    return with_profile(document(report), annotations), report.passed

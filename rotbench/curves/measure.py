@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import rotref
+from rotbench.boxes.families import Boxes
 from rotbench.checks.agreement import rank_correlation
 from rotbench.checks.records import Failure
+from rotbench.checks.safe import safe_evaluator
 from rotbench.curves.pairs import Series
-from rotbench.families import Boxes
-from rotbench.progress import Progress, silent
-from rotbench.subjects import Subject
-from rotbench.tolerant import tolerant
+from rotbench.losses.under_test import LossUnderTest
+from rotbench.output.progress import Progress, silent
 from rotref.pixels import ellipse_mask, place
 
 
@@ -30,11 +30,11 @@ class Curves:
 
 
 def measure(
-    subjects: list[Subject], series: list[Series], device: str = "cpu", progress: Progress = silent
+    losses: list[LossUnderTest], series: list[Series], device: str = "cpu", progress: Progress = silent
 ) -> list[Curves]:
     found = []
-    for i, loss in enumerate([tolerant(subject, device, gradient=False) for subject in subjects]):
-        progress(loss.subject.label, i, len(subjects))
+    for i, loss in enumerate([safe_evaluator(subject, device, gradient=False) for subject in losses]):
+        progress(loss.subject.label, i, len(losses))
         values = {one.name: loss(one.pred, one.target)[:, 0] for one in series}
         for row in values.values():  # an axis that long would overflow
             row[abs(row) > 1e300] *= np.inf
@@ -44,14 +44,14 @@ def measure(
 
 @dataclass(frozen=True)
 class Masks:
-    eel: Subject
+    eel: LossUnderTest
     value: float
     iou: float
     boxes: dict[str, Boxes]  # "target" and "prediction", in the grid's pixels
     images: dict[str, NDArray]  # likewise, each (y, x)
 
 
-def masks(eel: Subject, pred: Boxes, target: Boxes) -> Masks:
+def masks(eel: LossUnderTest, pred: Boxes, target: Boxes) -> Masks:
     tsize, k = eel.parameters["tsize"], eel.parameters["k"]
     _, *pair = place(pred[None], target[None], None, tsize, np)
     placed = dict(zip(("prediction", "target"), pair, strict=True))

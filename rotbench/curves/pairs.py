@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 import rotref
 from rotbench.annotations.reader import is_degenerate
+from rotbench.boxes.families import Boxes, around, generator, in_convention, jittered, shifted
 from rotbench.checks.agreement import overlapping
 from rotbench.errors import InputError
-from rotbench.families import Boxes, around, generator, in_convention, jittered, shifted
 
 DEFAULT_TARGET = (0.0, 0.0, 80.0, 20.0, 0.3)
 SCATTER = "scatter"

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rotbench.annotations.lines import LineFile
+from rotbench.annotations.task1 import read_labels
 from rotbench.detector.images import ImageFile, check_images, find_images
 from rotbench.detector.samples import Objects
 from rotbench.detector.storage import digest
 from rotbench.errors import InputError
-from rotbench.progress import Progress
-from rotbench.scoring.task1 import read_labels
-from rotbench.wording import counted
+from rotbench.output.progress import Progress
+from rotbench.output.wording import counted
 
 MAX_CLASSES = 256
 _LABEL_FOLDERS = ("labelTxt", "labelTxt-v1.0", "annfiles")

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from rotbench.annotations.task1 import write_labels, write_results
 from rotbench.detector import pictures
+from rotbench.detector.distributed import Distributed
 from rotbench.detector.dota import read_dataset
 from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels
 from rotbench.detector.inference import Found, detect
@@ -19,22 +21,20 @@ from rotbench.detector.recipe import Recipe, choose_recipe
 from rotbench.detector.samples import Pixels, Source
 from rotbench.detector.scenes import SCENES, Scenes
 from rotbench.detector.storage import digest, load_record, save_record
-from rotbench.detector.task1 import write_labels, write_results
-from rotbench.detector.team import Team
 from rotbench.detector.tiled import Tiled, plan_tiles
 from rotbench.detector.training import Run, Setup
 from rotbench.detector.weights import identify, load_weights
-from rotbench.environment import describe
 from rotbench.errors import InputError
-from rotbench.progress import Progress, silent
+from rotbench.losses.under_test import LossUnderTest
+from rotbench.output.environment import describe
+from rotbench.output.progress import Progress, silent
+from rotbench.output.wording import counted
 from rotbench.scoring import Scores, Task1, read_task1, score
-from rotbench.subjects import Subject
-from rotbench.wording import counted
 
 
 @dataclass(frozen=True)
 class Request:
-    subjects: Sequence[Subject]
+    subjects: Sequence[LossUnderTest]
     seeds: Sequence[int] = (0,)
     settings: dict[str, Any] = field(default_factory=dict)  # the fields of Recipe that were given
     weights: str | None = None
@@ -100,19 +100,19 @@ def _in_words(source: Source) -> str:
 
 
 def _detect_all(run: Run, count: int, pixels: Callable[[int], Pixels], progress: Progress) -> list[Found]:
-    """The processes share the images, and the leader gets all the detections."""
-    team, own = run.setup.team, {}
+    """The processes share the images, and the main process gets all the detections."""
+    distributed, own = run.setup.distributed, {}
     run.model.eval()
-    for index in range(team.rank, count, team.size):
+    for index in range(distributed.rank, count, distributed.size):
         progress(f"{run.name}: detecting", index, count)
         own[index] = detect(run.model, pixels(index), run.setup.recipe)
-    found = {index: each for part in team.gather(own) for index, each in part.items()}
+    found = {index: each for part in distributed.gather(own) for index, each in part.items()}
     return [found[index] for index in sorted(found)]
 
 
 def _finish(run: Run, folder: Path, progress: Progress) -> None:
     """The record is written last: it marks the run as done."""
-    team, source = run.setup.team, run.setup.source
+    distributed, source = run.setup.distributed, run.setup.source
     run.train(progress)
     found = (
         [] if run.tally.diverged else _detect_all(run, len(source.held_out), source.held_out_pixels, progress)
@@ -122,29 +122,36 @@ def _finish(run: Run, folder: Path, progress: Progress) -> None:
         if found:
             write_results(folder / "Task1", source.classes, source.held_out, found)
             pictures.draw_detections(folder / "detections.png", source, found, run.name)
-        environment = describe(str(team.device), run.seed) | {"processes": team.size}
+        environment = describe(str(distributed.device), run.seed) | {"processes": distributed.size}
         save_record(folder / "run.json", asdict(run.tally) | {"environment": environment})
 
-    team.from_leader(write)
+    distributed.from_main(write)
 
 
 def _submit(run: Run, folder: Path, images: list[ImageFile], progress: Progress) -> None:
-    team, classes = run.setup.team, run.setup.source.classes
-    if not team.from_leader((folder / f"Task1_{classes[-1]}.txt").exists):
+    distributed, classes = run.setup.distributed, run.setup.source.classes
+    if not distributed.from_main((folder / f"Task1_{classes[-1]}.txt").exists):
         found = _detect_all(run, len(images), lambda index: read_pixels(images[index].path), progress)
         names = [image.path.stem for image in images]
-        team.from_leader(lambda: write_results(folder, classes, names, found))
+        distributed.from_main(lambda: write_results(folder, classes, names, found))
 
 
-def conduct(request: Request, team: Team, progress: Progress = silent) -> Experiment | None:
-    """Does what is not yet done. Only the leader gets the results."""
+def _write_held_out_labels(folder: Path, source: Source) -> None:
+    for index, name in enumerate(source.held_out):
+        if not (path := folder / f"{name}.txt").exists():
+            quads, numbers, difficult = source.held_out_objects(index)
+            write_labels(path, quads, [source.classes[number] for number in numbers], difficult)
+
+
+def conduct(request: Request, distributed: Distributed, progress: Progress = silent) -> Experiment | None:
+    """Does what is not yet done. Only the main process gets the results."""
     recipe = choose_recipe(
-        bool(request.data), team.size, weights=identify(request.weights), **request.settings
+        bool(request.data), distributed.size, weights=identify(request.weights), **request.settings
     )
-    for subject in request.subjects:
-        try_out(subject, recipe, team.device)
+    for loss in request.subjects:
+        try_out(loss, recipe, distributed.device)
     # Now, since a user may edit a loss's file while the runs go on.
-    names = {subject.label: folder_name(subject) for subject in request.subjects}
+    names = {loss.label: folder_name(loss) for loss in request.subjects}
     pretrained = None
 
     def check() -> tuple[Layout, Source, dict[str, Any], list[ImageFile]]:
@@ -156,39 +163,37 @@ def conduct(request: Request, team: Team, progress: Progress = silent) -> Experi
         pretrained = load_weights(recipe.backbone, request.weights or recipe.weights)
         return *prepared, check_images(unlabelled, request.workers, progress)
 
-    layout, source, settings, test = team.from_leader(check)
+    layout, source, settings, test = distributed.from_main(check)
     test_folder = f"Task1_test_{digest([[i.path.stem, i.digest] for i in test])[:8]}" if test else None
     seconds = request.checkpoint_seconds
     if seconds is None:
         seconds = 10 if recipe.backbone == "small" else 300
-    setup = Setup(recipe, source, pretrained, team, request.workers, seconds)
+    setup = Setup(recipe, source, pretrained, distributed, request.workers, seconds)
     results, task = [], None
     with ExitStack() as stack:
 
         def open_folder() -> None:
             stack.enter_context(layout.claimed(settings))
-            write_labels(layout.labels, source)
+            _write_held_out_labels(layout.labels, source)
             if isinstance(source, Tiled):
                 source.write_tiles(request.workers, progress)
 
-        team.from_leader(open_folder)
-        for seed, subject in product(request.seeds, request.subjects):
-            folder = layout.run(names[subject.label], seed)
-            run = Run(setup, subject, seed, folder / "checkpoint.pt")
-            if not team.from_leader((folder / "run.json").exists) or not run.tally.step:
+        distributed.from_main(open_folder)
+        for seed, loss in product(request.seeds, request.subjects):
+            folder = layout.run(names[loss.label], seed)
+            run = Run(setup, loss, seed, folder / "checkpoint.pt")
+            if not distributed.from_main((folder / "run.json").exists) or not run.tally.step:
                 _finish(run, folder, progress)
             if test_folder and not run.tally.diverged:
                 _submit(run, folder / test_folder, test, progress)
-            if team.leads:
+            if distributed.is_main:
                 scores = None
                 if not run.tally.diverged:  # from the files, so that `rotbench score` gives the same
                     task = read_task1(folder / "Task1", layout.labels)
                     scores = score(task.detections, task.labels, request.form)
                 record = load_record(folder / "run.json")
-                results.append(
-                    Result(subject.label, seed, run.head, folder, record, run.curve.numpy(), scores)
-                )
-        if not team.leads:
+                results.append(Result(loss.label, seed, run.head, folder, record, run.curve.numpy(), scores))
+        if not distributed.is_main:
             return None
         pictures.draw_curves(layout.curves, [(r.loss, r.head, r.curve) for r in results])
     return Experiment(recipe, not request.data, _in_words(source), layout, results, task, test_folder)

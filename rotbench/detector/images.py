@@ -13,8 +13,8 @@ from rotbench.annotations.folders import find_files
 from rotbench.detector.samples import Pixels
 from rotbench.detector.storage import file_digest
 from rotbench.errors import InputError, describe_exception
-from rotbench.files import write_atomically
-from rotbench.progress import Progress
+from rotbench.output.files import write_atomically
+from rotbench.output.progress import Progress
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 MAX_PIXELS = 10**9

@@ -14,7 +14,7 @@ from rotbench.annotations.folders import reading
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
 from rotbench.errors import InputError
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 
 _SETTINGS, _LOCK = "experiment.json", ".rotbench.lock"
 _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
@@ -22,11 +22,11 @@ _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
 _DEFAULTS = {field.name: field.default for field in fields(Recipe) if field.default is not MISSING}
 
 
-def folder_name(subject: Subject) -> str:
-    if subject.record:
-        return re.sub("[:,]", "_", subject.label).replace("/", "_over_")
+def folder_name(loss: LossUnderTest) -> str:
+    if loss.record:
+        return re.sub("[:,]", "_", loss.label).replace("/", "_over_")
     # Named after the file's content, so that an edited loss is not given its old results.
-    place, _, name = subject.label.rpartition(":")
+    place, _, name = loss.label.rpartition(":")
     file = place if place.endswith(".py") else getattr(sys.modules[place], "__file__", None)
     return f"{name}-{digest(file_digest(Path(file).expanduser()) if file else place)[:8]}"
 

@@ -11,45 +11,45 @@ from rotbench.detector.coding import as_quads
 from rotbench.detector.network import Stage
 from rotbench.detector.recipe import Recipe
 from rotbench.errors import InputError, describe_exception
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 
 
-def head_size(subject: Subject, recipe: Recipe) -> int:
-    record = subject.record
+def head_size(loss: LossUnderTest, recipe: Recipe) -> int:
+    record = loss.record
     if recipe.head == 8 and record and not record.corners:
-        raise InputError(f"{subject.label} takes boxes, not corners, so it cannot train --head 8")
+        raise InputError(f"{loss.label} takes boxes, not corners, so it cannot train --head 8")
     return recipe.head or (8 if record and record.corners else 5)
 
 
-def box_loss(subject: Subject, pred: Tensor, target: Tensor, anchors: Tensor) -> Tensor:
+def box_loss(loss: LossUnderTest, pred: Tensor, target: Tensor, anchors: Tensor) -> Tensor:
     """The sum over the pairs."""
     if not len(pred):  # a user's function need not take empty input, but every process needs a gradient
         return pred.sum()
     try:
-        return subject(pred, target, anchors).sum()
+        return loss(pred, target, anchors).sum()
     except Exception as error:
-        if subject.record:
+        if loss.record:
             raise
         raise InputError(
-            f"{subject.label} failed on two {tuple(pred.shape)} tensors: {describe_exception(error)}"
+            f"{loss.label} failed on two {tuple(pred.shape)} tensors: {describe_exception(error)}"
         ) from error
 
 
-def try_out(subject: Subject, recipe: Recipe, device: torch.device) -> None:
+def try_out(loss: LossUnderTest, recipe: Recipe, device: torch.device) -> None:
     """A loss that cannot train must fail now, not after the losses before it have had their hours."""
     boxes = torch.tensor(
         [[40, 30, 24, 9, -0.4], [42, 31, 20, 10, -0.6], [39, 33, 28, 8, -0.3]], device=device
     )
-    shapes = rotloss.order_corners(as_quads(boxes)) if head_size(subject, recipe) == 8 else boxes
+    shapes = rotloss.order_corners(as_quads(boxes)) if head_size(loss, recipe) == 8 else boxes
     pred = shapes[:2].clone().requires_grad_()
-    value = box_loss(subject, pred, shapes[1:], boxes[:2])
+    value = box_loss(loss, pred, shapes[1:], boxes[:2])
     try:
         torch.autograd.grad(value, pred)
     except RuntimeError as error:
-        raise InputError(f"{subject.label} gives no gradient: {describe_exception(error)}") from error
+        raise InputError(f"{loss.label} gives no gradient: {describe_exception(error)}") from error
 
 
-def stage_sums(stage: Stage, batch: Batch, subject: Subject, refining: bool) -> Tensor:
+def stage_sums(stage: Stage, batch: Batch, loss: LossUnderTest, refining: bool) -> Tensor:
     """The class loss and the box loss, each summed over the batch, and the number of positive anchors."""
     match = assign(stage, batch, refining)
     images, rows = (match >= 0).nonzero(as_tuple=True)
@@ -58,5 +58,5 @@ def stage_sums(stage: Stage, batch: Batch, subject: Subject, refining: bool) -> 
     wanted[images, rows, batch.classes[objects]] = 1
     focal = (sigmoid_focal_loss(stage.logits, wanted) * (match != IGNORED)[..., None]).sum()
     targets = rotloss.order_corners(batch.quads) if stage.deltas.shape[-1] == 8 else batch.boxes
-    box = box_loss(subject, stage.shapes(images, rows), targets[objects], stage.anchors[images, rows])
+    box = box_loss(loss, stage.shapes(images, rows), targets[objects], stage.anchors[images, rows])
     return torch.stack([focal, box, focal.new_tensor(len(rows))])

@@ -9,7 +9,8 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from rotbench.detector.inference import Found
 from rotbench.detector.samples import Source
-from rotbench.plots.canvas import add_legend, literal, new_figure, new_grid, save, styles
+from rotbench.losses.plot import styles
+from rotbench.output.canvas import add_legend, literal, new_figure, new_grid, save
 
 _POINTS = 100
 _SHOWN_IMAGES, _SHOWN_SIDE, _SHOWN_SCORE = 8, 800, 0.3

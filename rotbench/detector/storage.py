@@ -10,7 +10,7 @@ import torch
 
 from rotbench.annotations.folders import reading
 from rotbench.errors import InputError
-from rotbench.files import write_atomically
+from rotbench.output.files import write_atomically
 
 FORMAT_VERSION = 1
 

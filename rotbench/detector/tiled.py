@@ -12,7 +12,7 @@ from rotbench.detector.recipe import Recipe
 from rotbench.detector.samples import Objects, Pixels, Sample, flipped, greyed, rotated
 from rotbench.detector.tiles import cut, origins, scaled
 from rotbench.errors import InputError
-from rotbench.progress import Progress
+from rotbench.output.progress import Progress
 
 BALANCED_COUNT = 10_000
 _MIN_SIDE = 1.0  # pixels; real labels hold boxes of no area

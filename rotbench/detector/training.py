@@ -12,15 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from rotbench.detector.batches import Batch, Batches
+from rotbench.detector.distributed import Distributed
 from rotbench.detector.network import RSDet
 from rotbench.detector.objective import head_size, stage_sums
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.samples import Source
 from rotbench.detector.storage import load_checkpoint, save_checkpoint
-from rotbench.detector.team import Team
 from rotbench.detector.weights import State
-from rotbench.progress import Progress
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
+from rotbench.output.progress import Progress
 
 MAX_GRADIENT_NORM = 10.0
 MAX_SKIPPED_IN_A_ROW = 20
@@ -32,8 +32,8 @@ class Setup:
 
     recipe: Recipe
     source: Source
-    pretrained: State | None  # the leader's; the others get a copy of its model
-    team: Team
+    pretrained: State | None  # the main process's; the others get a copy of its model
+    distributed: Distributed
     workers: int
     checkpoint_seconds: float
 
@@ -44,7 +44,7 @@ class Tally:
     skipped: int = 0  # steps whose gradient was not finite
     skipped_in_a_row: int = 0
     seconds: float = 0.0
-    cpu_seconds: float = 0.0  # the leader's
+    cpu_seconds: float = 0.0  # the main process's
 
     @property
     def diverged(self) -> bool:
@@ -60,18 +60,18 @@ def _optimiser(recipe: Recipe, parameters: list[nn.Parameter]) -> torch.optim.Op
 class Run:
     """One loss and one seed, taken up from its checkpoint if there is one."""
 
-    def __init__(self, setup: Setup, subject: Subject, seed: int, checkpoint: Path) -> None:
-        self.setup, self.subject, self.seed, self.checkpoint = setup, subject, seed, checkpoint
-        self.name = f"{subject.label}, seed {seed}"
-        recipe, team = setup.recipe, setup.team
-        self.batches = Batches(setup.source, recipe, seed, team.rank, team.size)
+    def __init__(self, setup: Setup, loss: LossUnderTest, seed: int, checkpoint: Path) -> None:
+        self.setup, self.subject, self.seed, self.checkpoint = setup, loss, seed, checkpoint
+        self.name = f"{loss.label}, seed {seed}"
+        recipe, distributed = setup.recipe, setup.distributed
+        self.batches = Batches(setup.source, recipe, seed, distributed.rank, distributed.size)
         self.steps = recipe.epochs * self.batches.per_epoch
-        self.head = head_size(subject, recipe)
+        self.head = head_size(loss, recipe)
         torch.manual_seed(seed)
         self.model = RSDet(recipe, len(setup.source.classes), self.head)
         if setup.pretrained:
             self.model.backbone.body.load_state_dict(setup.pretrained)
-        self.model.to(team.device)
+        self.model.to(distributed.device)
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimiser = _optimiser(recipe, self.parameters)
         self.tally = Tally()
@@ -103,13 +103,13 @@ class Run:
         save_checkpoint(self.checkpoint, state)
 
     def _step(self, network: nn.Module, batch: Batch) -> None:
-        recipe, team, tally = self.setup.recipe, self.setup.team, self.tally
+        recipe, distributed, tally = self.setup.recipe, self.setup.distributed, self.tally
         stages = network(batch.pixels)
         sums = torch.stack([stage_sums(stage, batch, self.subject, i > 0) for i, stage in enumerate(stages)])
-        totals = team.total(sums)
+        totals = distributed.total(sums)
         positives = totals[:, 2:].clamp(min=1)
         # Gradients are averaged over processes, and this makes that the gradient of the whole batch.
-        class_loss, box_loss = (sums[:, :2] * team.size / positives).sum(0)
+        class_loss, box_loss = (sums[:, :2] * distributed.size / positives).sum(0)
         self.optimiser.zero_grad()
         (class_loss + recipe.box_weight * box_loss).backward()
         if nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True).isfinite():
@@ -130,21 +130,21 @@ class Run:
         return f"{self.name}: epoch {epoch}, class {class_loss:.3f}, box {box_loss:.3f}, {left} left"
 
     def train(self, progress: Progress) -> None:
-        setup, team, tally = self.setup, self.setup.team, self.tally
+        setup, distributed, tally = self.setup, self.setup.distributed, self.tally
         if tally.step == self.steps or tally.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             return
-        network = DistributedDataParallel(self.model) if team.size > 1 else self.model
+        network = DistributedDataParallel(self.model) if distributed.size > 1 else self.model
         loader = DataLoader(
             self.batches,
             batch_size=None,
             sampler=range(tally.step, self.steps),
             num_workers=setup.workers,
-            pin_memory=team.device.type == "cuda",
+            pin_memory=distributed.device.type == "cuda",
         )
         saved = shown = time.monotonic()
         began, cpu_began = saved - tally.seconds, time.process_time() - tally.cpu_seconds
         for batch in loader:
-            self._step(network, batch.to(team.device))
+            self._step(network, batch.to(distributed.device))
             now = time.monotonic()
             tally.seconds, tally.cpu_seconds = now - began, time.process_time() - cpu_began
             if tally.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
@@ -152,9 +152,11 @@ class Run:
             if now - shown > 0.25:
                 shown = now
                 progress(self._status(), tally.step, self.steps)
-            if team.leads and now - saved >= setup.checkpoint_seconds:
+            if distributed.is_main and now - saved >= setup.checkpoint_seconds:
                 self._save()
                 saved = time.monotonic()
-        team.from_leader(self._save)
-        if team.size > 1:  # each process has batch statistics of its own, and the leader's were saved
+        distributed.from_main(self._save)
+        if (
+            distributed.size > 1
+        ):  # each process has batch statistics of its own, and the main process's were saved
             self._restore(load_checkpoint(self.checkpoint))

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from rotbench.annotations.profile import NEAR_SQUARE_ASPECT
 from rotbench.annotations.reader import is_degenerate
+from rotbench.annotations.report import NEAR_SQUARE_ASPECT
+from rotbench.boxes.families import Boxes, apart, boxes, generator, in_convention
 from rotbench.errors import InputError
-from rotbench.families import Boxes, apart, boxes, generator, in_convention
 
 CASES = ("ordinary", "boundary", "square", "thin", "disjoint")
 DEGENERATE = "degenerate"  # a user's boxes with a side of about 0, or less: run, but left out of every IoU

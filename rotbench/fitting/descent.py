@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import rotloss
+from rotbench.checks.safe import SafeEvaluator
 from rotbench.fitting.cases import Problems
-from rotbench.tolerant import Tolerant
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def decode(deltas: Tensor, anchor: Tensor) -> Tensor:
     return torch.cat([centre, anchor[..., 2:4] * deltas[..., 2:4].exp(), deltas[..., 4:]], -1)
 
 
-def descend(loss: Tolerant, problems: Problems, optimiser: Optimiser, steps: int) -> Iterator[State]:
+def descend(loss: SafeEvaluator, problems: Problems, optimiser: Optimiser, steps: int) -> Iterator[State]:
     """The state at the anchors and after each step. Only the loss runs on its device."""
     anchor = torch.from_numpy(problems.anchor)
     deltas = [torch.zeros_like(anchor, requires_grad=True) for _ in optimiser.step_sizes]

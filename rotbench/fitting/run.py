@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import rotref
+from rotbench.boxes.families import Boxes
 from rotbench.checks.records import Failure
+from rotbench.checks.safe import SafeEvaluator, safe_evaluator
 from rotbench.errors import unknown
-from rotbench.families import Boxes
 from rotbench.fitting.cases import DEGENERATE, Problems, problems
 from rotbench.fitting.descent import OPTIMISERS, Optimiser, descend
-from rotbench.progress import Progress, silent
-from rotbench.subjects import resolve_all
-from rotbench.tolerant import Tolerant, tolerant
+from rotbench.losses.under_test import resolve_all
+from rotbench.output.progress import Progress, silent
 
 OVERALL = "overall"
 _TIE = 0.002  # final mean IoUs this close are equal, and the faster descent wins
@@ -52,7 +52,7 @@ def _half_reached(reached: NDArray) -> int | None:
 
 
 def _fit(
-    loss: Tolerant, tasks: Problems, optimiser: Optimiser, steps: int, tell: Callable[[int], None]
+    loss: SafeEvaluator, tasks: Problems, optimiser: Optimiser, steps: int, tell: Callable[[int], None]
 ) -> Fit:
     degenerate = tasks.case == DEGENERATE
     groups = {OVERALL: ~degenerate} | {
@@ -110,7 +110,7 @@ def fit(
     if optimiser not in OPTIMISERS:
         raise unknown("optimiser", optimiser, OPTIMISERS)
     tasks = problems(pairs, seed, boxes)
-    runnable = [tolerant(subject, device, gradient=True) for subject in resolve_all(losses, tsize)]
+    runnable = [safe_evaluator(subject, device, gradient=True) for subject in resolve_all(losses, tsize)]
 
     def tell(i: int, step: int) -> None:
         progress(runnable[i].subject.label, i * steps + step, len(runnable) * steps)

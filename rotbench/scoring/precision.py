@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rotbench.annotations.records import Floats, check_range
+from rotbench.annotations.task1 import Detections, Labels
 from rotbench.errors import InputError, unknown
-from rotbench.progress import Progress, silent
+from rotbench.output.progress import Progress, silent
 from rotbench.scoring.matching import Indices, best_labels
 from rotref.corners import box_corners
 
@@ -18,22 +18,6 @@ FORMS = ("11-point", "area")
 # As DOTA's script computes them. The fourth is 0.30000000000000004, which a recall of exactly 0.3 misses.
 _RECALLS = np.arange(0, 1.1, 0.1)
 _TIE = 1e-9  # an IoU must exceed the threshold, and rounding must not decide one that equals it
-
-
-class Detections(NamedTuple):
-    """Images and classes are integers or names. Boxes are (N, 5), or corners as (N, 8) or (N, 4, 2)."""
-
-    images: ArrayLike
-    classes: ArrayLike
-    boxes: ArrayLike
-    scores: ArrayLike
-
-
-class Labels(NamedTuple):
-    images: ArrayLike
-    classes: ArrayLike
-    boxes: ArrayLike
-    difficult: ArrayLike | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from rotbench.catalogue import RECORDS
+from rotbench.losses.catalogue import RECORDS
 
 MOST_ROWS = 2**24
 MOST_BOXES = {"pairwise": 20_000, "nms": 1_000_000}
@@ -54,7 +54,7 @@ def make_cases(
     batches: Sequence[int] = (),
     tsizes: Sequence[int] = (50,),
 ) -> list[Case]:
-    from rotbench.subjects import built_in, resolve_all
+    from rotbench.losses.under_test import built_in, resolve_all
 
     named: dict[tuple[str, int | None], None] = {}
     for tsize in tsizes:

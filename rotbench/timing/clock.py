@@ -2,8 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,16 +30,6 @@ class Samples(NamedTuple):
     def spread(self) -> float:
         """The interquartile range over the median."""
         return float(np.subtract(*np.percentile(self.seconds, [75, 25]))) / self.median
-
-
-@contextmanager
-def threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _burst(work: Work, calls: int, device: str) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 from rotbench.timing.clock import Samples, interleave
 from rotbench.timing.workloads import Inputs
 
@@ -27,7 +27,7 @@ def _captured(step: Callable[[int], Tensor], copies: int) -> Callable[[], object
     return replay
 
 
-def time_kernel(subject: Subject, inputs: Inputs, seconds: float) -> dict[str, Samples]:
+def time_kernel(loss: LossUnderTest, inputs: Inputs, seconds: float) -> dict[str, Samples]:
     """Seconds per launch: of the kernel, and of a device copy that moves as many bytes."""
     pred, target = inputs[:2]
     moved = 3 * pred.nbytes + 4 * len(pred)  # two boxes in; a gradient and a value out
@@ -37,7 +37,7 @@ def time_kernel(subject: Subject, inputs: Inputs, seconds: float) -> dict[str, S
         pairs = [(pred.detach().clone().requires_grad_(), target.clone()) for _ in range(copies)]
         sources = [pred.new_zeros(moved // 8) for _ in range(copies)]
         works = {
-            KERNEL: _captured(lambda i: subject(*pairs[i]), copies),
+            KERNEL: _captured(lambda i: loss(*pairs[i]), copies),
             COPY: _captured(lambda i: sources[i].clone(), copies),
         }
         samples = interleave(works, seconds, str(pred.device))

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rotbench.boxes.families import Boxes
 from rotbench.errors import describe_exception
-from rotbench.families import Boxes
-from rotbench.subjects import resolve
-from rotbench.timing import graphs, memory, soundness, workloads
+from rotbench.losses.under_test import resolve
+from rotbench.output.environment import threads
+from rotbench.timing import graphs, memory, precheck, workloads
+from rotbench.timing.calibration import calibration, cores_are_free
 from rotbench.timing.cases import GEOMETRY, Case
-from rotbench.timing.clock import Samples, Work, interleave, threads
+from rotbench.timing.clock import Samples, Work, interleave
 from rotbench.timing.workloads import OURS, Inputs, Providers, Result
-from rotbench.timing.yardstick import cores_are_free, yardstick
 
 SERIAL = "rotloss, one thread"
 _PILOT = 256  # rows, from which a large case's memory is estimated
@@ -41,7 +42,7 @@ class Measurement:
     timings: dict[str, Timing] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # provider: why
     problem: str = ""  # why the loss was not timed
-    yardstick: float = 0.0  # its best time, in the same rounds
+    calibration: float = 0.0  # its best time, in the same rounds
     fingerprint: dict[str, Any] | None = None
     disturbed: bool = False  # other work held some of the cores
 
@@ -59,12 +60,12 @@ def prepare(case: Case, setup: Setup, baselines: Collection[str] = ()) -> Prepar
     if case.call in GEOMETRY:
         a, b = workloads.scene(case, setup.seed, setup.device)
         providers = workloads.geometry_providers(case, a, b, baselines, setup.backend)
-        return Prepared(providers, None, lambda result: soundness.geometry_problem(case, a, b, result))
-    subject = resolve(case.loss, case.tsize)
+        return Prepared(providers, None, lambda result: precheck.geometry_problem(case, a, b, result))
+    loss = resolve(case.loss, case.tsize)
     inputs = workloads.loss_inputs(case, setup.seed, setup.device, setup.targets)
-    providers = workloads.loss_providers(subject, inputs, baselines, setup.backend)
+    providers = workloads.loss_providers(loss, inputs, baselines, setup.backend)
     return Prepared(
-        providers, inputs, lambda result: soundness.loss_problem(subject, inputs, result, setup.backend)
+        providers, inputs, lambda result: precheck.loss_problem(loss, inputs, result, setup.backend)
     )
 
 
@@ -99,11 +100,11 @@ def _is_ours(case: Case) -> bool:
     return case.call in GEOMETRY or resolve(case.loss).record is not None
 
 
-def against_yardstick(work: Work, setup: Setup, seconds: float) -> tuple[Samples, float]:
-    """On one thread, which a busy neighbour disturbs least; and the yardstick's best time meanwhile."""
+def against_calibration(work: Work, setup: Setup, seconds: float) -> tuple[Samples, float]:
+    """On one thread, which a busy neighbour disturbs least; and the calibration's best time meanwhile."""
     with threads(1):
-        samples = interleave({"work": work, "yardstick": yardstick(setup.device)}, seconds, setup.device)
-    return samples["work"], samples["yardstick"].best
+        samples = interleave({"work": work, "calibration": calibration(setup.device)}, seconds, setup.device)
+    return samples["work"], samples["calibration"].best
 
 
 def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement:
@@ -121,7 +122,7 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
         if inputs and before is not None and not torch.equal(inputs.target, before):
             found.problem = "it overwrites its target"
         if inputs and not _is_ours(case):
-            found.fingerprint = soundness.fingerprint(resolve(case.loss), inputs)
+            found.fingerprint = precheck.fingerprint(resolve(case.loss), inputs)
     except Exception as error:
         found.problem = f"it raised {describe_exception(error)}"
         if any(words in str(error) for words in ("does not require grad", "allow_unused")):  # autograd's
@@ -135,7 +136,7 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
     for name, work in providers.items():
         if name not in found.skipped:
             try:
-                agreement[name] = name in (OURS, "floor") or soundness.agrees(case, inputs, ours, work())
+                agreement[name] = name in (OURS, "floor") or precheck.agrees(case, inputs, ours, work())
                 peaks[name], works[name] = memory.peak_bytes(work, setup.device), work
             except KeyboardInterrupt:
                 raise
@@ -144,7 +145,7 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
     for name, samples in interleave(works, setup.seconds, setup.device).items():
         found.timings[name] = Timing(samples, peaks[name], agreement[name])
     found.disturbed = setup.device == "cpu" and not (cores_are_free() or cores_are_free())
-    serial, found.yardstick = against_yardstick(works[OURS], setup, setup.seconds / 2)
+    serial, found.calibration = against_calibration(works[OURS], setup, setup.seconds / 2)
     found.timings[SERIAL] = Timing(serial)
     if inputs and setup.device != "cpu" and case.call == "gradient" and _is_ours(case):
         alone = graphs.time_kernel(resolve(case.loss, case.tsize), inputs, setup.seconds / 2)

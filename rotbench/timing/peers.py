@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 
 PACKAGES = (
     "onedl-mmrotate",
@@ -51,7 +51,7 @@ def _mmrotate(name: str, parameters: dict[str, Any]) -> Callable[..., Tensor] | 
     return lambda pred, target, anchor: gaussian(pred, target)
 
 
-def losses(subject: Subject) -> dict[str, Callable[..., Tensor]]:
+def losses(subject: LossUnderTest) -> dict[str, Callable[..., Tensor]]:
     """Functions of (pred, target, anchor) with one value per pair."""
     name = subject.record.name if subject.record else None
     if name in ("gwd", "kld", "kfiou") and (loss := _mmrotate(name, dict(subject.parameters))):

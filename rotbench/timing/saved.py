@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rotbench.errors import InputError
-from rotbench.report import FORMAT_VERSION
-from rotbench.timing import yardstick
+from rotbench.output.formats import FORMAT_VERSION
+from rotbench.timing import calibration
 from rotbench.timing.cases import CALLS, GEOMETRY, MOST_BOXES, MOST_ROWS, Case
 from rotbench.timing.clock import Samples
 from rotbench.timing.measure import SERIAL, Measurement
@@ -69,7 +69,7 @@ def layout(measurements: list[Measurement], environment: dict[str, Any]) -> dict
             )
             if provider == OURS:
                 row |= {
-                    "yardstick_seconds": found.yardstick,
+                    "yardstick_seconds": found.calibration,
                     "fingerprint": found.fingerprint,
                     "disturbed": found.disturbed,
                 }
@@ -88,7 +88,7 @@ def layout(measurements: list[Measurement], environment: dict[str, Any]) -> dict
         "version": "5.0.0",  # of pytest-benchmark's layout
         "machine_info": machine | {"cpu": {"brand_raw": environment["hardware"]["cpu"]}},
         "commit_info": {},
-        "yardstick_version": yardstick.VERSION,
+        "yardstick_version": calibration.VERSION,
         "benchmarks": benchmarks,
         "untimed": untimed,
     }
@@ -100,7 +100,7 @@ class Recorded(NamedTuple):
     case: Case
     seconds: float
     serial_seconds: float
-    yardstick: float
+    calibration: float
     fingerprint: dict[str, Any] | None
 
 
@@ -172,9 +172,9 @@ def read_baseline(path: Path) -> Baseline:
         data = json.loads(path.read_bytes())
         if not isinstance(data, dict) or data.get("command") != "speed":
             raise ValueError("it was not written by `rotbench speed --json`")
-        if (data["format_version"], data["yardstick_version"]) != (FORMAT_VERSION, yardstick.VERSION):
+        if (data["format_version"], data["yardstick_version"]) != (FORMAT_VERSION, calibration.VERSION):
             raise ValueError(
-                f"it has format {data['format_version']} and yardstick {data['yardstick_version']}, "
+                f"it has format {data['format_version']} and calibration {data['yardstick_version']}, "
                 "which this rotbench does not know"
             )
         baseline = _baseline(data)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import rotloss
+from rotbench.boxes.families import Boxes, around, boxes, family, generator, jittered
 from rotbench.checks.evaluate import Batch
-from rotbench.families import Boxes, around, boxes, family, generator, jittered
-from rotbench.subjects import Subject
+from rotbench.losses.under_test import LossUnderTest
 from rotbench.timing import peers
 from rotbench.timing.cases import Case
 
@@ -102,7 +102,7 @@ def _mean_of(per_pair: Callable[..., Tensor], inputs: Inputs) -> Callable[[], Te
 
 
 def loss_providers(
-    subject: Subject, inputs: Inputs, baselines: Collection[str], backend: str | None
+    loss: LossUnderTest, inputs: Inputs, baselines: Collection[str], backend: str | None
 ) -> Providers:
     pred, target, anchor, weight = inputs
 
@@ -112,34 +112,30 @@ def loss_providers(
         return lambda: (value := mean(), torch.autograd.grad(value, pred)[0])
 
     def eager(pred: Tensor, target: Tensor, anchor: Tensor | None) -> Tensor:
-        return subject.reference(pred, target, anchor=anchor, xp=torch)
+        return loss.reference(pred, target, anchor=anchor, xp=torch)
 
     means: dict[str, Callable[[], Tensor]] = {}
-    if subject.record:
-        keywords = {"anchor": anchor, "weight": weight, "backend": backend, **subject.parameters}
-        means[OURS] = lambda: subject.function(pred, target, **keywords)
+    if loss.record:
+        keywords = {"anchor": anchor, "weight": weight, "backend": backend, **loss.parameters}
+        means[OURS] = lambda: loss.function(pred, target, **keywords)
         if "eager" in baselines:
             means["eager"] = _mean_of(eager, inputs)
     else:
-        means[OURS] = _mean_of(subject, inputs)
+        means[OURS] = _mean_of(loss, inputs)
     if "compile" in baselines:
         torch.compiler.reset()  # or the ninth case would pass the limit on recompiling, and run eagerly
         if weight is None or weight.ndim == 1:
-            means["compile"] = torch.compile(
-                _mean_of(eager if subject.record else subject, inputs), dynamic=False
-            )
+            means["compile"] = torch.compile(_mean_of(eager if loss.record else loss, inputs), dynamic=False)
         else:
-            means["compile"] = _mean_of(
-                torch.compile(eager if subject.record else subject, dynamic=False), inputs
-            )
+            means["compile"] = _mean_of(torch.compile(eager if loss.record else loss, dynamic=False), inputs)
     if "peers" in baselines:
-        means |= {name: _mean_of(function, inputs) for name, function in peers.losses(subject).items()}
+        means |= {name: _mean_of(function, inputs) for name, function in peers.losses(loss).items()}
     if "floor" in baselines and pred.requires_grad and weight is None:
         means["floor"] = lambda: _Floor.apply(pred, target)
     providers = {name: with_gradient(mean) for name, mean in means.items()}
-    if "numpy" in baselines and subject.record and pred.is_cpu and weight is None:
+    if "numpy" in baselines and loss.record and pred.is_cpu and weight is None:
         arrays = pred.detach().double().numpy(), target.double().numpy()
-        providers["numpy"] = lambda: (subject.reference(*arrays).mean(), None)
+        providers["numpy"] = lambda: (loss.reference(*arrays).mean(), None)
     return providers
 
 

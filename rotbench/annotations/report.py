@@ -1,0 +1,110 @@
+"""What a set of boxes looks like, in the terms that matter to a loss."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from rotbench.annotations.reader import is_degenerate
+from rotbench.annotations.records import Annotations, Floats
+from rotbench.output.tables import Table
+from rotbench.output.wording import counted, some_of
+
+PERCENTILES = (1, 10, 50, 90, 99)
+NEAR_SQUARE_ASPECT = 1.1
+NEAR_BOUNDARY_DEGREES = 2
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Sizes and shares leave out the degenerate boxes, which have no aspect; they are empty if all are."""
+
+    path: str
+    boxes_read: int
+    formats: dict[str, int]
+    files: int
+    difficult: int
+    unreadable: int
+    degenerate: int
+    skipped_bndbox: int
+    skipped_files: list[str]
+    short_side: dict[str, float]  # by percentile: "p1" to "p99"
+    long_side: dict[str, float]
+    aspect: dict[str, float]
+    near_square: float | None
+    near_boundary: float | None
+
+
+def _percentiles(values: Floats) -> dict[str, float]:
+    if not len(values):
+        return {}
+    return {
+        f"p{p}": float(value)
+        for p, value in zip(PERCENTILES, np.percentile(values, PERCENTILES), strict=True)
+    }
+
+
+def profile(annotations: Annotations) -> Profile:
+    boxes = annotations.boxes[~is_degenerate(annotations.boxes)]
+    short, long = boxes[:, 2:4].min(axis=1), boxes[:, 2:4].max(axis=1)
+    off_axis = np.abs((np.degrees(boxes[:, 4]) + 45) % 90 - 45)
+    return Profile(
+        path=str(annotations.path),
+        boxes_read=len(annotations.boxes),
+        formats=annotations.formats,
+        files=annotations.files,
+        difficult=annotations.difficult,
+        unreadable=annotations.unreadable,
+        degenerate=annotations.degenerate,
+        skipped_bndbox=annotations.skipped_bndbox,
+        skipped_files=[str(file.relative_to(annotations.path)) for file in annotations.skipped_files],
+        short_side=_percentiles(short),
+        long_side=_percentiles(long),
+        aspect=_percentiles(long / short),
+        near_square=float(np.mean(long < NEAR_SQUARE_ASPECT * short)) if len(boxes) else None,
+        near_boundary=float(np.mean(off_axis <= NEAR_BOUNDARY_DEGREES)) if len(boxes) else None,
+    )
+
+
+def as_dict(profile: Profile) -> dict[str, Any]:
+    """To be merged into the top level of a command's JSON."""
+    return {"boxes_read": profile.boxes_read, "boxes": asdict(profile)}
+
+
+def _note(profile: Profile) -> str:
+    sentences = []
+    if profile.near_square is not None:
+        sentences.append(
+            f"{profile.near_square:.1%} near-square (aspect under {NEAR_SQUARE_ASPECT});"
+            f" {profile.near_boundary:.1%} near an angle boundary"
+            f" (within {NEAR_BOUNDARY_DEGREES}° of an axis)."
+        )
+    kept = {
+        "degenerate": profile.degenerate,
+        "difficult": profile.difficult,
+        "marked ###": profile.unreadable,
+    }
+    if any(kept.values()):
+        sentences.append(f"Kept: {', '.join(f'{count:,} {kind}' for kind, count in kept.items() if count)}.")
+    if profile.skipped_bndbox:
+        sentences.append(f"Skipped {counted(profile.skipped_bndbox, 'plain bndbox object')}.")
+    if profile.skipped_files:
+        sentences.append(
+            f"Skipped {counted(len(profile.skipped_files), 'other file')}: {some_of(profile.skipped_files)}."
+        )
+    return "\n".join(sentences)
+
+
+def table(profile: Profile) -> Table:
+    sizes = {"short side": profile.short_side, "long side": profile.long_side, "aspect": profile.aspect}
+    return Table(
+        title=f"{counted(profile.boxes_read, 'box', 'boxes')} from {profile.path}"
+        f" ({', '.join(profile.formats)}; {counted(profile.files, 'file')})",
+        columns=["percentile", *(f"{p}%" for p in PERCENTILES)],
+        rows=[
+            [name, *(f"{value:.3g}" if value < 100 else f"{value:,.0f}" for value in values.values())]
+            for name, values in sizes.items()
+            if values
+        ],
+        note=_note(profile),
+    )

@@ -1,0 +1,68 @@
+"""Running anyone's loss to the end: a pair on which it raises gives NaN, and the others their values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rotbench.boxes.families import Boxes, family
+from rotbench.checks.audit import Audit
+from rotbench.checks.evaluate import Batch, LossRaised, implementation
+from rotbench.checks.records import Failure, Settings
+from rotbench.errors import InputError
+from rotbench.losses.under_test import LossUnderTest
+
+
+@dataclass
+class SafeEvaluator:
+    subject: LossUnderTest
+    device: str
+    dtype: str
+    gradient: bool
+    fault: Failure | None = None  # the first pair on which it raised or was not finite
+
+    def __call__(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
+        """A row for each pair: the value, and then the gradient if one was asked for."""
+        with np.errstate(over="ignore"):
+            return self._rows(Batch.of(pred, target).astype(self.dtype))
+
+    def _rows(self, batch: Batch) -> NDArray[np.float64]:
+        count = len(batch.pred)
+        rows = np.zeros((count, 6 if self.gradient else 1))
+        try:
+            value, gradient = implementation(self.subject, self.device, gradient=self.gradient)(batch)
+        except LossRaised as raised:
+            self.fault = self.fault or raised.failure
+            if count == 1 or raised.together:
+                return rows + np.nan
+            halves = slice(count // 2), slice(count // 2, None)
+            return np.concatenate([self._rows(batch.take(half)) for half in halves])
+        rows[:, 0] = value
+        if gradient is not None:
+            rows[:, 1:] = gradient
+        if not self.fault and not np.isfinite(rows).all():
+            row, column = np.argwhere(~np.isfinite(rows))[0]
+            what = f"its {'gradient' if column else 'value'} was not finite"
+            self.fault = batch.failure(row, what, got=str(rows[row, column]))
+        return rows
+
+
+def safe_evaluator(loss: LossUnderTest, device: str, gradient: bool) -> SafeEvaluator:
+    """Gradients in float32, as in training, and values in float64; each in the other if the loss insists.
+
+    A loss that can give nothing at all is refused here, before any long work.
+    """
+    if gradient and not loss.record and (reason := Audit(loss, Settings(device=device)).no_gradient):
+        raise InputError(f"cannot descend on {loss.label}: {reason}")
+    reasons = []
+    for dtype in ("float32", "float64") if gradient else ("float64", "float32"):
+        trial = SafeEvaluator(loss, device, dtype, gradient)
+        if loss.record or np.isfinite(trial(*family("ordinary", 32))).all(1).any():
+            return SafeEvaluator(loss, device, dtype, gradient)
+        assert trial.fault
+        reasons.append(f"{trial.fault.what} ({trial.fault.got})")
+    raise InputError(f"{loss.label} fails on all of 32 ordinary pairs: {reasons[0]}")
+
+
+def describe_fault(label: str, fault: Failure) -> str:
+    return f"{label}: {fault.what} ({fault.got}), first at pred {fault.pred}, target {fault.target}"

@@ -1,0 +1,79 @@
+"""The numbers of `curves`: a short table for people, and every point for CSV and JSON."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rotbench.checks.safe import describe_fault
+from rotbench.curves.measure import Curves, Masks
+from rotbench.curves.pairs import SCATTER, Series
+from rotbench.output import environment
+from rotbench.output.tables import Cell, Document, Mark, Table
+
+
+def _peak(values: NDArray) -> Cell:
+    fine = values[np.isfinite(values)]
+    text = f"{fine.max():.3g}" if len(fine) else "none"
+    return text if len(fine) == len(values) else Mark(f"{text} ({len(values) - len(fine)} gaps)", "bad")
+
+
+def _table(series: list[Series], curves: list[Curves]) -> Table:
+    scatter = [one for one in series if one.name == SCATTER]
+
+    def row(found: Curves) -> list[Cell]:
+        ranks = ("n/a" if math.isnan(rank) else f"{rank:.3f}" for rank in map(found.agreement, scatter))
+        return [found.loss, *(_peak(found.values[one.name]) for one in series), *ranks]
+
+    note = "Rank: the correlation with 1 − IoU over the scatter. " * len(scatter)
+    note += "Gaps: pairs with no finite value." * any(
+        not np.isfinite(row).all() for found in curves for row in found.values.values()
+    )
+    columns = ["loss", *(one.name for one in series), *["rank"] * len(scatter)]
+    return Table("The largest value of each loss", columns, list(map(row, curves)), note.strip())
+
+
+def _records(series: list[Series], curves: list[Curves], masks: Masks | None) -> list[dict[str, Any]]:
+    records = [
+        {"series": one.name, "loss": found.loss, "x": x, "iou": iou, "value": value}
+        for one in series
+        for found in curves
+        for x, iou, value in np.column_stack([one.x, one.iou, found.values[one.name]]).tolist()
+    ]
+    if masks:
+        records += [
+            {"series": f"{name} mask", "loss": masks.eel.label, "x": x + 0.5, "y": y + 0.5, "value": value}
+            for name, image in masks.images.items()
+            for y, line in enumerate(image.tolist())
+            for x, value in enumerate(line)
+        ]
+    return records
+
+
+def document(
+    series: list[Series], curves: list[Curves], masks: Masks | None, options: dict[str, Any]
+) -> Document:
+    where = environment.describe(options["device"], options["seed"])
+    target = ", ".join(f"{number:g}" for number in options["target"])
+    blocks: list[Table | Cell] = [f"{environment.headline(where)}; target ({target})"]
+    data: dict[str, Any] = {**where, "options": options}
+    data["series"] = {
+        one.name: {
+            "axis": one.axis,
+            "x": one.x.tolist(),
+            "iou": one.iou.tolist(),
+            "values": {found.loss: found.values[one.name].tolist() for found in curves},
+        }
+        for one in series
+    }
+    if series:
+        blocks.append(_table(series, curves))
+    blocks += [Mark("\n" + describe_fault(found.loss, found.fault), "bad") for found in curves if found.fault]
+    if masks:
+        blocks.append(
+            f"\nThe masks' pair has IoU {masks.iou:.3f}, and {masks.eel.label} gives {masks.value:.4g}."
+        )
+        images = {name: image.tolist() for name, image in masks.images.items()}
+        data["masks"] = {"loss": masks.eel.label, "value": masks.value, "iou": masks.iou, **images}
+    return Document("curves", blocks, _records(series, curves, masks), data)

@@ -1,0 +1,1 @@
+"""Tables, file formats, the plots' canvas, atomic writes and progress."""

@@ -1,0 +1,77 @@
+"""What all pictures share: a figure that needs no display, legends, and saving."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rotbench.output.files import write_atomically
+
+_LONGEST_LABEL = 44
+
+
+def new_figure(
+    rows: int = 1, columns: int = 1, panel: tuple[float, float] = (4.2, 3.0), **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    """A grid of panels, each `panel` inches, listed row by row. `shared` is `sharex` or `sharey`."""
+    figure = Figure(figsize=(columns * panel[0], rows * panel[1] + 0.6), layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for axes in panels:
+        axes.grid(color="0.92", linewidth=0.7)
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelsize=8)
+    return figure, panels
+
+
+def new_grid(
+    panels: int, most_columns: int, panel: tuple[float, float], **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    """Just so many panels, in as few rows as hold them."""
+    rows = -(-panels // most_columns)
+    figure, grid = new_figure(rows, -(-panels // rows), panel, **shared)
+    for spare in grid[panels:]:
+        spare.remove()
+    return figure, grid[:panels]
+
+
+def literal(text: str) -> str:
+    """A user's text, safe from mathtext and from the legend's rule that hides a leading underscore."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    if len(text) > _LONGEST_LABEL:  # the end of a path says the most
+        text = "…" + text[1 - _LONGEST_LABEL :]
+    return " " * text.startswith("_") + text.replace("$", r"\$")
+
+
+def add_legend(figure: Figure) -> None:
+    """One legend below all the panels, with each label once."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if not entries:
+        return
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, entries)))))
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(entries) // columns))
+    figure.legend(
+        entries.values(),
+        entries,
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=9,
+        handlelength=3,
+    )
+
+
+def save(figure: Figure, path: Path) -> None:
+    """As PNG or SVG, by the suffix. The same figure gives the same bytes."""
+    kind, content = path.suffix.lower().removeprefix("."), io.BytesIO()
+    with rc_context({"svg.hashsalt": "rotbench", "svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(content, format=kind, dpi=100, metadata={"Date": None} if kind == "svg" else None)
+    write_atomically(path, content.getvalue())

@@ -1,0 +1,72 @@
+"""Results as plain tables, and how a terminal shows them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+
+class Mark(NamedTuple):
+    """Text that a terminal colours."""
+
+    text: str
+    tone: Literal["good", "bad", "quiet"]
+
+
+Cell = str | Mark
+
+
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+    labels: int = 1  # this many leading columns are aligned left, the others right
+
+
+@dataclass
+class Document:
+    """All that one command has to say."""
+
+    command: str
+    blocks: list[Table | Cell]  # for people: the terminal and Markdown
+    records: list[dict[str, Any]] = field(default_factory=list)  # unrounded and flat: the CSV
+    data: dict[str, Any] = field(default_factory=dict)  # the JSON's top level
+
+
+_STYLES = {"good": "green", "bad": "bold red", "quiet": "dim"}
+
+
+def plain(cell: Cell) -> str:
+    """Control characters in a user's text must not reach the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", cell.text if isinstance(cell, Mark) else cell)
+
+
+def _styled(cell: Cell) -> Text:
+    return Text(plain(cell), style=_STYLES[cell.tone] if isinstance(cell, Mark) else "")
+
+
+def show(document: Document) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    for block in document.blocks:
+        if not isinstance(block, Table):
+            console.print(_styled(block), soft_wrap=True)
+            continue
+        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for i, column in enumerate(block.columns):
+            table.add_column(
+                _styled(column), justify="left" if i < block.labels else "right", overflow="fold"
+            )
+        for row in block.rows:
+            table.add_row(*map(_styled, row))
+        console.print(Text("\n" + plain(block.title), style="bold"), table)
+        if block.note:
+            console.print(_styled(Mark(block.note, "quiet")))

@@ -1,0 +1,65 @@
+"""The measurements of `speed`, as throughput against batch size and against tsize."""
+
+from collections import defaultdict
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rotbench.losses.plot import Style, styles
+from rotbench.output import canvas
+from rotbench.timing.cases import Case
+from rotbench.timing.measure import Measurement
+from rotbench.timing.workloads import OURS
+
+_PROVIDERS = (OURS, "eager")
+Lines = dict[str, list[tuple[int, float]]]
+
+
+def _label(case: Case) -> str:
+    return case.loss + ("" if case.call == "gradient" else f" ({case.call})")
+
+
+def _lines(measurements: list[Measurement], provider: str, along: str) -> Lines:
+    lines: Lines = defaultdict(list)
+    for found in measurements:
+        if provider in found.timings:
+            rate = found.case.items / found.timings[provider].samples.median
+            lines[_label(found.case)].append((getattr(found.case, along), rate))
+    return lines
+
+
+def _plot(axes: Axes, lines: Lines, style_of: dict[str, Style]) -> None:
+    for label, points in lines.items():
+        axes.plot(*zip(*sorted(points), strict=True), label=canvas.literal(label), **style_of[label])
+    axes.set(xscale="log", yscale="log")
+    ticks = sorted({x for points in lines.values() for x, _ in points})
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.set_xticks([], minor=True)
+
+
+def draw(measurements: list[Measurement], heading: str) -> Figure:
+    """Ours beside eager PyTorch, on one scale. A second row appears if several tsizes were timed."""
+    timed = [found for found in measurements if found.timings]
+    grids = [found for found in timed if found.case.tsize]
+    tsizes = {found.case.tsize or 0 for found in grids}
+    usual = min(tsizes, key=lambda tsize: abs(tsize - 50), default=None)
+    views = [
+        ("batch", f"tsize {usual}" if usual else "", [f for f in timed if f.case.tsize in (None, usual)])
+    ]
+    if len(tsizes) > 1:
+        batch = min((found.case.batch for found in grids), key=lambda batch: abs(batch - 2048))
+        views.append(("tsize", f"{batch:,} pairs", [found for found in grids if found.case.batch == batch]))
+    providers = [name for name in _PROVIDERS if name == OURS or any(name in found.timings for found in timed)]
+    figure, panels = canvas.new_figure(len(views), len(providers), (9 / len(providers), 3.6), sharey="row")
+    style_of = styles((_label(found.case) for found in timed), markers=True)
+    for row, (along, condition, shown) in enumerate(views):
+        for column, provider in enumerate(providers):
+            axes = panels[row * len(providers) + column]
+            if lines := _lines(shown, provider, along):
+                _plot(axes, lines, style_of)
+            title = ", ".join(filter(None, ["eager PyTorch" if column else "as called", condition]))
+            axes.set(title=title, xlabel="pairs in a call" if along == "batch" else "tsize")
+            axes.set_ylabel("" if column else "pairs per second")
+    figure.suptitle(heading, fontsize=8)
+    canvas.add_legend(figure)
+    return figure

@@ -1,0 +1,169 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+import rotloss
+import rotref
+from rotbench.cli import main
+from rotbench.errors import InputError
+from rotbench.fitting.cases import CASES, classify, problems
+from rotbench.fitting.descent import OPTIMISERS
+from rotbench.fitting.plot import draw_convergence
+from rotbench.fitting.run import fit
+
+
+def relative_l1(pred, target):
+    unit = torch.cat([target[:, 2:4], target[:, 2:4], torch.ones_like(target[:, 4:])], 1)
+    return ((pred - target) / unit).abs().sum(1)
+
+
+def run(*words):
+    return CliRunner().invoke(main, ["fit", "--device", "cpu", *map(str, words)], catch_exceptions=False)
+
+
+def test_each_case_is_what_it_says_and_starts_upright():
+    anchor, target, case = problems(100)
+    touching = case != "disjoint"
+    assert list(dict.fromkeys(case)) == list(CASES)
+    assert (classify(target)[touching] == case[touching]).all()
+    assert not anchor[:, 4].any()
+    assert ((rotref.skew_iou(anchor, target) > 0) == touching).all()
+
+
+def test_eel_reaches_its_target_and_cannot_turn_squares():
+    (found,) = fit(["eel"], pairs=16)
+    assert found.figures["ordinary"].mean_iou >= 0.98
+    assert found.figures["square"].mean_iou < 0.9
+
+
+def test_known_weaknesses_show():
+    iou, plain, modulated = (found.figures for found in fit(["skew_iou", "l1", "modulated_5p"], pairs=16))
+    assert (iou["disjoint"].failures, iou["disjoint"].steps_to_90, iou["ordinary"].failures) == (16, None, 0)
+    assert plain["boundary"].steps_to_90 > 2 * modulated["boundary"].steps_to_90
+
+
+@pytest.mark.parametrize("optimiser", OPTIMISERS)
+def test_figures_equal_those_of_a_plain_training_loop(optimiser):
+    (found,) = fit([relative_l1], optimiser=optimiser, pairs=5, steps=40)
+    anchor, target = map(torch.from_numpy, problems(5)[:2])
+    delta = torch.zeros_like(anchor, requires_grad=True)
+    stepper = OPTIMISERS[optimiser].make([delta], lr=found.step_size)
+    schedule, history = torch.optim.lr_scheduler.CosineAnnealingLR(stepper, 40), []
+    for _ in range(41):
+        centre, sides = anchor[:, :2] + delta[:, :2] * anchor[:, 2:4], anchor[:, 2:4] * delta[:, 2:4].exp()
+        pred = torch.cat([centre, sides, delta[:, 4:]], 1)
+        history.append(rotref.skew_iou(pred.detach(), target))
+        stepper.zero_grad()
+        relative_l1(pred.float(), target.float()).sum().backward()
+        stepper.step()
+        schedule.step()
+    overall, last = found.figures["overall"], history[-1]
+    halfway = np.flatnonzero((np.maximum.accumulate(history) >= 0.9).mean(1) >= 0.5)
+    np.testing.assert_allclose(found.convergence["overall"], np.mean(history, 1), atol=1e-8)
+    assert (overall.above_75, overall.above_90) == ((last > 0.75).mean(), (last > 0.9).mean())
+    assert (overall.failures, overall.steps_to_90) == ((last < 0.5).sum(), next(iter(halfway), None))
+    assert overall.mean_iou >= max(found.search.values()) - 0.002
+
+
+def test_a_loss_that_breaks_on_some_boxes_keeps_the_others():
+    def raises(pred, target):
+        if (target[:, 2] == target[:, 3]).any():
+            raise ValueError("a square")
+        return relative_l1(pred, target)
+
+    def nan_gradient(pred, target):
+        flat = (target[:, 2] != target[:, 3]).float()
+        return relative_l1(pred, target) + (flat + 0 * pred[:, 0]).sqrt()
+
+    sound, *faulty = fit([relative_l1, raises, nan_gradient], pairs=3, steps=20)
+    assert sound.fault is None
+    for found, word in zip(faulty, ("a square", "gradient"), strict=True):
+        square = found.figures["square"]
+        assert (square.broken, square.failures, square.mean_iou, found.figures["overall"].broken) == (
+            3,
+            3,
+            0,
+            3,
+        )
+        assert found.figures["ordinary"] == sound.figures["ordinary"]
+        assert word in found.fault.what + found.fault.got
+        assert found.fault.target[2] == found.fault.target[3]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_loss_may_insist_on_either_dtype(dtype):
+    (found,) = fit([lambda p, t: relative_l1(p @ torch.eye(5, dtype=dtype), t)], pairs=3, steps=20)
+    overall = found.figures["overall"]
+    assert (found.fault, overall.broken) == (None, 0)
+    assert overall.mean_iou > overall.start_iou
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda p, t: 1 / 0, "ZeroDivisionError"),
+        (lambda p, t: p[:, 0] * torch.nan, "not finite"),
+        (lambda p, t: relative_l1(p, t).detach(), "no gradient"),
+        (lambda p, t: relative_l1(p, t).mean(), "one value per pair"),
+    ],
+)
+def test_a_loss_that_can_give_nothing_is_refused(loss, message):
+    with pytest.raises(InputError, match=message):
+        fit([loss])
+
+
+def test_a_wrapper_of_ours_is_treated_as_ours():
+    ours, theirs = fit(["l1", lambda p, t: rotloss.l1_loss(p, t, reduction="none")], pairs=3, steps=10)
+    assert ours.figures == theirs.figures
+
+
+def test_a_users_boxes_are_sorted_into_cases_and_degenerate_ones_left_out():
+    boxes = np.array([[5e7, 5e7, 30, 10, 0.4], [0, 0, 30, 10, 1.55], [1, 1, 0, 0, 0], [1, 1, -9, 4, 1]])
+    before = boxes.copy()
+    (found,) = fit(["l1"], boxes)
+    assert {name: figures.pairs for name, figures in found.figures.items()} == {
+        "overall": 4,
+        "ordinary": 1,
+        "boundary": 1,
+        "disjoint": 2,
+    }
+    assert (found.degenerate, found.degenerate_broken) == (2, 0)
+    assert found.figures["overall"].above_90 == 1
+    assert (boxes == before).all()
+    with pytest.raises(InputError, match="degenerate"):
+        fit(["l1"], boxes[2:])
+
+
+def test_the_picture_has_every_loss_in_every_case():
+    fits = fit([f"l1:relative={flag}" for flag in ("true", "false")], pairs=2, steps=3)
+    figure = draw_convergence(fits)
+    assert [axes.get_title().split()[0] for axes in figure.axes] == ["overall", *CASES]
+    for line, found in zip(figure.axes[1].lines, fits, strict=True):
+        np.testing.assert_allclose(1 - line.get_ydata(), found.convergence["ordinary"])
+
+
+def test_the_command_writes_every_format_and_the_command_that_repeats_it(tmp_path):
+    (tmp_path / "my boxes.csv").write_text("cx,cy,w,h,theta\n5,5,30,10,0.4\n9,9,0,4,0.2\n")
+    files = {option: tmp_path / f"out.{option}" for option in ("json", "markdown", "csv")}
+    words = [word for option, path in files.items() for word in (f"--{option}", path)]
+    words += ["--boxes", tmp_path / "my boxes.csv", "--plot", tmp_path / "fit.svg"]
+    result = run("--loss", "l1", "--steps", 5, "--seed", 3, *words)
+    data = json.loads(files["json"].read_text())
+    assert (result.exit_code, data["boxes_read"]) == (0, 2)
+    assert "1 degenerate target" in result.output
+    assert f"| l1 | {data['losses'][0]['overall']['mean_iou']:.3f} |" in files["markdown"].read_text()
+    assert len(files["csv"].read_text().splitlines()) == 4
+    assert "disjoint" in (tmp_path / "fit.svg").read_text()
+    run(*shlex.split(data["repeat"])[2:], "--json", files["json"])
+    assert json.loads(files["json"].read_text())["losses"] == data["losses"]
+
+
+@pytest.mark.parametrize("words", ["--plot fit.jpg", "--steps 0", "--pairs 10001", "--loss nothing"])
+def test_bad_input_is_one_line(words):
+    result = run(*words.split())
+    assert (result.exit_code, result.output.count("\n")) == (2, 1)
+    assert words.split()[1] in result.output

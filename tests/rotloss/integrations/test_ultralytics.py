@@ -1,0 +1,256 @@
+"""Our losses in real, short Ultralytics training runs."""
+
+import pickle
+import runpy
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import rotloss
+from rotloss import autograd
+from rotloss.conventions import convert
+from tests.pairs import nearby_pairs
+from tests.rotloss.integrations.frameworks import prepare_ultralytics
+
+HOME = prepare_ultralytics()
+
+from PIL import Image, ImageDraw  # noqa: E402
+from ultralytics import YOLO  # noqa: E402
+from ultralytics.models.yolo.obb import OBBValidator  # noqa: E402
+from ultralytics.utils import SETTINGS  # noqa: E402
+
+from rotloss.integrations.ultralytics import use_exact_iou, use_loss  # noqa: E402
+
+ROOT = Path(__file__).parents[3]
+SIZE = 96
+# YOLO26 has two branches, and so calls its box loss twice.
+MODELS = [("yolo11n-obb.yaml", 1), ("yolo26n-obb.yaml", 2)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ships")
+    (folder / "images").mkdir()
+    (folder / "labels").mkdir()
+    for seed in range(4):
+        boxes = nearby_pairs(3, seed)[1] * torch.tensor([0.2, 0.2, 0.7, 0.7, 1]) + torch.tensor(
+            [28, 28, 0, 0, 0]
+        )
+        quads = convert(boxes, "radians", "corners").tolist()
+        image = Image.new("RGB", (SIZE, SIZE))
+        for quad in quads:
+            ImageDraw.Draw(image).polygon(quad, fill="white")
+        image.save(folder / f"images/{seed}.png")
+        lines = [" ".join(["0", *(f"{number / SIZE:.5f}" for number in quad)]) for quad in quads]
+        (folder / f"labels/{seed}.txt").write_text("\n".join(lines))
+    (folder / "data.yaml").write_text(f"path: {folder}\ntrain: images\nval: images\nnames: [ship]\n")
+    return str(folder / "data.yaml")
+
+
+@pytest.fixture
+def options(data, tmp_path):
+    quick = {"epochs": 1, "imgsz": SIZE, "batch": 4, "workers": 0, "plots": False, "amp": False, "mosaic": 0}
+    return {"data": data, "project": str(tmp_path), "device": "cpu", **quick}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """(formula, whether with a gradient) of each call that reaches a kernel."""
+    seen, launcher = [], autograd.launcher
+
+    def spy(backend, shape):
+        def launch(variant, *arguments):
+            seen.append((variant.formula.__name__, variant.gradient))
+            return launcher(backend, shape)(variant, *arguments)
+
+        return launch
+
+    monkeypatch.setattr(autograd, "launcher", spy)
+    return seen
+
+
+def first_step(model, options):
+    """Trains, and returns the first step's loss, its terms and its gradient."""
+    seen = []
+
+    def watch(trainer):
+        step = trainer.optimizer_step
+
+        def record_and_step():
+            gradient = torch.cat([p.grad.flatten() for p in trainer.model.parameters() if p.grad is not None])
+            seen.append((trainer.loss.detach(), dict(trainer.loss_items), gradient))
+            step()
+
+        trainer.optimizer_step = record_and_step
+
+    model.add_callback("on_train_start", watch)
+    model.train(**options)
+    return seen[0]
+
+
+@pytest.mark.parametrize(("name", "branches"), MODELS)
+def test_probiou_reproduces_the_stock_loss(name, branches, options, launches):
+    stock, ours = YOLO(name), use_loss(YOLO(name), "probiou")
+    expected = first_step(stock, options)
+    assert not launches
+    actual = first_step(ours, options)
+    assert launches == [("probiou", True)] * branches + [("probiou", False)] * branches
+    assert expected[1]["box_loss"] > 0
+    torch.testing.assert_close(actual[:2], expected[:2], rtol=0, atol=1e-4)
+    assert (actual[2] - expected[2]).norm() < 1e-3 * expected[2].norm()
+    validation = [model.trainer.read_results_csv()["val/box_loss"][0] for model in (ours, stock)]
+    assert validation[0] == pytest.approx(validation[1], abs=1e-4)
+
+
+class Interrupted(Exception):
+    pass
+
+
+def interrupt(trainer):
+    raise Interrupted
+
+
+def interrupted(model, options):
+    """The checkpoint after the first of two epochs."""
+    model.add_callback("on_model_save", interrupt)
+    with pytest.raises(Interrupted):
+        model.train(**options | {"epochs": 2})
+    return model.trainer.last
+
+
+@pytest.mark.parametrize("load", [YOLO, lambda last: use_loss(YOLO(last))], ids=["no_call", "use_loss"])
+@pytest.mark.parametrize(("name", "branches"), MODELS)
+def test_resuming(name, branches, load, options, launches):
+    last = interrupted(use_loss(YOLO(name), "eel", tsize=20, exact_iou=True), options)
+    with zipfile.ZipFile(last) as checkpoint:  # it loads where this package is not installed
+        assert b"rotloss." not in checkpoint.read(
+            next(n for n in checkpoint.namelist() if n.endswith(".pkl"))
+        )
+
+    launches.clear()
+    resumed = load(last)
+    resumed.train(resume=True)
+    assert resumed.trainer.start_epoch == 1
+    assert launches == [("eel", True)] * branches + [("eel", False)] * branches
+    assert resumed.model.rotloss == {"name": "eel", "settings": {"tsize": 20}, "exact_iou": True}
+    assert "update_metrics" in vars(resumed.trainer.validator)  # it matches by exact IoU
+    if branches == 2:  # the schedule that weighs the branches went on from the first epoch
+        assert resumed.trainer.model.criterion.updates == 2
+
+
+def test_a_loss_named_on_resuming_replaces_the_recorded_one(options, launches):
+    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
+    launches.clear()
+    use_loss(YOLO(last), "kld").train(resume=True)
+    assert launches == [("kld", True), ("kld", False)]
+
+
+def test_a_stock_run_resumes_with_the_stock_loss(options, launches):
+    resumed = YOLO(interrupted(YOLO("yolo11n-obb.yaml"), options))
+    resumed.train(resume=True)
+    assert resumed.trainer.start_epoch == 1
+    assert not launches
+
+
+def test_a_new_run_from_recorded_weights_has_the_stock_loss(options, launches):
+    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
+    launches.clear()
+    YOLO(last).train(**options)
+    assert not launches
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    """A trainer that has run, and one of its batches."""
+    model = YOLO("yolo26n-obb.yaml")
+    model.train(
+        data=data, epochs=1, imgsz=SIZE, workers=0, plots=False, project=tmp_path_factory.mktemp("run")
+    )
+    return model.trainer, model.trainer.preprocess_batch(next(iter(model.trainer.train_loader)))
+
+
+def swap(trainer, name, **settings):
+    """As a DDP worker would, from a pickled callback."""
+    callback = use_loss(YOLO("yolo26n-obb.yaml"), name, **settings).callbacks["on_train_start"][0]
+    pickle.loads(pickle.dumps(callback))(trainer)
+    return trainer.model.train()
+
+
+@pytest.mark.parametrize("name", rotloss.nn.FUNCTIONS)
+def test_every_loss_trains_under_autocast(name, trained, launches):
+    trainer, batch = trained
+    model = swap(trainer, name)
+    with torch.autocast("cpu"):
+        loss = model(batch)[0][0]
+    gradients = torch.autograd.grad(loss, list(model.model[-1].cv2.parameters()))
+    assert len(launches) == 2
+    assert 0 < loss < float("inf")
+    assert 0 < torch.cat([gradient.flatten() for gradient in gradients]).norm() < float("inf")
+
+
+def test_lengths_are_in_pixels(trained):
+    box_loss = swap(trained[0], "l1", relative=False).criterion.one2many.bbox_loss
+    target = torch.tensor([[[3.0, 3, 4, 2, 0.5]] * 3])
+    pred, stride = target + torch.tensor([1, 0, 0, 0, 0]), torch.tensor([[8.0], [16], [32]])
+    foreground, scores = torch.tensor([[True, False, True]]), torch.full((1, 3, 1), 0.5)
+    arguments = (
+        torch.ones(1, 3, 4),
+        pred,
+        torch.ones(3, 2),
+        target,
+        scores,
+        2,
+        foreground,
+        torch.ones(2),
+        stride,
+    )
+    assert box_loss(*arguments)[0] == pytest.approx(0.5 * (8 + 32) / 2)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_validation_matches_by_exact_iou(exact, data, tmp_path):
+    class Shifted(OBBValidator):
+        """Detects every label, moved along its length so that IoU is 0.429, and ProbIoU above 0.5."""
+
+        def update_metrics(self, preds, batch):
+            preds = []
+            for i in range(len(batch["img"])):
+                label = self._prepare_batch(i, batch)
+                boxes = label["bboxes"].clone()
+                boxes[:, :2] += 0.4 * boxes[:, 2:3] * torch.cat([boxes[:, 4:].cos(), boxes[:, 4:].sin()], 1)
+                preds.append({"bboxes": boxes[:1], "cls": label["cls"][:1], "conf": torch.ones(1)})
+            super().update_metrics(preds, batch)
+
+    model = use_exact_iou(use_exact_iou(YOLO("yolo11n-obb.yaml")), exact)
+    metrics = model.val(Shifted, data=data, imgsz=SIZE, workers=0, project=tmp_path, plots=True)
+    assert (metrics.box.map50 > 0) == (not exact)
+    assert metrics.confusion_matrix.matrix[0, 0] == (0 if exact else 4)
+
+
+def test_bad_arguments():
+    model = YOLO("yolo11n-obb.yaml")
+    for arguments, settings, error, message in [
+        ((model, "ell"), {}, ValueError, "name must be one of"),
+        ((model, "eel"), {"tsize": 1}, ValueError, "tsize"),
+        ((model, "eel"), {"reduction": "sum"}, TypeError, "reduction"),
+        ((model, "eel"), {"exact_iou": "yes"}, TypeError, "exact_iou"),
+        ((model,), {}, ValueError, "name is needed"),
+        ((model.model, "eel"), {}, TypeError, "model must be"),
+        ((YOLO("yolo11n.yaml"), "eel"), {}, ValueError, "OBB"),
+    ]:
+        with pytest.raises(error, match=message):
+            use_loss(*arguments, **settings)
+
+
+def test_the_example(data, tmp_path, monkeypatch, launches):
+    monkeypatch.chdir(tmp_path)
+    # Under pytest it would write into its own installation.
+    monkeypatch.setattr("ultralytics.cfg.TESTS_RUNNING", False)
+    monkeypatch.setitem(SETTINGS, "runs_dir", str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["", data, "1", str(SIZE)])
+    example = runpy.run_path(str(ROOT / "examples/ultralytics_training.py"), run_name="__main__")
+    assert ("iou_loss", True) in launches
+    assert example["model"].trainer.best.is_relative_to(tmp_path)

@@ -1,0 +1,154 @@
+"""What is particular to one backend: threads on the CPU; the interpreter and compiled code for Triton."""
+
+import platform
+import re
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import rotloss
+from rotbench.output.environment import threads
+from rotbench.timing.memory import peak_bytes
+from rotloss import backends
+from tests.pairs import value_and_gradient
+from tests.support import pairs, python
+
+
+@pytest.mark.parametrize("team", [True, False])
+@pytest.mark.parametrize(("name", "count"), [("kld", 50_000), ("eel", 300)])
+def test_results_do_not_depend_on_the_threads(name, count, team, monkeypatch):
+    if not team:
+        monkeypatch.setattr("rotloss.cpu.jobs._run_on_team", None)
+    results = []
+    for number in (1, 3):
+        with threads(number):
+            results.append(value_and_gradient(getattr(rotloss, f"{name}_loss"), *pairs(count)))
+    assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
+def test_narrower_vectors_give_the_same():
+    words = [
+        "-m",
+        "rotbench",
+        "verify",
+        "--loss",
+        "eel",
+        "--loss",
+        "skew_iou",
+        "--backend",
+        "cpu",
+        "--pairs",
+        "20",
+    ]
+    run = python(*words, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_memory_does_not_grow_with_tsize():
+    pred, target = pairs(64)
+    rotloss.eel_loss(pred, target)
+    small, large = (
+        peak_bytes(lambda t=tsize: rotloss.eel_loss(pred, target, tsize=t), "cpu") for tsize in (8, 512)
+    )
+    assert large < small + 1024
+
+
+def test_numbers_do_not_recompile():
+    from rotloss.cpu.rows import _compiled
+
+    pred, target = pairs()
+    rotloss.eel_loss(pred, target)
+    before = _compiled.cache_info().misses
+    rotloss.eel_loss(pred[:9], target[:9], tsize=20, k=3, lam=1, beta=0, reduction="sum")
+    assert _compiled.cache_info().misses == before
+
+
+def test_a_formula_cannot_branch():
+    from rotloss.formula import op
+
+    with pytest.raises(TypeError, match="cannot branch"):
+        max(*op.inputs(2, "float32"))
+
+
+def test_an_unserved_device_warns_once():
+    tensor = torch.ones(1, device="meta")
+    with pytest.warns(RuntimeWarning, match="copied to the CPU"):
+        assert backends.choose(None, tensor) == "cpu"
+    with warnings.catch_warnings(action="error"):
+        backends.choose(None, tensor)
+
+
+def test_the_contract_holds_in_tritons_interpreter():
+    pytest.importorskip("triton")
+    files = [f"tests/rotloss/test_{name}.py" for name in ("contract", "definitions", "geometry")]
+    run = python("-m", "pytest", "-q", "-x", "-k", "interpreter", *files, TRITON_INTERPRET="1")
+    assert run.returncode == 0, run.stdout[-4000:]
+
+
+def test_triton_never_falls_back():
+    pytest.importorskip("triton")
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET"):
+        rotloss.l1_loss(*pairs(), backend="triton")
+
+
+@pytest.mark.parametrize("name", ["kld", "eel"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_launch_that_spills_nothing(name, dtype):
+    offline = pytest.importorskip("rotloss.gpu.offline")
+    from rotbench.checks.compilation import recorded_calls
+
+    pred, target = pairs(512, dtype)
+    keywords = {"weight": pred.detach() > 0, "avg_factor": torch.tensor(3), "backend": "triton"}
+    (call,) = recorded_calls(lambda: getattr(rotloss, f"{name}_loss")(pred, target, **keywords))
+    for target_name in offline.TARGETS:
+        compiled = offline.compile_call(call, target_name)
+        assert offline.resources(compiled).spilled_bytes == 0
+    # A call into the maths library, or IEEE division, would cost several times the rest.
+    assert not re.search(r"\bcall\b|div\.rn\.f32", offline.compile_call(call, "sm_90").asm["ptx"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["kld", "eel"])
+class TestOnAGpu:
+    def step(self, name, pred, target, **keywords):
+        value = getattr(rotloss, f"{name}_loss")(pred, target, **keywords)
+        return value.detach(), torch.autograd.grad(value, pred)[0]
+
+    def test_three_launches_and_no_synchronisation(self, name):
+        pred, target = pairs(512, device="cuda")
+        keywords = {"weight": torch.ones_like(target), "avg_factor": target.new_tensor(9)}
+        self.step(name, pred, target, **keywords)
+        torch.cuda.synchronize()
+        with torch.profiler.profile() as profile:
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                self.step(name, pred, target, **keywords)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.synchronize()
+        assert (
+            1 <= sum(event.device_type == torch.profiler.DeviceType.CUDA for event in profile.events()) <= 3
+        )
+
+    def test_a_graph_replays_on_new_boxes(self, name):
+        pred, target = pairs(512, device="cuda")
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            self.step(name, pred.detach().requires_grad_(), target)
+        side.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = self.step(name, pred, target)
+        for _ in range(2):
+            target[:, 0] += 1
+            graph.replay()
+            assert_close(captured, self.step(name, pred, target))
+
+    def test_the_mean_of_many_blocks_is_always_the_same(self, name):
+        pred, target = pairs(3_000_000 if name == "kld" else 20_000, device="cuda")
+        loss = getattr(rotloss, f"{name}_loss")
+        means = torch.stack([loss(pred, target).detach() for _ in range(200)])
+        assert (means == means[0]).all()
+        assert_close(means[0].cpu(), loss(pred, target, backend="cpu").detach().cpu())

@@ -1,0 +1,180 @@
+"""Conversions keep the box, land in their range and come back, on the boundaries too."""
+
+import itertools
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import rotref
+from rotloss.conventions import NAMES, convert
+
+PI = math.pi
+# (low, high, whether the high end is the closed one)
+RANGES = {
+    "le90": (-PI / 2, PI / 2, False),
+    "le135": (-PI / 4, 3 * PI / 4, False),
+    "oc": (-PI / 2, 0, False),
+    "oc_positive": (0, PI / 2, True),
+    "opencv": (-90, 0, False),
+    "opencv_positive": (0, 90, True),
+}
+DTYPES = [torch.float32, torch.float64]
+
+
+def half_turn(name):
+    return {"opencv": 180, "opencv_positive": 180, "cxcywhr": -180}.get(name, PI)
+
+
+def sample(name, dtype):
+    """Wide, tall, square and thin boxes at every eighth of a turn, just beside it, and at random."""
+    if name == "corners":
+        return convert(sample("radians", dtype), "radians", "corners")
+    random = torch.Generator().manual_seed(0)
+    marks = (torch.arange(-12, 13, dtype=torch.float64) * half_turn(name) / 4).to(dtype)
+    beside = [marks.nextafter(marks + step) for step in (-1, 1)] + [marks + step for step in (-1e-9, 1e-6)]
+    scattered = (torch.rand(60, generator=random, dtype=dtype) - 0.5) * 8 * half_turn(name)
+    angles = torch.cat([marks, *beside, scattered])
+    sides = torch.tensor([[40, 10], [10, 40], [25, 25], [100, 1]], dtype=dtype).repeat(len(angles), 1)
+    centres = torch.rand(len(sides), 2, generator=random, dtype=dtype) * 100
+    return torch.cat([centres, sides, angles.repeat_interleave(4)[:, None]], 1)
+
+
+def points(boxes, name):
+    """The corners as complex numbers, worked out apart from the code under test."""
+    boxes = boxes.double()
+    if name == "corners":
+        return torch.complex(boxes[:, 0::2], boxes[:, 1::2])
+    x, y, w, h, angle = boxes.T[..., None]
+    offsets = torch.complex(w * torch.tensor([-1, 1, 1, -1]), h * torch.tensor([-1, -1, 1, 1])) / 2
+    return torch.complex(x, y) + offsets * torch.exp(1j * angle * PI / half_turn(name))
+
+
+def assert_same_boxes(a, b, dtype):
+    distance = (a[:, :, None] - b[:, None]).abs()
+    # A few roundings of coordinates, and of angles of several turns, at 100 pixels.
+    assert max(distance.amin(1).max(), distance.amin(2).max()) < 2000 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(NAMES, NAMES)))
+def test_there_and_back(source, target, dtype):
+    boxes = sample(source, dtype)
+    there = convert(boxes, source, target)
+    assert there.dtype == dtype
+    assert_same_boxes(points(there, target), points(boxes, source), dtype)
+    assert_same_boxes(points(convert(there, target, source), source), points(boxes, source), dtype)
+    assert torch.equal(convert(there, target, target), there)
+    if target in RANGES:
+        (low, high, closed_above), angle = RANGES[target], there[:, 4]
+        assert ((low < angle) & (angle <= high) if closed_above else (low <= angle) & (angle < high)).all()
+    if target.startswith("le"):
+        assert (there[:, 2] >= there[:, 3]).all()
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(NAMES[:-1], NAMES)))
+def test_the_numbers_come_back_away_from_boundaries(source, target):
+    boxes = convert(sample(source, torch.float64)[-240:], source, source)
+    boxes = boxes[boxes[:, 2] != boxes[:, 3]]
+    if source not in RANGES:  # any angle is valid, so compare in a convention that has one answer
+        boxes, source = convert(boxes, source, "le90"), "le90"
+    torch.testing.assert_close(convert(convert(boxes, source, target), target, source), boxes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", RANGES)
+def test_each_end_of_a_range(name, dtype):
+    low, high, closed_above = RANGES[name]
+    closed, opened = (high, low) if closed_above else (low, high)
+    kept, wrapped = convert(
+        torch.tensor([[1, 2, 8, 4, closed], [1, 2, 8, 4, opened]], dtype=dtype), name, name
+    )
+    assert torch.equal(kept, torch.tensor([1, 2, 8, 4, closed], dtype=dtype))
+    sides = [8, 4] if name.startswith("le") else [4, 8]
+    torch.testing.assert_close(wrapped, torch.tensor([1, 2, *sides, closed], dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("box", "source", "target", "expected"),
+    [
+        ([8, 4, -90], "opencv", "le90", [8, 4, -PI / 2]),
+        ([4, 8, -90], "opencv", "le90", [8, 4, 0]),
+        ([8, 4, -45], "opencv", "le135", [8, 4, -PI / 4]),
+        ([8, 4, 0], "le90", "opencv", [4, 8, -90]),
+        ([8, 4, 0], "le90", "oc_positive", [4, 8, PI / 2]),
+        ([8, 4, PI / 2], "le135", "le90", [8, 4, -PI / 2]),
+        ([8, 4, 30], "cxcywhr", "radians", [8, 4, -PI / 6]),
+        ([-8, 4, 0], "radians", "le90", [8, 4, 0]),
+    ],
+)
+def test_known_boxes(box, source, target, expected, dtype):
+    result = convert(torch.tensor([1, 2, *box], dtype=dtype), source, target)
+    torch.testing.assert_close(result, torch.tensor([1, 2, *expected], dtype=dtype))
+
+
+def test_torchvision_agrees():
+    ops = pytest.importorskip("torchvision.ops")
+    boxes = sample("radians", torch.float64)[-240:]
+    theirs, corners = convert(boxes, "radians", "cxcywhr"), convert(boxes, "radians", "corners")
+    torch.testing.assert_close(ops.box_convert(theirs, "cxcywhr", "xyxyxyxy"), corners)
+    back = convert(corners, "corners", "radians")
+    torch.testing.assert_close(points(back, "radians"), points(boxes, "radians"))  # in the same order
+    iou = ops.box_iou(theirs[:-1], theirs[1:], fmt="cxcywhr").diagonal()
+    np.testing.assert_allclose(iou, rotref.skew_iou(boxes[:-1].numpy(), boxes[1:].numpy()), atol=1e-5)
+
+
+def test_any_four_points_get_their_least_rectangle():
+    shapely = pytest.importorskip("shapely")
+    quads = np.random.default_rng(0).uniform(0, 100, (200, 8))
+    boxes = convert(quads, "corners", "le90")
+    hulls = shapely.multipoints(quads.reshape(-1, 4, 2))
+    np.testing.assert_allclose(boxes[:, 2] * boxes[:, 3], shapely.area(shapely.oriented_envelope(hulls)))
+    rectangles = shapely.polygons(convert(boxes, "le90", "corners").reshape(-1, 4, 2))
+    assert shapely.contains(shapely.buffer(rectangles, 1e-9), hulls).all()
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_shapes_types_and_degenerate_boxes(target):
+    width = 8 if target == "corners" else 5
+    assert convert(torch.empty(0, 8), "corners", target).shape == (0, width)
+    assert convert(torch.ones(2, 3, 5).half(), "oc", target).shape == (2, 3, width)
+    assert convert(torch.ones(5).half(), "oc", target).dtype == torch.float32
+    assert isinstance(convert(np.ones((3, 8), int)[::-1], "corners", target), np.ndarray)
+    assert convert(torch.zeros(8), "corners", target).isfinite().all()
+    assert convert(torch.tensor([0, 0, 2, 1, math.nan]), "radians", target).isnan().any()
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_gradients_flow(target):
+    boxes = torch.tensor([[1, 2, 8, 4, 2.0], [1, 2, 4, 8, -0.3]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: convert(x, "radians", target), boxes)
+    assert torch.autograd.gradcheck(
+        lambda x: convert(convert(x, "radians", "corners"), "corners", target), boxes
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((torch.ones(5), "le180", "oc"), ValueError, "source must be one of"),
+        ((torch.ones(5), "oc", "degrees"), ValueError, "target must be one of"),
+        ((torch.ones(5), "corners", "oc"), ValueError, r"boxes must have shape \(\.\.\., 8\)"),
+        ((torch.ones(8), "oc", "corners"), ValueError, r"boxes must have shape \(\.\.\., 5\)"),
+        (([1, 2, 3, 4, 5], "oc", "le90"), TypeError, "boxes"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        convert(*arguments)
+
+
+def test_the_manual_runs():
+    page = (Path(__file__).parents[2] / "docs/conventions.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example, names := {})
+    torch.testing.assert_close(names["boxes"], torch.tensor([[50, 40, 30, 10, PI / 6]]))
+    assert all(f"| `{name}` |" in page for name in NAMES)

@@ -12,7 +12,9 @@ A box is (cx, cy, w, h, θ), with θ in radians and the w side along (cos θ, si
 - backend: "triton" or "cpu"; by default it follows the device.
 """
 
-from rotloss.corners import order_corners
+from rotloss.geometry.corners import order_corners
+from rotloss.geometry.nms import nms
+from rotloss.geometry.pairwise import pairwise_skew_iou
 from rotloss.losses.eel import eel_loss
 from rotloss.losses.eight_parameter import modulated_8p_loss, smooth_l1_8p_loss
 from rotloss.losses.five_parameter import l1_loss, modulated_5p_loss, smooth_l1_loss
@@ -22,8 +24,6 @@ from rotloss.losses.kfiou import kfiou_loss
 from rotloss.losses.kld import kld_loss
 from rotloss.losses.piou import piou_loss
 from rotloss.losses.probiou import probiou_loss
-from rotloss.pairwise import pairwise_skew_iou
-from rotloss.suppression import nms
 
 __all__ = [
     "eel_loss",

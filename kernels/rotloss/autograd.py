@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from rotloss.backends import launcher
-from rotloss.formula.rows import Formula, Variant
+from rotloss.formula.elementwise import Variant
+from rotloss.formula.kernel import Formula, Kernel
+from rotloss.formula.op import DType
 from rotloss.tensors import working_dtype
 
 
@@ -34,22 +36,14 @@ def evaluate(
     matrices: Any = (pred, target, anchor, weight)
     if len(shape) != 2:
         matrices = tuple(x if x is None else x.reshape(-1, x.shape[-1]) for x in matrices)
-    variant = Variant(
-        formula,
-        options,
-        len(numbers),
-        "float32" if dtype is torch.float32 else "float64",
-        shape[-1],
-        target.shape[-1],
-        0 if anchor is None else 5,
-        0 if weight is None else weight.shape[-1],
-        gradient,
-    )
-    out, slopes = launcher(backend, "rows")(variant, numbers, matrices, divisor)
+    precision: DType = "float32" if dtype is torch.float32 else "float64"
+    kernel = Kernel(formula, precision, (shape[-1], target.shape[-1]), len(numbers), options)
+    variant = Variant(kernel, 0 if anchor is None else 5, 0 if weight is None else weight.shape[-1], gradient)
+    out, grads = launcher(backend, "elementwise")(variant, numbers, matrices, divisor)
     if len(shape) != 2:  # detached, or autograd would take them for views and forbid `loss *= 2`
         out = out.view(shape[:-1]).detach() if divisor is None else out
-        slopes = slopes.view(shape).detach() if gradient else None
-    return out, slopes
+        grads = grads.view(shape).detach() if gradient else None
+    return out, grads
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -64,8 +58,8 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError("rotloss has no second derivative: use the rotref loss with xp=torch for one")
 
 
-def _chain(slopes: Tensor, upstream: Tensor, pred: Tensor) -> Tensor:
-    gradient = slopes * upstream.unsqueeze(-1)
+def _chain(grads: Tensor, upstream: Tensor, pred: Tensor) -> Tensor:
+    gradient = grads * upstream.unsqueeze(-1)
     return _NoSecondDerivative.apply(gradient, pred) if torch.is_grad_enabled() else gradient
 
 
@@ -74,27 +68,27 @@ class Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, pred: Tensor, arguments: tuple[Any, ...]) -> Tensor:
-        out, slopes = evaluate(*arguments, True)  # type: ignore[call-arg]
-        ctx.save_for_backward(slopes, pred)
+        out, grads = evaluate(*arguments, True)  # type: ignore[call-arg]
+        ctx.save_for_backward(grads, pred)
         return out
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        slopes, pred = ctx.saved_tensors
+        grads, pred = ctx.saved_tensors
         if (
             torch.is_grad_enabled()
             or torch._C._autograd._get_current_graph_task_keep_graph()
             or torch._C._functorch.is_legacy_batchedtensor(upstream)  # several gradients at once
         ):
-            return _chain(slopes, upstream, pred), None
-        # This is the last use of `slopes`, so it may be scaled in place and handed over.
+            return _chain(grads, upstream, pred), None
+        # This is the last use of `grads`, so it may be scaled in place and handed over.
         if upstream.ndim:
             upstream = upstream.unsqueeze(-1)
         elif upstream.is_cpu and upstream.item() == 1:
-            return slopes, None
-        if slopes.is_cuda and pred.dtype is not slopes.dtype:  # one launch for the product and the cast
-            return torch.mul(slopes, upstream, out=torch.empty_like(slopes, dtype=pred.dtype)), None
-        return slopes.mul_(upstream), None
+            return grads, None
+        if grads.is_cuda and pred.dtype is not grads.dtype:  # one launch for the product and the cast
+            return torch.mul(grads, upstream, out=torch.empty_like(grads, dtype=pred.dtype)), None
+        return grads.mul_(upstream), None
 
 
 @torch.library.custom_op("rotloss::evaluate", mutates_args=())
@@ -115,8 +109,8 @@ def traceable(
     module, name, options = literal_eval(recipe)
     formula = getattr(import_module(module), name)
     arguments = (tuple(numbers), options, pred, target, anchor, weight, divisor, backend, gradient)
-    out, slopes = evaluate(formula, *arguments)
-    return out, out.new_empty(0) if slopes is None else slopes
+    out, grads = evaluate(formula, *arguments)
+    return out, out.new_empty(0) if grads is None else grads
 
 
 @traceable.register_fake
@@ -134,8 +128,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    slopes, pred = ctx.saved_tensors
-    return _chain(slopes, upstream, pred), *(None,) * 9
+    grads, pred = ctx.saved_tensors
+    return _chain(grads, upstream, pred), *(None,) * 9
 
 
 traceable.register_autograd(_backward, setup_context=_save)

@@ -13,7 +13,7 @@ _HAS_TRITON = find_spec("triton") is not None
 
 @cache
 def launcher(backend: str, shape: str) -> Any:
-    """The `launch` function of a backend for "rows", "pairs" or "greedy"."""
+    """The `launch` function of a backend for "elementwise", "pairwise" or "nms"."""
     return import_module(f"rotloss.{'cpu' if backend == 'cpu' else 'gpu'}.{shape}").launch
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from rotloss import backends, tensors
 from rotloss.arguments import choice
 from rotloss.autograd import Eager, evaluate, trace
-from rotloss.formula.rows import Formula
+from rotloss.formula.kernel import Formula
 
 
 def run_loss(

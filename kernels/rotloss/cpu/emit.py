@@ -86,7 +86,7 @@ def _instruction(
     integer = isinstance(operands[0].type.element, ir.IntType)
     if name in _COMPARISONS:
         test = (builder.icmp_signed if integer else builder.fcmp_ordered)(_COMPARISONS[name], *operands)
-        return test if step.kind == "bool" else builder.select(test, *operands)
+        return test if step.dtype == "bool" else builder.select(test, *operands)
     if integer:
         return getattr(builder, _INTEGER[name])(*operands)
     return getattr(builder, f"f{name}")(*operands, flags=_FLAGS)
@@ -95,6 +95,6 @@ def _instruction(
 def emit(builder: ir.IRBuilder, program: Program, inputs: Sequence[ir.Value]) -> list[ir.Value]:
     values = list(inputs)
     for step in program.steps[len(inputs) :]:
-        vector = ir.VectorType(SCALARS[step.kind], inputs[0].type.count)
+        vector = ir.VectorType(SCALARS[step.dtype], inputs[0].type.count)
         values.append(_instruction(builder, step, vector, [values[i] for i in step.operands]))
     return [values[i] for i in program.outputs]

@@ -57,17 +57,16 @@ if _run_on_team:
 
 
 class Layout:
-    """The fields of a job: counters, whole numbers, floats, and a result for each chunk."""
+    """The fields of a job: counters, whole numbers, floats, parameters, and a result for each chunk."""
 
-    def __init__(self, integers: str, floats: str = "", chunks: int = 1) -> None:
+    def __init__(self, integers: str, floats: str = "", parameters: int = 0, chunks: int = 1) -> None:
         fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
-        dtype = np.dtype(
-            [("counters", "i8", CLAIMS + chunks), *fields, ("results", "f8", chunks)], align=True
-        )
+        arrays = [("parameters", "f8", max(parameters, 1)), ("results", "f8", chunks)]
+        dtype = np.dtype([("counters", "i8", CLAIMS + chunks), *fields, *arrays], align=True)
         self.record = numba.from_dtype(dtype)
         self._buffer = ctypes.c_int64 * (dtype.itemsize // 8)
         self._pack = struct.Struct(
-            f"{8 * (CLAIMS + chunks)}x{len(integers.split())}q{len(floats.split())}d"
+            f"{8 * (CLAIMS + chunks)}x{len(integers.split())}q{len(floats.split()) + parameters}d"
         ).pack_into
 
     def job(self, *fields: float) -> Any:
@@ -106,7 +105,7 @@ def compile_worker(worker: Worker, layout: Layout) -> Any:
     # That cache notices no change in another file, and processes that compile two closures of one
     # name at once can swap their entries. A name made from all that matters prevents both.
     constants = [cell.cell_contents for cell in worker.__closure__ or ()]
-    worker.__qualname__ = f"worker_{digest((constants, _launcher_source())):x}"
+    worker.__qualname__ = f"worker_{digest((constants, layout.record.dtype, _launcher_source())):x}"
     signature = types.void(layout.record)
     with _compiling:
         try:
@@ -114,7 +113,7 @@ def compile_worker(worker: Worker, layout: Layout) -> Any:
         except (RuntimeError, OSError):  # nowhere to write a cache
             compiled = numba.cfunc(signature, error_model="numpy")(worker)
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
-    function.owner = compiled
+    function.owner, function.job = compiled, layout.job
     return function
 
 

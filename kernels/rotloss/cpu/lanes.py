@@ -22,12 +22,12 @@ _PROGRAMS: dict[int, Program] = {}
 Vectors = list[ir.Value]
 
 
-def form_of(kind: str, lanes: int = LANES) -> int:
+def form_of(dtype: str, lanes: int = LANES) -> int:
     """A number by which compiled code can name a type of vector."""
-    return 2 * lanes + (kind == "float64")
+    return 2 * lanes + (dtype == "float64")
 
 
-def enrol(program: Program | None) -> int:
+def register(program: Program | None) -> int:
     """A number by which compiled code can name a program, the same in every process. 0 is none."""
     if program is None:
         return 0
@@ -36,10 +36,10 @@ def enrol(program: Program | None) -> int:
 
 
 class Bundle(types.Type):
-    def __init__(self, kinds: tuple[str, ...], lanes: int) -> None:
-        self.kinds, self.lanes = kinds, lanes
-        self.vectors = [ir.VectorType(SCALARS[kind], lanes) for kind in kinds]
-        super().__init__(f"Bundle{kinds}x{lanes}")
+    def __init__(self, dtypes: tuple[str, ...], lanes: int) -> None:
+        self.dtypes, self.lanes = dtypes, lanes
+        self.vectors = [ir.VectorType(SCALARS[dtype], lanes) for dtype in dtypes]
+        super().__init__(f"Bundle{dtypes}x{lanes}")
 
 
 @register_model(Bundle)
@@ -58,7 +58,7 @@ def _lowered(result: Any, arguments: tuple[Any, ...], body: Callable[..., Any]) 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         def opened(value: ir.Value, numba_type: Any) -> Any:
             if isinstance(numba_type, Bundle):
-                return [builder.extract_value(value, i) for i in range(len(numba_type.kinds))]
+                return [builder.extract_value(value, i) for i in range(len(numba_type.dtypes))]
             if isinstance(numba_type, types.BaseTuple):
                 return [opened(builder.extract_value(value, i), part) for i, part in enumerate(numba_type)]
             return value
@@ -76,11 +76,18 @@ def _columns(width: int, form: Any) -> Bundle:
     return Bundle(("float64" if double else "float32",) * width, lanes)
 
 
+def _in_every_lane(b: ir.IRBuilder, numbers: Vectors, bundle: Bundle) -> Vectors:
+    return [
+        vectors.splat(b, x if x.type == vector.element else b.fptrunc(x, vector.element), bundle.lanes)
+        for x, vector in zip(numbers, bundle.vectors, strict=False)
+    ]
+
+
 @_operation
 def apply(_: Any, program: Any, bundles: Any) -> Any:
     """Run a program on a tuple of bundles, laid end to end."""
     code = _PROGRAMS[program.literal_value]
-    result = Bundle(tuple(code.steps[i].kind for i in code.outputs), bundles[0].lanes)
+    result = Bundle(tuple(code.steps[i].dtype for i in code.outputs), bundles[0].lanes)
     return _lowered(
         result, (program, bundles), lambda b, _, parts: emit(b, code, [v for part in parts for v in part])
     )
@@ -103,13 +110,20 @@ def counting(_: Any, form: Any) -> Any:
 def repeated(_: Any, numbers: Any, width: Any, form: Any) -> Any:
     """The first `width` of a tuple of float64, each in every lane."""
     result = _columns(width.literal_value, form)
+    return _lowered(result, (numbers, width, form), lambda b, xs, *_: _in_every_lane(b, xs, result))
 
-    def body(b: ir.IRBuilder, numbers: Vectors, *_: Any) -> Vectors:
-        element = result.vectors[0].element
-        narrowed = [x if x.type == element else b.fptrunc(x, element) for x in numbers[: len(result.kinds)]]
-        return [vectors.splat(b, x, result.lanes) for x in narrowed]
 
-    return _lowered(result, (numbers, width, form), body)
+@_operation
+def parameters(_: Any, job: Any, width: Any, form: Any) -> Any:
+    """A job's parameters, each in every lane."""
+    result = _columns(width.literal_value, form)
+
+    def body(b: ir.IRBuilder, record: ir.Value, *_: Any) -> Vectors:
+        first = cgutils.get_record_member(b, record, job.offset("parameters"), SCALARS["float64"])
+        numbers = [b.load(b.gep(first, [vectors.INDEX(i)])) for i in range(len(result.dtypes))]
+        return _in_every_lane(b, numbers, result)
+
+    return _lowered(result, (job, width, form), body)
 
 
 @_operation
@@ -128,7 +142,7 @@ def present(_: Any, count: Any, form: Any) -> Any:
 def part(_: Any, bundle: Any, start: Any, stop: Any) -> Any:
     chosen = slice(start.literal_value, stop.literal_value)
     return _lowered(
-        Bundle(bundle.kinds[chosen], bundle.lanes), (bundle, start, stop), lambda b, xs, *_: xs[chosen]
+        Bundle(bundle.dtypes[chosen], bundle.lanes), (bundle, start, stop), lambda b, xs, *_: xs[chosen]
     )
 
 
@@ -156,13 +170,13 @@ def nonzero(_: Any, bundle: Any) -> Any:
 @_operation
 def lane_sum(_: Any, bundle: Any) -> Any:
     """Of the first column."""
-    return _lowered(getattr(types, bundle.kinds[0]), (bundle,), lambda b, xs: vectors.total(b, xs[0]))
+    return _lowered(getattr(types, bundle.dtypes[0]), (bundle,), lambda b, xs: vectors.total(b, xs[0]))
 
 
 @_operation
 def item(_: Any, bundle: Any, lane: Any) -> Any:
     """One lane of the first column."""
-    result = getattr(types, bundle.kinds[0])
+    result = getattr(types, bundle.dtypes[0])
     return _lowered(result, (bundle, types.int64), lambda b, xs, lane: b.extract_element(xs[0], lane))
 
 
@@ -196,7 +210,7 @@ def load(_: Any, matrix: Any, row: Any, count: Any, width: Any, form: Any) -> An
 
     def body(b: ir.IRBuilder, matrix: Vectors, row: ir.Value, count: ir.Value, *_: Any) -> Vectors:
         return result.vectors and vectors.load_rows(
-            b, matrix, row, count, result.vectors[0], len(result.kinds)
+            b, matrix, row, count, result.vectors[0], len(result.dtypes)
         )
 
     return _lowered(result, (types.UniTuple(types.int64, 3), types.int64, types.int64, width, form), body)
@@ -205,5 +219,5 @@ def load(_: Any, matrix: Any, row: Any, count: Any, width: Any, form: Any) -> An
 @_operation
 def store(_: Any, address: Any, row: Any, count: Any, bundle: Any) -> Any:
     """Write `count` rows of a contiguous matrix, from `row` on."""
-    body = vectors.store_rows if bundle.kinds else lambda *_: None
+    body = vectors.store_rows if bundle.dtypes else lambda *_: None
     return _lowered(types.none, (types.int64, types.int64, types.int64, bundle), body)

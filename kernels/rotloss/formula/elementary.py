@@ -10,7 +10,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.op import Number, Value
+from rotloss.formula.op import Number, Row, Value
 
 LOG2_E = 1 / math.log(2)
 # π/2 in two parts. The first has 33 bits, so that its product with a count of turns is exact.
@@ -20,11 +20,11 @@ _ROUNDER = 1.5 * 2.0**52  # adding it rounds a float64 to a whole number, which 
 
 def tiny(like: Value) -> float:
     """A divisor whose reciprocal leaves room for a few more factors."""
-    return op.by_precision(like, 1e-30, 1e-290)
+    return op.by_dtype(like, 1e-30, 1e-290)
 
 
 def saturate(x: Value) -> Value:
-    largest = op.by_precision(x, 3.4e38, 1.79e308)
+    largest = op.by_dtype(x, 3.4e38, 1.79e308)
     return op.clamp(x, -largest, largest)
 
 
@@ -43,7 +43,7 @@ def signed(x: Value, like: Value) -> Value:
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Coefficients run from the constant term up."""
-    result = op.constant(coefficients[-1], x.kind)
+    result = op.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
     return result
@@ -55,34 +55,34 @@ def reciprocal(x: Value, least: float) -> Value:
 
 
 def root(x: Value) -> tuple[Value, Value]:
-    """√x and its slope, both 0 where x ≤ 0."""
+    """√x and its derivative, both 0 where x ≤ 0."""
     y = op.sqrt(op.maximum(x, 0))
     return y, 0.5 * reciprocal(y, 0)
 
 
 def unit_for(size: Value) -> Value:
     """A power of two near 1/size: multiplying by it changes no digit."""
-    exponent, two_biases = op.by_precision(size, (0xFF << 23, 254 << 23), (0x7FF << 52, 2046 << 52))
-    size = op.minimum(size, op.by_precision(size, 1e38, 8e307))
+    exponent, two_biases = op.by_dtype(size, (0xFF << 23, 254 << 23), (0x7FF << 52, 2046 << 52))
+    size = op.minimum(size, op.by_dtype(size, 1e38, 8e307))
     return op.bits(two_biases - (op.bits(size) & exponent))
 
 
 def log_ratio(a: Value, b: Number) -> Value:
     """ln(a/b) for positive numbers, as 2 atanh((a − b)/(a + b)) once whole octaves are taken out."""
-    b = b if isinstance(b, Value) else op.constant(b, a.kind)
-    octave = 1 << op.by_precision(a, 23, 52)
+    b = b if isinstance(b, Value) else op.constant(b, a.dtype)
+    octave = 1 << op.by_dtype(a, 23, 52)
     octaves = (op.bits(a) - op.bits(b) + octave // 2) & -octave
     a = op.bits(op.bits(a) - octaves)
     z = (a - b) / (a + b)  # at most 1/5
-    series = polynomial(z * z, [2 / (2 * i + 1) for i in range(op.by_precision(a, 5, 11))])
-    return op.cast(octaves, a.kind) * (math.log(2) / octave) + z * series
+    series = polynomial(z * z, [2 / (2 * i + 1) for i in range(op.by_dtype(a, 5, 11))])
+    return op.cast(octaves, a.dtype) * (math.log(2) / octave) + z * series
 
 
 def log1p(x: Value) -> tuple[Value, Value]:
-    """ln(1 + x) and its slope."""
+    """ln(1 + x) and its derivative."""
     y = 1 + x
-    slope = 1 / y
-    return log_ratio(y, 1) + (x - (y - 1)) * slope, slope
+    grad = 1 / y
+    return log_ratio(y, 1) + (x - (y - 1)) * grad, grad
 
 
 def exp(x: Value) -> Value:
@@ -101,25 +101,25 @@ class Angle(NamedTuple):
         return op.equal(self.quarters & 1, 1)
 
 
-def split_angle(angle: Value, kind: op.Kind) -> Angle:
+def split_angle(angle: Value, dtype: op.DType) -> Angle:
     """In float64 whatever the input, because a float32 remainder of a large angle has no digits left."""
     angle = op.wide(angle)
     rounded = angle * (2 / math.pi) + _ROUNDER
     turns = rounded - _ROUNDER
-    rest = op.cast(angle - turns * _QUARTER_HIGH - turns * _QUARTER_LOW, kind)
+    rest = op.cast(angle - turns * _QUARTER_HIGH - turns * _QUARTER_LOW, dtype)
     return Angle(op.clamp(rest, -0.8, 0.8), op.cast(op.bits(rounded), "int32"))
 
 
 def small_cos_sin(x: Value) -> tuple[Value, Value]:
     """For |x| ≤ π/4."""
-    terms = range(op.by_precision(x, 5, 9))
+    terms = range(op.by_dtype(x, 5, 9))
     cos = polynomial(x * x, [(-1) ** i / math.factorial(2 * i) for i in terms])
     sin = polynomial(x * x, [(-1) ** i / math.factorial(2 * i + 1) for i in terms])
     return cos, x * sin
 
 
-def cos_sin(angle: Value, kind: op.Kind | None = None) -> tuple[Value, Value]:
-    split = split_angle(angle, kind or angle.kind)
+def cos_sin(angle: Value, dtype: op.DType | None = None) -> tuple[Value, Value]:
+    split = split_angle(angle, dtype or angle.dtype)
     cos, sin = small_cos_sin(split.rest)
     cos, sin = op.where(split.odd, -sin, cos), op.where(split.odd, cos, sin)
     opposite = op.equal(split.quarters & 2, 2)
@@ -132,3 +132,12 @@ def into_axes(x: Value, y: Value, cos: Value, sin: Value) -> tuple[Value, Value]
 
 def out_of_axes(u: Value, v: Value, cos: Value, sin: Value) -> tuple[Value, Value]:
     return u * cos - v * sin, u * sin + v * cos
+
+
+def pick(test: Value, first: Row, second: Sequence[Number]) -> list[Value]:
+    return [op.where(test, a, b) for a, b in zip(first, second, strict=True)]
+
+
+def nan_if_nonfinite(numbers: Row) -> Value:
+    """0 if all the numbers are finite, else NaN."""
+    return total([number * 0 for number in numbers])

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Literal, TypeVar
 
-Kind = Literal["float32", "float64", "int32", "int64", "bool"]
+DType = Literal["float32", "float64", "int32", "int64", "bool"]
 T = TypeVar("T")
 
 
 def _operator(name: str, *, flipped: bool = False, test: bool = False) -> Callable[["Value", Any], "Value"]:
     def apply(left: "Value", right: "Value | float") -> "Value":
         operands = _alike(right, left) if flipped else _alike(left, right)
-        return Value(name, "bool" if test else left.kind, *operands)
+        return Value(name, "bool" if test else left.dtype, *operands)
 
     return apply
 
@@ -23,10 +23,10 @@ def _operator(name: str, *, flipped: bool = False, test: bool = False) -> Callab
 class Value:
     """One scalar of one pair."""
 
-    __slots__ = ("kind", "literal", "name", "operands")
+    __slots__ = ("dtype", "literal", "name", "operands")
 
-    def __init__(self, name: str, kind: Kind, *operands: "Value", literal: float | None = None) -> None:
-        self.name, self.kind, self.operands, self.literal = name, kind, operands, literal
+    def __init__(self, name: str, dtype: DType, *operands: "Value", literal: float | None = None) -> None:
+        self.name, self.dtype, self.operands, self.literal = name, dtype, operands, literal
 
     __add__, __radd__ = _operator("add"), _operator("add", flipped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", flipped=True)
@@ -37,39 +37,40 @@ class Value:
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
     def __neg__(self) -> "Value":
-        return Value("neg", self.kind, self)
+        return Value("neg", self.dtype, self)
 
     def __abs__(self) -> "Value":
-        return Value("abs", self.kind, self)
+        return Value("abs", self.dtype, self)
 
     def __invert__(self) -> "Value":
-        return Value("not", self.kind, self)
+        return Value("not", self.dtype, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on a Value: use op.where")
 
 
 Number = Value | float
+Row = Sequence[Value]
 
 
-def constant(number: float, kind: Kind) -> Value:
-    return Value("constant", kind, literal=float(number) if kind.startswith("float") else int(number))
+def constant(number: float, dtype: DType) -> Value:
+    return Value("constant", dtype, literal=float(number) if dtype.startswith("float") else int(number))
 
 
-def inputs(count: int, kind: Kind) -> tuple[Value, ...]:
-    return tuple(Value("input", kind) for _ in range(count))
+def inputs(count: int, dtype: DType) -> tuple[Value, ...]:
+    return tuple(Value("input", dtype) for _ in range(count))
 
 
 def _alike(*numbers: Number) -> list[Value]:
-    kinds = {number.kind for number in numbers if isinstance(number, Value)}
-    if len(kinds) != 1:
-        raise TypeError(f"operands must have one type between them, not {sorted(kinds)}")
-    kind = kinds.pop()
-    return [number if isinstance(number, Value) else constant(number, kind) for number in numbers]
+    dtypes = {number.dtype for number in numbers if isinstance(number, Value)}
+    if len(dtypes) != 1:
+        raise TypeError(f"operands must have one type between them, not {sorted(dtypes)}")
+    dtype = dtypes.pop()
+    return [number if isinstance(number, Value) else constant(number, dtype) for number in numbers]
 
 
-def by_precision(like: Value, single: T, double: T) -> T:
-    return single if like.kind == "float32" else double
+def by_dtype(like: Value, single: T, double: T) -> T:
+    return single if like.dtype == "float32" else double
 
 
 def equal(a: Value, b: Number) -> Value:
@@ -78,7 +79,7 @@ def equal(a: Value, b: Number) -> Value:
 
 def where(test: Value, a: Number, b: Number) -> Value:
     operands = _alike(a, b)
-    return Value("where", operands[0].kind, test, *operands)
+    return Value("where", operands[0].dtype, test, *operands)
 
 
 def minimum(first: Value, *rest: Number) -> Value:
@@ -95,20 +96,20 @@ def clamp(x: Value, low: Number, high: Number) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    return Value("sqrt", x.kind, x)
+    return Value("sqrt", x.dtype, x)
 
 
 def floor(x: Value) -> Value:
-    return Value("floor", x.kind, x)
+    return Value("floor", x.dtype, x)
 
 
 def exp2(x: Value) -> Value:
     """2ˣ for |x| ≤ 120, and anything at all beyond."""
-    return Value("exp2", x.kind, x)
+    return Value("exp2", x.dtype, x)
 
 
-def cast(x: Value, kind: Kind) -> Value:
-    return x if x.kind == kind else Value("cast", kind, x)
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else Value("cast", dtype, x)
 
 
 def wide(x: Value) -> Value:
@@ -117,8 +118,13 @@ def wide(x: Value) -> Value:
 
 def bits(x: Value) -> Value:
     """The same bits as an integer, or as a float if x is an integer."""
-    twins: dict[Kind, Kind] = {"float32": "int32", "float64": "int64", "int32": "float32", "int64": "float64"}
-    return Value("bits", twins[x.kind], x)
+    twins: dict[DType, DType] = {
+        "float32": "int32",
+        "float64": "int64",
+        "int32": "float32",
+        "int64": "float64",
+    }
+    return Value("bits", twins[x.dtype], x)
 
 
 def loop_sums(count: Value, terms: Callable[[Value], Sequence[Value]]) -> list[Value]:
@@ -126,4 +132,4 @@ def loop_sums(count: Value, terms: Callable[[Value], Sequence[Value]]) -> list[V
 
     A launcher may run past `count`, to fill a vector, so the terms must be 0 there.
     """
-    return [Value("sum", count.kind, term, count) for term in terms(Value("index", count.kind))]
+    return [Value("sum", count.dtype, term, count) for term in terms(Value("index", count.dtype))]

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from rotloss.formula.op import Kind, Value
+from rotloss.formula.op import DType, Value
 
 
 class Step(NamedTuple):
     name: str
-    kind: Kind
+    dtype: DType
     operands: tuple[int, ...]  # positions of earlier steps
     literal: float | None  # a constant's value, or an input's position
 
@@ -41,11 +41,11 @@ def ancestry(outputs: Iterable[Value], stop: Iterable[Value] = ()) -> list[Value
 
 def record(inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
     """The steps from inputs, which may be any values, to outputs."""
-    steps = {Step("input", value.kind, (), i): i for i, value in enumerate(inputs)}
+    steps = {Step("input", value.dtype, (), i): i for i, value in enumerate(inputs)}
     position = {value: i for i, value in enumerate(inputs)}
     for value in ancestry(outputs, stop=inputs):
         step = Step(
-            value.name, value.kind, tuple(position[operand] for operand in value.operands), value.literal
+            value.name, value.dtype, tuple(position[operand] for operand in value.operands), value.literal
         )
         position[value] = steps.setdefault(step, len(steps))
     return Program(tuple(steps), tuple(position[value] for value in outputs))
@@ -68,14 +68,14 @@ def unrolled(step: Program, times: int, stride: int) -> Program:
     One pixel's arithmetic is a long chain, in which each operation waits for the one before.
     Several chains side by side keep a processor's units busy.
     """
-    inputs = [Value("input", s.kind) for s in step.steps if s.name == "input"]
+    inputs = [Value("input", s.dtype) for s in step.steps if s.name == "input"]
     copies = [[value] * times for value in inputs]
     copies[0] = [inputs[0] + i * stride if i else inputs[0] for i in range(times)]
     order = list(copies[0])
     for i, s in list(enumerate(step.steps))[len(inputs) :]:
         copies.append(
             [
-                Value(s.name, s.kind, *(copies[j][c] for j in s.operands), literal=s.literal)
+                Value(s.name, s.dtype, *(copies[j][c] for j in s.operands), literal=s.literal)
                 for c in range(times)
             ]
         )

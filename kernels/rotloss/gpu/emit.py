@@ -12,7 +12,7 @@ from rotloss.formula.program import Program, digest
 _EXPRESSIONS = {
     "input": "inputs[{literal}]",
     # A bare literal would be rounded to float32, even in a float64 kernel.
-    "constant": "tl.full([], {literal}, tl.{kind})",
+    "constant": "tl.full([], {literal}, tl.{dtype})",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
@@ -32,8 +32,8 @@ _EXPRESSIONS = {
     "floor": "tl.floor({0})",
     "exp2": "tl.exp2({0})",
     "where": "tl.where({0}, {1}, {2})",
-    "cast": "{0}.to(tl.{kind})",
-    "bits": "{0}.to(tl.{kind}, bitcast=True)",
+    "cast": "{0}.to(tl.{dtype})",
+    "bits": "{0}.to(tl.{dtype}, bitcast=True)",
 }
 
 
@@ -43,7 +43,7 @@ def source(program: Program, name: str) -> str:
         literal = 'float("nan")' if step.literal != step.literal else step.literal
         operands = (f"v{operand}" for operand in step.operands)
         lines.append(
-            f"    v{i} = " + _EXPRESSIONS[step.name].format(*operands, kind=step.kind, literal=literal)
+            f"    v{i} = " + _EXPRESSIONS[step.name].format(*operands, dtype=step.dtype, literal=literal)
         )
     return "\n".join([*lines, "    return (" + "".join(f"v{i}, " for i in program.outputs) + ")", ""])
 

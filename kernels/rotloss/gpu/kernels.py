@@ -98,7 +98,7 @@ def _reduce(out, total, partials, counter, divisor):
 
 
 @triton.jit(do_not_specialize=["count"])
-def rows_kernel(
+def elementwise_kernel(
     pred,
     target,
     anchor,
@@ -154,7 +154,7 @@ def rows_kernel(
 
 
 @triton.jit(do_not_specialize=["row_count", "column_count"])
-def pairs_kernel(
+def pairwise_kernel(
     a,
     b,
     out,
@@ -162,7 +162,6 @@ def pairs_kernel(
     column_count,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
-    SCREEN: tl.constexpr,
     VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -179,8 +178,6 @@ def pairs_kernel(
         rows = (start + tl.arange(0, ROWS))[:, None]
         present = (rows < row_count) & (columns < column_count)
         states = FIRST(_load(a, rows, rows < row_count, 5, DTYPE)) + others
-        result = tl.zeros([ROWS, COLUMNS], DTYPE)
-        if tl.max(tl.where(present, SCREEN(states)[0], 0)) > 0:
-            result = VALUE(states)[0]
+        result = VALUE(states)[0]
         tl.store(out + rows * column_count + columns, result, mask=present)
         start += ROWS

@@ -14,10 +14,10 @@ from rotloss.arguments import Backend, Reduction, grid_size, number, positive
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import LOG2_E, out_of_axes, square, total
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import make_pair
 from rotloss.losses.grid import EMPTY, Placed, pixel_sums, place
-from rotloss.losses.pair import centre, make_pair
+from rotloss.losses.terms import centre
 
 
 def eel(
@@ -27,7 +27,7 @@ def eel(
     own, goal, zoom = place(pair, tsize)
     sharpness = k * LOG2_E  # a mask is 1 / (1 + 2^(sharpness·(f − 1)))
     gain = op.sqrt(sharpness)
-    cutoff = op.by_precision(k, 24, 53)  # past it, a mask is below the rounding of 1
+    cutoff = op.by_dtype(k, 24, 53)  # past it, a mask is below the rounding of 1
 
     guess = op.minimum(pair.W * pair.H / (pair.w * pair.h), 1)
 
@@ -46,7 +46,7 @@ def eel(
         U = guess - T
         CU, DT, CD = C * U, T - C * T, C - C * C
         for_value = (C, CU, DT, CD, C * CU, C * DT, CU * CU + DT * DT)
-        # ∂C/∂f is −k·CD, and each slope of f is a multiple of one of p, q, p², q² and pq.
+        # ∂C/∂f is −k·CD, and each derivative of f is a multiple of one of p, q, p², q² and pq.
         moments = (CD * p, CD * q, CD * p * p, CD * q * q, CD * p * q)
         parts = (CU * U - DT * T, CU, DT, C)  # with 1, what ∂E/∂C is made of
         return *for_value, *moments, *(part * moment for part in parts for moment in moments)

@@ -10,10 +10,10 @@ from torch import Tensor
 from rotloss.arguments import Backend, Reduction, flag, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import into_axes, saturate, signed, small_cos_sin, split_angle, total
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
-from rotloss.losses.pair import make_pair, measure, per_length, pick, smooth
+from rotloss.formula.elementary import into_axes, pick, saturate, signed, small_cos_sin, split_angle, total
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import make_pair, measure
+from rotloss.losses.terms import per_length, smooth
 
 # A box this close to upright has two leftmost corners, so that `math.pi / 2` counts as π/2.
 _UPRIGHT = 1e-13
@@ -21,12 +21,12 @@ _UPRIGHT = 1e-13
 
 class _Corners(NamedTuple):
     xy: Row  # x0, y0, ..., y3
-    chain: Callable[[Row], Row]  # from slopes along those to slopes along the numbers they came from
+    chain: Callable[[Row], Row]  # from derivatives along those to derivatives along the numbers they came from
 
 
 def _of_box(x: Value, y: Value, w: Value, h: Value, theta: Value) -> _Corners:
     """The leftmost corner first, then clockwise with y up."""
-    angle = split_angle(theta, theta.kind)
+    angle = split_angle(theta, theta.dtype)
     cos, sin = small_cos_sin(angle.rest)
     # Write the box with an angle in (0, π/2]; its corner at (−a, +b) is then the leftmost.
     behind = angle.rest < _UPRIGHT
@@ -48,7 +48,7 @@ def _of_box(x: Value, y: Value, w: Value, h: Value, theta: Value) -> _Corners:
 def _two_boxes(pred: Row, target: Row) -> tuple[_Corners, Row, Value, Value]:
     """The corners of both in common units, that unit, and the root of the target's area."""
     p = make_pair(pred, target)
-    zero = op.constant(0, p.x.kind)
+    zero = op.constant(0, p.x.dtype)
     own, goal = _of_box(p.x, p.y, p.w, p.h, pred[4]), _of_box(zero, zero, p.W, p.H, target[4])
     return _Corners(own.xy, lambda g: p.gradient(own.chain(g))), goal.xy, p.unit, op.sqrt(p.W * p.H)
 
@@ -72,9 +72,7 @@ def _two_quads(pred: Row, target: Row) -> tuple[_Corners, Row, Value, Value]:
     unit, floor = measure(spread if len(target) == 5 else (*own.xy, *goal[2:]))
     t = [number * unit for number in goal]
     area = 0.5 * abs((t[4] - t[0]) * (t[7] - t[3]) - (t[5] - t[1]) * (t[6] - t[2]))
-    scaled = _Corners(
-        [number * unit for number in own.xy], lambda g: own.chain([slope * unit for slope in g])
-    )
+    scaled = _Corners([number * unit for number in own.xy], lambda g: own.chain([grad * unit for grad in g]))
     return scaled, t, unit, op.maximum(op.sqrt(area), floor)
 
 
@@ -84,20 +82,20 @@ def corner_distance(
     own, goal, unit, side = (_two_boxes if len(pred) == len(target) == 5 else _two_quads)(pred, target)
     per: Row = per_length(unit, side, anchor, relative)
     if len(pred) == len(target) == 5:
-        # Fused multiply-adds may round two equal boxes' corners apart, and L1 has its full slope there.
+        # Fused multiply-adds may round two equal boxes' corners apart, and L1 has its full derivative there.
         per = pick(~reduce(and_, map(op.equal, pred, target)), per, (0, 0))
 
     def cost(shift: int) -> Row:
         terms = [smooth((own.xy[i] - goal[(i + 2 * shift) % 8]) * per[i % 2], beta) for i in range(8)]
-        return total([value for value, _ in terms]), *(slope for _, slope in terms)
+        return total([value for value, _ in terms]), *(grad for _, grad in terms)
 
     best = cost(0)
     for shift in (-1, 1) if modulated else ():
         other = cost(shift)
         # Under L1, pairings tie exactly where boxes lie side by side, and the shifted one is then at a
         # kink. Rounding must not hand it the gradient.
-        best = pick(other[0] < best[0] * op.by_precision(beta, 1 - 5e-7, 1 - 1e-15), other, best)
-    return best[0], own.chain([slope * per[i % 2] for i, slope in enumerate(best[1:])])
+        best = pick(other[0] < best[0] * op.by_dtype(beta, 1 - 5e-7, 1 - 1e-15), other, best)
+    return best[0], own.chain([grad * per[i % 2] for i, grad in enumerate(best[1:])])
 
 
 def smooth_l1_8p_loss(

@@ -8,21 +8,21 @@ from torch import Tensor
 from rotloss.arguments import Backend, Reduction, choice, flag, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, log_ratio, saturate, signed, square, tiny
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
-from rotloss.losses.pair import Pair, centre, make_pair, pick, smooth
+from rotloss.formula.elementary import cos_sin, log_ratio, pick, saturate, signed, square, tiny
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import Pair, make_pair
+from rotloss.losses.terms import centre, smooth
 
 
 def _shape(p: Pair, W: Value, H: Value, angle: Value, beta: Value, relative: bool) -> Row:
-    """The sum of the side and angle terms, and its slopes along their three errors."""
+    """The sum of the side and angle terms, and its derivatives along their three errors."""
     if relative:
         errors = log_ratio(p.w, W), log_ratio(p.h, H), angle
     else:
         pixels = 1 / p.unit
         errors = (p.w - W) * pixels, (p.h - H) * pixels, angle * (180 / math.pi)
-    (w, slope_w), (h, slope_h), (turn, slope_turn) = (smooth(error, beta) for error in errors)
-    return w + h + turn, slope_w, slope_h, slope_turn
+    (w, grad_w), (h, grad_h), (turn, grad_turn) = (smooth(error, beta) for error in errors)
+    return w + h + turn, grad_w, grad_h, grad_turn
 
 
 def _with_centre(p: Pair, shape: Row, anchor: Row | None, beta: Value, relative: bool) -> tuple[Value, Row]:
@@ -45,10 +45,10 @@ def smooth_l1(
         )
     # tan a − tan b = sin(a − b) / (cos a · cos b), which does not cancel near a pole.
     cos, Cos = cos_sin(pred[4])[0], cos_sin(target[4])[0]
-    sin = cos_sin(op.wide(pred[4]) - op.wide(target[4]), cos.kind)[1]
+    sin = cos_sin(op.wide(pred[4]) - op.wide(target[4]), cos.dtype)[1]
     error = signed(sin / op.maximum(abs(cos * Cos), tiny(cos)), cos * Cos)
-    value, w, h, slope = _shape(p, p.W, p.H, saturate(error), beta, relative)
-    return _with_centre(p, (value, w, h, slope / op.maximum(square(cos), tiny(cos))), anchor, beta, relative)
+    value, w, h, grad = _shape(p, p.W, p.H, saturate(error), beta, relative)
+    return _with_centre(p, (value, w, h, grad / op.maximum(square(cos), tiny(cos))), anchor, beta, relative)
 
 
 def modulated_5p(
@@ -59,7 +59,7 @@ def modulated_5p(
     # The target can be written at the nearest quarter turn, or with its sides swapped at the next nearest.
     W, H = pick(turn.odd, (p.H, p.W), (p.W, p.H))
     nearest = _shape(p, W, H, turn.rest, beta, relative)
-    quarter = signed(op.constant(math.pi / 2, W.kind), turn.rest)
+    quarter = signed(op.constant(math.pi / 2, W.dtype), turn.rest)
     swapped = _shape(p, H, W, turn.rest - quarter, beta, relative)
     return _with_centre(p, pick(swapped[0] < nearest[0], swapped, nearest), anchor, beta, relative)
 

@@ -7,10 +7,9 @@ terms that are each small near a match. Covariance matrices would cancel to NaN 
 from typing import Literal, NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.elementary import log1p, root, saturate, small_cos_sin
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
-from rotloss.losses.pair import Pair, make_pair, pick
+from rotloss.formula.elementary import log1p, pick, root, saturate, small_cos_sin
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import Pair, make_pair
 
 Squash = Literal["log1p", "sqrt", "none"]
 SQUASHES = ("log1p", "sqrt", "none")
@@ -30,20 +29,18 @@ def squares_gap(a: Value, b: Value) -> Value:
 
 
 def squash(distance: Value, fun: str, tau: Value) -> tuple[Value, Value]:
-    """MMRotate's map from a distance to a loss, and its slope."""
+    """MMRotate's map from a distance to a loss, and its derivative."""
     distance = saturate(distance)
     if fun == "none":
-        f, slope = distance, op.constant(1, distance.kind)
+        f, grad = distance, op.constant(1, distance.dtype)
     else:
-        f, slope = log1p(distance) if fun == "log1p" else root(distance)
+        f, grad = log1p(distance) if fun == "log1p" else root(distance)
     per_sum = 1 / (tau + f)
-    return op.where(tau >= 1, (tau - 1 + f) * per_sum, f), op.where(
-        tau >= 1, slope * per_sum * per_sum, slope
-    )
+    return op.where(tau >= 1, (tau - 1 + f) * per_sum, f), op.where(tau >= 1, grad * per_sum * per_sum, grad)
 
 
 class SumOfCovariances(NamedTuple):
-    """det(Σp + Σt) for Σ = R diag(w², h²) Rᵀ, and the slopes of ½ ln(det / (w·h))."""
+    """det(Σp + Σt) for Σ = R diag(w², h²) Rᵀ, and the derivatives of ½ ln(det / (w·h))."""
 
     det: Value
     log_w: Value  # along ln w, times 2·det

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
-from rotloss.losses.pair import Pair
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import Pair
 
 EMPTY = 1e-9  # guards the sum of a mask that covers no pixel
 
@@ -43,7 +42,7 @@ def _bounds(boxes: tuple[Placed, Placed], reaches: tuple[Row, Row]) -> Row:
 
 def place(p: Pair, tsize: Value) -> tuple[Placed, Placed, Value]:
     """The prediction and the target on the grid, and the pixels per unit. The frame gets no gradient."""
-    zero = op.constant(0, tsize.kind)
+    zero = op.constant(0, tsize.dtype)
     pred = Placed(p.x, p.y, 0.5 * p.w, 0.5 * p.h, *cos_sin(p.pred[4]))
     target = Placed(zero, zero, 0.5 * p.W, 0.5 * p.H, *cos_sin(p.target[4]))
     left, top, right, bottom = _bounds((pred, target), (pred.reach(), target.reach()))

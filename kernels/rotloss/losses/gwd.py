@@ -6,8 +6,7 @@ from rotloss.arguments import Backend, Reduction, choice, flag, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import root, square
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
+from rotloss.formula.op import Row, Value
 from rotloss.losses.gaussian import SQUASHES, Squash, aligned, squares_gap, squash
 
 
@@ -25,14 +24,14 @@ def gwd(
     near_sum, far_sum = trace + 2 * along, trace + 2 * across
     shape = (cos2 * near * near_sum + sin2 * far * far_sum) * per_sum
 
-    def half_slope(side: Value, same: Value, other: Value) -> Value:
+    def half_grads(side: Value, same: Value, other: Value) -> Value:
         top = cos2 * ((side - same) * near_sum + (side + same) * near)
         top = top + sin2 * ((side - other) * far_sum + (side + other) * far)
         return (top - shape * (side + (cos2 * along * same + sin2 * across * other) * per_r)) * per_sum
 
     mix = 0.25 * alpha * alpha
     squared = square(p.x) + square(p.y) + mix * shape
-    w, h = mix * half_slope(p.w, p.W, p.H), mix * half_slope(p.h, p.H, p.W)
+    w, h = mix * half_grads(p.w, p.W, p.H), mix * half_grads(p.h, p.H, p.W)
     theta = mix * cos * sin * squares_gap(p.w, p.h) * squares_gap(p.W, p.H) * per_r
     if normalize:
         scale = 1 / op.sqrt(op.sqrt(p.w * p.h * (p.W * p.H)))
@@ -41,8 +40,8 @@ def gwd(
     else:
         scale = 1 / p.unit
     distance, of_root = root(squared)
-    value, slope = squash(distance * scale, fun, tau)
-    return value, p.gradient([2 * of_root * half for half in (p.x, p.y, w, h, theta)], slope * scale)
+    value, grad = squash(distance * scale, fun, tau)
+    return value, p.gradient([2 * of_root * half for half in (p.x, p.y, w, h, theta)], grad * scale)
 
 
 def gwd_loss(

@@ -7,35 +7,43 @@ from torch import Tensor
 from rotloss.arguments import Backend, Reduction, choice, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, log_ratio, out_of_axes, reciprocal, saturate, signed, square
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row, poison
+from rotloss.formula.elementary import (
+    cos_sin,
+    log_ratio,
+    out_of_axes,
+    reciprocal,
+    saturate,
+    signed,
+    square,
+)
+from rotloss.formula.kernel import Outline
+from rotloss.formula.op import Row, Value
+from rotloss.geometry.overlap import Overlap, Pose, area_grads, negligible, overlap
 from rotloss.losses.five_parameter import smooth_l1
-from rotloss.losses.overlap import Overlap, Pose, area_slopes, negligible, overlap
 from rotloss.tensors import refuse_tangents
 
 _LEAST_IOU = 1e-6
 
-# Until `_gradient`, slopes along x and y are in the target's axes.
+# Until `_gradient`, derivatives along x and y are in the target's axes.
 
 
-def _gradient(o: Overlap, slopes: Row) -> Row:
+def _gradient(o: Overlap, grads: Row) -> Row:
     # A perfect match is a kink, at which the right step is none.
     perfect = (o.area >= o.union) & (o.area > 0)
-    x, y, w, h, theta = (op.where(perfect, 0, slope) for slope in slopes)
+    x, y, w, h, theta = (op.where(perfect, 0, grad) for grad in grads)
     return o.pair.gradient((*out_of_axes(x, y, *o.axes), w, h, theta))
 
 
-def _slopes(o: Overlap) -> tuple[Row, Row]:
+def _grads(o: Overlap) -> tuple[Row, Row]:
     """Of the IoU, and of the union."""
-    x, y, w, h, theta = area = area_slopes(o.pose)
+    x, y, w, h, theta = area = area_grads(o.pose)
     union = (-x, -y, o.pair.h - w, o.pair.w - h, -theta)
     return [(a - o.iou * u) * o.per_union for a, u in zip(area, union, strict=True)], union
 
 
 def _hull(p: Pose) -> tuple[Value, Row, Value, Row]:
-    """The width and height of the upright rectangle around both boxes, each with its slopes."""
-    zero = op.constant(0, p.x.kind)
+    """The width and height of the upright rectangle around both boxes, each with its derivatives."""
+    zero = op.constant(0, p.x.dtype)
     cos, sin = abs(p.cos), abs(p.sin)
     cos_turn, sin_turn = -signed(p.sin, p.cos), signed(p.cos, p.sin)
 
@@ -56,9 +64,9 @@ def _unfilled(o: Overlap, of_union: Row) -> tuple[Value, Row]:
     width, of_width, height, of_height = _hull(o.pose)
     per_hull = reciprocal(width * height, negligible(width))
     filled = o.union * per_hull
-    slopes = zip(of_width, of_height, of_union, strict=True)
+    grads = zip(of_width, of_height, of_union, strict=True)
     return (width * height - o.union) * per_hull, [
-        (filled * (w * height + h * width) - u) * per_hull for w, h, u in slopes
+        (filled * (w * height + h * width) - u) * per_hull for w, h, u in grads
     ]
 
 
@@ -67,40 +75,33 @@ def _distance(o: Overlap) -> tuple[Value, Row]:
     width, of_width, height, of_height = _hull(o.pose)
     per_diagonal = reciprocal(square(width) + square(height), negligible(width))
     share = (square(o.pose.x) + square(o.pose.y)) * per_diagonal
-    slopes = zip(of_width, of_height, (o.pose.x, o.pose.y, 0, 0, 0), strict=True)
-    return share, [2 * (offset - share * (w * width + h * height)) * per_diagonal for w, h, offset in slopes]
+    grads = zip(of_width, of_height, (o.pose.x, o.pose.y, 0, 0, 0), strict=True)
+    return share, [2 * (offset - share * (w * width + h * height)) * per_diagonal for w, h, offset in grads]
 
 
 def _minus_log(iou: Value) -> Value:
-    return log_ratio(op.constant(1, iou.kind), op.maximum(iou, _LEAST_IOU))
+    return log_ratio(op.constant(1, iou.dtype), op.maximum(iou, _LEAST_IOU))
 
 
 def iou(pred: Row, target: Row, anchor: None) -> tuple[Value, Row]:
     o = overlap(pred, target)
-    return o.iou, _gradient(o, _slopes(o)[0])
+    return o.iou, _gradient(o, _grads(o)[0])
 
 
-def may_overlap(a: Row, b: Row) -> Value:
-    """False only if upright rectangles around the two are apart. It costs eight operations a pair."""
-
-    def reach(box: Row) -> Row:
-        cos, sin = (abs(op.cast(x, box[4].kind)) for x in cos_sin(box[4], "float64"))
-        w, h = (0.50001 * abs(side) + poison(box) for side in box[2:4])
-        return w * cos + h * sin, w * sin + h * cos
-
-    (ax, ay), (bx, by) = reach(a), reach(b)
-    return ~((abs(a[0] - b[0]) > ax + bx) | (abs(a[1] - b[1]) > ay + by))
+def outline(box: Row) -> Outline:
+    w, h = abs(box[2]), abs(box[3])
+    return Outline(box[0], box[1], 0.5 * w, 0.5 * h, *cos_sin(box[4]), w * h)
 
 
 def iou_loss(pred: Row, target: Row, anchor: None, mode: str) -> tuple[Value, Row]:
     o = overlap(pred, target)
-    of_iou, of_union = _slopes(o)
+    of_iou, of_union = _grads(o)
     if mode == "square":
-        return 1 - square(o.iou), _gradient(o, [-2 * o.iou * slope for slope in of_iou])
+        return 1 - square(o.iou), _gradient(o, [-2 * o.iou * grad for grad in of_iou])
     if mode == "log":
-        return _minus_log(o.iou), _gradient(o, [-reciprocal(o.iou, _LEAST_IOU) * slope for slope in of_iou])
+        return _minus_log(o.iou), _gradient(o, [-reciprocal(o.iou, _LEAST_IOU) * grad for grad in of_iou])
     if mode == "linear":
-        return 1 - o.iou, _gradient(o, [-slope for slope in of_iou])
+        return 1 - o.iou, _gradient(o, [-grad for grad in of_iou])
     penalty, of_penalty = _unfilled(o, of_union) if mode == "giou" else _distance(o)
     return 1 - o.iou + penalty, _gradient(o, [p - i for p, i in zip(of_penalty, of_iou, strict=True)])
 
@@ -108,7 +109,7 @@ def iou_loss(pred: Row, target: Row, anchor: None, mode: str) -> tuple[Value, Ro
 def iou_smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value) -> tuple[Value, Row]:
     value = _minus_log(overlap(pred, target).iou)
     u, gradient = smooth_l1(pred, target, anchor, beta, True, "plain")
-    return value, [saturate(slope) * (value / op.maximum(u, 1e-6)) for slope in gradient]
+    return value, [saturate(grad) * (value / op.maximum(u, 1e-6)) for grad in gradient]
 
 
 def skew_iou(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:

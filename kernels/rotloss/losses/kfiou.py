@@ -8,10 +8,9 @@ from rotloss.arguments import Backend, Reduction, choice, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import exp, log_ratio
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
+from rotloss.formula.op import Row, Value
 from rotloss.losses.gaussian import aligned, sum_of_covariances
-from rotloss.losses.pair import centre
+from rotloss.losses.terms import centre
 
 
 def kfiou(pred: Row, target: Row, anchor: Row | None, beta: Value, fun: str) -> tuple[Value, Row]:
@@ -25,7 +24,7 @@ def kfiou(pred: Row, target: Row, anchor: Row | None, beta: Value, fun: str) -> 
     elif fun == "exp":
         value, fall = exp(1 - k) - 1, exp(1 - k)
     else:
-        value, fall = 1 - k, op.constant(1, k.kind)
+        value, fall = 1 - k, op.constant(1, k.dtype)
     along_log_rho = fall * k * (1 + k)
     per_det, imbalance = 1 / m.det, (own - goal) / (own + goal)
     w = 0.5 * along_log_rho * (m.log_w * per_det + imbalance) / p.w

@@ -12,15 +12,15 @@ from rotloss.formula.elementary import (
     into_axes,
     log_ratio,
     out_of_axes,
+    pick,
     polynomial,
     root,
     saturate,
     square,
 )
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import Pair
 from rotloss.losses.gaussian import SQUASHES, Squash, aligned, squares_gap, squash
-from rotloss.losses.pair import Pair, pick
 
 _DIRECTIONS = ("target_pred", "pred_target", "mean", "max", "min")
 
@@ -32,12 +32,10 @@ def _shape(W: Value, H: Value, w: Value, h: Value, cos: Value, sin: Value) -> Va
     stretch = square(cos * (gain_w - gain_h)) + square(sin * ((W - h) * per_h - (H - w) * per_w))
     x = gain_w * (H * per_h) + gain_h  # ρ − 1, exact in its first digits near a match
     series = x * x * polynomial(x, [(-1) ** i / (i + 2) for i in range(7)])
-    return 0.5 * stretch + op.where(
-        abs(x) < op.by_precision(x, 0.1, 0.01), series, x - log_ratio(W * H, w * h)
-    )
+    return 0.5 * stretch + op.where(abs(x) < op.by_dtype(x, 0.1, 0.01), series, x - log_ratio(W * H, w * h))
 
 
-# Each direction returns the divergence and its slopes along (u, v, w, h, θ), in the prediction's axes.
+# Each direction returns the divergence and its derivatives along (u, v, w, h, θ), in the prediction's axes.
 
 
 def _target_pred(p: Pair, u: Value, v: Value, cos: Value, sin: Value, pull: Value) -> Row:
@@ -89,8 +87,8 @@ def kld(
     if sqrt:
         distance, of_root = root(distance)
         factor = factor * of_root
-    value, slope = squash(distance, fun, tau)
-    return value, p.gradient((*out_of_axes(u, v, *axes), *rest), factor * slope)
+    value, grad = squash(distance, fun, tau)
+    return value, p.gradient((*out_of_axes(u, v, *axes), *rest), factor * grad)
 
 
 def kld_loss(

@@ -6,10 +6,9 @@ from rotloss.arguments import Backend, Reduction, grid_size, positive
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import LOG2_E, log_ratio, out_of_axes, reciprocal, signed
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import make_pair
 from rotloss.losses.grid import EMPTY, Placed, pixel_sums, place
-from rotloss.losses.pair import make_pair
 
 
 def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> tuple[Value, Row]:
@@ -17,7 +16,7 @@ def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> tuple[
     own, goal, zoom = place(pair, tsize)
     sharpness = k * LOG2_E
     # Twice the digits of the type, because the logarithm shows an overlap of faint pixels in full.
-    cutoff = op.by_precision(k, 48, 100)
+    cutoff = op.by_dtype(k, 48, 100)
 
     def mask(box: Placed, x: Value, y: Value, present: Value) -> Row:
         u, v = box.axes(x, y, sharpness, sharpness)
@@ -28,11 +27,11 @@ def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> tuple[
 
     def terms(x: Value, y: Value, present: Value) -> Row:
         (P, u, v, eu, ev), (T, *_) = mask(own, x, y, present), mask(goal, x, y, present)
-        # P·(1 − sigmoid) for each axis: the slope of P along a half side, over k.
+        # P·(1 − sigmoid) for each axis: the derivative of P along a half side, over k.
         along_a, along_b = P * (P * (eu + eu * ev)), P * (P * (ev + eu * ev))
         along_u, along_v = signed(along_a, u), signed(along_b, v)
-        slopes = (along_u, along_v, along_a, along_b, along_v * u - along_u * v)
-        return P * T, P + T - P * T, *slopes, *(slope * T for slope in slopes)
+        grads = (along_u, along_v, along_a, along_b, along_v * u - along_u * v)
+        return P * T, P + T - P * T, *grads, *(grad * T for grad in grads)
 
     both, either, *sums = pixel_sums((own, goal), lambda box: box.reach(cutoff / sharpness), tsize, terms)
     either = either + EMPTY
@@ -42,8 +41,8 @@ def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> tuple[
         (sums[i] - sums[i + 5]) / either - sums[i + 5] * reciprocal(both, 0) for i in range(5)
     )
     x, y = out_of_axes(u, v, own.cos, own.sin)
-    slopes = (x * zoom, y * zoom, 0.5 * a * zoom, 0.5 * b * zoom, turn / sharpness)
-    kept = [op.where(both > least, slope, 0) for slope in slopes]
+    grads = (x * zoom, y * zoom, 0.5 * a * zoom, 0.5 * b * zoom, turn / sharpness)
+    kept = [op.where(both > least, grad, 0) for grad in grads]
     return log_ratio(either, op.maximum(both, least)), pair.gradient(kept, k)
 
 

@@ -8,8 +8,7 @@ from rotloss.arguments import Backend, Reduction, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin, exp, into_axes, log1p, out_of_axes, polynomial, root, square
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
+from rotloss.formula.op import Row, Value
 from rotloss.losses.gaussian import aligned, squares_gap, sum_of_covariances
 
 
@@ -17,7 +16,7 @@ def probiou(pred: Row, target: Row, anchor: None, floor: Value) -> tuple[Value, 
     p, cos, sin = aligned(pred, target)
     # The floor is a length too. Where it dwarfs the boxes, it sets the unit.
     margin = op.sqrt(12 * floor) * p.unit
-    shrink = op.where(margin > 1, op.constant(1, margin.kind) / margin, 1)
+    shrink = op.where(margin > 1, op.constant(1, margin.dtype) / margin, 1)
     p = p._replace(**{name: getattr(p, name) * shrink for name in ("x", "y", "w", "h", "W", "H", "unit")})
     blur = square(margin * shrink)
     w2, h2, W2, H2 = (side * side + blur for side in (p.w, p.h, p.W, p.H))
@@ -42,7 +41,7 @@ def probiou(pred: Row, target: Row, anchor: None, floor: Value) -> tuple[Value, 
     bhattacharyya = 3 * offset + 0.5 * log1p(excess)[0]
     likeness = op.where(bhattacharyya < 60, exp(-bhattacharyya), 0)
     series = bhattacharyya * polynomial(-bhattacharyya, [1 / math.factorial(i + 1) for i in range(6)])
-    value, of_root = root(op.where(bhattacharyya < op.by_precision(floor, 0.2, 0.01), series, 1 - likeness))
+    value, of_root = root(op.where(bhattacharyya < op.by_dtype(floor, 0.2, 0.01), series, 1 - likeness))
     w = p.w * (0.5 * m.log_w * per_det / w2 - 6 * zu * zu)
     h = p.h * (0.5 * m.log_h * per_det / h2 - 6 * zv * zv)
     theta = m.theta * per_det - 6 * squares_gap(p.w, p.h) * zu * zv

@@ -9,21 +9,18 @@ from torch import Tensor
 from rotloss.cpu import jobs, lanes
 from rotloss.cpu.jobs import CLAIMS, FINISHED, TAKEN, THREADS, count_up
 from rotloss.cpu.lanes import LANES
+from rotloss.formula.elementwise import Variant, plan
 from rotloss.formula.program import unrolled
-from rotloss.formula.rows import Variant, plan
 
 _MOST_CHUNKS = 128
 _UNROLL = 4  # vectors of pixels in a step
 _STRIDE = _UNROLL * LANES
 _RUN = 256 // _UNROLL * _STRIDE  # pixels summed in one go; longer float32 sums drift
 _ABSENT = (0, 0, 0)
-_PADDING = (0.0,) * 4
 
-_LAYOUT = jobs.Layout(
+_FIELDS = (
     "pred pred_row pred_column target target_row target_column anchor anchor_row anchor_column "
-    "weight weight_row weight_column values total gradient rows chunk",
-    "divisor scale n0 n1 n2 n3",
-    chunks=_MOST_CHUNKS,
+    "weight weight_row weight_column values total gradient rows chunk"
 )
 
 
@@ -32,22 +29,22 @@ def _compiled(variant: Variant) -> tuple[Any, int, int]:
     """The worker, the fewest rows worth a chunk, and the most that are left to one thread."""
     programs = plan(variant)
     programs = programs._replace(step=programs.step and unrolled(programs.step, _UNROLL, LANES))
-    weigh, setup, step, finish = map(lanes.enrol, programs)
+    weigh, setup, step, finish = map(lanes.register, programs)
     # Two registers a value give the processor a second chain to work on. Sums over pixels need them all.
-    block = 2 * LANES if variant.kind == "float32" and not programs.step else LANES
-    form, sum_form = lanes.form_of(variant.kind, block), lanes.form_of("float64", block)
+    block = 2 * LANES if variant.kernel.dtype == "float32" and not programs.step else LANES
+    form, sum_form = lanes.form_of(variant.kernel.dtype, block), lanes.form_of("float64", block)
     pred_width, target_width, anchor_width, weight_width = (
-        variant.pred,
-        variant.target,
+        variant.kernel.widths[0],
+        variant.kernel.widths[1],
         variant.anchor,
         variant.weight,
     )
-    number_count, output_count = 1 + variant.numbers, len(programs.finish.outputs)
+    number_count, output_count = 1 + variant.kernel.parameters, len(programs.finish.outputs)
     state_count = len(programs.setup.outputs) if programs.setup else 0
     sum_count = len(programs.step.outputs) if programs.step else 0
 
     def worker(job: Any) -> None:
-        numbers = lanes.repeated((job.scale, job.n0, job.n1, job.n2, job.n3), number_count, form)
+        numbers = lanes.parameters(job, number_count, form)
         preds, targets = (
             (job.pred, job.pred_row, job.pred_column),
             (job.target, job.target_row, job.target_column),
@@ -104,7 +101,8 @@ def _compiled(variant: Variant) -> tuple[Any, int, int]:
             result = result / job.divisor if result != 0 else 0.0
             lanes.store(job.total, 0, 1, lanes.repeated((result,), 1, form))
 
-    return jobs.compile_worker(worker, _LAYOUT), *((LANES, LANES) if sum_count else (1024, 5000))
+    layout = jobs.Layout(_FIELDS, "divisor", number_count, _MOST_CHUNKS)
+    return jobs.compile_worker(worker, layout), *((LANES, LANES) if sum_count else (1024, 5000))
 
 
 def launch(
@@ -115,7 +113,7 @@ def launch(
 ) -> tuple[Tensor, Tensor | None]:
     """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
     function, least, serial = _compiled(variant)
-    dtype = torch.float32 if variant.kind == "float32" else torch.float64
+    dtype = torch.float32 if variant.kernel.dtype == "float32" else torch.float64
     fields: list[int] = []
     converted = []  # alive until the worker is done
     for matrix in matrices:
@@ -128,7 +126,7 @@ def launch(
         fields += jobs.matrix(matrix)
     pred = converted[0]
     rows = pred.shape[0]
-    gradient = jobs.empty(pred, rows, variant.pred) if variant.gradient else None
+    gradient = jobs.empty(pred, rows, variant.kernel.widths[0]) if variant.gradient else None
     if divisor is None:
         out, divisor = pred.new_empty(rows), 1.0
         fields += (out.data_ptr(), 0)
@@ -136,7 +134,7 @@ def launch(
         out, divisor = pred.new_empty(()), float(divisor)
         fields += (0, out.data_ptr())
     chunk = least * (1 + rows // (least * _MOST_CHUNKS))
-    floats = (divisor, 1 / divisor if divisor else float("inf"), *numbers, *_PADDING[len(numbers) :])
-    job = _LAYOUT.job(*fields, 0 if gradient is None else gradient.data_ptr(), rows, chunk, *floats)
+    floats = (divisor, 1 / divisor if divisor else float("inf"), *numbers)
+    job = function.job(*fields, 0 if gradient is None else gradient.data_ptr(), rows, chunk, *floats)
     jobs.run(function, job, rows > serial)
     return out, gradient

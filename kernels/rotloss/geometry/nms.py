@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import Backend
-from rotloss.pairwise import IOU
+from rotloss.geometry.pairwise import IOU
 
 
 def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
@@ -19,7 +19,7 @@ def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
 def _kept(ranked: Tensor, groups: Tensor | None, threshold: float, backend: str) -> Tensor:
     if not len(ranked):
         return ranked.new_zeros(0, dtype=torch.bool)
-    return backends.launcher(backend, "greedy")(IOU[torch.float64], ranked, groups, threshold)
+    return backends.launcher(backend, "nms")(IOU[torch.float64], ranked, groups, threshold)
 
 
 _traceable = torch.library.custom_op("rotloss::kept", _kept, mutates_args=())

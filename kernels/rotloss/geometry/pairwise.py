@@ -5,19 +5,19 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import Backend
-from rotloss.formula.pairs import PairVariant
-from rotloss.losses.iou import iou, may_overlap, skew_iou
+from rotloss.formula.kernel import Kernel
+from rotloss.losses.iou import iou, outline, skew_iou
 
 IOU = {
-    torch.float32: PairVariant(iou, may_overlap, "float32"),
-    torch.float64: PairVariant(iou, may_overlap, "float64"),
+    torch.float32: Kernel(iou, "float32", symmetric=True, prefilter=outline),
+    torch.float64: Kernel(iou, "float64", symmetric=True, prefilter=outline),
 }
 
 
 def _matrix(a: Tensor, b: Tensor, backend: str) -> Tensor:
     if not (a.shape[0] and b.shape[0]):
         return a.new_zeros(a.shape[0], b.shape[0])
-    return backends.launcher(backend, "pairs")(IOU[a.dtype], a, b)
+    return backends.launcher(backend, "pairwise")(IOU[a.dtype], (), a, b)
 
 
 _traceable = torch.library.custom_op("rotloss::pairwise_skew_iou", _matrix, mutates_args=())

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rotloss.formula.rows import Variant, plan
+from rotloss.formula.elementwise import Variant, plan
 from rotloss.gpu import calls
 from rotloss.gpu.emit import emit
-from rotloss.gpu.kernels import rows_kernel
+from rotloss.gpu.kernels import elementwise_kernel
 
 # Several times what any GPU runs at once, and no more, since each program ends on an atomic add.
 _MOST_WARPS = 16_384
@@ -26,7 +26,9 @@ def _constants(variant: Variant) -> tuple[tuple[Any, ...], int, int]:
         block, pixels, warps = (128, 512, 1) if sums else (1024, 1, 1)
     else:  # a warp per pair, or a thread per pair
         block, pixels, warps = (1, 64 if torch.version.hip else 32, 1) if sums else (256, 1, 8)
-    widths = variant.pred << 12 | variant.target << 8 | variant.anchor << 4 | variant.weight
+    widths = (
+        variant.kernel.widths[0] << 12 | variant.kernel.widths[1] << 8 | variant.anchor << 4 | variant.weight
+    )
     return (widths, *map(emit, programs), sums, block, pixels), block, warps
 
 
@@ -51,7 +53,7 @@ def launch(
     """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
     constants, block, warps = _constants(variant)
     pred = matrices[0]
-    rows, dtype = pred.shape[0], getattr(torch, variant.kind)
+    rows, dtype = pred.shape[0], getattr(torch, variant.kernel.dtype)
     programs = min(-(-rows // block), _MOST_WARPS // warps)
     out = pred.new_empty((rows,) if divisor is None else (), dtype=dtype)
     gradient = pred.new_empty(pred.shape, dtype=dtype) if variant.gradient else None
@@ -62,5 +64,5 @@ def launch(
         halves += (high := c_float(number).value, number - high if high != number else 0.0)
     inputs = (None if matrix is None else calls.matrix(matrix) for matrix in matrices)
     arguments = (*inputs, out, gradient, *reduction, on_device, tuple(halves), rows, *constants)
-    calls.run(calls.Call(rows_kernel, programs, arguments, warps), out.device)
+    calls.run(calls.Call(elementwise_kernel, programs, arguments, warps), out.device)
     return out, gradient

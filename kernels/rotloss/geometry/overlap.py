@@ -3,15 +3,23 @@
 from typing import NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, into_axes, out_of_axes, reciprocal, saturate, signed, total
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
-from rotloss.losses.pair import Pair, make_pair, pick
+from rotloss.formula.elementary import (
+    cos_sin,
+    into_axes,
+    out_of_axes,
+    pick,
+    reciprocal,
+    saturate,
+    signed,
+    total,
+)
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import Pair, make_pair
 
 
 def negligible(like: Value) -> float:
     """In a pair's units, an area or length that counts as 0, so that dividing by the rest is safe."""
-    return op.by_precision(like, 1e-24, 1e-200)
+    return op.by_dtype(like, 1e-24, 1e-200)
 
 
 class Pose(NamedTuple):
@@ -77,7 +85,7 @@ def _area(p: Pose) -> Value:
 
 
 def _wide_offset(a: Value, b: Value) -> Value:
-    return op.wide(a) - op.wide(b) if a.kind == "float32" else saturate(a - b)
+    return op.wide(a) - op.wide(b) if a.dtype == "float32" else saturate(a - b)
 
 
 def overlap(pred: Row, target: Row) -> Overlap:
@@ -92,7 +100,7 @@ def overlap(pred: Row, target: Row) -> Overlap:
         Cos,
         Sin,
     )
-    X, Y, x, y, cos, sin, Cos, Sin = (op.cast(number, p.x.kind) for number in turned)
+    X, Y, x, y, cos, sin, Cos, Sin = (op.cast(number, p.x.dtype) for number in turned)
     sin = op.where(op.equal(pred[4], target[4]), 0, sin)  # a fused multiply-add leaves a residue
     a, b, A, B = 0.5 * p.w, 0.5 * p.h, 0.5 * p.W, 0.5 * p.H
     pose, reverse = Pose(X, Y, cos, sin, a, b, A, B), Pose(-x, -y, cos, -sin, A, B, a, b)
@@ -104,8 +112,8 @@ def overlap(pred: Row, target: Row) -> Overlap:
     return Overlap(p, pose, (Cos, Sin), area, union, reciprocal(union, negligible(union)))
 
 
-def area_slopes(p: Pose) -> Row:
-    """The overlap's slopes along (x, y, w, h, θ): an edge that moves sweeps the part of it that is inside."""
+def area_grads(p: Pose) -> Row:
+    """The overlap's derivatives along (x, y, w, h, θ): an edge that moves sweeps the part of it that is inside."""
     least = negligible(p.x) ** 0.5
     per_cos, per_sin = (1 / signed(op.maximum(abs(x), least), x) for x in (p.cos, p.sin))
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from rotloss.cpu import jobs, lanes
 from rotloss.cpu.lanes import LANES
 from rotloss.formula import op
-from rotloss.formula.pairs import PairVariant, plan
+from rotloss.formula.kernel import Kernel
+from rotloss.formula.pairwise import plan
 from rotloss.formula.program import Program, record
 
 _LAYOUT = jobs.Layout("boxes tree children places marks stack queue rows count nodes", "threshold")
@@ -35,8 +36,8 @@ def _touching() -> Program:
 
 
 @cache
-def _compiled(variant: PairVariant) -> Any:
-    first, second, _, value, touching = map(lanes.enrol, (*plan(variant), _touching()))
+def _compiled(kernel: Kernel) -> Any:
+    first, second, value, touching = map(lanes.register, (*plan(kernel).value, _touching()))
     form = lanes.form_of("float64")
 
     def worker(job: Any) -> None:
@@ -128,7 +129,7 @@ def _tree(leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         start += level.shape[1]
 
 
-def launch(variant: PairVariant, ranked: Tensor, ranked_groups: Tensor | None, threshold: float) -> Tensor:
+def launch(kernel: Kernel, ranked: Tensor, ranked_groups: Tensor | None, threshold: float) -> Tensor:
     """Which of some float64 boxes, best first, are kept. Groups are numbered from 0."""
     count = len(ranked)
     groups = np.zeros(count, np.int64) if ranked_groups is None else ranked_groups.numpy()
@@ -148,5 +149,5 @@ def launch(variant: PairVariant, ranked: Tensor, ranked_groups: Tensor | None, t
         np.empty(2 * (count + LANES), np.int64),
     )
     arrays = (boxes, tree, children, places, marks, stack, queue, np.zeros((2 * LANES, 5)))
-    _compiled(variant)(_LAYOUT.job(*(array.ctypes.data for array in arrays), count, len(children), threshold))
+    _compiled(kernel)(_LAYOUT.job(*(array.ctypes.data for array in arrays), count, len(children), threshold))
     return torch.from_numpy(marks[places] != _DROPPED)

@@ -8,9 +8,8 @@ from torch import Tensor
 from rotloss.arguments import Backend
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.op import Value
-from rotloss.formula.rows import Row
-from rotloss.losses.pair import pick
+from rotloss.formula.elementary import pick
+from rotloss.formula.op import Row, Value
 
 _UNCHANGED = 0b11_10_01_00
 
@@ -31,7 +30,7 @@ def _left_of(p: _Corner, q: _Corner) -> Value:
 
 def corner_order(quad: Row, target: Row, anchor: None) -> tuple[Value, Row]:
     """Which corner goes where, as a number with two bits for each place."""
-    corners = [_Corner(quad[2 * i], quad[2 * i + 1], op.constant(i, quad[0].kind)) for i in range(4)]
+    corners = [_Corner(quad[2 * i], quad[2 * i + 1], op.constant(i, quad[0].dtype)) for i in range(4)]
     for i in (1, 2, 3):
         corners[0], corners[i] = _exchanged(_left_of(corners[i], corners[0]), corners[0], corners[i])
     first = corners[0]

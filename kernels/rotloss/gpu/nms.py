@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from rotloss.formula.pairs import PairVariant
-from rotloss.gpu import pairs
+from rotloss.formula.kernel import Kernel
+from rotloss.gpu import pairwise
 
 SLAB = 4096  # its square, in float64, is 128 MiB
 
 
-def launch(variant: PairVariant, ranked: Tensor, ranked_groups: Tensor | None, threshold: float) -> Tensor:
+def launch(kernel: Kernel, ranked: Tensor, ranked_groups: Tensor | None, threshold: float) -> Tensor:
     """Which of some float64 boxes, best first, are kept."""
 
     def clashes(winners: Tensor, losers: Tensor) -> Tensor:
-        above = pairs.launch(variant, ranked[winners], ranked[losers]) > threshold
+        above = pairwise.launch(kernel, (), ranked[winners], ranked[losers]) > threshold
         return (
             above
             if ranked_groups is None

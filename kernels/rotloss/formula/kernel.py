@@ -1,0 +1,36 @@
+"""The one description of a kernel, from which every launcher of either backend works."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rotloss.formula import op
+from rotloss.formula.op import Row, Value
+
+# (first box, second box, anchor or None, *parameters, *options) -> (value, gradient for the first box)
+Formula = Callable[..., Any]
+
+
+class Outline(NamedTuple):
+    """A rectangle around a box, with half sides a and b, and the box's own area."""
+
+    x: Value
+    y: Value
+    a: Value
+    b: Value
+    cos: Value
+    sin: Value
+    area: Value
+
+
+class Kernel(NamedTuple):
+    formula: Formula
+    dtype: op.DType
+    widths: tuple[int, int] = (5, 5)  # the numbers in a box of each argument
+    parameters: int = 0  # numbers that are given at each launch
+    options: tuple[str | bool, ...] = ()  # each set of them is compiled apart
+    symmetric: bool = False  # the two boxes may be exchanged
+    # For a measure of overlap: the value is 0 for two boxes whose outlines are apart, so they are skipped.
+    prefilter: Callable[[Row], Outline] | None = None
+
+    def __call__(self, first: Row, second: Row, anchor: Row | None, parameters: Row) -> Any:
+        return self.formula(first, second, anchor, *parameters, *self.options)

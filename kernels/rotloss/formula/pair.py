@@ -1,0 +1,49 @@
+"""A pair of rectangles in units of its own size, in which no product overflows."""
+
+from typing import NamedTuple
+
+from rotloss.formula import op
+from rotloss.formula.elementary import Angle, saturate, signed, split_angle, tiny, unit_for
+from rotloss.formula.op import Row, Value
+
+SIDE_FLOOR = 1e-6
+
+
+def measure(lengths: Row) -> tuple[Value, Value]:
+    """The factor that brings the largest of some lengths near 1, and the side floor in those units."""
+    size = op.maximum(*map(abs, lengths))
+    size = op.where(size > 0, op.maximum(size, tiny(size)), 1)
+    unit = unit_for(size)
+    return unit, size * unit * SIDE_FLOOR
+
+
+class Pair(NamedTuple):
+    """The target is at the origin, and lengths are multiplied by `unit`. Capitals are the target's."""
+
+    x: Value
+    y: Value
+    w: Value
+    h: Value
+    W: Value
+    H: Value
+    unit: Value
+    pred: Row
+    target: Row
+
+    def turn(self) -> Angle:
+        """From the target's angle to the prediction's."""
+        return split_angle(op.wide(self.pred[4]) - op.wide(self.target[4]), self.x.dtype)
+
+    def gradient(self, grads: Row, factor: Value | None = None) -> Row:
+        """From derivatives along (x, y, w, h, θ) in these units, times `factor`, to the gradient of `pred`."""
+        x, y, w, h, theta = grads if factor is None else (grad * factor for grad in grads)
+        x, y, w, h = x * self.unit, y * self.unit, w * self.unit, h * self.unit
+        return x, y, signed(w, self.pred[2]), signed(h, self.pred[3]), theta
+
+
+def make_pair(pred: Row, target: Row, *, floored: bool = True) -> Pair:
+    dx, dy = saturate(pred[0] - target[0]), saturate(pred[1] - target[1])
+    sides = (pred[2], pred[3], target[2], target[3])
+    unit, floor = measure((*sides, dx, dy))
+    w, h, W, H = (op.maximum(abs(side) * unit, floor) if floored else abs(side) * unit for side in sides)
+    return Pair(dx * unit, dy * unit, w, h, W, H, unit, pred, target)

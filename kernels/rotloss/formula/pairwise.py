@@ -1,0 +1,87 @@
+"""A kernel as the programs that an N×M launcher runs, with each box's own work done once."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from rotloss.formula import op
+from rotloss.formula.elementary import nan_if_nonfinite
+from rotloss.formula.kernel import Kernel, Outline
+from rotloss.formula.op import Row, Value
+from rotloss.formula.program import Program, ancestry, invariants, record
+
+# Outlines grow by this share, so that rounding never parts two boxes that touch.
+MARGIN = 1e-5
+
+
+class Split(NamedTuple):
+    """A function of two boxes, in three parts."""
+
+    first: Program  # (*box, *parameters) -> its state
+    second: Program
+    pair: Program  # (*first state, *second state) -> the result
+
+
+class Plan(NamedTuple):
+    prefilter: Split  # 1, or 0 where the value is known to be 0
+    value: Split
+
+
+def split(
+    function: Callable[[Row, Row, Row], Value], dtype: op.DType, widths: tuple[int, int], parameters: int
+) -> Split:
+    """`function` takes the two boxes and the parameters."""
+    a, b, shared = (op.inputs(width, dtype) for width in (*widths, parameters))
+    result = function(a, b, shared)
+    if any(value.name == "sum" for value in ancestry([result])):
+        raise ValueError("a loss that sums over pixels has no N×M form")
+    of_a = invariants([result], b) or [a[0]]
+    of_b = [value for value in invariants([result], a) if value not in of_a] or [b[0]]
+    return Split(record([*a, *shared], of_a), record([*b, *shared], of_b), record(of_a + of_b, [result]))
+
+
+def indicator(test: Value) -> Value:
+    return op.where(test, op.constant(1, "float32"), 0)
+
+
+def reach(box: Outline) -> tuple[Value, Value]:
+    """Half the sides of the upright rectangle around an outline."""
+    a, b, cos, sin = box.a * (1 + MARGIN), box.b * (1 + MARGIN), abs(box.cos), abs(box.sin)
+    return a * cos + b * sin, a * sin + b * cos
+
+
+def bounds_apart(kernel: Kernel, first: Row, second: Row) -> Value:
+    """Whether upright rectangles around two finite boxes are apart.
+
+    Rounding keeps the order of numbers, so float32 serves for the comparisons whatever the kernel's type.
+    """
+
+    def bounds(box: Row) -> Row:
+        assert kernel.prefilter
+        outline = kernel.prefilter(box)
+        dx, dy = (side + nan_if_nonfinite(box) for side in reach(outline))
+        edges = (outline.x - dx, outline.y - dy, outline.x + dx, outline.y + dy)
+        return [op.cast(edge, "float32") for edge in edges]
+
+    (left, top, right, bottom), (Left, Top, Right, Bottom) = bounds(first), bounds(second)
+    return (right < Left) | (Right < left) | (bottom < Top) | (Bottom < top)
+
+
+def pair_value(kernel: Kernel, first: Row, second: Row, parameters: Row) -> Value:
+    return kernel(first, second, None, parameters)[0] + nan_if_nonfinite(first) + nan_if_nonfinite(second)
+
+
+@cache
+def plan(kernel: Kernel, transposed: bool = False) -> Plan:
+    """If `transposed`, the programs take the kernel's second box first."""
+    order = slice(None, None, -1 if transposed else 1)
+
+    def near(a: Row, b: Row, _: Row) -> Value:
+        return indicator(~bounds_apart(kernel, a, b)) if kernel.prefilter else op.constant(1, "float32")
+
+    def value(a: Row, b: Row, parameters: Row) -> Value:
+        first, second = (a, b)[order]
+        return pair_value(kernel, first, second, parameters)
+
+    a_width, b_width = kernel.widths[order]
+    return Plan(*(split(f, kernel.dtype, (a_width, b_width), kernel.parameters) for f in (near, value)))

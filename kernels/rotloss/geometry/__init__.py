@@ -1,0 +1,1 @@
+"""Exact geometry of boxes: overlap, IoU, suppression and the order of corners."""

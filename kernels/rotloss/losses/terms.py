@@ -1,0 +1,28 @@
+"""The terms that several losses share: smooth-L1, and the distance between centres."""
+
+from rotloss.formula import op
+from rotloss.formula.elementary import tiny
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pair import Pair
+
+
+def smooth(x: Value, beta: Value) -> tuple[Value, Value]:
+    """Smooth-L1 and its derivative; |x| and its sign if beta is 0."""
+    grad = op.clamp(x * (1 / op.maximum(beta, tiny(beta))), -1, 1)
+    return grad * (x - grad * (0.5 * beta)), grad
+
+
+def per_length(unit: Value, side: Value, anchor: Row | None, relative: bool) -> tuple[Value, Value]:
+    """1/ux and 1/uy for lengths that were multiplied by `unit`. `side` is the default, in those units."""
+    if not relative:
+        return 1 / unit, 1 / unit
+    if anchor is None:
+        return 1 / side, 1 / side
+    return 1 / op.maximum(anchor[2] * unit, tiny(unit)), 1 / op.maximum(anchor[3] * unit, tiny(unit))
+
+
+def centre(p: Pair, anchor: Row | None, beta: Value, relative: bool = True) -> tuple[Value, Value, Value]:
+    """The centre term, and its derivatives along x and y."""
+    per_x, per_y = per_length(p.unit, op.sqrt(p.W * p.H), anchor, relative)
+    (along_x, grad_x), (along_y, grad_y) = smooth(p.x * per_x, beta), smooth(p.y * per_y, beta)
+    return along_x + along_y, grad_x * per_x, grad_y * per_y

@@ -57,7 +57,7 @@ def test_memory_does_not_grow_with_tsize():
 
 
 def test_numbers_do_not_recompile():
-    from rotloss.cpu.rows import _compiled
+    from rotloss.cpu.elementwise import _compiled
 
     pred, target = pairs()
     rotloss.eel_loss(pred, target)

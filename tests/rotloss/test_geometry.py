@@ -116,7 +116,7 @@ def test_gradients_follow_ordered_corners(on):
 @pytest.mark.parametrize("threshold", [0, 0.3, 1])
 def test_nms_equals_a_plain_loop_over_the_oracle(count, threshold, on, monkeypatch):
     if on.backend == "triton":
-        monkeypatch.setattr("rotloss.gpu.greedy.SLAB", 250)
+        monkeypatch.setattr("rotloss.gpu.nms.SLAB", 250)
     found, scores = crowd(count)
     groups = np.arange(count) % 3 * 1000 - 7
     for labels in (None, groups):

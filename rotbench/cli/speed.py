@@ -13,9 +13,9 @@ from rotbench.timing.cases import (
     BASELINES,
     CALLS,
     GEOMETRY,
-    MOST_BOXES,
     MOST_ROWS,
     USUAL_BASELINES,
+    largest_batch,
     make_cases,
 )
 
@@ -73,11 +73,11 @@ def command(
 
     Exits with 1 if a result is wrong. The --json file is a baseline for `rotbench gate`.
     """
-    for call in MOST_BOXES.keys() & calls:
-        if max(batches or [0]) > MOST_BOXES[call]:
-            raise InputError(f"--call {call} takes a --batch of at most {MOST_BOXES[call]}")
+    for call in calls:
+        if max(batches or [0]) > largest_batch(call):
+            raise InputError(f"--call {call} takes a --batch of at most {largest_batch(call)}")
     from rotbench.output import environment
-    from rotbench.timing import peers, report
+    from rotbench.timing import geometry, peers, report
     from rotbench.timing.measure import Setup, measure
 
     device = options.pick_device(device, backend)
@@ -94,7 +94,9 @@ def command(
         for done, case in enumerate(cases):
             update(case.name, done, len(cases))
             measurements.append(measure(case, setup, baselines))
-    where = environment.describe(device, seed, peers.PACKAGES if "peers" in baselines else ())
+    where = environment.describe(
+        device, seed, peers.PACKAGES + geometry.PACKAGES if "peers" in baselines else ()
+    )
     if plot:
         from rotbench.output import canvas
         from rotbench.timing.plot import draw

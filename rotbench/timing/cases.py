@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rotbench.losses.catalogue import RECORDS
+from rotbench.timing.scenes import GEOMETRY
 
 MOST_ROWS = 2**24
-MOST_BOXES = {"pairwise": 20_000, "nms": 1_000_000}
 
 # Ways to call a loss.
 CALLS = {
@@ -17,8 +17,6 @@ CALLS = {
     "float16": "value and gradient, for a float16 prediction",
     "strided": "value and gradient, for columns of wider tensors",
 }
-# Work on boxes that is no loss, and its scenes.
-GEOMETRY = {"pairwise": ("scattered", "crowded"), "nms": ("scattered", "clustered")}
 BASELINES = ("eager", "numpy", "compile", "peers", "floor")
 USUAL_BASELINES = ("eager", "numpy", "floor")
 
@@ -36,12 +34,16 @@ class Case(NamedTuple):
 
     @property
     def items(self) -> int:
-        return self.batch**2 if self.call == "pairwise" else self.batch
+        return self.batch ** GEOMETRY[self.call].power if self.call in GEOMETRY else self.batch
+
+
+def largest_batch(call: str) -> int:
+    return GEOMETRY[call].largest_batch if call in GEOMETRY else MOST_ROWS
 
 
 def _usual_batches(call: str, loss: str, tsize: int | None) -> Sequence[int]:
     if call in GEOMETRY:
-        return (1000,) if call == "pairwise" else (2000, 30_000)
+        return GEOMETRY[call].batches
     if call == "sparse":
         return (294_912,)  # RetinaNet's finest level, on two 1024-pixel images
     # A user's function may need as much as a pixel grid does.
@@ -69,7 +71,7 @@ def make_cases(
         Case(loss, call, batch, tsize)
         for call in dict.fromkeys(calls)
         for loss, tsize in (
-            [(scene, None) for scene in GEOMETRY[call]]
+            [(scene, None) for scene in GEOMETRY[call].scenes]
             if call in GEOMETRY
             else sorted(named, key=lambda pair: order.index(pair[0]))
         )

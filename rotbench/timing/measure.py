@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from rotbench.boxes.families import Boxes
 from rotbench.errors import describe_exception
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
-from rotbench.timing import graphs, memory, precheck, workloads
+from rotbench.timing import geometry, graphs, memory, precheck, workloads
 from rotbench.timing.calibration import calibration, cores_are_free
 from rotbench.timing.cases import GEOMETRY, Case
 from rotbench.timing.clock import Samples, Work, interleave
@@ -54,18 +55,23 @@ class Prepared(NamedTuple):
     providers: Providers
     inputs: Inputs | None
     problem: Callable[[Result], str]
+    agrees: Callable[[Result, Result], bool]
 
 
 def prepare(case: Case, setup: Setup, baselines: Collection[str] = ()) -> Prepared:
     if case.call in GEOMETRY:
-        a, b = workloads.scene(case, setup.seed, setup.device)
-        providers = workloads.geometry_providers(case, a, b, baselines, setup.backend)
-        return Prepared(providers, None, lambda result: precheck.geometry_problem(case, a, b, result))
+        providers, problem, agrees = geometry.prepare(
+            case, setup.seed, setup.device, setup.backend, baselines
+        )
+        return Prepared(providers, None, problem, agrees)
     loss = resolve(case.loss, case.tsize)
     inputs = workloads.loss_inputs(case, setup.seed, setup.device, setup.targets)
     providers = workloads.loss_providers(loss, inputs, baselines, setup.backend)
     return Prepared(
-        providers, inputs, lambda result: precheck.loss_problem(loss, inputs, result, setup.backend)
+        providers,
+        inputs,
+        lambda result: precheck.loss_problem(loss, inputs, result, setup.backend),
+        partial(precheck.agrees, inputs),
     )
 
 
@@ -112,7 +118,7 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
         found = Measurement(case, skipped=_too_large(case, setup, baselines))
     if OURS in found.skipped:
         return found
-    providers, inputs, problem = prepare(case, setup, baselines)
+    providers, inputs, problem, agrees = prepare(case, setup, baselines)
     found.skipped = {name: why for name, why in found.skipped.items() if name in providers}
     try:
         before = inputs.target.clone() if inputs else None
@@ -136,7 +142,7 @@ def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement
     for name, work in providers.items():
         if name not in found.skipped:
             try:
-                agreement[name] = name in (OURS, "floor") or precheck.agrees(case, inputs, ours, work())
+                agreement[name] = name in (OURS, "floor") or agrees(ours, work())
                 peaks[name], works[name] = memory.peak_bytes(work, setup.device), work
             except KeyboardInterrupt:
                 raise

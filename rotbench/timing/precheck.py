@@ -6,13 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import rotref
 from rotbench.checks.evaluate import Batch, Outcome, array, implementation, reference
 from rotbench.checks.records import Check
 from rotbench.checks.rule import compare, exemption, norm, scales
 from rotbench.losses.under_test import LossUnderTest
-from rotbench.timing.cases import Case
-from rotbench.timing.workloads import NMS_THRESHOLD, Inputs, Result
+from rotbench.timing.workloads import Inputs, Result
 
 _SAMPLE = 64
 _PROBES = 16
@@ -59,31 +57,15 @@ def loss_problem(loss: LossUnderTest, inputs: Inputs, result: Result, backend: s
     return ""
 
 
-def geometry_problem(case: Case, a: Tensor, b: Tensor, result: Result) -> str:
-    if case.call == "pairwise":
-        rows = _spaced(torch.arange(len(a)), 4)
-        error = abs(array(result[0][rows]) - rotref.pairwise_skew_iou(array(a[rows]), array(b))).max()
-        return "" if error <= 1e-4 else f"off by {error:.2g} from the oracle"
-    # Greedy means: a box is kept exactly if no kept box of a higher score overlaps it too much.
-    boxes, scores, kept = array(a), array(b), result[0].cpu().numpy()
-    for i in np.linspace(0, len(boxes) - 1, _SAMPLE).astype(int):
-        better = boxes[kept[scores[kept] > scores[i]]]
-        if (i in kept) == (rotref.skew_iou(boxes[i], better) > NMS_THRESHOLD).any():
-            return f"box {i} is wrongly {'kept' if i in kept else 'dropped'}"
-    return ""
-
-
-def agrees(case: Case, inputs: Inputs | None, ours: Result, theirs: Result) -> bool:
+def agrees(inputs: Inputs, ours: Result, theirs: Result) -> bool:
     """Whether a baseline did the same work."""
     mine, other = (
         array(torch.as_tensor(np.asarray(x) if isinstance(x, tuple | list) else x))
         for x in (ours[0], theirs[0])
     )
-    if case.call == "nms":
-        return len(np.setxor1d(mine, other)) <= len(mine) // 1000
-    if np.isclose(other, mine, rtol=2e-3, atol=1e-3 if inputs is None else 0).mean() < 0.999:
+    if np.isclose(other, mine, rtol=2e-3, atol=0).mean() < 0.999:
         return False
-    if inputs is None or theirs[1] is None or ours[1] is None or ours[1].dtype is not torch.float32:
+    if theirs[1] is None or ours[1] is None or ours[1].dtype is not torch.float32:
         return True
     rows = _spaced(inputs.live_rows(), _SAMPLE)
     got, expected = (array(gradient[rows]) * len(inputs.pred) for gradient in (theirs[1], ours[1]))

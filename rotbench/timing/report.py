@@ -6,12 +6,12 @@ from typing import Any
 from rotbench.output import environment
 from rotbench.output.tables import Cell, Document, Mark, Table
 from rotbench.timing import saved
-from rotbench.timing.cases import CALLS
+from rotbench.timing.cases import CALLS, GEOMETRY
 from rotbench.timing.graphs import COPY, KERNEL
 from rotbench.timing.measure import SERIAL, Measurement
 from rotbench.timing.workloads import OURS
 
-_TITLES = CALLS | {"pairwise": "N×N exact IoU", "nms": "rotated NMS at IoU 0.5"}
+_TITLES = CALLS | {call: work.title for call, work in GEOMETRY.items()}
 _NOTES = {
     "eager": "Eager: the reference in PyTorch.",
     "numpy": "NumPy: the reference in float64, value only.",
@@ -57,7 +57,7 @@ def _table(call: str, group: list[Measurement]) -> Table:
         "batch",
         "time",
         "±",
-        "pairs/s" if call != "nms" else "boxes/s",
+        f"{GEOMETRY[call].unit}/s" if call in GEOMETRY else "pairs/s",
         "memory",
     ]
     columns += [

@@ -11,7 +11,7 @@ import numpy as np
 from rotbench.errors import InputError
 from rotbench.output.formats import FORMAT_VERSION
 from rotbench.timing import calibration
-from rotbench.timing.cases import CALLS, GEOMETRY, MOST_BOXES, MOST_ROWS, Case
+from rotbench.timing.cases import CALLS, GEOMETRY, Case, largest_batch
 from rotbench.timing.clock import Samples
 from rotbench.timing.measure import SERIAL, Measurement
 from rotbench.timing.workloads import OURS
@@ -126,11 +126,11 @@ def _time(value: Any) -> float:
 
 def _case(parameters: dict[str, Any]) -> Case:
     loss, call, batch, tsize = (parameters[name] for name in Case._fields)
-    if not isinstance(loss, str) or not (call in CALLS or loss in GEOMETRY.get(call, ())):
+    if not isinstance(loss, str) or not (
+        call in CALLS or (call in GEOMETRY and loss in GEOMETRY[call].scenes)
+    ):
         raise ValueError(f"there is no case {loss!r}, {call!r}")
-    return Case(
-        loss, call, _whole(batch, 1, MOST_BOXES.get(call, MOST_ROWS)), tsize and _whole(tsize, 8, 512)
-    )
+    return Case(loss, call, _whole(batch, 1, largest_batch(call)), tsize and _whole(tsize, 8, 512))
 
 
 def _fingerprint(recorded: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import rotloss
-from rotbench.boxes.families import Boxes, around, boxes, family, generator, jittered
+from rotbench.boxes.families import Boxes, around, boxes, family, generator
 from rotbench.checks.evaluate import Batch
 from rotbench.losses.under_test import LossUnderTest
 from rotbench.timing import peers
 from rotbench.timing.cases import Case
+from rotbench.timing.workload import OURS
 
-OURS = "rotloss"
 _DISTINCT = 65_536  # larger batches repeat these pairs
 # A mean and its gradient, if one is asked for; or for geometry, the result alone.
 Result = tuple[Any, Tensor | None]
@@ -137,42 +136,3 @@ def loss_providers(
         arrays = pred.detach().double().numpy(), target.double().numpy()
         providers["numpy"] = lambda: (loss.reference(*arrays).mean(), None)
     return providers
-
-
-def scene(case: Case, seed: int, device: str) -> tuple[Tensor, Tensor]:
-    """Two sets of boxes for `pairwise`; boxes and scores for `nms`."""
-    rng = generator(seed, "scene")
-    first: Boxes
-    if case.call == "pairwise":
-        spread = 1 if case.loss == "scattered" else 0.03
-        first, second = (boxes(rng, case.batch) * [spread, spread, 1, 1, 1] for _ in range(2))
-    else:  # a detector gives each object a cluster of boxes
-        objects = case.batch if case.loss == "scattered" else -(-case.batch // 20)
-        spread = objects**0.5 / 15
-        first = jittered(
-            rng, np.resize(boxes(rng, objects) * [spread, spread, 1, 1, 1], (case.batch, 5)), 0.15
-        )
-        second = rng.permutation(case.batch) / case.batch
-    return torch.tensor(first, dtype=torch.float32, device=device), torch.tensor(
-        second, dtype=torch.float32, device=device
-    )
-
-
-NMS_THRESHOLD = 0.5
-
-
-def geometry_providers(
-    case: Case, a: Tensor, b: Tensor, baselines: Collection[str], backend: Any
-) -> Providers:
-    calls: dict[str, Callable[[], Any]]
-    if case.call == "pairwise":
-        calls = {OURS: lambda: rotloss.pairwise_skew_iou(a, b, backend=backend)}
-        calls |= peers.pairwise(a, b) if "peers" in baselines else {}
-    else:
-        calls = {OURS: lambda: rotloss.nms(a, b, NMS_THRESHOLD, backend=backend)}
-        calls |= peers.nms(a, b, NMS_THRESHOLD) if "peers" in baselines else {}
-
-    def without_gradient(call: Callable[[], Any]) -> Callable[[], Result]:
-        return lambda: (call(), None)
-
-    return {name: without_gradient(call) for name, call in calls.items()}

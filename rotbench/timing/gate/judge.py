@@ -94,7 +94,7 @@ def _decide(verdict: Verdict, threshold: float, threaded: bool) -> None:
 
 def _look(verdict: Verdict, setup: Setup, threshold: float) -> None:
     case, fingerprint = verdict.recorded.case, verdict.recorded.fingerprint
-    providers, _, problem = prepare(case, setup)
+    providers, _, problem, _ = prepare(case, setup)
     work = providers[OURS]
     result = work()
     if not verdict.looks:

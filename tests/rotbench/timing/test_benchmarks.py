@@ -10,7 +10,7 @@ from rotbench.timing.workloads import OURS
 @pytest.mark.benchmark(max_time=0.3)
 @pytest.mark.parametrize("case", make_cases(), ids=lambda case: case.name)
 def test_speed(case, benchmark):
-    providers, _, problem = prepare(case, Setup())
+    providers, _, problem, _ = prepare(case, Setup())
     assert not problem(providers[OURS]())
     benchmark.group = f"{case.batch} pairs"
     benchmark.extra_info.update(case._asdict())

@@ -51,13 +51,14 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def reciprocal(x: Value, least: float) -> Value:
     """1/x, or 0 where x is no more than `least`."""
-    return op.where(x > least, 1 / x, 0)
+    y = op.where(x > least, 1 / x, 0)
+    return op.with_backward(y, [x], lambda g: [-(g * y * y)])
 
 
-def root(x: Value) -> tuple[Value, Value]:
-    """√x and its derivative, both 0 where x ≤ 0."""
+def root(x: Value) -> Value:
+    """√x. It and its derivative are 0 where x ≤ 0."""
     y = op.sqrt(op.maximum(x, 0))
-    return y, 0.5 * reciprocal(y, 0)
+    return op.with_grads(y, [x], [0.5 * reciprocal(y, 0)])
 
 
 def unit_for(size: Value) -> Value:
@@ -72,17 +73,17 @@ def log_ratio(a: Value, b: Number) -> Value:
     b = b if isinstance(b, Value) else op.constant(b, a.dtype)
     octave = 1 << op.by_dtype(a, 23, 52)
     octaves = (op.bits(a) - op.bits(b) + octave // 2) & -octave
-    a = op.bits(op.bits(a) - octaves)
-    z = (a - b) / (a + b)  # at most 1/5
+    near = op.bits(op.bits(a) - octaves)
+    z = (near - b) / (near + b)  # at most 1/5
     series = polynomial(z * z, [2 / (2 * i + 1) for i in range(op.by_dtype(a, 5, 11))])
-    return op.cast(octaves, a.dtype) * (math.log(2) / octave) + z * series
+    y = op.cast(octaves, a.dtype) * (math.log(2) / octave) + z * series
+    return op.with_backward(y, [a, b], lambda g: [g / a, -(g / b)])
 
 
-def log1p(x: Value) -> tuple[Value, Value]:
-    """ln(1 + x) and its derivative."""
+def log1p(x: Value) -> Value:
     y = 1 + x
     grad = 1 / y
-    return log_ratio(y, 1) + (x - (y - 1)) * grad, grad
+    return op.with_grads(log_ratio(y, 1) + (x - (y - 1)) * grad, [x], [grad])
 
 
 def exp(x: Value) -> Value:
@@ -107,7 +108,15 @@ def split_angle(angle: Value, dtype: op.DType) -> Angle:
     rounded = angle * (2 / math.pi) + _ROUNDER
     turns = rounded - _ROUNDER
     rest = op.cast(angle - turns * _QUARTER_HIGH - turns * _QUARTER_LOW, dtype)
-    return Angle(op.clamp(rest, -0.8, 0.8), op.cast(op.bits(rounded), "int32"))
+    rest = op.with_backward(op.clamp(rest, -0.8, 0.8), [angle], lambda g: [op.wide(g)])
+    return Angle(rest, op.cast(op.bits(rounded), "int32"))
+
+
+def _with_turn(cos: Value, sin: Value, angle: Value) -> tuple[Value, Value]:
+    return (
+        op.with_backward(cos, [angle], lambda g: [op.cast(-(g * sin), angle.dtype)]),
+        op.with_backward(sin, [angle], lambda g: [op.cast(g * cos, angle.dtype)]),
+    )
 
 
 def small_cos_sin(x: Value) -> tuple[Value, Value]:
@@ -115,7 +124,7 @@ def small_cos_sin(x: Value) -> tuple[Value, Value]:
     terms = range(op.by_dtype(x, 5, 9))
     cos = polynomial(x * x, [(-1) ** i / math.factorial(2 * i) for i in terms])
     sin = polynomial(x * x, [(-1) ** i / math.factorial(2 * i + 1) for i in terms])
-    return cos, x * sin
+    return _with_turn(cos, x * sin, x)
 
 
 def cos_sin(angle: Value, dtype: op.DType | None = None) -> tuple[Value, Value]:
@@ -123,7 +132,7 @@ def cos_sin(angle: Value, dtype: op.DType | None = None) -> tuple[Value, Value]:
     cos, sin = small_cos_sin(split.rest)
     cos, sin = op.where(split.odd, -sin, cos), op.where(split.odd, cos, sin)
     opposite = op.equal(split.quarters & 2, 2)
-    return op.where(opposite, -cos, cos), op.where(opposite, -sin, sin)
+    return _with_turn(op.where(opposite, -cos, cos), op.where(opposite, -sin, sin), angle)
 
 
 def into_axes(x: Value, y: Value, cos: Value, sin: Value) -> tuple[Value, Value]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite, saturate, total
+from rotloss.formula.gradients import gradient
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.program import Program, ancestry, invariants, record
 
@@ -40,17 +41,18 @@ def plan(variant: Variant) -> Plan:
         op.inputs(width, variant.kernel.dtype) for width in widths
     )
     row = [*pred, *target, *anchor, weight, scale, *parameters]
-    value, gradient = variant.kernel(pred, target, anchor or None, parameters)
+    value = variant.kernel(pred, target, anchor or None, parameters)
 
     # Formulas clamp freely, which would swallow a NaN. It is put back here, through the weight.
     factor = weight + nan_if_nonfinite([*pred, *target, *anchor, weight])
     if anchor:
         factor = op.where((anchor[2] > 0) & (anchor[3] > 0), factor, float("nan"))
     dead = op.equal(weight, 0)
-    outputs = [op.where(dead, 0, saturate(value) * factor)]
+    bounded = saturate if variant.kernel.finite else lambda x: x
+    outputs = [op.where(dead, 0, bounded(value) * factor)]
     if variant.gradient:
         factor = factor * scale
-        outputs += [op.where(dead, 0, saturate(grad) * factor) for grad in gradient]
+        outputs += [op.where(dead, 0, bounded(grad) * factor) for grad in gradient(value, pred)]
 
     values = ancestry(outputs)
     sums = [value for value in values if value.name == "sum"]

@@ -1,13 +1,13 @@
 """The one description of a kernel, from which every launcher of either backend works."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rotloss.formula import op
 from rotloss.formula.op import Row, Value
 
-# (first box, second box, anchor or None, *parameters, *options) -> (value, gradient for the first box)
-Formula = Callable[..., Any]
+# (first box, second box, anchor or None, *parameters, *options) -> the value
+Formula = Callable[..., Value]
 
 
 class Outline(NamedTuple):
@@ -32,5 +32,14 @@ class Kernel(NamedTuple):
     # For a measure of overlap: the value is 0 for two boxes whose outlines are apart, so they are skipped.
     prefilter: Callable[[Row], Outline] | None = None
 
-    def __call__(self, first: Row, second: Row, anchor: Row | None, parameters: Row) -> Any:
+    @property
+    def name(self) -> str:
+        return self.formula.__name__
+
+    @property
+    def finite(self) -> bool:
+        """Whether an overflow becomes the largest number. A fused function keeps its infinities and NaNs."""
+        return getattr(self.formula, "finite", True)
+
+    def __call__(self, first: Row, second: Row, anchor: Row | None, parameters: Row) -> Value:
         return self.formula(first, second, anchor, *parameters, *self.options)

@@ -53,6 +53,30 @@ Number = Value | float
 Row = Sequence[Value]
 
 
+class Custom(Value):
+    """Its one operand under another rule of differentiation. It compiles to nothing."""
+
+    __slots__ = ("backward", "inputs")
+
+    def __init__(self, value: Value, inputs: Row, backward: Callable[[Value], Row]) -> None:
+        super().__init__("custom", value.dtype, value)
+        self.inputs, self.backward = inputs, backward
+
+
+def with_backward(value: Value, inputs: Row, backward: Callable[[Value], Row]) -> Value:
+    """`value`, whose gradient goes to `inputs` alone. `backward(upstream)` gives each one's share."""
+    return Custom(value, inputs, backward)
+
+
+def with_grads(value: Value, inputs: Row, grads: Sequence[Number]) -> Value:
+    """`value`, with its derivative along each of `inputs` written by hand."""
+    return Custom(value, inputs, lambda upstream: [upstream * grad for grad in grads])
+
+
+def detach(value: Value) -> Value:
+    return with_grads(value, (), ())
+
+
 def constant(number: float, dtype: DType) -> Value:
     return Value("constant", dtype, literal=float(number) if dtype.startswith("float") else int(number))
 

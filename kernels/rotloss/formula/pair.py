@@ -14,7 +14,7 @@ def measure(lengths: Row) -> tuple[Value, Value]:
     size = op.maximum(*map(abs, lengths))
     size = op.where(size > 0, op.maximum(size, tiny(size)), 1)
     unit = unit_for(size)
-    return unit, size * unit * SIDE_FLOOR
+    return unit, op.detach(size * unit * SIDE_FLOOR)
 
 
 class Pair(NamedTuple):
@@ -35,15 +35,26 @@ class Pair(NamedTuple):
         return split_angle(op.wide(self.pred[4]) - op.wide(self.target[4]), self.x.dtype)
 
     def gradient(self, grads: Row, factor: Value | None = None) -> Row:
-        """From derivatives along (x, y, w, h, θ) in these units, times `factor`, to the gradient of `pred`."""
+        """The gradient of `pred`, from derivatives along (x, y, w, h, θ) in these units, times `factor`."""
         x, y, w, h, theta = grads if factor is None else (grad * factor for grad in grads)
         x, y, w, h = x * self.unit, y * self.unit, w * self.unit, h * self.unit
         return x, y, signed(w, self.pred[2]), signed(h, self.pred[3]), theta
 
 
+def offset(a: Value, b: Value) -> Value:
+    """a − b, or the largest number where that overflows."""
+    return op.with_grads(saturate(a - b), [a, b], [1, -1])
+
+
+def _side(side: Value, unit: Value, floor: Value | None) -> Value:
+    """The gradient passes the floor, so that a collapsed side can recover."""
+    length = abs(side) * unit if floor is None else op.maximum(abs(side) * unit, floor)
+    return op.with_backward(length, [side], lambda g: [signed(g * unit, side)])
+
+
 def make_pair(pred: Row, target: Row, *, floored: bool = True) -> Pair:
-    dx, dy = saturate(pred[0] - target[0]), saturate(pred[1] - target[1])
+    dx, dy = offset(pred[0], target[0]), offset(pred[1], target[1])
     sides = (pred[2], pred[3], target[2], target[3])
     unit, floor = measure((*sides, dx, dy))
-    w, h, W, H = (op.maximum(abs(side) * unit, floor) if floored else abs(side) * unit for side in sides)
+    w, h, W, H = (_side(side, unit, floor if floored else None) for side in sides)
     return Pair(dx * unit, dy * unit, w, h, W, H, unit, pred, target)

@@ -68,7 +68,7 @@ def bounds_apart(kernel: Kernel, first: Row, second: Row) -> Value:
 
 
 def pair_value(kernel: Kernel, first: Row, second: Row, parameters: Row) -> Value:
-    return kernel(first, second, None, parameters)[0] + nan_if_nonfinite(first) + nan_if_nonfinite(second)
+    return kernel(first, second, None, parameters) + nan_if_nonfinite(first) + nan_if_nonfinite(second)
 
 
 @cache

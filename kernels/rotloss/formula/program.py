@@ -1,7 +1,7 @@
 """Recorded arithmetic as a list of steps, with nothing repeated and nothing unused."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -25,7 +25,11 @@ def digest(thing: object) -> int:
     return int(hashlib.sha256(repr(thing).encode()).hexdigest()[:15], 16)
 
 
-def ancestry(outputs: Iterable[Value], stop: Iterable[Value] = ()) -> list[Value]:
+def ancestry(
+    outputs: Iterable[Value],
+    stop: Iterable[Value] = (),
+    parents: Callable[[Value], Sequence[Value]] = lambda value: value.operands,
+) -> list[Value]:
     """Every value that the outputs are computed from, operands first, looking no further than `stop`."""
     seen, order = set(stop), []
     stack = [(value, False) for value in reversed(list(outputs))]
@@ -35,15 +39,32 @@ def ancestry(outputs: Iterable[Value], stop: Iterable[Value] = ()) -> list[Value
             order.append(value)
         elif value not in seen:
             seen.add(value)
-            stack += [(value, True), *((operand, False) for operand in reversed(value.operands))]
+            stack += [(value, True), *((operand, False) for operand in reversed(parents(value)))]
     return order
+
+
+def _same_as(value: Value) -> Value | None:
+    """The operand that a value only hands on, if any. Every backward pass starts with products by 1."""
+    if value.name == "mul":
+        for factor, other in (value.operands, value.operands[::-1]):
+            if factor.name == "constant" and factor.literal == 1:
+                return other
+    return value.operands[0] if value.name == "custom" else None
+
+
+def _needs(value: Value) -> Sequence[Value]:
+    same = _same_as(value)
+    return value.operands if same is None else [same]
 
 
 def record(inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
     """The steps from inputs, which may be any values, to outputs."""
     steps = {Step("input", value.dtype, (), i): i for i, value in enumerate(inputs)}
     position = {value: i for i, value in enumerate(inputs)}
-    for value in ancestry(outputs, stop=inputs):
+    for value in ancestry(outputs, stop=inputs, parents=_needs):
+        if (same := _same_as(value)) is not None:
+            position[value] = position[same]
+            continue
         step = Step(
             value.name, value.dtype, tuple(position[operand] for operand in value.operands), value.literal
         )

@@ -28,7 +28,7 @@ def _left_of(p: _Corner, q: _Corner) -> Value:
     return (p.x < q.x) | (op.equal(p.x, q.x) & (p.y < q.y))
 
 
-def corner_order(quad: Row, target: Row, anchor: None) -> tuple[Value, Row]:
+def corner_order(quad: Row, target: Row, anchor: None) -> Value:
     """Which corner goes where, as a number with two bits for each place."""
     corners = [_Corner(quad[2 * i], quad[2 * i + 1], op.constant(i, quad[0].dtype)) for i in range(4)]
     for i in (1, 2, 3):
@@ -49,7 +49,7 @@ def corner_order(quad: Row, target: Row, anchor: None) -> tuple[Value, Row]:
     _, second, third, fourth = corners
     # On the way back to the first corner, the farther of two in line comes first.
     third, fourth = _exchanged(turn(third, fourth)[1] & ~turn(second, fourth)[1], third, fourth)
-    return first.place + 4 * second.place + 16 * third.place + 64 * fourth.place, ()
+    return first.place + 4 * second.place + 16 * third.place + 64 * fourth.place
 
 
 def order_corners(quads: Tensor, *, backend: Backend | None = None) -> Tensor:

@@ -20,9 +20,7 @@ from rotloss.losses.grid import EMPTY, Placed, pixel_sums, place
 from rotloss.losses.terms import centre
 
 
-def eel(
-    pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam: Value, beta: Value
-) -> tuple[Value, Row]:
+def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam: Value, beta: Value) -> Value:
     pair = make_pair(pred, target)
     own, goal, zoom = place(pair, tsize)
     sharpness = k * LOG2_E  # a mask is 1 / (1 + 2^(sharpness·(f − 1)))
@@ -70,9 +68,8 @@ def eel(
     offset, offset_x, offset_y = centre(pair, anchor, beta)
     x, y = x * (factor * gain * zoom) + 0.5 * offset_x, y * (factor * gain * zoom) + 0.5 * offset_y
     theta = factor * pq * (own.a / own.b - own.b / own.a)
-    return 0.5 * offset + lam * energy, pair.gradient(
-        (x, y, factor * pp / pair.w, factor * qq / pair.h, theta)
-    )
+    grads = pair.gradient((x, y, factor * pp / pair.w, factor * qq / pair.h, theta))
+    return op.with_grads(0.5 * offset + lam * energy, pred, grads)
 
 
 def eel_loss(

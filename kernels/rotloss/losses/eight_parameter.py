@@ -21,7 +21,9 @@ _UPRIGHT = 1e-13
 
 class _Corners(NamedTuple):
     xy: Row  # x0, y0, ..., y3
-    chain: Callable[[Row], Row]  # from derivatives along those to derivatives along the numbers they came from
+    chain: Callable[
+        [Row], Row
+    ]  # from derivatives along those to derivatives along the numbers they came from
 
 
 def _of_box(x: Value, y: Value, w: Value, h: Value, theta: Value) -> _Corners:
@@ -78,7 +80,7 @@ def _two_quads(pred: Row, target: Row) -> tuple[_Corners, Row, Value, Value]:
 
 def corner_distance(
     pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, modulated: bool
-) -> tuple[Value, Row]:
+) -> Value:
     own, goal, unit, side = (_two_boxes if len(pred) == len(target) == 5 else _two_quads)(pred, target)
     per: Row = per_length(unit, side, anchor, relative)
     if len(pred) == len(target) == 5:
@@ -95,7 +97,7 @@ def corner_distance(
         # Under L1, pairings tie exactly where boxes lie side by side, and the shifted one is then at a
         # kink. Rounding must not hand it the gradient.
         best = pick(other[0] < best[0] * op.by_dtype(beta, 1 - 5e-7, 1 - 1e-15), other, best)
-    return best[0], own.chain([grad * per[i % 2] for i, grad in enumerate(best[1:])])
+    return op.with_grads(best[0], pred, own.chain([grad * per[i % 2] for i, grad in enumerate(best[1:])]))
 
 
 def smooth_l1_8p_loss(

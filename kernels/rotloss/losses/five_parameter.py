@@ -25,19 +25,17 @@ def _shape(p: Pair, W: Value, H: Value, angle: Value, beta: Value, relative: boo
     return w + h + turn, grad_w, grad_h, grad_turn
 
 
-def _with_centre(p: Pair, shape: Row, anchor: Row | None, beta: Value, relative: bool) -> tuple[Value, Row]:
+def _with_centre(p: Pair, shape: Row, anchor: Row | None, beta: Value, relative: bool) -> Value:
     offset, x, y = centre(p, anchor, beta, relative)
     value, w, h, theta = shape
     if relative:
         w, h = w / p.w, h / p.h
     else:
         w, h, theta = w * (1 / p.unit), h * (1 / p.unit), theta * (180 / math.pi)
-    return offset + value, p.gradient((x, y, w, h, theta))
+    return op.with_grads(offset + value, p.pred, p.gradient((x, y, w, h, theta)))
 
 
-def smooth_l1(
-    pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, angle: str
-) -> tuple[Value, Row]:
+def smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, angle: str) -> Value:
     p = make_pair(pred, target)
     if angle == "plain":
         return _with_centre(
@@ -51,9 +49,7 @@ def smooth_l1(
     return _with_centre(p, (value, w, h, grad / op.maximum(square(cos), tiny(cos))), anchor, beta, relative)
 
 
-def modulated_5p(
-    pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool
-) -> tuple[Value, Row]:
+def modulated_5p(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool) -> Value:
     p = make_pair(pred, target)
     turn = p.turn()
     # The target can be written at the nearest quarter turn, or with its sides swapped at the next nearest.

@@ -7,7 +7,7 @@ terms that are each small near a match. Covariance matrices would cancel to NaN 
 from typing import Literal, NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.elementary import log1p, pick, root, saturate, small_cos_sin
+from rotloss.formula.elementary import log1p, pick, reciprocal, root, saturate, small_cos_sin
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import Pair, make_pair
 
@@ -34,7 +34,8 @@ def squash(distance: Value, fun: str, tau: Value) -> tuple[Value, Value]:
     if fun == "none":
         f, grad = distance, op.constant(1, distance.dtype)
     else:
-        f, grad = log1p(distance) if fun == "log1p" else root(distance)
+        f = log1p(distance) if fun == "log1p" else root(distance)
+        grad = 1 / (1 + distance) if fun == "log1p" else 0.5 * reciprocal(f, 0)
     per_sum = 1 / (tau + f)
     return op.where(tau >= 1, (tau - 1 + f) * per_sum, f), op.where(tau >= 1, grad * per_sum * per_sum, grad)
 

@@ -5,14 +5,12 @@ from torch import Tensor
 from rotloss.arguments import Backend, Reduction, choice, flag, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import root, square
+from rotloss.formula.elementary import reciprocal, root, square
 from rotloss.formula.op import Row, Value
 from rotloss.losses.gaussian import SQUASHES, Squash, aligned, squares_gap, squash
 
 
-def gwd(
-    pred: Row, target: Row, anchor: None, tau: Value, alpha: Value, fun: str, normalize: bool
-) -> tuple[Value, Row]:
+def gwd(pred: Row, target: Row, anchor: None, tau: Value, alpha: Value, fun: str, normalize: bool) -> Value:
     p, cos, sin = aligned(pred, target)
     cos2, sin2 = cos * cos, sin * sin
     # Four times the shape term is trace − 2r, which is written as (trace² − 4r²) / (trace + 2r).
@@ -39,9 +37,11 @@ def gwd(
         w, h = w - shrink * p.h, h - shrink * p.w
     else:
         scale = 1 / p.unit
-    distance, of_root = root(squared)
+    distance = root(squared)
+    of_root = 0.5 * reciprocal(distance, 0)
     value, grad = squash(distance * scale, fun, tau)
-    return value, p.gradient([2 * of_root * half for half in (p.x, p.y, w, h, theta)], grad * scale)
+    grads = [2 * of_root * half for half in (p.x, p.y, w, h, theta)]
+    return op.with_grads(value, pred, p.gradient(grads, grad * scale))
 
 
 def gwd_loss(

@@ -16,6 +16,7 @@ from rotloss.formula.elementary import (
     signed,
     square,
 )
+from rotloss.formula.gradients import gradient
 from rotloss.formula.kernel import Outline
 from rotloss.formula.op import Row, Value
 from rotloss.geometry.overlap import Overlap, Pose, area_grads, negligible, overlap
@@ -24,14 +25,14 @@ from rotloss.tensors import refuse_tangents
 
 _LEAST_IOU = 1e-6
 
-# Until `_gradient`, derivatives along x and y are in the target's axes.
+# Until `_with_grads`, derivatives along x and y are in the target's axes.
 
 
-def _gradient(o: Overlap, grads: Row) -> Row:
+def _with_grads(value: Value, o: Overlap, grads: Row) -> Value:
     # A perfect match is a kink, at which the right step is none.
     perfect = (o.area >= o.union) & (o.area > 0)
     x, y, w, h, theta = (op.where(perfect, 0, grad) for grad in grads)
-    return o.pair.gradient((*out_of_axes(x, y, *o.axes), w, h, theta))
+    return op.with_grads(value, o.pair.pred, o.pair.gradient((*out_of_axes(x, y, *o.axes), w, h, theta)))
 
 
 def _grads(o: Overlap) -> tuple[Row, Row]:
@@ -83,9 +84,9 @@ def _minus_log(iou: Value) -> Value:
     return log_ratio(op.constant(1, iou.dtype), op.maximum(iou, _LEAST_IOU))
 
 
-def iou(pred: Row, target: Row, anchor: None) -> tuple[Value, Row]:
+def iou(pred: Row, target: Row, anchor: None) -> Value:
     o = overlap(pred, target)
-    return o.iou, _gradient(o, _grads(o)[0])
+    return _with_grads(o.iou, o, _grads(o)[0])
 
 
 def outline(box: Row) -> Outline:
@@ -93,23 +94,24 @@ def outline(box: Row) -> Outline:
     return Outline(box[0], box[1], 0.5 * w, 0.5 * h, *cos_sin(box[4]), w * h)
 
 
-def iou_loss(pred: Row, target: Row, anchor: None, mode: str) -> tuple[Value, Row]:
+def iou_loss(pred: Row, target: Row, anchor: None, mode: str) -> Value:
     o = overlap(pred, target)
     of_iou, of_union = _grads(o)
     if mode == "square":
-        return 1 - square(o.iou), _gradient(o, [-2 * o.iou * grad for grad in of_iou])
+        return _with_grads(1 - square(o.iou), o, [-2 * o.iou * grad for grad in of_iou])
     if mode == "log":
-        return _minus_log(o.iou), _gradient(o, [-reciprocal(o.iou, _LEAST_IOU) * grad for grad in of_iou])
+        return _with_grads(_minus_log(o.iou), o, [-reciprocal(o.iou, _LEAST_IOU) * grad for grad in of_iou])
     if mode == "linear":
-        return 1 - o.iou, _gradient(o, [-grad for grad in of_iou])
+        return _with_grads(1 - o.iou, o, [-grad for grad in of_iou])
     penalty, of_penalty = _unfilled(o, of_union) if mode == "giou" else _distance(o)
-    return 1 - o.iou + penalty, _gradient(o, [p - i for p, i in zip(of_penalty, of_iou, strict=True)])
+    return _with_grads(1 - o.iou + penalty, o, [p - i for p, i in zip(of_penalty, of_iou, strict=True)])
 
 
-def iou_smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value) -> tuple[Value, Row]:
+def iou_smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value) -> Value:
     value = _minus_log(overlap(pred, target).iou)
-    u, gradient = smooth_l1(pred, target, anchor, beta, True, "plain")
-    return value, [saturate(grad) * (value / op.maximum(u, 1e-6)) for grad in gradient]
+    u = smooth_l1(pred, target, anchor, beta, True, "plain")
+    grads = [saturate(grad) * (value / op.maximum(u, 1e-6)) for grad in gradient(u, pred)]
+    return op.with_grads(value, pred, grads)
 
 
 def skew_iou(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:

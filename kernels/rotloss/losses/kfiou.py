@@ -13,7 +13,7 @@ from rotloss.losses.gaussian import aligned, sum_of_covariances
 from rotloss.losses.terms import centre
 
 
-def kfiou(pred: Row, target: Row, anchor: Row | None, beta: Value, fun: str) -> tuple[Value, Row]:
+def kfiou(pred: Row, target: Row, anchor: Row | None, beta: Value, fun: str) -> Value:
     p, cos, sin = aligned(pred, target)
     m = sum_of_covariances(p, cos, sin)
     own, goal = p.w * p.h, p.W * p.H
@@ -30,7 +30,7 @@ def kfiou(pred: Row, target: Row, anchor: Row | None, beta: Value, fun: str) -> 
     w = 0.5 * along_log_rho * (m.log_w * per_det + imbalance) / p.w
     h = 0.5 * along_log_rho * (m.log_h * per_det + imbalance) / p.h
     offset, x, y = centre(p, anchor, beta)
-    return offset + value, p.gradient((x, y, w, h, along_log_rho * (m.theta * per_det)))
+    return op.with_grads(offset + value, pred, p.gradient((x, y, w, h, along_log_rho * (m.theta * per_det))))
 
 
 def kfiou_loss(

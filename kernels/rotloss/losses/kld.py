@@ -14,6 +14,7 @@ from rotloss.formula.elementary import (
     out_of_axes,
     pick,
     polynomial,
+    reciprocal,
     root,
     saturate,
     square,
@@ -71,7 +72,7 @@ def kld(
     fun: str,
     sqrt: bool,
     direction: str,
-) -> tuple[Value, Row]:
+) -> Value:
     p, cos, sin = aligned(pred, target)
     axes = cos_sin(pred[4])
     arguments = (p, *into_axes(p.x, p.y, *axes), cos, sin, 4 / (alpha * alpha))
@@ -85,10 +86,10 @@ def kld(
     }[direction]
     distance, factor = saturate(scale * divergence), scale
     if sqrt:
-        distance, of_root = root(distance)
-        factor = factor * of_root
+        distance = root(distance)
+        factor = factor * 0.5 * reciprocal(distance, 0)
     value, grad = squash(distance, fun, tau)
-    return value, p.gradient((*out_of_axes(u, v, *axes), *rest), factor * grad)
+    return op.with_grads(value, pred, p.gradient((*out_of_axes(u, v, *axes), *rest), factor * grad))
 
 
 def kld_loss(

@@ -11,7 +11,7 @@ from rotloss.formula.pair import make_pair
 from rotloss.losses.grid import EMPTY, Placed, pixel_sums, place
 
 
-def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> tuple[Value, Row]:
+def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> Value:
     pair = make_pair(pred, target)
     own, goal, zoom = place(pair, tsize)
     sharpness = k * LOG2_E
@@ -43,7 +43,7 @@ def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> tuple[
     x, y = out_of_axes(u, v, own.cos, own.sin)
     grads = (x * zoom, y * zoom, 0.5 * a * zoom, 0.5 * b * zoom, turn / sharpness)
     kept = [op.where(both > least, grad, 0) for grad in grads]
-    return log_ratio(either, op.maximum(both, least)), pair.gradient(kept, k)
+    return op.with_grads(log_ratio(either, op.maximum(both, least)), pred, pair.gradient(kept, k))
 
 
 def piou_loss(

@@ -7,12 +7,22 @@ from torch import Tensor
 from rotloss.arguments import Backend, Reduction, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, exp, into_axes, log1p, out_of_axes, polynomial, root, square
+from rotloss.formula.elementary import (
+    cos_sin,
+    exp,
+    into_axes,
+    log1p,
+    out_of_axes,
+    polynomial,
+    reciprocal,
+    root,
+    square,
+)
 from rotloss.formula.op import Row, Value
 from rotloss.losses.gaussian import aligned, squares_gap, sum_of_covariances
 
 
-def probiou(pred: Row, target: Row, anchor: None, floor: Value) -> tuple[Value, Row]:
+def probiou(pred: Row, target: Row, anchor: None, floor: Value) -> Value:
     p, cos, sin = aligned(pred, target)
     # The floor is a length too. Where it dwarfs the boxes, it sets the unit.
     margin = op.sqrt(12 * floor) * p.unit
@@ -38,14 +48,15 @@ def probiou(pred: Row, target: Row, anchor: None, floor: Value) -> tuple[Value, 
     turned = sin * sin * squares_gap(p.w, p.h) * squares_gap(p.W, p.H)
     excess = (gap_w * (hH + gap_h) + gap_h * wW + turned) / (wW * hH)
 
-    bhattacharyya = 3 * offset + 0.5 * log1p(excess)[0]
+    bhattacharyya = 3 * offset + 0.5 * log1p(excess)
     likeness = op.where(bhattacharyya < 60, exp(-bhattacharyya), 0)
     series = bhattacharyya * polynomial(-bhattacharyya, [1 / math.factorial(i + 1) for i in range(6)])
-    value, of_root = root(op.where(bhattacharyya < op.by_dtype(floor, 0.2, 0.01), series, 1 - likeness))
+    value = root(op.where(bhattacharyya < op.by_dtype(floor, 0.2, 0.01), series, 1 - likeness))
     w = p.w * (0.5 * m.log_w * per_det / w2 - 6 * zu * zu)
     h = p.h * (0.5 * m.log_h * per_det / h2 - 6 * zv * zv)
     theta = m.theta * per_det - 6 * squares_gap(p.w, p.h) * zu * zv
-    return value, p.gradient((*out_of_axes(6 * zu, 6 * zv, *axes), w, h, theta), likeness * of_root)
+    grads = (*out_of_axes(6 * zu, 6 * zv, *axes), w, h, theta)
+    return op.with_grads(value, pred, p.gradient(grads, 0.5 * likeness * reciprocal(value, 0)))
 
 
 def probiou_loss(

@@ -1,7 +1,6 @@
 """Do the Triton kernels compile for real GPUs? This needs none."""
 
 from collections.abc import Callable
-from unittest import mock
 
 import torch
 
@@ -14,9 +13,9 @@ from rotloss.gpu import calls, offline
 
 def recorded_calls(work: Callable[[], object]) -> list[calls.Call]:
     """The launches that `work` asks for, none of which is made."""
-    with mock.patch.object(calls, "run") as run:
+    with calls.recording() as recorded:
         work()
-    return [call.args[0] for call in run.call_args_list]
+    return recorded
 
 
 def _compile(label: str, work: Callable[[], object]) -> Check:

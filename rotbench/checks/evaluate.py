@@ -11,7 +11,8 @@ from torch import Tensor
 from rotbench.boxes.families import FAMILIES, PLACEMENTS, Boxes, family
 from rotbench.checks.records import Failure, Settings
 from rotbench.errors import describe_exception
-from rotbench.losses.under_test import LossUnderTest, NotPerPair
+from rotbench.losses.calling import NotPerPair
+from rotbench.losses.under_test import LossUnderTest
 
 
 class Batch(NamedTuple):
@@ -78,6 +79,21 @@ def array(tensor: Tensor) -> NDArray[np.float64]:
     return tensor.detach().to("cpu", torch.float64).numpy()
 
 
+def differentiate(function: Callable[[Tensor], Tensor], pred: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The value, and the gradient of its sum by `pred` alone: a user's parameters get none."""
+    leaf = pred.clone().requires_grad_()
+    value = function(leaf.clone())
+    if not value.requires_grad:
+        return value, None
+    try:
+        return value, torch.autograd.grad(value, leaf, torch.ones_like(value), allow_unused=True)[0]
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+    function(leaf.clone()).backward(torch.ones_like(value))  # a reentrant checkpoint allows no other way
+    return value, leaf.grad
+
+
 def evaluator(
     function: Callable[..., Tensor],
     device: str = "cpu",
@@ -96,12 +112,13 @@ def evaluator(
         )
         assert pred is not None
         with torch.inference_mode(False), torch.set_grad_enabled(gradient):
-            leaf = pred.clone().requires_grad_(gradient)
             held = {"held": torch.tensor(batch.held)} if holds and batch.held is not None else {}
-            value = function(leaf.clone(), target, anchor, **held)
-            if gradient and value.requires_grad:
-                value.backward(torch.ones_like(value))
-        return Outcome(array(value), None if leaf.grad is None else array(leaf.grad))
+
+            def of(boxes: Tensor) -> Tensor:
+                return function(boxes, target, anchor, **held)
+
+            value, found = differentiate(of, pred) if gradient else (of(pred.clone()), None)
+        return Outcome(array(value), None if found is None else array(found))
 
     def blame(batch: Batch, error: BaseException) -> LossRaised:
         middle = len(batch.pred) // 2

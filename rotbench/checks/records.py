@@ -1,10 +1,12 @@
 """The settings of a run of `verify`, and its results."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rotbench.boxes.families import Boxes
 from rotbench.losses.traits import Traits
+
+QUANTITIES = ("value", "gradient")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,18 @@ class Failure:
     families: dict[str, int] = field(default_factory=dict)  # failing pairs in each
     hint: str = ""
     errors: dict[str, float] = field(default_factory=dict)  # the largest in each; relative, for gradients
+    greatest: float | None = None  # of those errors
+    allowed: float | None = None  # at the pair that has it
+    pairs: int = 0  # that were compared
+    where: str = ""  # the operation and the line of the user's code
+    cure: str = ""
+
+
+class Difference(NamedTuple):
+    """The greatest relative difference from the truth, among the pairs that needed no nudge."""
+
+    greatest: float
+    allowed: float
 
 
 @dataclass
@@ -40,6 +54,7 @@ class Check:
     failures: list[Failure] = field(default_factory=list)
     skipped: str = ""  # why it cannot apply
     detail: str = ""
+    differences: dict[str, Difference] = field(default_factory=dict)  # of "value" and "gradient"
 
     @property
     def status(self) -> Literal["pass", "fail", "skipped"]:
@@ -50,6 +65,8 @@ class Check:
         self.nudged += other.nudged
         self.worst = max((x for x in (self.worst, other.worst) if x is not None), default=None)
         self.failures += other.failures
+        for name, difference in other.differences.items():
+            self.differences[name] = max(difference, self.differences.get(name, difference))
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 An error may be a tolerance, plus 4 times the most that the float64 truth moves when one predicted
 number is nudged by about its rounding. That covers kinks and ill-conditioned pairs, and no others.
+The tolerance is relative to the pair's own result or, near zero, to the loss's typical one. So a loss
+times any constant gets the same verdict.
 """
 
 import math
@@ -14,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, aspect_limit
-from rotbench.checks.records import Check, Failure
+from rotbench.checks.records import QUANTITIES, Check, Difference, Failure
 from rotbench.losses.under_test import LossUnderTest
 
 
@@ -28,6 +30,8 @@ TOLERANCES = {"float32": Tolerance(1e-4, 1e-3, 2.0**-22), "float64": Tolerance(1
 FAINT_OVERLAP = -math.log(1e-5)
 # Given the true values: which pairs need only be finite, (N, 2) for value and gradient.
 Exempt = Callable[[Batch, NDArray], NDArray[np.bool_]]
+# (N, 2): rounding errors that are not the fault of what is tested; infinite where nothing can be asked of it.
+Noise = Callable[[Batch], NDArray[np.float64]]
 
 
 def scales(batch: Batch) -> NDArray[np.float64]:
@@ -45,6 +49,51 @@ def norm(gradient: NDArray, scale: NDArray) -> NDArray[np.float64]:
         return np.linalg.norm(gradient * scale, axis=-1)
 
 
+class Typical(NamedTuple):
+    """The usual size of a loss's value, and of its gradient without units."""
+
+    value: float = 1.0
+    gradient: float = 1.0
+
+    @staticmethod
+    def of(outcome: Outcome, batch: Batch) -> "Typical":
+        """The medians over the batch's ordinary pairs, or over all if it has none."""
+        rows = batch.family == "ordinary" if (batch.family == "ordinary").any() else slice(None)
+
+        def median(sizes: NDArray, otherwise: float) -> float:
+            sizes = sizes[rows][np.isfinite(sizes[rows]) & (sizes[rows] > 0)]
+            return float(np.median(sizes)) if len(sizes) else otherwise
+
+        value = median(abs(outcome.value), 1.0)
+        if outcome.gradient is None:
+            return Typical(value, value)
+        return Typical(value, median(norm(outcome.gradient, scales(batch)), value))
+
+
+def errors(got: Outcome, expected: Outcome, batch: Batch) -> NDArray[np.float64]:
+    """(N, 2): how far apart the values are, and the gradients without units."""
+    found = np.zeros((len(batch.pred), 2))
+    with np.errstate(invalid="ignore", over="ignore"):
+        found[:, 0] = abs(got.value - expected.value)
+        if got.gradient is not None and expected.gradient is not None:
+            found[:, 1] = norm(got.gradient - expected.gradient, scales(batch))
+    return found
+
+
+def magnitudes(expected: Outcome, batch: Batch, typical: Typical) -> NDArray[np.float64]:
+    """(N, 2): what those errors are relative to."""
+    gradient = 0.0 if expected.gradient is None else norm(expected.gradient, scales(batch))
+    sizes = np.fmax(typical.value, abs(expected.value)), np.fmax(0.01 * typical.gradient, gradient)
+    return np.column_stack(np.broadcast_arrays(*sizes))
+
+
+def allowances(
+    expected: Outcome, batch: Batch, tolerance: Tolerance, typical: Typical
+) -> NDArray[np.float64]:
+    """(N, 2): the errors that are allowed before any nudge."""
+    return magnitudes(expected, batch, typical) * tolerance[:2]
+
+
 def centred(batch: Batch) -> Batch:
     """With the target at the origin."""
     origin = np.tile(batch.target[:, :2], 4) if batch.target.shape[1] == 8 else batch.target * [1, 1, 0, 0, 0]
@@ -52,9 +101,10 @@ def centred(batch: Batch) -> Batch:
     return batch._replace(pred=batch.pred - origin, target=batch.target - origin)
 
 
-def _movement(truth: Evaluate, batch: Batch, nudge: float) -> NDArray[np.float64]:
+def movement(truth: Evaluate, batch: Batch, nudge: float, centre: bool = True) -> NDArray[np.float64]:
     """(N, 2): how far value and gradient move under the nudges."""
-    pred, target, *_ = batch = centred(batch.astype(np.float64))
+    batch = batch.astype(np.float64)
+    pred, target, *_ = batch = centred(batch) if centre else batch
     count, width = pred.shape
     if width == 8:
         sizes = np.repeat(abs(np.hstack([pred, target])).max(1, keepdims=True), 8, axis=1)
@@ -67,7 +117,8 @@ def _movement(truth: Evaluate, batch: Batch, nudge: float) -> NDArray[np.float64
     value, gradient = truth(moved)
     value = value.reshape(-1, count)
     gradient = np.zeros(steps.shape) if gradient is None else gradient.reshape(steps.shape)
-    moves = np.stack([abs(value - value[0]), norm(gradient - gradient[0], scales(batch))], axis=-1)
+    with np.errstate(invalid="ignore"):
+        moves = np.stack([abs(value - value[0]), norm(gradient - gradient[0], scales(batch))], axis=-1)
     return np.fmax.reduce(moves, axis=0)
 
 
@@ -84,7 +135,7 @@ def exemption(loss: LossUnderTest) -> Exempt:
             faint = steep = faint & loss.record.on_log_iou(loss.parameters)
         else:  # where boxes just touch, a user's logarithm or root of IoU has no digits to compare
             faint, steep = faint & touching, touching
-        always = thin | (loss.parameters.get("k", 0) > 100)
+        always = thin | bool(loss.tsize and loss.parameters["k"] > 100)
         return np.column_stack([always | faint, always | steep])
 
     return exempt
@@ -95,7 +146,10 @@ class _Verdicts(NamedTuple):
     expected: Outcome
     shares: NDArray[np.float64]  # (N, 2): the error of value and of gradient, over what is allowed
     nudged: NDArray[np.bool_]
-    errors: NDArray[np.float64]  # (N, 2): absolute for the value, relative for the gradient
+    absolute: NDArray[np.float64]  # (N, 2): the errors
+    relative: NDArray[np.float64]
+    allowed: NDArray[np.float64]  # (N, 2): the absolute errors that would pass
+    typical: Typical
 
 
 def finite(outcome: Outcome) -> NDArray[np.bool_]:
@@ -105,26 +159,33 @@ def finite(outcome: Outcome) -> NDArray[np.bool_]:
 
 
 def _judge(
-    tested: Evaluate, truth: Evaluate, batch: Batch, tolerance: Tolerance, exempt: Exempt
+    tested: Evaluate,
+    truth: Evaluate,
+    batch: Batch,
+    tolerance: Tolerance,
+    exempt: Exempt,
+    typical: Typical | None,
+    noise: Noise | None,
 ) -> _Verdicts:
-    got, expected, scale = tested(batch), truth(batch), scales(batch)
-    errors, allowed = np.zeros((len(scale), 2)), np.ones((len(scale), 2))
+    got, expected = tested(batch), truth(batch)
+    typical = typical or Typical.of(expected, batch)
+    absolute, allowed = errors(got, expected, batch), allowances(expected, batch, tolerance, typical)
+    # Where the truth is itself not finite there is nothing to compare with; finiteness is checked apart.
+    compared = finite(expected)
+    absolute[exempt(batch, expected.value) | ~compared] = 0
+    absolute[compared & ~finite(got)] = np.inf
     with np.errstate(invalid="ignore", over="ignore"):
-        errors[:, 0] = abs(got.value - expected.value)
-        allowed[:, 0] = tolerance.value * np.maximum(1, abs(expected.value))
-        if got.gradient is not None and expected.gradient is not None:
-            errors[:, 1] = norm(got.gradient - expected.gradient, scale)
-            allowed[:, 1] = tolerance.gradient * np.maximum(0.01, norm(expected.gradient, scale))
-        errors[exempt(batch, expected.value)] = 0
-        sizes = np.column_stack([errors[:, 0], errors[:, 1] / allowed[:, 1] * tolerance.gradient])
-        nudged = np.asarray((errors > allowed).any(1))
+        relative = absolute / magnitudes(expected, batch, typical)
+        over = np.asarray((absolute > allowed).any(1))
         # Nudges cost eleven evaluations, so only the pairs that could be the worst get them.
-        close = np.asarray((errors > allowed / 4).any(1))
+        close = np.asarray((absolute > allowed / 4).any(1))
         if close.any():
-            allowed[close] += 4 * np.nan_to_num(_movement(truth, batch.take(close), tolerance.nudge))
-        # Where the truth is itself not finite there is nothing to compare with; finiteness is checked apart.
-        shares = np.where(finite(expected), np.where(finite(got), errors / allowed, np.inf), 0)
-    return _Verdicts(got, expected, shares, nudged & (shares <= 1).all(1), sizes)
+            allowed[close] += 4 * np.nan_to_num(movement(truth, batch.take(close), tolerance.nudge))
+            allowed[close] += 4 * noise(batch.take(close)) if noise else 0
+        shares = np.where(np.isinf(allowed) & (noise is not None), 0, absolute / allowed)
+        shares = np.nan_to_num(shares, nan=np.inf, posinf=np.inf)
+        shares[absolute == 0] = 0
+    return _Verdicts(got, expected, shares, over & (shares <= 1).all(1), absolute, relative, allowed, typical)
 
 
 def smallest(batch: Batch, failed: NDArray[np.bool_], fails: Callable[[Batch], NDArray[np.bool_]]) -> Batch:
@@ -153,6 +214,30 @@ def counted(failure: Failure, batch: Batch, failed: NDArray[np.bool_]) -> Failur
     return failure
 
 
+def _mismatch(name: str, batch: Batch, verdicts: _Verdicts, judge: Callable[[Batch], _Verdicts]) -> Failure:
+    """The failure of the "value" or the "gradient", shown on the smallest pair that has it."""
+    column = QUANTITIES.index(name)
+    failed = verdicts.shares[:, column] > 1
+    pair = smallest(batch, failed, lambda pair: judge(pair).shares[:, column] > 1)
+    shown, rows = judge(pair), np.array([0])
+    if not (alone := shown.shares[0, column] > 1):
+        pair, shown, rows = batch, verdicts, np.flatnonzero(failed)[:1]
+    expected, got = (written(np.asarray(outcome[column])[rows]) for outcome in (shown.expected, shown.got))
+    failure = counted(pair.failure(rows[0], f"wrong {name}", expected, got), batch, failed)
+    if not alone:
+        failure.hint = "On its own this pair is right, so the result depends on the rest of the batch."
+    sizes = (verdicts.absolute, verdicts.relative)[column][:, column]
+    failure.errors = {
+        family: float(sizes[failed & (batch.family == family)].max()) for family in failure.families
+    }
+    worst = np.where(failed, sizes, -1).argmax()
+    allowed = verdicts.allowed[worst, column]
+    if column:
+        allowed /= magnitudes(verdicts.expected, batch, verdicts.typical)[worst, column]
+    failure.greatest, failure.allowed, failure.pairs = float(sizes[worst]), float(allowed), len(failed)
+    return failure
+
+
 def compare(
     check: Check,
     tested: Evaluate,
@@ -160,40 +245,31 @@ def compare(
     batch: Batch,
     exempt: Exempt,
     tolerance: Tolerance | None = None,
+    typical: Typical | None = None,
+    noise: Noise | None = None,
 ) -> Check:
-    """Judge every pair, and add the outcome to `check`."""
+    """Judge every pair, and add the outcome to `check`. By default the truth says what is typical."""
     tolerance = tolerance or TOLERANCES[batch.pred.dtype.name]
     try:
-        verdicts = _judge(tested, truth, batch, tolerance, exempt)
+        verdicts = _judge(tested, truth, batch, tolerance, exempt, typical, noise)
     except LossRaised as raised:
         check.failures.append(raised.failure)
         return check
-    check.absorb(Check("", "", len(batch.pred), int(verdicts.nudged.sum()), float(verdicts.shares.max())))
-    for column, name in enumerate(("value", "gradient")):
-        failed = verdicts.shares[:, column] > 1
-        if not failed.any():
-            continue
+    greatest = np.nanmax(verdicts.relative[~verdicts.nudged], axis=0, initial=0)
+    has_gradient = verdicts.got.gradient is not None and verdicts.expected.gradient is not None
+    differences = {
+        name: Difference(float(greatest[i]), tolerance[i])
+        for i, name in enumerate(QUANTITIES[: 1 + has_gradient])
+    }
+    nudged, worst = int(verdicts.nudged.sum()), float(verdicts.shares.max())
+    check.absorb(Check("", "", len(batch.pred), nudged, worst, differences=differences))
 
-        def fails(pair: Batch, column: int = column) -> NDArray[np.bool_]:
-            return _judge(tested, truth, pair, tolerance, exempt).shares[:, column] > 1
+    def judge(pair: Batch) -> _Verdicts:
+        return _judge(tested, truth, pair, tolerance, exempt, verdicts.typical, noise)
 
-        pair = smallest(batch, failed, fails)
-        alone = fails(pair)[0]
-        rows = slice(1) if alone else np.flatnonzero(failed)[:1]
-        shown = _judge(tested, truth, pair, tolerance, exempt) if alone else verdicts
-        expected, got = (
-            written(np.asarray(outcome[column])[rows]) for outcome in (shown.expected, shown.got)
-        )
-        failure = (pair if alone else batch.take(rows)).failure(0, f"wrong {name}", expected, got)
-        failure.hint = (
-            "" if alone else "On its own this pair is right, so the result depends on the rest of the batch."
-        )
-        counted(failure, batch, failed)
-        failure.errors = {
-            name: float(verdicts.errors[failed & (batch.family == name), column].max())
-            for name in failure.families
-        }
-        check.failures.append(failure)
+    for column, name in enumerate(QUANTITIES):
+        if (verdicts.shares[:, column] > 1).any():
+            check.failures.append(_mismatch(name, batch, verdicts, judge))
     return check
 
 

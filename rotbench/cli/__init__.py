@@ -7,7 +7,9 @@ from typing import Any
 import click
 
 from rotbench import __version__
-from rotbench.errors import InputError, unknown
+from rotbench.cli.supervisor import supervised
+from rotbench.errors import InputError, shorten_path, unknown
+from rotbench.output.encoding import tolerate_any_encoding
 
 # Each is the module rotbench.cli.<name>, which defines `command`.
 COMMANDS = ("verify", "speed", "gate", "train", "curves", "fit", "score", "list")
@@ -22,9 +24,28 @@ class _Commands(click.Group):
             raise unknown("command", cmd_name, COMMANDS)
         return import_module(f"rotbench.cli.{cmd_name}").command
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The program's entry. Given its arguments, it is another program's call, and does not fork."""
+        if args or "args" in kwargs:
+            return self.main(*args, **kwargs)
+        with supervised():
+            return self.main(**kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Commands end through click, so a SystemExit comes from a user's code and is no pass."""
+        try:
+            return super().invoke(ctx)
+        except SystemExit as error:
+            if not isinstance(error.__context__, BrokenPipeError):
+                click.echo(
+                    f"Error: sys.exit({error.code!r}) was called before the run had finished", err=True
+                )
+            return 1
+
     def main(self, *args: Any, **kwargs: Any) -> Any:
         """Click's own handling would put a usage block around each error."""
         kwargs["standalone_mode"] = False
+        tolerate_any_encoding()
         try:
             sys.exit(super().main(*args, **kwargs))
         except click.exceptions.NoArgsIsHelpError as error:
@@ -33,6 +54,10 @@ class _Commands(click.Group):
             click.echo(f"Error: {error.format_message()}", err=True)
         except InputError as error:
             click.echo(f"Error: {error}", err=True)
+        except OSError as error:
+            if error.filename is None:
+                raise
+            click.echo(f"Error: {shorten_path(error.filename)}: {error.strerror}", err=True)
         except click.Abort:
             sys.exit(130)
         sys.exit(2)

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 def command() -> tuple["Document", bool]:
     """Show the losses, their parameters and their sources."""
     from rotbench.losses.catalogue import RECORDS
-    from rotbench.losses.under_test import choices, defaults, spelled
+    from rotbench.losses.parameters import spelled
+    from rotbench.losses.under_test import choices, defaults
     from rotbench.output.tables import Document, Table
 
     losses, records = [], []

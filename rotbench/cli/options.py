@@ -55,8 +55,9 @@ loss_option = click.option(
     "losses",
     multiple=True,
     metavar="LOSS",
-    help="A name (kld), a name with parameters (kld:tau=1,sqrt=false), or your own function "
-    "(file.py:fn, package.module:fn). Repeatable.  [default: all of ours]",
+    help="One of ours (kld, kld:tau=1,sqrt=false), or your own function or class (file.py:fn, "
+    "package.module:fn, file.py:fn:alpha=2). NAME= before it sets its name in the report. Repeatable.  "
+    "[default: all of ours]",
 )
 tsize_option = click.option(
     "--tsize", type=click.IntRange(8, 512), default=50, help="Grid size of eel and piou."

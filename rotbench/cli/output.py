@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rotbench.errors import InputError
-from rotbench.output.files import write_atomically
+from rotbench.cli.supervisor import note_step
+from rotbench.errors import InputError, shorten_path
+from rotbench.output.files import check_writable, write_atomically
 from rotbench.output.progress import Progress
 
 if TYPE_CHECKING:
@@ -28,11 +29,12 @@ class OutputPath(click.Path):
         path = Path(os.fsdecode(super().convert(value, param, ctx)))
         if not path.name:
             self.fail("it needs a file name", param, ctx)
-        if path.is_file() and path.resolve().suffix == ".py":  # a user's loss, or a module that it imports
-            self.fail(f"it would overwrite the Python file {path}", param, ctx)
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
-            self.fail(f"cannot write {path}: {folder} is not a writable folder", param, ctx)
+        try:
+            if path.is_file() and path.resolve().suffix == ".py":  # a user's loss, or what it imports
+                self.fail(f"it would overwrite the Python file {path}", param, ctx)
+            check_writable(path)
+        except OSError as error:
+            self.fail(f"cannot write {shorten_path(path)}: {error.strerror}", param, ctx)
         return path
 
 
@@ -58,6 +60,20 @@ def protect(path: Path, name: str, given_as: click.Parameter | None = None) -> N
                 raise InputError(f"{hint} would overwrite {output}, a file in the input {name}")
 
 
+def save(document: "Document") -> None:
+    """Write the files that the running command's --json, --markdown and --csv name."""
+    from rotbench.output import formats
+
+    params = click.get_current_context().params
+    for kind, render in (
+        ("json", formats.as_json),
+        ("markdown", formats.as_markdown),
+        ("csv", formats.as_csv),
+    ):
+        if path := params[f"{kind}_path"]:
+            write_atomically(path, render(document))
+
+
 def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
     """Turn a function that returns (document, passed) into a command that prints, saves and exits."""
 
@@ -68,21 +84,14 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
     def command(
         json_path: Path | None, markdown_path: Path | None, csv_path: Path | None, **options: Any
     ) -> None:
-        from rotbench.output import formats, tables
+        from rotbench.output import tables
 
         ctx = click.get_current_context()
         for param, given in _paths(ctx):
             protect(given, param.get_error_hint(ctx), param)
         document, passed = run(**options)
-        renderers = (
-            (json_path, formats.as_json),
-            (markdown_path, formats.as_markdown),
-            (csv_path, formats.as_csv),
-        )
         try:  # files first: a closed pipe must not lose them
-            for path, render in renderers:
-                if path:
-                    write_atomically(path, render(document))
+            save(document)
         finally:
             tables.show(document)
         ctx.exit(0 if passed else 1)
@@ -110,6 +119,7 @@ def progress() -> Iterator[Progress]:
 
         def update(label: str, done: int, total: int) -> None:
             nonlocal last
+            note_step(label)
             bar.update(task, description=label, completed=done, total=total, refresh=True)
             if not console.is_terminal and time.monotonic() - last > 5:
                 last = time.monotonic()

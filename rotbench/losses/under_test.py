@@ -1,15 +1,11 @@
 """A loss to be checked, timed or trained with: one of ours with its parameters, or anyone's function."""
 
-import difflib
 import inspect
-import sys
+import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
-from functools import reduce
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
+from functools import cached_property
 from typing import Any, get_args
 
 import torch
@@ -17,15 +13,16 @@ from torch import Tensor
 
 import rotloss
 import rotref
-from rotbench.errors import InputError, describe_exception, unknown
+from rotbench.errors import InputError, unknown
+from rotbench.losses.calling import UserCall
 from rotbench.losses.catalogue import RECORDS, Record
+from rotbench.losses.loading import Address, address_of, load, signature_of, split_address
+from rotbench.losses.parameters import parse, spelled_all
 from rotbench.losses.traits import TRAITS, Traits
+from rotloss.conventions import convert
 
 _COMMON = ("pred", "target", "anchor", "weight", "reduction", "avg_factor", "backend")
-
-
-class NotPerPair(ValueError):
-    """A user's function ran, but returned something else than one value per pair."""
+_DISPLAY_NAME = re.compile(r"(?P<name>[^:=]+)=(?P<rest>.+)")
 
 
 def defaults(name: str) -> dict[str, Any]:
@@ -39,39 +36,83 @@ def choices(name: str, key: str) -> tuple[str, ...]:
     return get_args(inspect.signature(getattr(rotloss, f"{name}_loss")).parameters[key].annotation)
 
 
-def spelled(value: object) -> str:
-    """A parameter as the command line takes it, with no digit lost."""
-    if isinstance(value, float):
-        fraction = Fraction(value).limit_denominator(100)
-        forms = [f"{value:g}", str(fraction), repr(value)]
-        return next(form for form in forms if float(Fraction(form)) == value)
-    return str(value).lower()
-
-
 @dataclass(frozen=True)
 class LossUnderTest:
-    label: str  # what --loss takes to name it again
+    label: str  # as reports show it
     function: Callable[..., Tensor]
     record: Record | None = None  # None for a user's function
-    parameters: dict[str, Any] = field(default_factory=dict)  # all of ours, defaults included
+    parameters: dict[str, Any] = field(default_factory=dict)  # its keywords; of ours, defaults included
+    address: Address | None = None  # of a user's function, unless no other process could import it
+    display_name: str = ""
+    takes_corners: bool = False  # a user's function of (N, 8) corners, to which boxes are converted
+
+    @property
+    def spec(self) -> str:
+        """What --loss takes to load it again; nothing for a function that only this process has."""
+        if self.record:
+            usual = defaults(self.record.name)
+            changed = {key: self.parameters[key] for key in usual if self.parameters[key] != usual[key]}
+            spec = ":".join(filter(None, [self.record.name, spelled_all(changed)]))
+        else:
+            spec = str(self.address or "")
+        return f"{self.display_name}={spec}" if self.display_name and spec else spec
+
+    @cached_property
+    def call(self) -> UserCall:
+        return UserCall(self.label, self.function, self.parameters)
+
+    @cached_property
+    def original(self) -> "LossUnderTest | None":
+        """Of a loss that `rotloss.fuse` made: the PyTorch function that it was made from."""
+        wrapped = None if self.record else getattr(self.function, "__wrapped__", None)
+        if not wrapped or "backend" not in signature_of(self.function) or "backend" in signature_of(wrapped):
+            return None
+        parameters = {key: value for key, value in self.parameters.items() if key not in _COMMON}
+        return replace(self, function=wrapped, parameters=parameters, address=None)
+
+    @property
+    def has_backends(self) -> bool:
+        """Ours and fused losses run on rotloss's kernels, and have its whole signature."""
+        return bool(self.record or self.original)
+
+    @property
+    def takes_weight(self) -> bool:
+        return self.has_backends or self.call.takes_weight
+
+    def _boxes(self, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.takes_corners or pred.shape[-1] == 8:
+            return pred, target
+        origin = target * target.new_tensor([1, 1, 0, 0, 0])  # far from it, corners would lose digits
+        pred, target = (convert(box - origin, "radians", "corners") for box in (pred, target))
+        return pred, target
 
     def __call__(
         self, pred: Tensor, target: Tensor, anchor: Tensor | None = None, backend: str | None = None
     ) -> Tensor:
-        """One value per pair. A user's function sees neither `anchor` nor `backend`."""
-        if self.record:
-            return self.function(
-                pred, target, anchor=anchor, reduction="none", backend=backend, **self.parameters
-            )
-        out = self.function(pred, target)
-        if not isinstance(out, Tensor):
-            raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor with one value per pair")
-        if out.shape not in (pred.shape[:-1], (*pred.shape[:-1], 1)) and not out.numel() == len(pred) == 1:
-            advice = '; wrap it in a function that passes reduction="none"' if out.ndim == 0 else ""
-            raise NotPerPair(
-                f"it returned shape {tuple(out.shape)} for {len(pred)} pairs, not one value per pair{advice}"
-            )
-        return out.reshape(pred.shape[:-1])
+        """One value per pair. A plain function sees no `backend`, and `anchor` only if it requires one."""
+        pred, target = self._boxes(pred, target)
+        if self.original and self.original.call.needs_anchor and anchor is None:
+            anchor = target
+        if self.has_backends:
+            keywords = self.parameters | {"anchor": anchor, "reduction": "none"}
+            return self.function(pred, target, **keywords | ({"backend": backend} if backend else {}))
+        return self.call.per_pair(pred, target, anchor=anchor)
+
+    def mean(
+        self,
+        pred: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        avg_factor: float | Tensor | None = None,
+        anchor: Tensor | None = None,
+        backend: str | None = None,
+    ) -> Tensor:
+        """The scalar that a training loop gets. A loss that takes `weight` and `avg_factor` is given them."""
+        pred, target = self._boxes(pred, target)
+        if not self.has_backends:
+            return self.call.mean(pred, target, weight, avg_factor, anchor=anchor)
+        keywords = {"anchor": anchor, "weight": weight, "avg_factor": avg_factor, "backend": backend}
+        return self.function(pred, target, **keywords | self.parameters)
 
     def reference(self, pred: Any, target: Any, **keywords: Any) -> Any:
         assert self.record, "only our own losses have a reference"
@@ -79,7 +120,7 @@ class LossUnderTest:
 
     @property
     def tsize(self) -> int | None:
-        return self.parameters.get("tsize")
+        return self.parameters.get("tsize") if self.record else None
 
     @property
     def declared(self) -> Traits:
@@ -107,115 +148,61 @@ def built_in(name: str, **parameters: Any) -> LossUnderTest:
         function(torch.empty(0, 5), torch.empty(0, 5), **parameters)  # the function owns validation
     except (TypeError, ValueError) as error:
         raise InputError(f"{name}: {error}") from error
-    changed = ",".join(
-        f"{key}={spelled(parameters[key])}" for key in usual if parameters.get(key, usual[key]) != usual[key]
-    )
-    return LossUnderTest(
-        f"{name}:{changed}" if changed else name, function, RECORDS[name], usual | parameters
-    )
+    loss = LossUnderTest(name, function, RECORDS[name], usual | parameters)
+    return replace(loss, label=loss.spec)
 
 
-def _value(text: str, default: object) -> object:
-    """Text that does not fit the default's type stays text, for the loss's own check to refuse."""
-    if isinstance(default, bool):
-        return {"true": True, "false": False, "1": True, "0": False}.get(text, text)
-    if isinstance(default, str):
-        return text
-    try:
-        top, slash, bottom = text.partition("/")
-        number = float(top) / float(bottom) if slash else float(top)
-    except (ValueError, ArithmeticError):
-        return text
-    return int(number) if isinstance(default, int) and number.is_integer() else number
+def _users(
+    label: str, function: Callable[..., Tensor], parameters: dict[str, Any], address: Address | None
+) -> LossUnderTest:
+    loss = LossUnderTest(label, function, None, parameters, address)
+    assert loss.call  # it refuses a function that lacks a parameter
+    return loss
 
 
-def _parameters(name: str, text: str) -> dict[str, object]:
-    parameters, usual = {}, defaults(name)
-    for setting in filter(str.strip, text.lower().split(",")):
-        key, equals, value = map(str.strip, setting.partition("="))
-        if not equals:
-            raise InputError(f"{name}: write {key!r} as NAME=VALUE; the names are {', '.join(usual)}")
-        if key in parameters:
-            raise InputError(f"{name}: {key} is given twice")
-        parameters[key] = _value(value, usual.get(key))
-    return parameters
-
-
-def _module(place: str) -> Any:
-    """Import as `python FILE` or `python -m` would, so that the user's own imports work."""
-    if not place.endswith(".py"):
-        sys.path.append(str(Path.cwd()))
-        return import_module(place)
-    path = Path(place).expanduser().resolve()
-    spec = spec_from_file_location(f"rotbench_user_{path.stem}_{abs(hash(path))}", path)
-    assert spec
-    assert spec.loader
-    if spec.name not in sys.modules:
-        sys.path.insert(0, str(path.parent))
-        sys.modules[spec.name] = module = module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[spec.name]
-            raise
-    return sys.modules[spec.name]
-
-
-def _users(spec: str) -> LossUnderTest:
-    place, _, name = spec.rpartition(":")
-    if place.endswith(".py") and not Path(place).expanduser().is_file():
-        raise InputError(f"there is no file {place}")
-    try:
-        module = _module(place)
-    except (Exception, SystemExit) as error:
-        near = difflib.get_close_matches(place, RECORDS, 1)
-        hint = f" (did you mean {near[0]}?)" if near else ""
-        raise InputError(f"cannot import {place}{hint}: {describe_exception(error)}") from error
-    try:
-        function = reduce(getattr, name.split("."), module)
-    except AttributeError:
-        own = [key for key, item in vars(module).items() if callable(item) and not key.startswith("_")]
-        raise unknown(f"function in {place}:", name, own[:20]) from None
-    if not callable(function):
-        raise InputError(f"{spec} is a {type(function).__name__}, not a function")
-    if isinstance(function, type):
-        try:
-            function = function()
-        except Exception as error:
-            raise InputError(f"{spec} is a class that needs arguments: name an instance of it") from error
-    return LossUnderTest(spec, function)
+def _from_text(text: str, tsize: int | None) -> LossUnderTest:
+    name, _, settings = text.lower().partition(":")
+    if name in RECORDS:
+        size = {"tsize": tsize} if tsize is not None and "tsize" in defaults(name) else {}
+        return built_in(name, **size | parse(name, settings, defaults(name)))
+    if address := split_address(text):
+        return _users(text, *load(address), address)
+    if name.endswith(".py"):
+        raise InputError(f"name the function too: {text.partition(':')[0]}:FUNCTION")
+    return built_in(name)
 
 
 def resolve(loss: str | Callable[..., Tensor], tsize: int | None = None) -> LossUnderTest:
-    """From `kld`, `kld:tau=1,sqrt=false`, `file.py:fn`, `package.module:fn` or a callable.
+    """From `kld`, `kld:tau=1`, `file.py:fn:alpha=2`, `package.module:fn`, `NAME=` before any, or a callable.
 
     `tsize` applies to those of ours that have one and do not set it themselves.
     """
     if isinstance(loss, LossUnderTest):
         return loss
     if not isinstance(loss, str):
-        name = getattr(loss, "__name__", type(loss).__name__)
+        if not callable(loss):
+            raise InputError(f"a loss is a name or a function, not a {type(loss).__name__}")
+        name = getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
         if getattr(rotloss, name, None) is loss and name.endswith("_loss"):
             return resolve(name.removesuffix("_loss"), tsize)
-        return LossUnderTest(name, loss)
-    name, colon, text = loss.strip().partition(":")
-    name = name.lower()
-    if name not in RECORDS:
-        if loss.endswith(".py"):
-            raise InputError(f"name the function too: {loss}:FUNCTION")
-        return _users(loss) if colon and "=" not in loss.rpartition(":")[2] else built_in(name)
-    size = {"tsize": tsize} if tsize is not None and "tsize" in defaults(name) else {}
-    return built_in(name, **size | _parameters(name, text))
+        return _users(name, loss, {}, address_of(loss))
+    named, address = _DISPLAY_NAME.fullmatch(loss.strip()), split_address(loss.strip())
+    if not named or (address and os.path.isfile(address.place)):  # noqa: PTH113 (a path may hold a =)
+        return _from_text(loss.strip(), tsize)
+    name = named["name"].strip()
+    return replace(_from_text(named["rest"].strip(), tsize), label=name, display_name=name)
 
 
 def resolve_all(
     losses: Iterable[str | Callable[..., Tensor]], tsize: int | None = None
 ) -> list[LossUnderTest]:
     """Each named loss once; if none is named, all of ours with their defaults."""
-    subjects = [resolve(loss, tsize) for loss in list(losses) or RECORDS]
-    unique = {(subject.label, id(subject.function)): subject for subject in subjects}.values()
+    resolved = [resolve(loss, tsize) for loss in list(losses) or RECORDS]
+    unique = {(loss.label, loss.spec or id(loss.function)): loss for loss in resolved}.values()
     labelled: dict[str, LossUnderTest] = {}
-    for i, subject in enumerate(unique, 1):  # two lambdas have one name
-        label = f"{subject.label} #{i}" if subject.label in labelled else subject.label
-        labelled[label] = replace(subject, label=label)
+    for i, loss in enumerate(unique, 1):
+        if loss.label in labelled and (loss.display_name or labelled[loss.label].display_name):
+            raise InputError(f"two losses are named {loss.label}")
+        label = f"{loss.label} #{i}" if loss.label in labelled else loss.label  # two lambdas have one name
+        labelled[label] = replace(loss, label=label)
     return list(labelled.values())

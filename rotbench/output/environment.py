@@ -46,7 +46,7 @@ def headline(environment: dict[str, Any]) -> str:
     versions = ", ".join(
         f"{name} {number}" for name, number in environment["versions"].items() if name != "python"
     )
-    return f"{where}; {versions}"
+    return f"{where}\n{versions}"
 
 
 @contextmanager

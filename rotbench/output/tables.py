@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+WIDTH = 100  # columns, of every table
+
 
 class Mark(NamedTuple):
     """Text that a terminal colours."""
@@ -54,8 +56,7 @@ def _styled(cell: Cell) -> Text:
 
 def show(document: Document) -> None:
     console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = max(console.width, 120)
+    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     for block in document.blocks:
         if not isinstance(block, Table):
             console.print(_styled(block), soft_wrap=True)
@@ -67,6 +68,9 @@ def show(document: Document) -> None:
             )
         for row in block.rows:
             table.add_row(*map(_styled, row))
-        console.print(Text("\n" + plain(block.title), style="bold"), table)
-        if block.note:
-            console.print(_styled(Mark(block.note, "quiet")))
+        with console.capture() as capture:
+            console.print(Text("\n" + plain(block.title), style="bold"), table)
+            if block.note:
+                console.print(_styled(Mark(block.note, "quiet")))
+        console.file.write(re.sub(r" +\n", "\n", capture.get()))
+    console.file.flush()

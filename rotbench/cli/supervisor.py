@@ -1,0 +1,95 @@
+"""No way of ending may look like a pass.
+
+A user's loss can end the process with any status: by os._exit(), from C, or in an atexit hook. So a
+command runs in a forked child, and the parent, which runs none of the user's code, sets the exit status.
+"""
+
+import faulthandler
+import mmap
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+# Shared with the child: whether its command has finished, with which status, and the step that it is at.
+_FINISHED, _STATUS, _STEP, _SIZE = 0, 1, 2, 256
+_shared = mmap.mmap(-1, _SIZE)
+
+
+def note_step(label: str) -> None:
+    _shared[_STEP:] = label.encode(errors="replace")[: _SIZE - _STEP].ljust(_SIZE - _STEP)
+
+
+def _wait_for(child: int) -> NoReturn:
+    forwarded = set()
+
+    def forward(number: int, _: Any) -> None:
+        forwarded.add(number)
+        with suppress(ProcessLookupError):
+            os.kill(child, number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, forward)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if -code in forwarded:
+        signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    if _shared[_FINISHED] and (_shared[_STATUS] or not code):
+        os._exit(_shared[_STATUS])
+    how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+    when = "after its report" if _shared[_FINISHED] else "before the run had finished"
+    step = _shared[_STEP:].decode(errors="replace").strip() * (not _shared[_FINISHED])
+    print(f"Error: the process {how} {when}{f', at {step}' * bool(step)}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _follow_parent(lifeline: int) -> None:
+    """A parent that is killed outright can forward nothing, but its end of the pipe closes."""
+
+    def watch() -> None:
+        with suppress(OSError):
+            os.read(lifeline, 1)
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    last = -1.0
+
+    def interrupt(*_: Any) -> None:
+        """Ctrl-C arrives twice, from the terminal and from the parent. The second would stop the cleanup."""
+        nonlocal last
+        if time.monotonic() - last > 0.5:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+
+
+@contextmanager
+def supervised() -> Iterator[None]:
+    """Only the child enters the block. Windows has no fork, and PyTorch's threads would not survive one."""
+    if not hasattr(os, "fork") or "torch" in sys.modules:
+        yield
+        return
+    sys.stdout.flush()
+    lifeline, held_by_parent = os.pipe()
+    if child := os.fork():
+        _wait_for(child)
+    os.close(held_by_parent)
+    _follow_parent(lifeline)
+    if sys.stderr:
+        faulthandler.enable(all_threads=False)  # a crash names the line that it happened in
+    process, status = os.getpid(), 1
+    try:
+        yield
+    except SystemExit as leaving:
+        status = int(leaving.code or 0)
+        raise
+    finally:
+        if os.getpid() == process:  # and not one that a loss has forked
+            _shared[_STATUS], _shared[_FINISHED] = status, True

@@ -1,0 +1,117 @@
+"""Calling a user's loss as they wrote it: a function, or a module with PyTorch's or MMRotate's signature."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rotbench.errors import InputError
+from rotbench.losses.loading import signature_of
+
+# MMRotate's KFLoss takes the decoded boxes under these names, after the two that it regresses.
+_DECODED = {"pred_decode": 0, "targets_decode": 1}
+_SUPPLIED = ("anchor", "weight", "avg_factor", "reduction", "reduction_override", *_DECODED)
+
+
+class NotPerPair(ValueError):
+    """A user's function ran, but returned something else than one value per pair."""
+
+
+class LossExited(RuntimeError):
+    """A user's function called sys.exit()."""
+
+
+class UserCall:
+    """What the signature offers is read once, since these calls are timed."""
+
+    def __init__(self, label: str, function: Callable[..., Any], parameters: dict[str, Any]) -> None:
+        arguments = signature_of(function)
+        free = {name: x for name, x in list(arguments.items())[2:] if name not in parameters}
+        required = [
+            name
+            for name, x in free.items()
+            if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
+        ]
+        for name in required:
+            if name not in _SUPPLIED:
+                raise InputError(f"{label} needs a value for {name}: add :{name}=VALUE to its name")
+        # A `weight` whose default is a number scales the loss. It is no weight for each pair.
+        self.takes_weight = "weight" in required or ("weight" in free and free["weight"].default is None)
+        self.takes_avg_factor = "avg_factor" in free
+        self.like_mmrotate = "reduction_override" in arguments
+        self.needs_anchor = "anchor" in required
+        self._required = required
+        self._decoded = {name: side for name, side in _DECODED.items() if name in free}
+        self._calls = {
+            reduction: self._reducing(function, parameters, arguments, reduction)
+            for reduction in ("none", "mean")
+        }
+        self.reduces = self._calls["none"] != self._calls["mean"]
+
+    @staticmethod
+    def _reducing(
+        function: Callable[..., Any], parameters: dict[str, Any], arguments: dict[str, Any], reduction: str
+    ) -> tuple[Callable[..., Any], dict[str, Any]]:
+        for keyword in ("reduction_override", "reduction"):
+            if keyword in arguments:
+                return function, parameters | {keyword: reduction}
+        own = getattr(function, "reduction", None)
+        if isinstance(function, torch.nn.Module) and isinstance(own, str) and own != reduction:
+            function = copy.copy(function)  # the user's own keeps its setting
+            function.reduction = reduction  # type: ignore[assignment]
+        return function, parameters
+
+    def __call__(self, reduction: str, pred: Any, target: Any, anchor: Any = None, **keywords: Any) -> Any:
+        function, parameters = self._calls[reduction]
+        for name, side in self._decoded.items():
+            keywords[name] = (pred, target)[side]
+        if self.needs_anchor:
+            keywords["anchor"] = target if anchor is None else anchor
+        if "weight" in self._required and "weight" not in keywords:
+            keywords["weight"] = torch.ones_like(pred[..., 0])
+        if "avg_factor" in self._required:
+            keywords.setdefault("avg_factor", None)
+        try:
+            return function(pred, target, **parameters, **keywords)
+        except SystemExit as error:
+            raise LossExited(
+                f"it called sys.exit({'' if error.code is None else repr(error.code)})"
+            ) from error
+
+    def per_pair(self, pred: Tensor, target: Tensor, **keywords: Any) -> Tensor:
+        out = self("none", pred, target, **keywords)
+        if not isinstance(out, Tensor):
+            raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor with one value per pair")
+        shape = pred.shape[:-1]
+        if out.shape == shape:
+            return out
+        if self.reduces and out.shape == pred.shape:  # as L1Loss does: one term for each number of the box
+            return out.sum(-1)
+        if out.shape != (*shape, 1) and not out.numel() == len(pred) == 1:
+            advice = '; give it a `reduction` argument that takes "none"' if out.ndim == 0 else ""
+            raise NotPerPair(
+                f"it returned shape {tuple(out.shape)} for {len(pred)} pairs, not one value per pair{advice}"
+            )
+        return out.reshape(shape)
+
+    def mean(
+        self, pred: Tensor, target: Tensor, weight: Tensor | None, avg_factor: Any, **keywords: Any
+    ) -> Tensor:
+        """The loss reduces and weights by itself, as far as its signature says that it can."""
+        if weight is not None and self.takes_weight:
+            keywords["weight"], weight = weight, None
+        if weight is not None or (avg_factor is not None and not self.takes_avg_factor):
+            out = self.per_pair(pred, target, **keywords)
+            if weight is not None:
+                out = out * (weight if weight.ndim == out.ndim else weight.mean(-1))
+        else:
+            if avg_factor is not None:
+                keywords["avg_factor"] = avg_factor
+            out = self("mean", pred, target, **keywords)
+        if not isinstance(out, Tensor):
+            raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor")
+        if out.ndim == 0:
+            return out
+        return out.mean() if avg_factor is None else out.sum() / avg_factor

@@ -1,0 +1,60 @@
+"""A loss's parameters as the command line writes them: `tau=1,sqrt=false`."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from rotbench.errors import InputError
+
+_WORDS = {"true": True, "false": False, "none": None}
+_SEPARATOR = re.compile(r",(?![^(\[]*[)\]])")  # a comma, unless it is inside a tuple or a list
+
+
+def spelled(value: object) -> str:
+    """A parameter as the command line takes it, with no digit lost."""
+    if isinstance(value, float) and math.isfinite(value):
+        fraction = Fraction(value).limit_denominator(100)
+        forms = [f"{value:g}", str(fraction), repr(value)]
+        return next(form for form in forms if float(Fraction(form)) == value)
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def spelled_all(parameters: Mapping[str, object]) -> str:
+    return ",".join(f"{key}={spelled(value)}" for key, value in parameters.items())
+
+
+def _value(text: str, default: object) -> object:
+    """Read as its default's type suggests. What does not fit stays text, for the loss itself to refuse."""
+    if isinstance(default, bool):
+        return (_WORDS | {"1": True, "0": False}).get(text.lower(), text)
+    if isinstance(default, str):
+        return text.strip("'\"")
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        top, slash, bottom = text.partition("/")
+        number = float(top) / float(bottom) if slash else float(top)
+    except (ValueError, ArithmeticError):
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, TypeError, SyntaxError):
+            return text
+    whole = isinstance(default, int) or (not isinstance(default, float) and text.lstrip("+-").isdecimal())
+    return int(number) if whole and number.is_integer() else number
+
+
+def parse(owner: str, text: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """`owner` names the loss in an error."""
+    parameters = {}
+    for setting in filter(str.strip, _SEPARATOR.split(text)):
+        key, equals, value = map(str.strip, setting.partition("="))
+        if not equals:
+            names = f"; the names are {', '.join(defaults)}" * bool(defaults)
+            raise InputError(f"{owner}: write {key!r} as NAME=VALUE{names}")
+        if key in parameters:
+            raise InputError(f"{owner}: {key} is given twice")
+        parameters[key] = _value(value, defaults.get(key))
+    return parameters

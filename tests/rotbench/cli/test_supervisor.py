@@ -1,0 +1,66 @@
+"""No way of ending looks like a pass, and a signal to the program reaches the work."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, cli, python
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+# The real entry point with a command of its own, which spares each case the import of PyTorch.
+PROGRAM = """
+import atexit, ctypes, os, sys, time, click
+from rotbench.cli import main, supervisor
+@click.command()
+def command():
+    supervisor.note_step("my_loss: gradient")
+    {}
+main.get_command = lambda *_: command
+sys.argv[1:] = ["any"]
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [
+        ("pass", 0, ""),
+        ("sys.exit()", 1, "sys.exit(None)"),
+        ("sys.exit(256)", 1, "sys.exit(256)"),
+        ("os._exit(0)", 1, "exited with 0 before the run had finished, at my_loss: gradient"),
+        ("ctypes.CDLL(None).exit(0)", 1, "exited with 0"),
+        ("os.execv(sys.executable, [sys.executable, '-c', ''])", 1, "exited with 0"),
+        ("os.kill(os.getpid(), 9)", 1, "signal 9"),
+        ("atexit.register(os._exit, 0); click.get_current_context().exit(1)", 1, ""),
+        ("atexit.register(os._exit, 0); 1 / 0", 1, "ZeroDivisionError"),
+        ("atexit.register(os._exit, 3)", 1, "after its report"),
+    ],
+)
+def test_only_a_finished_run_passes(ending, status, words):
+    run = python("-c", PROGRAM.format(ending))
+    assert run.returncode == status
+    assert words in run.stderr
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", -15), ("SIGKILL", -9)])
+def test_a_signal_ends_the_work_too(name, status):
+    program = "import signal; signal.signal(2, signal.default_int_handler)"
+    program += PROGRAM.format("print('started', flush=True); time.sleep(60)")
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        run.send_signal(getattr(signal, name))
+        run.communicate(timeout=20)  # until the child, too, has closed the pipe
+    assert run.returncode == status
+
+
+@pytest.mark.parametrize("command", ["verify --pairs 2", "speed --batch 8", "fit", "curves"])
+def test_a_loss_that_exits_fails_every_command(command, tmp_path, monkeypatch):
+    (tmp_path / "leaves.py").write_text("import sys\ndef loss(pred, target):\n    sys.exit()\n")
+    monkeypatch.chdir(tmp_path)
+    result = cli(*command.split(), "--loss", "leaves.py:loss")
+    assert result.exit_code in (1, 2)
+    assert "sys.exit()" in result.output

@@ -25,7 +25,11 @@ def command() -> tuple["Document", bool]:
         ]
         losses.append(loss | {"parameters": defaults(name)})
         records.append(loss | {"parameters": " ".join(words)})
-    columns = ["loss", "parameters", "summary", "source"]
+
+    def table(title: str, columns: list[str], note: str = "") -> Table:
+        rows = [[record[key] for key in columns] for record in records]
+        return Table(title, columns, rows, note, labels=len(columns))
+
     note = "Of several choices, the first is the default. Set parameters as in --loss kld:tau=1,sqrt=false."
-    table = Table("Losses", columns, [[record[key] for key in columns] for record in records], note, labels=4)
-    return Document("list", [table], records, {"losses": losses}), True
+    tables = table("Losses", ["loss", "summary", "source"]), table("Parameters", ["loss", "parameters"], note)
+    return Document("list", [*tables], records, {"losses": losses}), True

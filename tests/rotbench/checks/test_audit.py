@@ -161,10 +161,9 @@ def test_an_exception_comes_with_its_pair():
 
 
 def test_a_loss_that_returns_its_mean_is_told_so():
-    result = cli("verify", "--loss", "rotloss.nn:KLDLoss", "--pairs", 8)
-    assert result.exit_code == 1
-    assert 'reduction="none"' in result.output
-    assert "raise" not in result.output
+    text = repr(audit(lambda p, t: squared(p, t).mean(), pairs=8))
+    assert "`reduction` argument" in text
+    assert "raise" not in text
 
 
 def test_a_loss_that_drops_some_pairs_is_a_finding():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rotloss.arguments import choice
+from rotloss.rectangles import least_area_rectangles
 from rotloss.tensors import check_boxes, working_dtype
 
 Boxes = TypeVar("Boxes", Tensor, np.ndarray)
@@ -20,6 +21,7 @@ class _Convention(NamedTuple):
     start: float | None = None  # of the angle's range, in quarter turns
     long_edge: bool = False  # w is the long side and the range is a half turn; else it is a quarter turn
     closed_above: bool = False
+    from_corner: bool = False  # x and y are the box's own top left, and not its centre
 
 
 _CONVENTIONS = {
@@ -31,6 +33,7 @@ _CONVENTIONS = {
     "opencv": _Convention(_DEGREES, -1),
     "opencv_positive": _Convention(_DEGREES, 0, closed_above=True),
     "cxcywhr": _Convention(-_DEGREES),
+    "xywhr": _Convention(-_DEGREES, from_corner=True),
 }
 NAMES = (*_CONVENTIONS, "corners")
 
@@ -74,22 +77,34 @@ def _corners(x: Tensor, y: Tensor, w: Tensor, h: Tensor, theta: Tensor) -> Tenso
     return torch.stack([number for point in points for number in point], -1)
 
 
-def _rectangles(corners: Tensor) -> tuple[Tensor, ...]:
-    """The least-area rectangle around four points, with w as near as can be to their first edge."""
-    x, y = corners[..., 0::2] - corners[..., :1], corners[..., 1::2] - corners[..., 1:2]
-    # It lies along an edge of the hull, which joins two of the points whatever their order.
-    dx, dy = (torch.cat([z.roll(-1, -1) - z, z[..., 2:] - z[..., :2]], -1) for z in (x, y))
-    angles = torch.atan2(dy, dx)
-    cos, sin, x, y = angles.cos()[..., None], angles.sin()[..., None], x[..., None, :], y[..., None, :]
-    along, across = x * cos + y * sin, y * cos - x * sin
-    w, h = (z.amax(-1) - z.amin(-1) for z in (along, across))
-    u, v = ((z.amax(-1) + z.amin(-1)) / 2 for z in (along, across))
-    best = (w * h).argmin(-1, keepdim=True)
-    u, v, w, h, theta = (z.gather(-1, best).squeeze(-1) for z in (u, v, w, h, angles))
-    cos, sin = theta.cos(), theta.sin()
-    turns = ((angles[..., 0] - theta).detach() / _RADIANS).round()
-    centre = corners[..., 0] + (u * cos - v * sin), corners[..., 1] + (u * sin + v * cos)
-    return *centre, *_turned(w, h, theta, turns, _RADIANS)
+def _few_turns(angle: Tensor, quarter: float) -> Tensor:
+    """Sums and products lose the last digits of a large angle. Its sine, cosine and remainder do not."""
+    reduced = angle.fmod(360) if abs(quarter) == _DEGREES else torch.atan2(angle.sin(), angle.cos())
+    return torch.where(angle.abs() > 16 * abs(quarter), reduced, angle)
+
+
+def _to_centre(w: Tensor, h: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
+    """From the box's own top left."""
+    cos, sin = theta.cos() / 2, theta.sin() / 2
+    return w * cos - h * sin, w * sin + h * cos
+
+
+def _from_corners(corners: Tensor, follow_first_edge: bool) -> tuple[Tensor, ...]:
+    x, y, w, h, theta = least_area_rectangles(corners.unflatten(-1, (4, 2))).unbind(-1)
+    if follow_first_edge:
+        dx, dy = (corners[..., 2:4] - corners[..., :2]).detach().unbind(-1)
+        turns = ((torch.atan2(dy, dx) - theta.detach()) / _RADIANS).round()
+        w, h, theta = _turned(w, h, theta, turns, _RADIANS)
+    return x, y, w, h, theta
+
+
+def _from_numbers(boxes: Tensor, source: _Convention) -> tuple[Tensor, ...]:
+    x, y, w, h, angle = boxes.unbind(-1)
+    angle = _few_turns(angle, source.quarter)
+    if source.from_corner:
+        dx, dy = _to_centre(w, h, angle * (_RADIANS / source.quarter))
+        x, y = x + dx, y + dy
+    return x, y, torch.where(w < 0, -w, w), torch.where(h < 0, -h, h), angle  # as the losses read the sides
 
 
 def convert(boxes: Boxes, source: str, target: str) -> Boxes:
@@ -103,19 +118,26 @@ def convert(boxes: Boxes, source: str, target: str) -> Boxes:
     choice("source", source, NAMES)
     choice("target", target, NAMES)
     check_boxes("boxes", boxes, (8,) if source == "corners" else (5,))
-    numbers = boxes.to(working_dtype(boxes, boxes))
+    dtype = working_dtype(boxes, boxes)
+    numbers = boxes.to(dtype)
+    if source == target and source in ("corners", "xywhr"):
+        return numbers.clone()
     if source == "corners":
-        if target == "corners":
-            return numbers.clone()
-        (x, y, w, h, angle), quarter = _rectangles(numbers), _RADIANS
+        x, y, w, h, angle = _from_corners(numbers, follow_first_edge=_CONVENTIONS[target].start is None)
+        quarter = _RADIANS
     else:
-        (x, y, w, h, angle), quarter = numbers.unbind(-1), _CONVENTIONS[source].quarter
-        w, h = torch.where(w < 0, -w, w), torch.where(h < 0, -h, h)  # as the losses read them
+        x, y, w, h, angle = _from_numbers(numbers, _CONVENTIONS[source])
+        quarter = _CONVENTIONS[source].quarter
     if target == "corners":
         return _corners(x, y, w, h, angle * (_RADIANS / quarter))
     to = _CONVENTIONS[target]
+    if to.from_corner:
+        dx, dy = _to_centre(w, h, angle * (_RADIANS / quarter))
+        x, y = x - dx, y - dy
     if to.start is None:
-        return torch.stack([x, y, w, h, angle * (to.quarter / quarter)], -1)
-    # In the source's unit, where a boundary such as −90° is still exact.
-    w, h, angle = _turned(w, h, angle, _turns_into_range(w, h, angle, quarter, to), quarter)
-    return torch.stack([x, y, w, h, _clamped(angle * (to.quarter / quarter), to)], -1)
+        angle = numbers[..., 4] if source == target else angle * (to.quarter / quarter)
+    else:
+        # In the source's unit, where a boundary such as −90° is still exact.
+        w, h, angle = _turned(w, h, angle, _turns_into_range(w, h, angle, quarter, to), quarter)
+        angle = _clamped((angle * (to.quarter / quarter)).to(dtype), to)
+    return torch.stack([x, y, w, h, angle], -1).to(dtype)

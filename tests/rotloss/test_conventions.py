@@ -11,6 +11,7 @@ import torch
 
 import rotref
 from rotloss.conventions import NAMES, convert
+from rotloss.rectangles import least_area_rectangles
 
 PI = math.pi
 # (low, high, whether the high end is the closed one)
@@ -26,7 +27,7 @@ DTYPES = [torch.float32, torch.float64]
 
 
 def half_turn(name):
-    return {"opencv": 180, "opencv_positive": 180, "cxcywhr": -180}.get(name, PI)
+    return {"opencv": 180, "opencv_positive": 180, "cxcywhr": -180, "xywhr": -180}.get(name, PI)
 
 
 def sample(name, dtype):
@@ -50,6 +51,8 @@ def points(boxes, name):
         return torch.complex(boxes[:, 0::2], boxes[:, 1::2])
     x, y, w, h, angle = boxes.T[..., None]
     offsets = torch.complex(w * torch.tensor([-1, 1, 1, -1]), h * torch.tensor([-1, -1, 1, 1])) / 2
+    if name == "xywhr":
+        offsets = offsets - offsets[:, :1]
     return torch.complex(x, y) + offsets * torch.exp(1j * angle * PI / half_turn(name))
 
 
@@ -121,6 +124,9 @@ def test_torchvision_agrees():
     boxes = sample("radians", torch.float64)[-240:]
     theirs, corners = convert(boxes, "radians", "cxcywhr"), convert(boxes, "radians", "corners")
     torch.testing.assert_close(ops.box_convert(theirs, "cxcywhr", "xyxyxyxy"), corners)
+    from_corner = ops.box_convert(theirs, "cxcywhr", "xywhr")
+    torch.testing.assert_close(convert(boxes, "radians", "xywhr"), from_corner)
+    torch.testing.assert_close(convert(from_corner, "xywhr", "corners"), corners)
     back = convert(corners, "corners", "radians")
     torch.testing.assert_close(points(back, "radians"), points(boxes, "radians"))  # in the same order
     iou = ops.box_iou(theirs[:-1], theirs[1:], fmt="cxcywhr").diagonal()
@@ -135,6 +141,65 @@ def test_any_four_points_get_their_least_rectangle():
     np.testing.assert_allclose(boxes[:, 2] * boxes[:, 3], shapely.area(shapely.oriented_envelope(hulls)))
     rectangles = shapely.polygons(convert(boxes, "le90", "corners").reshape(-1, 4, 2))
     assert shapely.contains(shapely.buffer(rectangles, 1e-9), hulls).all()
+
+
+@pytest.mark.parametrize("target", RANGES)
+def test_one_rectangle_for_every_order_and_dtype(target):
+    """On a small grid, areas tie, corners coincide or line up, and squares and range ends are common."""
+    rng = np.random.default_rng(0)
+    grid = rng.integers(0, 6, (1500, 4, 2)) + 4000.0
+    tenths = 300 + 7.3 * np.array([[[0, 1], [2, 0], [4, 1], [2, 2]], [[0, 0], [4, 0], [2, 5], [2, 5]]])
+    quads = np.concatenate([grid, tenths])
+    first = convert(quads.reshape(-1, 8), "corners", target)
+    for order in ([1, 2, 3, 0], [3, 2, 1, 0], [2, 0, 3, 1]):
+        other = quads[:, order].reshape(-1, 8)
+        np.testing.assert_array_equal(convert(other, "corners", target), first)
+        np.testing.assert_allclose(convert(other.astype(np.float32), "corners", target), first, atol=5e-4)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 40])
+@pytest.mark.parametrize("kind", ["scattered", "grid", "far and thin"])
+def test_rectangles_around_any_number_of_points(count, kind):
+    shapely = pytest.importorskip("shapely")
+    rng = np.random.default_rng(count)
+    cloud = (
+        rng.integers(0, 4, (500, count, 2)) * 1.0 if kind == "grid" else rng.uniform(0, 9, (500, count, 2))
+    )
+    origin = 0
+    if kind == "far and thin":
+        cloud, origin = cloud @ np.array([[3, 4], [-0.004, 0.003]]), 2.0**23
+        cloud = (cloud + origin) - origin
+    boxes = least_area_rectangles(torch.from_numpy(cloud + origin)).numpy() - [origin, origin, 0, 0, 0]
+    least = shapely.area(shapely.oriented_envelope(shapely.multipoints(cloud)))
+    np.testing.assert_allclose(boxes[:, 2] * boxes[:, 3], least, rtol=1e-7, atol=1e-9)
+    outlines = shapely.convex_hull(
+        shapely.multipoints(convert(boxes, "radians", "corners").reshape(-1, 4, 2))
+    )
+    assert shapely.distance(outlines[:, None], shapely.points(cloud)).max() < 1e-7
+
+
+def test_collinear_corners_have_exactly_no_height():
+    box = convert(1000.1 + np.outer([0, 0.7, 0.2, 1], [3, 4]).ravel(), "corners", "le90")
+    assert box[3] == 0
+    np.testing.assert_allclose(box, [1001.6, 1002.1, 5, 0, math.atan2(4, 3)])
+
+
+def test_gradients_of_any_four_points():
+    quads = torch.rand(6, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 50
+    assert torch.autograd.gradcheck(lambda x: convert(x, "corners", "le90"), quads.requires_grad_())
+    point = torch.ones(8, requires_grad=True)
+    convert(point, "corners", "le90").sum().backward()
+    assert point.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("source", ["radians", "opencv", "xywhr"])
+def test_a_huge_angle_gives_the_same_box(source, dtype):
+    angles = torch.tensor([1e3, 1e6, -3e7, 1e15, 1e30, -3e38], dtype=dtype).tolist()
+    small = [math.atan2(math.sin(a), math.cos(a)) if source == "radians" else a % 360 for a in angles]
+    boxes, same = (torch.tensor([[9, 7, 40, 10, a] for a in each], dtype=dtype) for each in (angles, small))
+    for target in set(NAMES) - {source}:
+        assert_same_boxes(points(convert(boxes, source, target), target), points(same, source), dtype)
 
 
 @pytest.mark.parametrize("target", NAMES)

@@ -12,6 +12,8 @@ A box is (cx, cy, w, h, θ), with θ in radians and the w side along (cos θ, si
 - backend: "triton" or "cpu"; by default it follows the device.
 """
 
+from rotloss.formula.tracing.errors import FuseError
+from rotloss.fusion import FusedLoss, fuse
 from rotloss.geometry.corners import order_corners
 from rotloss.geometry.nms import nms
 from rotloss.geometry.pairwise import pairwise_skew_iou
@@ -26,7 +28,10 @@ from rotloss.losses.piou import piou_loss
 from rotloss.losses.probiou import probiou_loss
 
 __all__ = [
+    "FuseError",
+    "FusedLoss",
     "eel_loss",
+    "fuse",
     "gwd_loss",
     "iou_smooth_l1_loss",
     "kfiou_loss",

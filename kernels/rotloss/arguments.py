@@ -1,7 +1,9 @@
 """Checks on a loss's own parameters. Each returns the value it was given, or raises with its name."""
 
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
+
+from rotloss.formula.tracing.symbols import Symbol
 
 Reduction = Literal["none", "mean", "sum"]
 Backend = Literal["triton", "cpu"]
@@ -10,12 +12,17 @@ Backend = Literal["triton", "cpu"]
 LARGEST, SMALLEST = 1e6, 1e-6
 
 
+def _as_float(value: Any) -> float:
+    """Inside a fused function, a number stays a symbol."""
+    return value if type(value) is Symbol else float(value)  # type: ignore[return-value]
+
+
 def number(name: str, value: float, low: float = 0.0) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not low <= value <= LARGEST:
         raise ValueError(f"{name} must be between {low:g} and {LARGEST:g}, not {value!r}")
-    return float(value)
+    return _as_float(value)
 
 
 def positive(name: str, value: float) -> float:
@@ -27,7 +34,7 @@ def grid_size(tsize: int) -> float:
         raise TypeError(f"tsize must be a whole number from 8 to 512, not {tsize!r}")
     if not 8 <= tsize <= 512:
         raise ValueError(f"tsize must be from 8 to 512, not {tsize}")
-    return float(tsize)
+    return _as_float(tsize)
 
 
 def flag(name: str, value: bool) -> bool:

@@ -11,13 +11,16 @@ from rotloss.backends import launcher
 from rotloss.formula.elementwise import Variant
 from rotloss.formula.kernel import Formula, Kernel
 from rotloss.formula.op import DType
-from rotloss.tensors import working_dtype
+from rotloss.formula.tracing import tracer
+from rotloss.formula.tracing.trace import Signature
+from rotloss.formula.tracing.traced import Traced, find
+from rotloss.tensors import is_traced, working_dtype
 
 
 def evaluate(
-    formula: Formula,
+    formula: Formula | Traced,
     numbers: tuple[float, ...],
-    options: tuple[str | bool, ...],
+    options: tuple[Any, ...],
     pred: Tensor,
     target: Tensor,
     anchor: Tensor | None,
@@ -37,7 +40,12 @@ def evaluate(
     if len(shape) != 2:
         matrices = tuple(x if x is None else x.reshape(-1, x.shape[-1]) for x in matrices)
     precision: DType = "float32" if dtype is torch.float32 else "float64"
-    kernel = Kernel(formula, precision, (shape[-1], target.shape[-1]), len(numbers), options)
+    widths = shape[-1], target.shape[-1]
+    if isinstance(formula, Traced):
+        call = Signature(options, precision, widths if anchor is None else (*widths, 5), pred.device)
+        kernel, numbers = formula.kernel(call, numbers)
+    else:
+        kernel = Kernel(formula, precision, widths, len(numbers), options)
     variant = Variant(kernel, 0 if anchor is None else 5, 0 if weight is None else weight.shape[-1], gradient)
     out, grads = launcher(backend, "elementwise")(variant, numbers, matrices, divisor)
     if len(shape) != 2:  # detached, or autograd would take them for views and forbid `loss *= 2`
@@ -107,7 +115,7 @@ def traceable(
     """`evaluate` as an operator. `recipe` is the repr of (the formula's module, its name, its options)."""
     numbers = numbers if varying is None else varying.tolist()
     module, name, options = literal_eval(recipe)
-    formula = getattr(import_module(module), name)
+    formula = find(module, name) if "#" in name else getattr(import_module(module), name)
     arguments = (tuple(numbers), options, pred, target, anchor, weight, divisor, backend, gradient)
     out, grads = evaluate(formula, *arguments)
     return out, out.new_empty(0) if grads is None else grads
@@ -124,21 +132,36 @@ def _shapes(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(output[1], inputs[0])
+    if any(ctx.needs_input_grad[1:]):  # a recorded program has left the checks of its arguments behind
+        raise ValueError("target, anchor, weight or avg_factor requires a gradient, but only pred gets one")
+    ctx.rest = inputs[5], inputs[7:]
+    ctx.save_for_backward(output[1], *(inputs[:1] if inputs[-1] else (*inputs[:5], inputs[6])))
 
 
 def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    grads, pred = ctx.saved_tensors
+    grads, pred, *others = ctx.saved_tensors
+    if others:  # it was recorded from inputs that needed no gradient, so that is computed now
+        numbers, (recipe, backend, _) = ctx.rest
+        grads = traceable(pred.detach(), *others[:4], numbers, others[4], recipe, backend, True)[1]
     return _chain(grads, upstream, pred), *(None,) * 9
 
 
 traceable.register_autograd(_backward, setup_context=_save)
 
 
+def may_need_gradient(tensor: Tensor) -> bool:
+    """An exported or traced program may later get inputs that need one. A compiled one is compiled again."""
+    if not torch.is_grad_enabled():
+        return False
+    if tensor.requires_grad or torch.compiler.is_exporting():
+        return True
+    return not torch.compiler.is_compiling() and is_traced() and not tracer.active()
+
+
 def trace(
-    formula: Formula,
+    formula: Formula | Traced,
     numbers: tuple[float, ...],
-    options: tuple[str | bool, ...],
+    options: tuple[Any, ...],
     pred: Tensor,
     target: Tensor,
     anchor: Tensor | None,
@@ -153,8 +176,9 @@ def trace(
     if divisor is not None and not isinstance(divisor, Tensor):
         divisor = pred.new_ones((), dtype=working_dtype(pred, target)) * divisor
     fixed, varying = list(numbers), None
-    if not all(has_static_value(number) for number in numbers):
+    if any(isinstance(number, Tensor) or not has_static_value(number) for number in numbers):
         one = torch.ones((), dtype=torch.float64, device="cpu")
         fixed, varying = [], torch.stack([one * number for number in numbers])
-    recipe = f"{(formula.__module__, formula.__name__, options)}"
+    module, name = formula.key if isinstance(formula, Traced) else (formula.__module__, formula.__name__)
+    recipe = f"{(module, name, options)}"
     return traceable(pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient)[0]

@@ -1,18 +1,50 @@
 """The path that every loss takes from its public function to a kernel."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import choice
 from rotloss.autograd import Eager, evaluate, trace
+from rotloss.formula import op
+from rotloss.formula.elementary import nan_if_nonfinite, saturate
+from rotloss.formula.gradients import gradient
 from rotloss.formula.kernel import Formula
+from rotloss.formula.op import Row, Value
+from rotloss.formula.tracing import tracer
+from rotloss.formula.tracing.errors import here
+from rotloss.formula.tracing.traced import Traced
+
+
+def _inlined(
+    formula: Formula, options: tuple[Any, ...], pred: Row, target: Row, anchor: Row | None, numbers: Row
+) -> Value:
+    """A loss inside a fused function gives what its own kernel would, and its gradient goes to pred alone."""
+    own = [op.detach(number) for number in pred]
+    value = formula(own, target, anchor, *numbers, *options)
+    nan = nan_if_nonfinite([*pred, *target, *(anchor or ())])
+    if anchor:
+        nan = op.where((anchor[2] > 0) & (anchor[3] > 0), nan, float("nan"))
+    return op.with_grads(saturate(value) + nan, pred, [saturate(grad) + nan for grad in gradient(value, own)])
+
+
+def weigh_in_trace(name: str, values: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
+    """The rest of a call to a loss from inside a fused function."""
+    if reduction != "none":
+        raise here(name).refusal(f'its {reduction} mixes different pairs; pass reduction="none"')
+    if weight is None:
+        return values
+    weight = weight.mean(-1) if weight.ndim > values.ndim else weight
+    return torch.where(weight == 0, 0, values * weight)
 
 
 def run_loss(
-    formula: Formula,
+    formula: Formula | Traced,
     numbers: tuple[float, ...],
-    options: tuple[str | bool, ...],
+    options: tuple[Any, ...],
     pred: Tensor,
     target: Tensor,
     anchor: Tensor | None,
@@ -20,11 +52,10 @@ def run_loss(
     reduction: str,
     avg_factor: float | Tensor | None,
     backend: str | None,
-    corners: bool = False,
+    widths: tuple[int, ...] = (5,),
     names: tuple[str, str] = ("pred", "target"),
 ) -> Tensor:
     """`numbers` reach the kernel as arguments; each set of `options` is compiled apart."""
-    widths = (5, 8) if corners else (5,)
     tensors.check_boxes(names[0], pred, widths)
     tensors.check_partner(names[1], target, widths, names[0], pred)
     if anchor is not None:
@@ -40,17 +71,24 @@ def run_loss(
     else:
         divisor = 1 if choice("reduction", reduction, ("none", "mean", "sum")) == "sum" else None
 
+    traced = tensors.is_traced()
+    if traced and (following := tracer.active()):
+        assert not isinstance(formula, Traced)
+        name = f"rotloss's {formula.__name__}"
+        values = following.call(name, partial(_inlined, formula, options), numbers, pred, target, anchor)
+        return weigh_in_trace(name, values, weight, reduction)
+
     backend = backends.choose(backend, pred)
     home = None
     if backend == "cpu" and not pred.is_cpu:
         home, pred, target = pred.device, pred.cpu(), target.cpu()
         anchor, weight = (x if x is None else x.cpu() for x in (anchor, weight))
 
-    gradient = pred.requires_grad and torch.is_grad_enabled()
+    with_gradient = pred.requires_grad and torch.is_grad_enabled()
     arguments = (formula, numbers, options, pred, target, anchor, weight, divisor, backend)
-    if tensors.is_traced():
-        out = trace(*arguments, gradient)
-    elif gradient:
+    if traced:
+        out = trace(*arguments, with_gradient)
+    elif with_gradient:
         out = Eager.apply(pred, arguments)
     else:
         out = evaluate(*arguments, False)[0]

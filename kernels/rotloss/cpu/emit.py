@@ -22,7 +22,7 @@ SCALARS = {
 }
 _FLAGS = ("contract", "nsz")
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "min": "<", "max": ">"}
-_INTEGER = {"add": "add", "sub": "sub", "and": "and_", "or": "or_", "xor": "xor", "not": "not_"}
+_INTEGER = {"add": "add", "sub": "sub", "and": "and_", "or": "or_", "xor": "xor", "not": "not_", "shl": "shl"}
 _BUILT_IN = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 
 
@@ -89,7 +89,7 @@ def _instruction(
         return test if step.dtype == "bool" else builder.select(test, *operands)
     if integer:
         return getattr(builder, _INTEGER[name])(*operands)
-    return getattr(builder, f"f{name}")(*operands, flags=_FLAGS)
+    return getattr(builder, f"f{name}")(*operands, flags=() if step.literal else _FLAGS)
 
 
 def emit(builder: ir.IRBuilder, program: Program, inputs: Sequence[ir.Value]) -> list[ir.Value]:

@@ -36,6 +36,8 @@ class Value:
     __le__, __ge__ = _operator("le", test=True), _operator("le", flipped=True, test=True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
+    __lshift__ = _operator("shl")
+
     def __neg__(self) -> "Value":
         return Value("neg", self.dtype, self)
 
@@ -121,6 +123,11 @@ def clamp(x: Value, low: Number, high: Number) -> Value:
 
 def sqrt(x: Value) -> Value:
     return Value("sqrt", x.dtype, x)
+
+
+def rounded(x: Value) -> Value:
+    """A product, quotient or root, rounded as IEEE 754 says: not fused with a sum, and not approximated."""
+    return Value(x.name, x.dtype, *x.operands, literal=1)
 
 
 def floor(x: Value) -> Value:

@@ -12,7 +12,7 @@ class Step(NamedTuple):
     name: str
     dtype: DType
     operands: tuple[int, ...]  # positions of earlier steps
-    literal: float | None  # a constant's value, or an input's position
+    literal: float | None  # a constant's value, an input's position, or 1 from `op.rounded`
 
 
 class Program(NamedTuple):
@@ -70,6 +70,18 @@ def record(inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
         )
         position[value] = steps.setdefault(step, len(steps))
     return Program(tuple(steps), tuple(position[value] for value in outputs))
+
+
+def substitute(outputs: Sequence[Value], inputs: dict[Value, Value]) -> list[Value]:
+    """The same arithmetic on other inputs, without its rules of differentiation."""
+    copies = dict(inputs)
+    for value in ancestry(outputs, stop=inputs):
+        operands = [copies[operand] for operand in value.operands]
+        if value.name == "custom" or not operands:
+            copies[value] = operands[0] if operands else value
+        else:
+            copies[value] = Value(value.name, value.dtype, *operands, literal=value.literal)
+    return [copies[value] for value in outputs]
 
 
 def invariants(outputs: Sequence[Value], varying: Iterable[Value]) -> list[Value]:

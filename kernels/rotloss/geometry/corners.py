@@ -65,7 +65,7 @@ def order_corners(quads: Tensor, *, backend: Backend | None = None) -> Tensor:
     points = quads.reshape(-1, 4, 2)
     rows = points.detach().flatten(1)
     code = run_loss(
-        corner_order, (), (), rows, rows, None, None, "none", None, backend, True, ("quads", "quads")
+        corner_order, (), (), rows, rows, None, None, "none", None, backend, (8,), ("quads", "quads")
     )
     order = code.nan_to_num(_UNCHANGED).long()[:, None] >> torch.arange(0, 8, 2, device=quads.device) & 3
     return points.gather(1, order[:, :, None].expand(-1, 4, 2)).reshape(quads.shape)

@@ -1,13 +1,14 @@
 """A program as a Triton function from one tuple of blocks to another."""
 
 import linecache
+import math
 from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from rotloss.formula.program import Program, digest
+from rotloss.formula.program import Program, Step, digest
 
 _EXPRESSIONS = {
     "input": "inputs[{literal}]",
@@ -24,6 +25,7 @@ _EXPRESSIONS = {
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
+    "shl": "{0} << {1}",
     "not": "{0} == 0",
     "abs": "tl.abs({0})",
     "min": "tl.minimum({0}, {1})",
@@ -37,14 +39,25 @@ _EXPRESSIONS = {
 }
 
 
+# For `op.rounded`. Adding 0 keeps a product from being fused with the next sum.
+_ROUNDED = {
+    ("mul", "float32"): "tl.fma({0}, {1}, tl.full([], 0, tl.float32))",
+    ("mul", "float64"): "tl.fma({0}, {1}, tl.full([], 0, tl.float64))",
+    ("div", "float32"): "tl.div_rn({0}, {1})",
+    ("sqrt", "float32"): "tl.sqrt_rn({0})",
+}
+
+
+def _expression(step: Step) -> str:
+    form = (step.literal and _ROUNDED.get((step.name, step.dtype))) or _EXPRESSIONS[step.name]
+    literal = step.literal if math.isfinite(step.literal or 0) else f'float("{step.literal}")'
+    dtype = "int1" if step.dtype == "bool" else step.dtype
+    return form.format(*(f"v{operand}" for operand in step.operands), dtype=dtype, literal=literal)
+
+
 def source(program: Program, name: str) -> str:
     lines = [f"def {name}(inputs):"]
-    for i, step in enumerate(program.steps):
-        literal = 'float("nan")' if step.literal != step.literal else step.literal
-        operands = (f"v{operand}" for operand in step.operands)
-        lines.append(
-            f"    v{i} = " + _EXPRESSIONS[step.name].format(*operands, dtype=step.dtype, literal=literal)
-        )
+    lines += [f"    v{i} = {_expression(step)}" for i, step in enumerate(program.steps)]
     return "\n".join([*lines, "    return (" + "".join(f"v{i}, " for i in program.outputs) + ")", ""])
 
 

@@ -125,7 +125,7 @@ def smooth_l1_8p_loss(
         reduction,
         avg_factor,
         backend,
-        corners=True,
+        widths=(5, 8),
     )
 
 
@@ -154,5 +154,5 @@ def modulated_8p_loss(
         reduction,
         avg_factor,
         backend,
-        corners=True,
+        widths=(5, 8),
     )

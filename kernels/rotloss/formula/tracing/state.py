@@ -1,0 +1,103 @@
+"""What a function reads from outside its arguments: globals, closures and attributes.
+
+A trace holds only while those stay as they were.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from operator import getitem
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+_LIBRARIES = {"torch", "numpy", "rotloss", "rotref", *sys.stdlib_module_names}
+_SMALL = 32  # a container of up to this many items is watched whole, a larger one by the names in the code
+_DEEPEST = 12
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _in_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+class State:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._watched: dict[tuple[int, Any], tuple[Callable[[], Any], Any]] = {}
+        self._names = {"__call__", "__wrapped__", "forward"}
+        known = 0
+        while known < len(self._names):  # a method that is found late may name more attributes
+            known, self._seen = len(self._names), set[int]()
+            self._visit(function, 0)
+
+    def changed(self) -> bool:
+        try:
+            for read, old in self._watched.values():
+                if (new := read()) is not old and not (
+                    type(new) is type(old) in (int, float, str) and new == old
+                ):
+                    return True
+        except (LookupError, ValueError):  # it has been deleted
+            return True
+        return False
+
+    def _watch(self, owner: Any, key: Any, depth: int, get: Callable[[Any, Any], Any] = getitem) -> None:
+        try:
+            value = get(owner, key)
+        except ValueError:  # an empty cell
+            return
+        if not (isinstance(value, ModuleType) and _in_library(value.__name__)):
+            self._watched[id(owner), key] = partial(get, owner, key), value
+            self._visit(value, depth + 1)
+
+    def _named(self, space: Mapping[str, Any], depth: int) -> None:
+        for name in self._names & space.keys():
+            self._watch(space, name, depth)
+
+    def _visit(self, thing: Any, depth: int) -> None:
+        if depth > _DEEPEST or id(thing) in self._seen or isinstance(thing, torch.Tensor):
+            return
+        self._seen.add(id(thing))
+        if isinstance(thing, FunctionType):
+            if not _in_library(thing.__globals__.get("__name__")):
+                self._names.update(names := set(_names(thing.__code__)))
+                for name in names & thing.__globals__.keys():
+                    self._watch(thing.__globals__, name, depth)
+                for cell in thing.__closure__ or ():
+                    self._watch(cell, "cell_contents", depth, getattr)
+                self._visit(thing.__defaults__, depth + 1)
+            self._named(vars(thing), depth)
+        elif isinstance(thing, (MethodType, partial, property, staticmethod, classmethod)):
+            for part in ("__func__", "__self__", "func", "args", "keywords", "fget"):
+                self._visit(getattr(thing, part, None), depth + 1)
+        elif isinstance(thing, (dict, list, tuple)):
+            if len(thing) <= _SMALL:
+                for key in list(thing) if isinstance(thing, dict) else range(len(thing)):
+                    self._watch(thing, key, depth)
+            elif isinstance(thing, dict):
+                self._named(thing, depth)
+        elif isinstance(thing, type):
+            for base in thing.__mro__:
+                if not _in_library(base.__module__):
+                    self._named(vars(base), depth)
+        elif hasattr(thing, "__dict__"):
+            self._attributes(thing, depth)
+
+    def _attributes(self, thing: Any, depth: int) -> None:
+        if isinstance(thing, torch.nn.Module):
+            if _in_library(type(thing).__module__):  # its code is not read, so any setting may count
+                self._names.update(name for name in vars(thing) if not name.startswith("_"))
+                self._names.update(thing._modules, thing._parameters, thing._buffers)
+            for space in (thing._parameters, thing._buffers, thing._modules):
+                self._named(space, depth)
+        self._named(vars(thing), depth)
+        self._visit(type(thing), depth + 1)

@@ -1,0 +1,256 @@
+"""Follows a function through PyTorch's dispatcher, and records what each operator does to each element.
+
+The function runs on real tensors, so shapes, types and what autograd records are PyTorch's own.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rotloss.formula import op
+from rotloss.formula.elementary import total
+from rotloss.formula.op import Row, Value
+from rotloss.formula.program import ancestry
+from rotloss.formula.tracing import axes, moves, pointwise
+from rotloss.formula.tracing.axes import Array
+from rotloss.formula.tracing.errors import Place, here
+from rotloss.formula.tracing.memory import MOST_ELEMENTS, Memory, convert, each, to_whole
+
+# These take only a shape from a tensor. Those of the second kind fill it with the argument named.
+_SHAPED = {f"{name}_like" for name in ("empty", "zeros", "ones")} | {"new_empty", "new_zeros", "new_ones"}
+_FILLED = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
+_EXITS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "register_hook")
+_BRANCH = "Python reads a value that depends on the boxes, as for `if` or `assert`; use torch.where"
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = [argument for argument in function._schema.arguments if not argument.is_out]
+    return {
+        a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
+        for i, a in enumerate(schema)
+    }
+
+
+class _Calls(TorchFunctionMode):
+    """Sees the functions that the user calls: their names, and those that pass the dispatcher by."""
+
+    def __init__(self, tracer: "Tracer") -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "an operation")
+        self.tracer.calling = {"__getitem__": "indexing", "__setitem__": "indexing"}.get(
+            name, name.strip("_")
+        )
+        if name in _EXITS:
+            self.tracer.leave(args[0], "it takes a tensor that depends on the boxes out of the kernel")
+        return function(*args, **(kwargs or {}))
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, memory: Memory, pairs: int) -> None:
+        super().__init__()
+        self.memory, self.pairs, self.calling = memory, pairs, ""
+        self.log: list[tuple[Place, Row]] = []  # what each operator computed
+        self._decomposing = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # importing it would take longer than the trace
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        with _Calls(self), self:
+            return function()
+
+    def leave(self, tensor: Tensor, reason: str) -> None:
+        """Python is about to read a tensor. That is allowed if it depends on no box."""
+        with torch._C._DisableTorchDispatch():
+            if not self.memory.owns(tensor):
+                self.memory.capture(tensor)
+            if self.memory.varies(tensor):
+                inputs = {x for x in ancestry(self.memory.read(tensor).flat) if x.name == "input"}
+                if not inputs <= self.memory.sources.keys():
+                    raise here(self.calling).refusal(reason)
+                self.memory.usage.pinned += [self.memory.sources[x] for x in inputs]
+
+    def differentiable(self, tensor: Tensor) -> bool:
+        return self._decomposing or (torch.is_grad_enabled() and tensor.grad_fn is not None)
+
+    def read(self, tensor: Tensor) -> Array:
+        values = self.memory.read(tensor)
+        if self.differentiable(tensor):
+            return values
+        return each(lambda x: x if x.name == "constant" else op.detach(x), values)
+
+    def store(self, tensor: Tensor, values: Any, differentiable: bool) -> None:
+        self.memory.write(tensor, values, differentiable)
+        if values is not None:
+            self.log.append((here(self.calling), list(self.memory.read(tensor).flat)))
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._apply(function, args, kwargs or {})
+        except NotImplementedError as error:
+            raise here(self.calling).refusal(str(error) or f"rotloss has no rule for {function}") from None
+
+    def check_gradient(self, tensor: Tensor) -> None:
+        if isinstance(tensor.grad_fn, BackwardCFunction):
+            name = type(tensor.grad_fn).__name__.removesuffix("Backward")
+            raise here(name).refusal("an autograd.Function's backward would be lost; write it with detach()")
+        if tensor.requires_grad and not self.memory.owns(tensor):
+            raise here(self.calling).refusal(
+                "it uses a learnable tensor, but only pred gets a gradient; detach it, or apply it later"
+            )
+
+    def _apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        memory, schema = self.memory, function._schema
+        name = function.overloadpacket.__name__.removesuffix("_")
+        if name == "lift_fresh":  # from torch.tensor(...)
+            memory.adopt(args[0])
+        if torch.Tag.nondeterministic_seeded in function.tags:
+            raise NotImplementedError("it draws random numbers")
+        arguments = _by_name(function, args, kwargs)
+        inputs = [] if name in _SHAPED or name in _FILLED else _tensors(arguments)
+        for tensor in inputs:
+            if torch.is_grad_enabled() and name != "detach":
+                self.check_gradient(tensor)
+            if not memory.owns(tensor):
+                memory.capture(tensor)
+        if name in ("_local_scalar_dense", "equal", "allclose", "is_nonzero"):
+            for tensor in inputs:
+                self.leave(tensor, _BRANCH)
+            return function(*args, **kwargs)
+        if (
+            function.is_view
+            or torch.Tag.inplace_view in function.tags
+            or name in ("_unsafe_view", "_linalg_check_errors")
+        ):
+            if name == "view" and "dtype" in arguments:
+                raise NotImplementedError("it reads the bits of one type as another")
+            return function(*args, **kwargs)
+
+        written = (_tensors(kwargs.get("out")) or _tensors(args)[:1]) if schema.is_mutable else []
+        if not all(map(memory.owns, written)):
+            raise NotImplementedError("it changes a tensor outside the function, which a kernel cannot do")
+        tokens = any(type(x) is float and x in memory.usage.tokens for x in arguments.values())
+        follows = any(map(memory.varies, inputs + written)) or (tokens and name in (*_FILLED, "fill"))
+        if follows and any(x.numel() > MOST_ELEMENTS * self.pairs for x in inputs):
+            raise NotImplementedError(f"its tensor has over {MOST_ELEMENTS} numbers a pair")
+        # An operator that writes in place runs on a copy first, so that its old input can still be read.
+        copies = {id(x): x.clone() for x in written} if follows else {}
+        copied_args, copied_kwargs = tree_map_only(Tensor, lambda x: copies.get(id(x), x), (args, kwargs))
+        out = function(*copied_args, **copied_kwargs)
+        results = self._results(function, name, arguments, _tensors(out)) if follows else []
+        if copies:
+            out = function(*args, **kwargs)
+        for tensor in _tensors(out):
+            memory.adopt(tensor)
+        if follows:
+            differentiable = any(map(self.differentiable, inputs))
+            for tensor, values in zip(_tensors(out), [*results, *[None] * 3], strict=False):
+                self.store(tensor, values, differentiable)
+        return out
+
+    def _results(
+        self, function: Any, name: str, arguments: dict[str, Any], outs: list[Tensor]
+    ) -> Sequence[Any]:
+        """The values of the operator's first outputs."""
+        if not outs:
+            raise NotImplementedError
+        memory, out = self.memory, outs[0]
+        if name in _FILLED:
+            return [memory.number(arguments[_FILLED[name]], memory.dtype_of(out))]
+        if name in ("_to_copy", "copy"):
+            values = self.read(arguments["src" if name == "copy" else "self"])
+            return [values if out.is_floating_point() or out.dtype is torch.bool else each(to_whole, values)]
+        if name in moves.NAMES:
+            return [moves.move(function, name, arguments, out, memory, self.read)]
+        if name in pointwise.LOGIC and out.dtype is torch.bool:
+            return [self._pointwise(pointwise.LOGIC[name], function, arguments, "bool")]
+        floats = [x for x in (out, *_tensors(arguments)) if x.is_floating_point()]
+        floats = floats[:1] if out.is_floating_point() else [x for x in floats if x.ndim] or floats
+        dtype = max(map(memory.dtype_of, floats), default=memory.dtype)
+        if name in pointwise.RULES:
+            return [self._pointwise(pointwise.RULES[name], function, arguments, dtype)]
+        if name in pointwise.LOSSES:
+            reduction = (None, axes.mean, total)[arguments.pop("reduction")]
+            values = self._pointwise(pointwise.LOSSES[name], function, arguments, dtype)
+            return [axes.reduced(reduction, values) if reduction else values]
+        if name in axes.RULES:
+            arrays = tree_map_only(
+                Tensor, lambda x: each(lambda y: convert(y, dtype), self.read(x)), arguments
+            )
+            results = axes.RULES[name](arrays.pop(next(iter(arrays))), **arrays)
+            return [results] if isinstance(results, np.ndarray) else results
+        return self._decomposed(function, name, arguments)
+
+    def _pointwise(self, rule: Any, function: Any, arguments: dict[str, Any], dtype: op.DType) -> Array:
+        types = {argument.name: str(argument.type) for argument in function._schema.arguments}
+
+        def operand(key: str, x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return each(
+                    lambda y: convert(y, "bool" if key in ("condition", "mask") else dtype), self.read(x)
+                )
+            return self.memory.number(x, dtype) if isinstance(x, (int, float)) and types[key] != "int" else x
+
+        return each(rule, *(np.asarray(operand(key, x), object) for key, x in arguments.items()))
+
+    def _decomposed(self, function: Any, name: str, arguments: dict[str, Any]) -> list[Array]:
+        """PyTorch knows how to write many operators with simpler ones."""
+        function = getattr(getattr(torch.ops.aten, name, None), function._overloadname, function)
+        if function.namespace != "aten":
+            raise NotImplementedError("rotloss has no rule for it")
+
+        def stand_in(tensor: Tensor) -> Tensor:  # autograd is off in here, so detaching is settled first
+            self.memory.adopt(copy := tensor.clone())
+            if self.memory.varies(tensor):
+                self.memory.write(copy, self.read(tensor), True)
+            return copy
+
+        copies = tree_map_only(Tensor, stand_in, arguments)
+        schema = function._schema.arguments
+        args = [copies.pop(argument.name) for argument in schema if not argument.kwarg_only]
+        outer, self._decomposing = self._decomposing, True
+        try:
+            with self:
+                out = decomposition_table.get(function, function.decompose)(*args, **copies)
+        finally:
+            self._decomposing = outer
+        if out is NotImplemented:
+            raise NotImplementedError("rotloss has no rule for it")
+        return [self.memory.read(tensor) for tensor in _tensors(out)]
+
+    def call(
+        self, name: str, formula: Callable[..., Value], numbers: Sequence[Any], *boxes: Tensor | None
+    ) -> Tensor:
+        """One of our own losses, inside the function. `formula` takes a row of each, then the numbers."""
+        given = _tensors(boxes)
+        out = torch.cat([x[..., :1] for x in given], -1).sum(-1) * 0 + 0.5  # for its shape, type and grad_fn
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self.calling, dtype = name, self.memory.dtype_of(out)
+            parameters = [self.memory.number(self.memory.usage.passed(x), dtype) for x in numbers]
+            arrays = [x if x is None else each(lambda y: convert(y, dtype), self.read(x)) for x in boxes]
+            rows = ([x if x is None else list(x[at]) for x in arrays] for at in np.ndindex(out.shape))
+            self.store(out, [formula(*row, parameters) for row in rows], self.differentiable(out))
+        return out
+
+
+def active() -> Tracer | None:
+    """The tracer that is following this thread, if any."""
+    mode = None if torch.compiler.is_dynamo_compiling() else _get_current_dispatch_mode()
+    return mode if isinstance(mode, Tracer) else None

@@ -61,6 +61,15 @@ def _exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.bitcast(builder.add(builder.bitcast(power, integers), exponent), x.type)
 
 
+def _soft_step(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """A faint result is 0, since its products would be subnormal, which is slow."""
+    digits = 24 if x.type.element == SCALARS["float32"] else 53
+    zero, one, least, most = (filled(x.type, n) for n in (0, 1, -64, digits))
+    power = _exp2(builder, builder.select(builder.fcmp_ordered(">", x, least), x, least))
+    step = builder.fdiv(one, builder.fadd(one, power))
+    return builder.select(builder.fcmp_ordered("<", x, most), step, zero)
+
+
 def _cast(builder: ir.IRBuilder, x: ir.Value, vector: ir.VectorType) -> ir.Value:
     if isinstance(x.type.element, ir.IntType):
         return (builder.trunc if isinstance(vector.element, ir.IntType) else builder.sitofp)(x, vector)
@@ -81,6 +90,8 @@ def _instruction(
         return builder.bitcast(operands[0], vector)
     if name == "exp2":
         return _exp2(builder, operands[0])
+    if name == "soft_step":
+        return _soft_step(builder, operands[0])
     if name in _BUILT_IN:
         return call(builder, f"llvm.{_BUILT_IN[name]}.{suffix(vector)}", vector, *operands)
     integer = isinstance(operands[0].type.element, ir.IntType)

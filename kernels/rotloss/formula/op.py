@@ -139,6 +139,11 @@ def exp2(x: Value) -> Value:
     return Value("exp2", x.dtype, x)
 
 
+def soft_step(x: Value) -> Value:
+    """1 / (1 + 2ˣ) for any x but NaN. Where that is below the rounding of 1, it may be 0."""
+    return Value("soft_step", x.dtype, x)
+
+
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else Value("cast", dtype, x)
 

@@ -33,6 +33,7 @@ _EXPRESSIONS = {
     "sqrt": "tl.sqrt({0})",
     "floor": "tl.floor({0})",
     "exp2": "tl.exp2({0})",
+    "soft_step": "1 / (1 + tl.exp2({0}))",
     "where": "tl.where({0}, {1}, {2})",
     "cast": "{0}.to(tl.{dtype})",
     "bits": "{0}.to(tl.{dtype}, bitcast=True)",

@@ -101,7 +101,8 @@ def fmod(a: Value, b: Value) -> Value:
 
 def remainder(a: Value, b: Value) -> Value:
     rest = fmod(a, b)
-    return op.where(signed(rest, b) < 0, rest + b, rest)
+    rest = op.where(signed(rest, b) < 0, rest + b, rest)
+    return op.with_grads(rest, [a, b], [1, round_half_even((rest - a) / b)])
 
 
 def _power_of_two(n: Value) -> Value:
@@ -159,9 +160,10 @@ def power(x: Value, y: Value) -> Value:
         return sqrt(x) if n > 0 else divide(1, sqrt(x))
     if n is not None and abs(n) <= 16 and n == int(n):
         return op.with_grads(_whole_power(x, int(n)), [x], [n * _whole_power(x, int(n) - 1) if n else 0])
-    size = op.where(op.equal(y, 0), 1, exp(y * log(abs(x))))
+    size = op.where(op.equal(y, 0) | op.equal(abs(x), 1), 1, exp(y * log(abs(x))))
     whole, even = op.equal(op.floor(y), y), op.equal(op.floor(0.5 * y), 0.5 * y)
-    z = op.where(x < 0, op.where(whole, op.where(even, size, -size), math.nan), size)
+    z = op.where(whole, op.where(even, size, -size), op.where(x > -math.inf, math.nan, size))
+    z = op.where(x < 0, z, size)
     zero = op.equal(x, 0)
     at_zero = op.where(y > 1, 0, op.where(op.equal(y, 1), 1, y * math.inf))
     along_x = op.where(op.equal(y, 0), 0, op.where(zero, at_zero, y * (z / x)))
@@ -189,6 +191,7 @@ def cosh_sinh(x: Value) -> tuple[Value, Value]:
 def hypot(a: Value, b: Value) -> Value:
     unit = unit_for(op.maximum(abs(a), abs(b)))
     y = divide(sqrt(dot([a * unit, b * unit], [a * unit, b * unit])), unit)
+    y = op.where(op.equal(abs(a), math.inf) | op.equal(abs(b), math.inf), math.inf, y)
     return op.with_grads(y, [a, b], [a / y, b / y])
 
 

@@ -35,8 +35,7 @@ def convert(value: Value, dtype: op.DType) -> Value:
 
 
 def constant(number: float, dtype: op.DType) -> Value:
-    with np.errstate(over="ignore"):
-        return op.constant(math.nan if number != number else np.dtype(dtype).type(number).item(), dtype)
+    return op.constant(math.nan if number != number else np.dtype(dtype).type(number).item(), dtype)
 
 
 def _address(tensor: Tensor) -> int:

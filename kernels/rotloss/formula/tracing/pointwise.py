@@ -3,10 +3,37 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import cache, partial
+
+import torch
 
 from rotloss.formula import ieee, op
 from rotloss.formula.ieee import clamp, divide, exp, like, log, log1p, multiply
 from rotloss.formula.op import Value
+
+
+@cache
+def tie_shares() -> dict[str, float]:
+    """How much of the gradient x keeps where it equals a bound. PyTorch's versions differ, so it is asked."""
+    x = torch.ones((), device="cpu", requires_grad=True)
+    ties = {"number": x.clamp(min=1), "tensor": x.clamp(min=x.detach()), "fmax": x.fmax(x.detach())}
+    return {kind: torch.autograd.grad(y, x)[0].item() for kind, y in ties.items()}
+
+
+def _clamp(kind: str, x: Value, low: Value | None, high: Value | None = None) -> Value:
+    share = tie_shares()[kind]
+    if share == 1:
+        return clamp(x, low, high)
+    for bound, largest in ((low, True), (high, False)):
+        if bound is not None and share:
+            x = ieee.extreme([x, bound], largest)
+        elif bound is not None:
+            x = op.where((x <= bound if largest else x >= bound) | ieee.is_nan(bound), bound, x)
+    return x
+
+
+def _unless_nan(a: Value, b: Value, both: Value) -> Value:
+    return op.where(ieee.is_nan(b), a, op.where(ieee.is_nan(a), b, both))
 
 
 def _divide(a: Value, b: Value, rounding: str | None = None) -> Value:
@@ -27,9 +54,13 @@ def _tan(x: Value) -> Value:
 
 def _asinh(x: Value) -> Value:
     root = ieee.hypot(x, like(1, x))
-    y = log1p(0.5 * abs(x) + 0.5 * root - 1) + math.log(2)
-    y = op.where(abs(x) < 1e9, log1p(abs(x) + x * x / (1 + root)), y)
+    y = op.where(abs(x) < 1e9, log1p(abs(x) + x * x / (1 + root)), log(abs(x)) + math.log(2))
     return op.with_grads(ieee.copysign(y, x), [x], [1 / root])
+
+
+def _acosh(x: Value) -> Value:
+    root = ieee.sqrt(x - 1) * ieee.sqrt(x + 1)
+    return op.with_grads(op.where(x < 1e9, log1p(x - 1 + root), log(x) + math.log(2)), [x], [1 / root])
 
 
 def _smooth_l1(a: Value, b: Value, beta: Value) -> Value:
@@ -99,19 +130,23 @@ RULES: dict[str, Callable[..., Value]] = {
     "sinh": lambda x: ieee.cosh_sinh(x)[1],
     "tanh": ieee.tanh,
     "asinh": _asinh,
+    "acosh": _acosh,
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "sigmoid": ieee.sigmoid,
     "softplus": _softplus,
     "relu": lambda x: op.where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope: op.where(x > 0, x, multiply(x, slope)),
     "hardtanh": lambda x, low, high: op.where(x <= low, low, op.where(x >= high, high, x)),
-    "clamp": clamp,
-    "clamp_min": clamp,
-    "clamp_max": lambda x, high: clamp(x, None, high),
+    "clamp": partial(_clamp, "number"),
+    "clamp_min": partial(_clamp, "number"),
+    "clamp_max": lambda x, high: _clamp("number", x, None, high),
+    "clamp.Tensor": partial(_clamp, "tensor"),
+    "clamp_min.Tensor": partial(_clamp, "tensor"),
+    "clamp_max.Tensor": lambda x, high: _clamp("tensor", x, None, high),
     "maximum": lambda a, b: ieee.extreme([a, b], largest=True),
     "minimum": lambda a, b: ieee.extreme([a, b], largest=False),
-    "fmax": lambda a, b: op.where((a >= b) | ieee.is_nan(b), a, b),
-    "fmin": lambda a, b: op.where((a <= b) | ieee.is_nan(b), a, b),
+    "fmax": lambda a, b: _unless_nan(a, b, _clamp("fmax", a, b)),
+    "fmin": lambda a, b: _unless_nan(a, b, _clamp("fmax", a, None, b)),
     "floor": op.floor,
     "ceil": lambda x: -op.floor(-x),
     "trunc": ieee.trunc,

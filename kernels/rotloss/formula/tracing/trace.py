@@ -84,6 +84,7 @@ def _plain_pytorch() -> Iterator[None]:
     """A first call may come under no_grad, autocast or another tracer, or from inside an operator."""
     keys = torch._C.DispatchKey
     with (
+        np.errstate(all="ignore"),
         _disable_current_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),

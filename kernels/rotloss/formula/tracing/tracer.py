@@ -28,6 +28,7 @@ from rotloss.formula.tracing.memory import MOST_ELEMENTS, Memory, convert, each,
 _SHAPED = {f"{name}_like" for name in ("empty", "zeros", "ones")} | {"new_empty", "new_zeros", "new_ones"}
 _FILLED = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
 _EXITS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "register_hook")
+_UNKNOWN = "rotloss has no rule for it"
 _BRANCH = "Python reads a value that depends on the boxes, as for `if` or `assert`; use torch.where"
 
 
@@ -72,6 +73,7 @@ class Tracer(TorchDispatchMode):
         return False  # importing it would take longer than the trace
 
     def run(self, function: Callable[[], Any]) -> Any:
+        pointwise.tie_shares()  # now, since it needs autograd
         with _Calls(self), self:
             return function()
 
@@ -105,7 +107,7 @@ class Tracer(TorchDispatchMode):
             with torch._C.DisableTorchFunction():
                 return self._apply(function, args, kwargs or {})
         except NotImplementedError as error:
-            raise here(self.calling).refusal(str(error) or f"rotloss has no rule for {function}") from None
+            raise here(self.calling).refusal(str(error)) from None
 
     def check_gradient(self, tensor: Tensor) -> None:
         if isinstance(tensor.grad_fn, BackwardCFunction):
@@ -169,8 +171,8 @@ class Tracer(TorchDispatchMode):
         self, function: Any, name: str, arguments: dict[str, Any], outs: list[Tensor]
     ) -> Sequence[Any]:
         """The values of the operator's first outputs."""
-        if not outs:
-            raise NotImplementedError
+        if not outs or function.namespace != "aten":
+            raise NotImplementedError(_UNKNOWN)
         memory, out = self.memory, outs[0]
         if name in _FILLED:
             return [memory.number(arguments[_FILLED[name]], memory.dtype_of(out))]
@@ -184,8 +186,8 @@ class Tracer(TorchDispatchMode):
         floats = [x for x in (out, *_tensors(arguments)) if x.is_floating_point()]
         floats = floats[:1] if out.is_floating_point() else [x for x in floats if x.ndim] or floats
         dtype = max(map(memory.dtype_of, floats), default=memory.dtype)
-        if name in pointwise.RULES:
-            return [self._pointwise(pointwise.RULES[name], function, arguments, dtype)]
+        if rule := pointwise.RULES.get(f"{name}.{function._overloadname}", pointwise.RULES.get(name)):
+            return [self._pointwise(rule, function, arguments, dtype)]
         if name in pointwise.LOSSES:
             reduction = (None, axes.mean, total)[arguments.pop("reduction")]
             values = self._pointwise(pointwise.LOSSES[name], function, arguments, dtype)
@@ -212,9 +214,7 @@ class Tracer(TorchDispatchMode):
 
     def _decomposed(self, function: Any, name: str, arguments: dict[str, Any]) -> list[Array]:
         """PyTorch knows how to write many operators with simpler ones."""
-        function = getattr(getattr(torch.ops.aten, name, None), function._overloadname, function)
-        if function.namespace != "aten":
-            raise NotImplementedError("rotloss has no rule for it")
+        function = getattr(getattr(torch.ops.aten, name, None), function._overloadname, function)  # not in place
 
         def stand_in(tensor: Tensor) -> Tensor:  # autograd is off in here, so detaching is settled first
             self.memory.adopt(copy := tensor.clone())
@@ -232,7 +232,7 @@ class Tracer(TorchDispatchMode):
         finally:
             self._decomposing = outer
         if out is NotImplemented:
-            raise NotImplementedError("rotloss has no rule for it")
+            raise NotImplementedError(_UNKNOWN)
         return [self.memory.read(tensor) for tensor in _tensors(out)]
 
     def call(

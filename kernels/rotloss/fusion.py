@@ -21,6 +21,8 @@ from rotloss.formula.tracing.trace import Signature, name_of
 from rotloss.formula.tracing.traced import Traced
 
 _WIDTHS = ((5, 5), (8, 8), (8, 5), (5, 8))
+# The fused functions whose address stands for one function only, as a checkpoint needs.
+BY_ADDRESS: dict[str, "FusedLoss"] = {}
 
 
 def _keywords(function: Callable[..., Tensor]) -> dict[str, Parameter]:
@@ -44,6 +46,7 @@ class FusedLoss:
         self.__wrapped__, self.__name__, self.__doc__ = function, name_of(function), function.__doc__
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
         self.__module__ = getattr(function, "__module__", "__main__")
+        self.address = f"{self.__module__}:{self.__qualname__}"
         own = _keywords(function)
         self.takes_anchor = "anchor" in own
         # The library weighs and reduces, so a function that could do so itself is told not to.
@@ -64,6 +67,8 @@ class FusedLoss:
         common = list(inspect.signature(self.__call__).parameters.values())[:-1]
         self.__signature__ = inspect.Signature([*common, *own.values()], return_annotation=Tensor)
         self.widths = self._first_trace()
+        if inspect.isfunction(function) and "<" not in self.__qualname__:
+            BY_ADDRESS[self.address] = self
 
     def _first_trace(self) -> tuple[int, int] | None:
         """Raises what cannot be fused at once. A function that cannot run yet is left to its first call."""

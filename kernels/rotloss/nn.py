@@ -1,9 +1,10 @@
-"""A `torch.nn.Module` for every loss: `KLDLoss(tau=1)`, or by name `Loss("kld", tau=1)`.
+"""A `torch.nn.Module` for every loss: `KLDLoss(tau=1)`, by name `Loss("kld", tau=1)`, or `Loss(fused)`.
 
 The classes are made from the functions' signatures, so a new loss needs nothing here.
 """
 
 import inspect
+import pkgutil
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 import rotloss
 from rotloss.arguments import choice
+from rotloss.fusion import FusedLoss
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     name.removesuffix("_loss"): value
@@ -20,30 +22,49 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 _PER_CALL = ("pred", "target", "anchor", "weight", "avg_factor")
-_ACRONYMS = {word.lower(): word for word in ("EEL", "GWD", "IoU", "KFIoU", "KLD", "PIoU", "ProbIoU")}
+_PLAIN = (int, float, str, type(None))
+_ACRONYMS = {
+    word.lower(): word for word in ("BCD", "EEL", "GWD", "IoU", "KFIoU", "KLD", "MGIoU", "PIoU", "ProbIoU")
+}
 
 
-def _settings(name: str) -> dict[str, inspect.Parameter]:
+def _function(loss: str | FusedLoss) -> Callable[..., Tensor]:
+    if isinstance(loss, str) and ":" not in loss:
+        return FUNCTIONS[choice("name", loss, tuple(FUNCTIONS))]
+    function = pkgutil.resolve_name(loss) if isinstance(loss, str) else loss
+    if not isinstance(function, FusedLoss):
+        raise TypeError(f"name must be the name of a loss or what rotloss.fuse returns, not {function!r}")
+    return function
+
+
+def _settings(function: Callable[..., Tensor]) -> dict[str, inspect.Parameter]:
     """The parameters of a loss that stay the same from call to call."""
-    parameters = inspect.signature(FUNCTIONS[name]).parameters
+    parameters = inspect.signature(function).parameters
     return {key: parameter for key, parameter in parameters.items() if key not in _PER_CALL}
 
 
 class Loss(torch.nn.Module):
-    """The loss called `name`. Its settings, `reduction` and `backend` among them, become attributes."""
+    """The loss called `name`. Its settings, `reduction` and `backend` among them, become attributes.
 
-    def __init__(self, name: str, /, **settings: Any) -> None:
+    A fused loss is given as itself, or as "package.module:function".
+    """
+
+    def __init__(self, name: str | FusedLoss, /, **settings: Any) -> None:
         super().__init__()
-        self.name = choice("name", name, tuple(FUNCTIONS))
-        self.function = FUNCTIONS[name]
-        known = _settings(name)
+        self.function = _function(name)
+        self.name = self.function.address if isinstance(self.function, FusedLoss) else str(name)
+        known = _settings(self.function)
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
         for key in settings:
-            if key not in known:
+            if key in _PER_CALL or not (key in known or takes_any):
                 hint = "pass it with each call" if key in _PER_CALL else f"it takes {', '.join(known)}"
-                raise TypeError(f"{name} has no setting {key!r}: {hint}")
-        self._keys = tuple(known)
-        for key, parameter in known.items():
-            setattr(self, key, settings.get(key, parameter.default))
+                raise TypeError(f"{self.name} has no setting {key!r}: {hint}")
+        defaults = {key: p.default for key, p in known.items() if isinstance(p.default, _PLAIN)}
+        self._keys = tuple(defaults | settings)
+        for key, value in (defaults | settings).items():
+            if hasattr(self, key):
+                raise TypeError(f"a module has a {key!r} of its own: rename that parameter of {self.name}")
+            setattr(self, key, value)
         # The function owns validation, and on no boxes it compiles nothing.
         nothing = torch.empty(0, 5, device="cpu")
         self.function(nothing, nothing, **self.settings())
@@ -94,7 +115,7 @@ def classes_for_each_loss(base: type[Base]) -> dict[str, type[Base]]:
             "_name": name,
             "__doc__": function.__doc__,
             "__module__": base.__module__,
-            "__signature__": inspect.Signature(list((_settings(name) | keywords).values())),
+            "__signature__": inspect.Signature(list((_settings(function) | keywords).values())),
         }
         classes[title] = type(title, (_Named, base), members)
     return classes

@@ -79,6 +79,15 @@ def test_scheduled_parameters(compiler):
     assert compilations(loss, calls(), compiler) == 2
 
 
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_a_fused_loss_with_a_scheduled_number(kind, compiler):
+    # Its first trace is made from inside the compiled program.
+    fused = rotloss.fuse(lambda p, t, power: ((p - t) * p.detach()).norm(dim=-1) ** power)
+    calls = [(*nearby_pairs(n), kind(1 / n)) for n in SIZES]
+    assert compilations(lambda p, t, power: 2 * fused(p, t, power=power), calls, compiler) == 2
+    assert compilations(nn.Loss(fused, power=0.5), map(nearby_pairs, SIZES), compiler, dynamic=True) == 1
+
+
 def test_a_changed_option_is_not_ignored():
     loss = nn.L1Loss()
 
@@ -114,9 +123,25 @@ def test_without_gradients():
     assert value == rotloss.kld_loss(pred, target)
 
 
-KERNELS = {"loss": lambda a, b: rotloss.kld_loss(a, b), **FUNCTIONS}
+FUSED = rotloss.fuse(lambda a, b, power=0.5: (a - b).norm(dim=-1) ** power)
+KERNELS = {"loss": lambda a, b: rotloss.kld_loss(a, b), "fused": lambda a, b: FUSED(a, b), **FUNCTIONS}
 del KERNELS["convert"]
-TRACERS = {"jit": torch.jit.trace, "fx": lambda function, inputs: make_fx(function)(*inputs)}
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, a, b):
+        return self.function(a, b)
+
+
+TRACERS = {
+    "jit": torch.jit.trace,
+    "fx": lambda function, inputs: make_fx(function)(*inputs),
+    "export": lambda function, inputs: torch.export.export(Calling(function), inputs).module(),
+}
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
@@ -124,7 +149,16 @@ TRACERS = {"jit": torch.jit.trace, "fx": lambda function, inputs: make_fx(functi
 @pytest.mark.parametrize("name", KERNELS)
 def test_other_tracers_record_the_kernel(name, tracer):
     traced, other = TRACERS[tracer](KERNELS[name], nearby_pairs(60)), nearby_pairs(60, seed=1)
-    torch.testing.assert_close(traced(*other), KERNELS[name](*other))
+    # The example needed no gradient, but the program must still give one.
+    torch.testing.assert_close(value_and_gradient(traced, *other), value_and_gradient(KERNELS[name], *other))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_recorded_loss_refuses_a_target_that_needs_a_gradient(tracer):
+    pred, target = nearby_pairs(6)
+    with pytest.raises((ValueError, RuntimeError), match="only pred gets one"):
+        TRACERS[tracer](KERNELS["loss"], (pred, target))(pred, target.clone().requires_grad_())
 
 
 @pytest.mark.filterwarnings("ignore:.*data pointer of FakeTensor")

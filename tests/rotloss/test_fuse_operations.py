@@ -155,6 +155,10 @@ def test_elementwise_operations_over_the_whole_range(dtype, on):
     for name, value, gradient, truth, true_gradient in by_case(ELEMENTWISE, elementwise(), pred, target, on):
         rtol = (100 if name in ("pow", "exp2") or "**" in name else 4) * info.eps * (1 if single else 20)
         close = torch.isclose(value, truth, rtol=rtol, atol=1e-24 if name in ("sin", "tan") else info.tiny, equal_nan=True)
+        if name in ("floor", "ceil"):  # a GPU takes a subnormal number for 0 here
+            close |= (pred[:, 0] != 0) & (pred[:, 0].abs() < info.tiny) & (on.backend == "triton")
+        if name == "logaddexp":  # a sum of two terms near 1, which may cancel
+            close |= (value - truth).abs() < info.eps
         if name in ("fmod", "remainder"):  # exact, up to the stated quotient
             close |= (pred[:, 0] / pred[:, 1]).abs() > (1e38 if not INTERPRETED else 1e8 * single)
             close |= (pred[:, 1] != 0) & (pred[:, 1].abs() < info.tiny)

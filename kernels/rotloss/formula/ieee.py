@@ -96,7 +96,7 @@ def fmod(a: Value, b: Value) -> Value:
         rest = rest - op.floor(rest * (1 / size)) * size
     rest = op.where(rest < 0, rest + size, op.where(rest < size, rest, rest - size))
     rest = op.cast(op.where(abs(rest) <= size, rest, math.nan), a.dtype)
-    return op.with_grads(op.where(abs(a) < abs(b), a, signed(rest, a)), [a, b], [1, -trunc(a / b)])
+    return op.with_grads(op.where(abs(a) < abs(b), a, signed(rest, a)), [a, b], [1, -trunc(divide(a, b))])
 
 
 def remainder(a: Value, b: Value) -> Value:

@@ -47,10 +47,13 @@ _ROUNDED = {
     ("div", "float32"): "tl.div_rn({0}, {1})",
     ("sqrt", "float32"): "tl.sqrt_rn({0})",
 }
+# Triton's interpreter turns a test of parameters into a float when it meets a block, and then fails on `&`.
+_LOGIC = {"and": "tl.where({0}, {1}, False)", "or": "tl.where({0}, True, {1})", "xor": "{0} != {1}"}
 
 
 def _expression(step: Step) -> str:
     form = (step.literal and _ROUNDED.get((step.name, step.dtype))) or _EXPRESSIONS[step.name]
+    form = _LOGIC.get(step.name, form) if step.dtype == "bool" else form
     literal = step.literal if math.isfinite(step.literal or 0) else f'float("{step.literal}")'
     dtype = "int1" if step.dtype == "bool" else step.dtype
     return form.format(*(f"v{operand}" for operand in step.operands), dtype=dtype, literal=literal)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from rotloss import smooth_l1_loss, tensors
 from rotloss.arguments import choice, number
+from rotloss.fusion import FusedLoss
 from rotloss.nn import Loss, classes_for_each_loss
 
 try:
@@ -54,14 +55,14 @@ def _check_are_deltas(target: Tensor) -> None:
 
 
 class BoxLoss(torch.nn.Module):
-    """The loss called `name`, with MMRotate's call signature.
+    """The loss called `name`, or a fused one, with MMRotate's call signature.
 
     Besides "mean", "sum" and "none", `reduction` may be "positives": the plain mean over the rows whose
     weight is above zero, whatever `avg_factor` is. That is how training reduces `GDLoss_v1`.
     """
 
     def __init__(
-        self, name: str, *, reduction: str = "mean", loss_weight: float = 1.0, **settings: Any
+        self, name: str | FusedLoss, *, reduction: str = "mean", loss_weight: float = 1.0, **settings: Any
     ) -> None:
         super().__init__()
         self.reduction = choice("reduction", reduction, ("none", "mean", "sum", "positives"))
@@ -107,6 +108,11 @@ class BoxLoss(torch.nn.Module):
 
     def _check(self, pred: Tensor, target: Tensor, weight: Tensor | None, deltas: bool) -> None:
         """This waits for the device, which is why it is done only at the start."""
+        if isinstance(pred, Tensor) and pred.shape[-1:] == (4,):
+            raise ValueError(
+                "this loss needs rotated boxes, but the head passed upright ones of four numbers, "
+                "as the hbox configs do: set use_hbbox_loss=False on the head, or keep its own loss_bbox"
+            )
         tensors.check_boxes("pred", pred, (5, 8))
         tensors.check_partner("target", target, (5, 8), "pred", pred)
         live = _live(weight, pred)

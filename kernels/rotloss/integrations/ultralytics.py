@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rotloss import pairwise_skew_iou
 from rotloss.arguments import flag
+from rotloss.fusion import BY_ADDRESS, FusedLoss, fuse
 from rotloss.nn import Loss
 
 try:
@@ -50,15 +51,21 @@ class _BoxLoss(torch.nn.Module):
 class _Swap:
     """A callback, because the trainer builds a model of its own. It can be pickled for DDP."""
 
-    name: str
+    name: Any  # of one of our losses, or a fused loss
     settings: dict[str, Any]
     exact_iou: bool
 
+    def __getstate__(self) -> dict[str, Any]:
+        # DDP's workers cannot import the script, so its function has to travel by value.
+        in_script = isinstance(self.name, FusedLoss) and self.name.__module__ == "__main__"
+        return vars(self) | ({"name": self.name.__wrapped__} if in_script else {})
+
     def __call__(self, trainer: Any) -> None:
-        loss = Loss(self.name, **self.settings)
+        loss = Loss(fuse(self.name) if callable(self.name) else self.name, **self.settings)
         # Validation loss comes from the averaged model.
         for model in (unwrap_model(trainer.model), trainer.ema.ema):
-            model.rotloss = vars(self).copy()  # plain data, so that checkpoints load without this package
+            # Plain data, so that checkpoints load without this package.
+            model.rotloss = vars(self) | {"name": loss.name}
             if getattr(model, "criterion", None) is None:  # a resumed one holds the state of its schedule
                 model.criterion = model.init_criterion()
             for branch in ("one2many", "one2one"):
@@ -82,6 +89,15 @@ def _match_exactly(validator: Any) -> None:
     validator.update_metrics = partial(_update_metrics_exactly, validator)
 
 
+def _recorded_loss(name: str) -> str | FusedLoss:
+    """A checkpoint is no reason to import a module, so a fused loss must be there already."""
+    if ":" not in name:
+        return name
+    if name not in BY_ADDRESS:
+        raise ValueError(f"this model was trained with the fused loss {name}: pass that to use_loss")
+    return BY_ADDRESS[name]
+
+
 def _resume_recorded_loss(trainer: Any) -> None:
     callbacks = trainer.callbacks
     chosen = any(isinstance(callback, _Swap) for callback in callbacks["on_train_start"])
@@ -91,7 +107,8 @@ def _resume_recorded_loss(trainer: Any) -> None:
     if recorded := getattr(load_checkpoint(trainer.args.resume)[0], "rotloss", None):
         if recorded["exact_iou"] and _match_exactly not in callbacks["on_val_start"]:
             callbacks["on_val_start"].append(_match_exactly)
-        _Swap(recorded["name"], recorded["settings"], _match_exactly in callbacks["on_val_start"])(trainer)
+        exact_iou = _match_exactly in callbacks["on_val_start"]
+        _Swap(_recorded_loss(recorded["name"]), recorded["settings"], exact_iou)(trainer)
 
 
 # Every YOLO made from here on starts with these callbacks. A checkpoint cannot bring its own: Ultralytics
@@ -115,9 +132,9 @@ def use_exact_iou(model: Model, enabled: bool = True) -> Model:
 
 
 def use_loss(
-    model: Model, name: str | None = None, *, exact_iou: bool | None = None, **settings: Any
+    model: Model, name: str | FusedLoss | None = None, *, exact_iou: bool | None = None, **settings: Any
 ) -> Model:
-    """Make `model.train()` use the loss called `name`, for training and validation. Returns `model`.
+    """Make `model.train()` use the loss called `name`, or a fused one, also to validate. Returns `model`.
 
     Without a name, it takes the loss and the settings that the model's checkpoint was trained with.
     `exact_iou=True` also calls `use_exact_iou`.
@@ -127,7 +144,7 @@ def use_loss(
         recorded = getattr(model.model, "rotloss", None)
         if recorded is None:
             raise ValueError("name is needed, since this model was not trained with use_loss")
-        name, settings = recorded["name"], recorded["settings"] | settings
+        name, settings = _recorded_loss(recorded["name"]), recorded["settings"] | settings
         exact_iou = recorded["exact_iou"] if exact_iou is None else exact_iou
     if "reduction" in settings:
         raise TypeError("reduction cannot be set: Ultralytics takes the mean weighted by its target scores")

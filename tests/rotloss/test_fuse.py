@@ -1,0 +1,234 @@
+"""A fused function is a loss like the others, computes what the function does, or is refused."""
+
+import copy
+import inspect
+import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import rotloss
+from rotloss import FuseError, fuse, nn
+from tests.pairs import nearby_pairs, value_and_gradient
+
+
+@fuse
+def scaled(pred, target, anchor=None, alpha=3.0, beta=0.5, root=False):
+    """Smooth-L1 in units of the anchor."""
+    errors = F.smooth_l1_loss(pred, target, beta=beta, reduction="none").sum(-1)
+    errors = errors if anchor is None else errors / anchor[:, 2]
+    errors = errors.sqrt() if root else errors
+    return (errors + 1) ** (1 / alpha) if alpha >= 1 else errors.clamp(max=alpha * 100)
+
+
+def plain(pred, target):
+    return (pred - target).square().sum(-1, keepdim=True)
+
+
+def agrees(fused, pred, target, backend=None, **keywords):
+    got = value_and_gradient(fused, pred, target, reduction="none", backend=backend, **keywords)
+    expected = value_and_gradient(fused.__wrapped__, pred, target, **keywords)
+    assert_close(got, (expected[0].view(-1), expected[1]), rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def test_it_has_the_common_signature():
+    common = list(inspect.signature(rotloss.kld_loss).parameters)[:7]
+    assert list(inspect.signature(scaled).parameters) == [*common, "alpha", "beta", "root"]
+    assert (scaled.__name__, scaled.__doc__) == ("scaled", "Smooth-L1 in units of the anchor.")
+    assert fuse(scaled) is scaled
+    with pytest.raises(TypeError, match=r"no parameter 'gamma'.*alpha, beta, root"):
+        scaled(*nearby_pairs(2), gamma=1)
+
+
+def test_weights_dead_rows_and_bad_rows(on):
+    pred, target = (x.to(on.device) for x in nearby_pairs(20))
+    weight = torch.arange(20.0, device=on.device) % 3
+    value, gradient = value_and_gradient(scaled.__wrapped__, pred, target, anchor=target)
+    pred[weight == 0] = math.nan
+    call = partial(scaled, anchor=target.view(4, 5, 5), weight=weight.view(4, 5), backend=on.backend)
+    got = value_and_gradient(lambda p: call(p.view(4, 5, 5), target.view(4, 5, 5), avg_factor=7), pred)
+    assert_close(got, ((value * weight).sum() / 7, gradient * weight[:, None] / 7))
+    pred[1, 4] = math.inf
+    values = call(pred.view(4, 5, 5), target.view(4, 5, 5), reduction="none")
+    assert values.isnan().nonzero().tolist() == [[0, 1]]
+    assert scaled(pred[:0], target[:0]) == 0
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_the_first_call_may_come_in_any_mode(context):
+    def product(pred, target, unit):
+        return (pred[:, None, :2] @ target[:, :2, None]).flatten() / unit
+
+    fused, (pred, target) = fuse(product), nearby_pairs(9)
+    with context():
+        value = fused(pred.bfloat16(), target, reduction="none", unit=2.0)
+    assert_close(value, product(pred.bfloat16().float(), target, 2.0))
+    agrees(fused, pred, target, unit=2.0)
+
+
+def test_numbers_share_one_kernel(on):
+    pred, target = (x.to(on.device) for x in nearby_pairs(20))
+    settings = [{}, {"alpha": 1.0}, {"alpha": 7, "beta": 0.0}, {"beta": 2.0}]
+    assert len({scaled.kernel("float32", **keywords)[0] for keywords in settings}) == 1
+    for keywords in [*settings, {"alpha": 0.03}, {"alpha": 2.0}]:  # the function branches on alpha
+        agrees(scaled, pred, target, on.backend, **keywords)
+
+
+def test_a_changing_number_is_not_traced_again():
+    calls = []
+
+    def counted(pred, target, alpha=1.0, gains=(1.0, 2.0), each=None):
+        calls.append(1)
+        return alpha * gains[0] * (pred * each).sum(-1) + torch.full_like(pred[:, 0], gains[1] / 2)
+
+    fused, (pred, target) = fuse(counted), nearby_pairs(5)
+    fused(pred, target, gains=(0.0, 1.0), each=torch.ones(5))
+    for step in range(4):
+        keywords = {"alpha": step / 3, "gains": (step + 0.5, 4.0), "each": torch.arange(5.0) + step}
+        before = len(calls)
+        value = fused(pred, target, reduction="none", **keywords)
+        assert len(calls) == before
+        assert_close(value, counted(pred, target, **keywords))
+
+
+def test_numbers_that_python_reads_are_followed():
+    def read(pred, target, alpha=5.5, columns=2):
+        return sum(pred[:, i] for i in range(columns)) * math.log(alpha) + torch.tensor(alpha).sqrt()
+
+    fused = fuse(read)
+    assert len({fused.kernel("float32", alpha=alpha)[0] for alpha in (5.5, 6.0, 0.1)}) == 1
+    for keywords in ({}, {"alpha": 9.0}, {"columns": 4}):
+        agrees(fused, *nearby_pairs(5), **keywords)
+
+
+SETTINGS = {"gain": 2.5}
+
+
+class Scheduled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.power = 1.5
+        self.register_buffer("scales", torch.ones(5))
+
+    def forward(self, pred, target):
+        return self.term(pred - target) * SETTINGS["gain"]
+
+    def term(self, errors):
+        return (errors * self.scales).abs().sum(-1) ** self.power
+
+
+def test_what_the_function_reads_from_outside_is_not_frozen(monkeypatch):
+    module, pairs = Scheduled(), nearby_pairs(5)
+    fused = fuse(module)
+    for change in (
+        lambda: module.scales.data.mul_(3),
+        lambda: setattr(module, "power", 0.7),
+        lambda: monkeypatch.setitem(SETTINGS, "gain", 9.0),
+        lambda: setattr(module, "scales", torch.arange(5.0)),
+    ):
+        change()
+        agrees(fused, *pairs)
+    module.scales.requires_grad_()
+    with pytest.raises(FuseError, match="learnable"):
+        fused(*pairs)
+    with pytest.raises(FuseError, match="alpha requires a gradient"):
+        scaled(*pairs, alpha=torch.ones((), requires_grad=True))
+
+
+def test_nan_and_infinity_are_kept(on):
+    def faulty(pred, target):
+        return (pred[:, 0].sqrt() + 1 / pred[:, 1]).clamp(min=0).maximum(target[:, 0] * 0)
+
+    pred = on.tensor([[-1, 1, 1, 1, 0], [1, 0, 1, 1, 0], [0, 1, 1, 1, 0]])
+    value, gradient = value_and_gradient(fuse(faulty), pred, pred, reduction="none", backend=on.backend)
+    assert_close(value, on.tensor([math.nan, math.inf, 1]), equal_nan=True)
+    assert gradient[2, 0] == math.inf
+
+
+def test_equal_products_cancel_exactly(on):
+    def gap(pred, target):
+        areas = pred[:, 2] * pred[:, 3] - target[:, 2] * target[:, 3]
+        return areas.abs() + (1 - pred[:, 2] / target[:, 2]).abs()
+
+    target = nearby_pairs(50)[1].to(on.device)
+    assert not any(x.any() for x in value_and_gradient(fuse(gap), target, target, backend=on.backend))
+
+
+def test_our_losses_join_the_kernel(on):
+    def mixed(pred, target, lam=2e-3, tsize=12):
+        squares = (target[:, 2] / target[:, 3]).log().square().neg().exp()
+        angle = torch.sin(2 * (pred[:, 4] - target[:, 4])) ** 2
+        eel = rotloss.eel_loss(pred, target, lam=lam, tsize=tsize, reduction="none")
+        both_move = rotloss.skew_iou(pred, (pred + target) / 2)
+        inner = scaled(pred, target, weight=squares, alpha=1 + lam, reduction="none")
+        return eel + squares * angle + both_move + inner + nn.KLDLoss(reduction="none")(2 * pred, 2 * target)
+
+    fused = fuse(mixed)
+    assert fused.kernel("float32")[0] == fused.kernel("float32", lam=0.5, tsize=64)[0]
+    agrees(fused, *(x.to(on.device) for x in nearby_pairs(9)), on.backend, lam=0.01, tsize=20)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, g: -g)
+
+
+GAIN, TOTAL = torch.nn.Parameter(torch.ones(())), torch.zeros(())
+REFUSED = [
+    ("mean.*mixes different pairs", lambda p, t: (p - t).abs().mean()),
+    ("amax.*mixes different pairs", lambda p, t: p[:, 0] / t[:, 2].amax()),
+    ("smooth_l1_loss.*mixes", lambda p, t: F.smooth_l1_loss(p, t)),
+    ("comes from another", lambda p, t: p[:, 0].flip(0)),
+    ('kld.*reduction="none"', lambda p, t: rotloss.kld_loss(p, t)),
+    ("number of pairs", lambda p, t: p[:, 0] / len(p)),
+    ("its place", lambda p, t: p[:, 0] * torch.arange(len(p))),
+    ("bool.*torch.where", lambda p, t: p[:, 0] if (t[:, 2] > 0).all() else p[:, 1]),
+    ("item.*Python reads", lambda p, t: p[:, 0] * t[0, 0].item()),
+    ("numpy", lambda p, t: p[:, 0] * torch.from_numpy(t.numpy())[:, 0]),
+    ("indexing.*torch.where", lambda p, t: p[p[:, 0] > 0].sum(-1)),
+    ("lgamma.*no rule", lambda p, t: p[:, 0].lgamma()),
+    ("eigvalsh.*no rule", lambda p, t: torch.linalg.eigvalsh(p[:, :4].view(-1, 2, 2))[:, 0]),
+    ("rand_like.*random", lambda p, t: p[:, 0] * torch.rand_like(p[:, 0])),
+    ("learnable", lambda p, t: p[:, 0] * GAIN),
+    ("outside the function", lambda p, t: p[:, 0] + TOTAL.add_(1)),
+    ("Reversed.*backward", lambda p, t: Reversed.apply(p)[:, 0]),
+    ("half.*float16", lambda p, t: p[:, 0].half()),
+    ("over 512 numbers", lambda p, t: (p[:, :1] * torch.ones(2500)).sum(-1)),
+    (r"shape \(3, 5\)", lambda p, t: p - t),
+    ("returns a tuple", lambda p, t: (p[:, 0], t[:, 0])),
+]
+
+
+@pytest.mark.parametrize(("reason", "function"), REFUSED, ids=[reason for reason, _ in REFUSED])
+def test_a_refusal_comes_at_once_with_the_line(reason, function):
+    with pytest.raises(FuseError, match=reason) as refusal:
+        fuse(function)
+    assert f"{__file__}, line {function.__code__.co_firstlineno}\n" in str(refusal.value)
+
+
+def test_a_parameter_cannot_shadow_a_common_one():
+    with pytest.raises(FuseError, match="weight"):
+        fuse(lambda pred, target, weight=2.0: weight * pred[:, 0])
+
+
+def test_copies_and_modules():
+    pairs, module = nearby_pairs(9), nn.Loss(scaled, alpha=2.0, reduction="sum")
+    assert pickle.loads(pickle.dumps(scaled)) is scaled
+    assert pickle.loads(pickle.dumps(fuse(plain)))(*pairs) == fuse(plain)(*pairs)
+    for other in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert other(*pairs) == scaled(*pairs, alpha=2.0, reduction="sum")
+    assert nn.Loss(f"{__name__}:scaled").function is scaled
+    with pytest.raises(TypeError, match=r"rotloss\.fuse"):
+        nn.Loss(plain)
+
+
+def test_threads_may_make_the_first_call_together():
+    fused, pairs = fuse(lambda pred, target, gain: gain * plain(pred, target)), nearby_pairs(9)
+    with ThreadPoolExecutor(4) as pool:
+        values = list(pool.map(lambda gain: fused(*pairs, gain=gain), [1.0, 2.0, 3.0, 4.0]))
+    assert_close(torch.stack(values), torch.arange(1.0, 5) * plain(*pairs).mean())

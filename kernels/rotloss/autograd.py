@@ -132,13 +132,13 @@ def _shapes(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
-    if any(ctx.needs_input_grad[1:]):  # a recorded program has left the checks of its arguments behind
-        raise ValueError("target, anchor, weight or avg_factor requires a gradient, but only pred gets one")
     ctx.rest = inputs[5], inputs[7:]
     ctx.save_for_backward(output[1], *(inputs[:1] if inputs[-1] else (*inputs[:5], inputs[6])))
 
 
 def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    if any(ctx.needs_input_grad[1:]):  # a recorded program has left the checks of its arguments behind
+        raise ValueError("target, anchor, weight or avg_factor requires a gradient, but only pred gets one")
     grads, pred, *others = ctx.saved_tensors
     if others:  # it was recorded from inputs that needed no gradient, so that is computed now
         numbers, (recipe, backend, _) = ctx.rest

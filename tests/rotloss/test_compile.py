@@ -149,7 +149,14 @@ TRACERS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_other_tracers_record_the_kernel(name, tracer):
     traced, other = TRACERS[tracer](KERNELS[name], nearby_pairs(60)), nearby_pairs(60, seed=1)
-    # The example needed no gradient, but the program must still give one.
+    torch.testing.assert_close(traced(*other), KERNELS[name](*other))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("name", ["loss", "fused"])
+def test_a_program_gives_a_gradient_that_its_example_did_not_need(name, tracer):
+    traced, other = TRACERS[tracer](KERNELS[name], nearby_pairs(60)), nearby_pairs(60, seed=1)
     torch.testing.assert_close(value_and_gradient(traced, *other), value_and_gradient(KERNELS[name], *other))
 
 
@@ -158,7 +165,7 @@ def test_other_tracers_record_the_kernel(name, tracer):
 def test_a_recorded_loss_refuses_a_target_that_needs_a_gradient(tracer):
     pred, target = nearby_pairs(6)
     with pytest.raises((ValueError, RuntimeError), match="only pred gets one"):
-        TRACERS[tracer](KERNELS["loss"], (pred, target))(pred, target.clone().requires_grad_())
+        TRACERS[tracer](KERNELS["loss"], (pred, target))(pred, target.clone().requires_grad_()).backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*data pointer of FakeTensor")

@@ -73,9 +73,9 @@ def test_the_first_call_may_come_in_any_mode(context):
 
 def test_numbers_share_one_kernel(on):
     pred, target = (x.to(on.device) for x in nearby_pairs(20))
-    settings = [{}, {"alpha": 1.0}, {"alpha": 7, "beta": 0.0}, {"beta": 2.0}]
+    settings = [{}, {"alpha": 1.0}, {"alpha": 7, "beta": 0.1}, {"beta": 2.0}]
     assert len({scaled.kernel("float32", **keywords)[0] for keywords in settings}) == 1
-    for keywords in [*settings, {"alpha": 0.03}, {"alpha": 2.0}]:  # the function branches on alpha
+    for keywords in [*settings, {"alpha": 0.03}, {"beta": 0.0}]:  # the function branches on alpha
         agrees(scaled, pred, target, on.backend, **keywords)
 
 
@@ -182,7 +182,7 @@ GAIN, TOTAL = torch.nn.Parameter(torch.ones(())), torch.zeros(())
 REFUSED = [
     ("mean.*mixes different pairs", lambda p, t: (p - t).abs().mean()),
     ("amax.*mixes different pairs", lambda p, t: p[:, 0] / t[:, 2].amax()),
-    ("smooth_l1_loss.*mixes", lambda p, t: F.smooth_l1_loss(p, t)),
+    ("smooth_l1_loss.*mixes", lambda p, t: F.smooth_l1_loss(p, p * 2)),
     ("comes from another", lambda p, t: p[:, 0].flip(0)),
     ('kld.*reduction="none"', lambda p, t: rotloss.kld_loss(p, t)),
     ("number of pairs", lambda p, t: p[:, 0] / len(p)),

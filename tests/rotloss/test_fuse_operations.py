@@ -13,8 +13,10 @@ import rotloss
 from tests.conftest import INTERPRETED
 from tests.pairs import value_and_gradient
 
-UNARY = """neg abs reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p cos sin tan asin acos atan cosh sinh tanh
-asinh acosh atanh sigmoid relu floor ceil trunc round frac sign sgn nan_to_num isnan isinf isfinite signbit square"""
+UNARY = """neg abs reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p cos sin tan asin acos atan
+cosh sinh tanh asinh acosh atanh sigmoid relu floor ceil trunc round frac sign sgn nan_to_num
+isnan isinf isfinite signbit square"""
+REDUCTIONS = "sum mean prod amax amin argmax argmin var std logsumexp softmax log_softmax cumsum cumprod"
 BINARY = """add sub rsub mul div pow hypot logaddexp atan2 maximum minimum fmax fmin copysign fmod remainder
 lt le gt ge eq ne clamp clamp_min clamp_max logical_and logical_or logical_xor"""
 ELEMENTWISE = {
@@ -73,7 +75,7 @@ def matrix(p):
 ALONG_AXES = {
     **{
         name: lambda p, t, name=name: getattr(torch, name)(p.view(-1, 2, 4), -1)
-        for name in "sum mean prod amax amin argmax argmin var std logsumexp softmax log_softmax cumsum cumprod".split()  # noqa: SIM905
+        for name in REDUCTIONS.split()
     },
     **{f"norm {n}": lambda p, t, n=n: (p - t).norm(n, dim=-1) for n in (0, 1, 2, 3, math.inf)},
     "max, min": lambda p, t: sum(p.max(-1)) + 2 * sum(p.min(-1)),
@@ -82,7 +84,9 @@ ALONG_AXES = {
     "sort": lambda p, t: sum(p[:, :4].sort(descending=True)),
     "topk, kthvalue": lambda p, t: sum(p[:, :4].topk(2)) + p[:, :4].kthvalue(2, keepdim=True)[0],
     "gather": by_angle,
-    "index by two": lambda p, t: p.view(-1, 2, 4)[torch.arange(len(p)), (t[:, 1] > 0).long(), -p[:, :4].argmax(1)],
+    "index by two": lambda p, t: p.view(-1, 2, 4)[
+        torch.arange(len(p)), (t[:, 1] > 0).long(), -p[:, :4].argmax(1)
+    ],
     "roll, flip, index": lambda p, t: p.roll(3, -1) * p.flip(1) + p[:, [1, 0, 3, 3, 7, 2, 2, -1]],
     "stack, repeat, pad": lambda p, t: F.pad(torch.stack([p, t], 1).repeat(1, 1, 2), (1, 0), value=2),
     "diag_embed, tril": lambda p, t: torch.diag_embed(p[:, :2]) @ matrix(p).tril() + matrix(p).triu(),
@@ -90,7 +94,9 @@ ALONG_AXES = {
         (p @ p.new_ones(8, 2)).sum(-1) + p @ p.new_ones(8) + torch.einsum("ni,ni->n", p, t)
     ),
     "inv, det": lambda p, t: matrix(p).inverse() * matrix(p).det()[:, None, None],
-    "3 by 3": lambda p, t: torch.linalg.inv(F.pad(p, (0, 1)).view(-1, 3, 3) + 6 * torch.eye(3, device=p.device)),
+    "3 by 3": lambda p, t: torch.linalg.inv(
+        F.pad(p, (0, 1)).view(-1, 3, 3) + 6 * torch.eye(3, device=p.device)
+    ),
     "solve, logdet": lambda p, t: torch.linalg.solve(matrix(p), p[:, 4:6]) + matrix(p).logdet()[:, None],
     "cholesky": lambda p, t: torch.linalg.cholesky(matrix(p) @ matrix(p).mT),
     "cdist": lambda p, t: torch.cdist(p.view(-1, 4, 2), t.view(-1, 4, 2)).amin(-1),
@@ -123,7 +129,9 @@ def one_a_row(cases, arguments):
 @cache
 def elementwise():
     # A row must be finite, so infinities and NaN are made inside, as quotients.
-    return one_a_row(ELEMENTWISE.values(), lambda p, t: (p[:, 0] + t[:, 1] / t[:, 2], p[:, 1] + t[:, 3] / t[:, 4]))
+    return one_a_row(
+        ELEMENTWISE.values(), lambda p, t: (p[:, 0] + t[:, 1] / t[:, 2], p[:, 1] + t[:, 3] / t[:, 4])
+    )
 
 
 @cache
@@ -154,7 +162,9 @@ def test_elementwise_operations_over_the_whole_range(dtype, on):
     wrong = []
     for name, value, gradient, truth, true_gradient in by_case(ELEMENTWISE, elementwise(), pred, target, on):
         rtol = (100 if name in ("pow", "exp2") or "**" in name else 4) * info.eps * (1 if single else 20)
-        close = torch.isclose(value, truth, rtol=rtol, atol=1e-24 if name in ("sin", "tan") else info.tiny, equal_nan=True)
+        close = torch.isclose(
+            value, truth, rtol=rtol, atol=1e-24 if name in ("sin", "tan") else info.tiny, equal_nan=True
+        )
         if name in ("floor", "ceil"):  # a GPU takes a subnormal number for 0 here
             close |= (pred[:, 0] != 0) & (pred[:, 0].abs() < info.tiny) & (on.backend == "triton")
         if name == "logaddexp":  # a sum of two terms near 1, which may cancel
@@ -165,7 +175,8 @@ def test_elementwise_operations_over_the_whole_range(dtype, on):
         known = ordinary[:, None] & true_gradient.isfinite() & truth.isfinite()[:, None]
         close &= (torch.isclose(gradient, true_gradient, rtol=8 * rtol, atol=8 * info.eps) | ~known).all(1)
         wrong += [
-            f"{name} of {rows[i].tolist()}: {value[i]} {gradient[i, :2]}, not {truth[i]} {true_gradient[i, :2]}"
+            f"{name} of {rows[i].tolist()}: {value[i]} {gradient[i, :2]}, "
+            f"not {truth[i]} {true_gradient[i, :2]}"
             for i in (~close).nonzero()[:3, 0]
         ]
     assert not wrong, "\n".join(wrong)
@@ -176,4 +187,6 @@ def test_operations_along_small_axes(dtype, on):
     pred, target = torch.randn(2, 40, 8, generator=torch.Generator().manual_seed(0), dtype=dtype)
     tolerance = 300 * torch.finfo(dtype).eps
     for name, *results in by_case(ALONG_AXES, along_axes(), pred, target, on):
-        assert_close(results[:2], results[2:], rtol=tolerance, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}")
+        assert_close(
+            results[:2], results[2:], rtol=tolerance, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}"
+        )

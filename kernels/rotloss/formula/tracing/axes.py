@@ -17,7 +17,7 @@ from rotloss.formula.elementary import pick, total
 from rotloss.formula.ieee import divide, like, multiply
 from rotloss.formula.op import Row, Value
 
-Array = np.ndarray[Any, np.dtype[np.object_]]
+Array = Any  # a NumPy array of values
 Dims = int | Sequence[int] | None
 _LARGEST_MATRIX = 4  # cofactors cost n!
 

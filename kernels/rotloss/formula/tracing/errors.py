@@ -8,7 +8,7 @@ from typing import NamedTuple
 _LIBRARIES = ("torch", "numpy", "rotloss", "contextlib", "functools")
 
 
-class FuseError(TypeError):
+class FuseError(ValueError):  # PyTorch's arithmetic operators would swallow a TypeError
     """`rotloss.fuse` cannot turn a function into a kernel."""
 
 

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -180,7 +181,7 @@ LOSSES: dict[str, Callable[..., Value]] = {
     "mse_loss": lambda a, b: multiply(a - b, a - b),
 }
 
-LOGIC: dict[str, Callable[..., Value]] = {
+LOGIC: dict[str, Any] = {
     f"{family}_{name}": rule
     for family in ("logical", "bitwise")
     for name, rule in {

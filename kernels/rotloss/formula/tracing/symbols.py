@@ -73,7 +73,7 @@ def _arithmetic(function: Callable[..., Any], flipped: bool = False) -> Callable
     return apply
 
 
-def _test(function: Callable[..., Any]) -> Callable[..., Any]:
+def _test(function: Any) -> Callable[..., Any]:
     """Python gets its answer, and the trace holds for as long as that stays the same."""
 
     def apply(symbol: "Symbol", *others: Any) -> Any:
@@ -87,7 +87,7 @@ def _test(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _escape(function: Callable[..., Any]) -> Callable[..., Any]:
+def _escape(function: Any) -> Callable[..., Any]:
     def apply(symbol: "Symbol", *others: Any) -> Any:
         symbol.usage.escaped |= symbol.positions
         return function(symbol.value, *others)

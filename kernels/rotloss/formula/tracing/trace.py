@@ -159,7 +159,7 @@ def _run(
         )
     if out.shape not in ((pairs,), (pairs, 1)):
         raise place.refusal(f"it returns shape {tuple(out.shape)} for {pairs} pairs, not one value a pair")
-    results = []
+    results: list[tuple[Row, Row, Row]] = []
     for row, value in zip(rows, outputs, strict=True):
         recorded = [value, *gradient(value, row[: call.widths[0]])]
         used = [x for x in ancestry(recorded, stop=row) if x.name == "input"]

@@ -214,7 +214,9 @@ class Tracer(TorchDispatchMode):
 
     def _decomposed(self, function: Any, name: str, arguments: dict[str, Any]) -> list[Array]:
         """PyTorch knows how to write many operators with simpler ones."""
-        function = getattr(getattr(torch.ops.aten, name, None), function._overloadname, function)  # not in place
+        function = getattr(
+            getattr(torch.ops.aten, name, None), function._overloadname, function
+        )  # not in place
 
         def stand_in(tensor: Tensor) -> Tensor:  # autograd is off in here, so detaching is settled first
             self.memory.adopt(copy := tensor.clone())

@@ -15,13 +15,14 @@ A box is (cx, cy, w, h, θ), with θ in radians and the w side along (cos θ, si
 from rotloss.formula.tracing.errors import FuseError
 from rotloss.fusion import FusedLoss, fuse
 from rotloss.geometry.corners import order_corners
+from rotloss.geometry.iou import skew_iou, skew_iou_3d
 from rotloss.geometry.nms import nms
-from rotloss.geometry.pairwise import pairwise_skew_iou
+from rotloss.geometry.pairwise import pairwise_skew_iou, pairwise_skew_iou_3d
 from rotloss.losses.eel import eel_loss
 from rotloss.losses.eight_parameter import modulated_8p_loss, smooth_l1_8p_loss
 from rotloss.losses.five_parameter import l1_loss, modulated_5p_loss, smooth_l1_loss
 from rotloss.losses.gwd import gwd_loss
-from rotloss.losses.iou import iou_smooth_l1_loss, skew_iou, skew_iou_loss
+from rotloss.losses.iou import iou_smooth_l1_loss, skew_iou_loss
 from rotloss.losses.kfiou import kfiou_loss
 from rotloss.losses.kld import kld_loss
 from rotloss.losses.piou import piou_loss
@@ -42,9 +43,11 @@ __all__ = [
     "nms",
     "order_corners",
     "pairwise_skew_iou",
+    "pairwise_skew_iou_3d",
     "piou_loss",
     "probiou_loss",
     "skew_iou",
+    "skew_iou_3d",
     "skew_iou_loss",
     "smooth_l1_8p_loss",
     "smooth_l1_loss",

@@ -151,9 +151,7 @@ traceable.register_autograd(_backward, setup_context=_save)
 
 def may_need_gradient(tensor: Tensor) -> bool:
     """An exported or traced program may later get inputs that need one. A compiled one is compiled again."""
-    if not torch.is_grad_enabled():
-        return False
-    if tensor.requires_grad or torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
     return not torch.compiler.is_compiling() and is_traced() and not tracer.active()
 

@@ -8,7 +8,7 @@ least side, the frame of a pixel grid); fix it to compare with finite difference
 from rotref.corners import box_corners, order_corners
 from rotref.gaussian import gwd_loss, kfiou_loss, kld_loss, probiou_loss
 from rotref.iou import iou_smooth_l1_loss, skew_iou_loss
-from rotref.oracle import nms, pairwise_skew_iou, skew_iou
+from rotref.oracle import nms, pairwise_skew_iou, pairwise_skew_iou_3d, skew_iou, skew_iou_3d
 from rotref.pixels import eel_loss, piou_loss
 from rotref.regression import (
     l1_loss,
@@ -31,9 +31,11 @@ __all__ = [
     "nms",
     "order_corners",
     "pairwise_skew_iou",
+    "pairwise_skew_iou_3d",
     "piou_loss",
     "probiou_loss",
     "skew_iou",
+    "skew_iou_3d",
     "skew_iou_loss",
     "smooth_l1_8p_loss",
     "smooth_l1_loss",

@@ -2,7 +2,8 @@
 
 import numpy
 
-from rotref.common import Array, Namespace, Pair, choose, constant, into_axes, make_pair, rolled
+from rotref import quadrilaterals
+from rotref.common import Array, Namespace, Pair, choose, columns, constant, into_axes, make_pair, rolled
 from rotref.regression import smooth_l1_loss
 
 
@@ -47,6 +48,27 @@ def _span(points: Array, side: Array, xp: Namespace) -> Array:
     return xp.maximum(xp.amax(points, 0), side / 2) - xp.minimum(xp.amin(points, 0), -side / 2)
 
 
+def _areas(a: Array, b: Array, held: Array, xp: Namespace) -> tuple[Array, Array, Array]:
+    """Of the overlap, of a and of b. For 3D boxes they are volumes."""
+    first, second = columns(a, xp), columns(b, xp)
+    if len(first) == 7:
+        footprints = (xp.stack([box[i] for i in (0, 1, 3, 4, 6)], -1) for box in (first, second))
+        shared, own, other = _areas(next(footprints), next(footprints), None, xp)
+        z, depth, Depth = first[2] - second[2], abs(first[5]), abs(second[5])
+        height = xp.minimum(z + depth / 2, Depth / 2) - xp.maximum(z - depth / 2, -Depth / 2)
+        return shared * height.clip(min=0), own * depth, other * Depth
+    if len(first) == 8 or len(second) == 8:
+        return quadrilaterals.areas(first, second, xp)
+    p = make_pair(a, b, held, xp, floor=0.0)
+    return _overlap(p, *_corners_in_target_axes(p, xp), xp), p.w * p.h, p.W * p.H
+
+
+def clipped_iou(a: Array, b: Array, mode: str = "iou", *, xp: Namespace = numpy) -> Array:
+    """What the oracle gives for rectangles, corners or 3D boxes, in a form that autograd can follow."""
+    shared, own, other = _areas(a, b, None, xp)
+    return _ratio(shared, choose("mode", mode, {"iou": own + other - shared, "iof": own}), xp)
+
+
 def skew_iou_loss(
     pred: Array,
     target: Array,
@@ -57,18 +79,24 @@ def skew_iou_loss(
     xp: Namespace = numpy,
 ) -> Array:
     """1 − IoU and its relatives. The rectangle around both boxes is aligned with the target."""
-    p = make_pair(pred, target, held, xp, floor=0.0)
-    xs, ys = _corners_in_target_axes(p, xp)
-    overlap = _overlap(p, xs, ys, xp)
-    union = p.w * p.h + p.W * p.H - overlap
+    overlap, own, other = _areas(pred, target, held, xp)
+    union = own + other - overlap
     iou = _ratio(overlap, union, xp)
 
+    def enclosing() -> tuple[Pair, Array, Array]:
+        if len(columns(pred, xp)) == 8 or len(columns(target, xp)) == 8:
+            raise ValueError(f"mode={mode!r} needs (..., 5) boxes, not corners")
+        p = make_pair(pred, target, held, xp, floor=0.0)
+        xs, ys = _corners_in_target_axes(p, xp)
+        return p, _span(xs, p.W, xp), _span(ys, p.H, xp)
+
     def giou() -> Array:
-        hull = _span(xs, p.W, xp) * _span(ys, p.H, xp)
-        return 1 - iou + _ratio(hull - union, hull, xp)
+        _, width, height = enclosing()
+        return 1 - iou + _ratio(width * height - union, width * height, xp)
 
     def diou() -> Array:
-        return 1 - iou + _ratio(p.x**2 + p.y**2, _span(xs, p.W, xp) ** 2 + _span(ys, p.H, xp) ** 2, xp)
+        p, width, height = enclosing()
+        return 1 - iou + _ratio(p.x**2 + p.y**2, width**2 + height**2, xp)
 
     modes = {
         "linear": lambda: 1 - iou,

@@ -1,8 +1,10 @@
-"""Exact SkewIoU, on Shapely."""
+"""Exact IoU of rectangles, quadrilaterals and 3D boxes, on Shapely."""
 
 import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
+
+from rotref.common import choose
 
 # In floating point, Shapely's overlay now and then returns nothing for polygons with collinear
 # edges. Snapped to a grid it is robust, so each pair is stretched to fill a unit square first.
@@ -16,40 +18,111 @@ def _rotated(points: NDArray, angle: NDArray) -> NDArray:
     return np.stack([x * cos - y * sin, x * sin + y * cos], axis=-1)
 
 
-def _iou(a: NDArray, b: NDArray) -> NDArray:
-    """For finite boxes with area, in b's axes. Stretching an axis leaves a ratio of areas as it is."""
-    sides_a, sides_b = abs(a[:, None, 2:4]), abs(b[:, None, 2:4])
-    ring_a = _rotated(a[:, None, :2] - b[:, None, :2], -b[:, 4]) + _rotated(
-        _SQUARE * sides_a, a[:, 4] - b[:, 4]
+def _rings(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:
+    """The corners of both, from a point of b and in axes along b."""
+    if a.shape[1] == b.shape[1] == 5:
+        centre = _rotated(a[:, None, :2] - b[:, None, :2], -b[:, 4])
+        return centre + _rotated(_SQUARE * a[:, None, 2:4], a[:, 4] - b[:, 4]), _SQUARE * b[:, None, 2:4]
+    ring_a, ring_b = (
+        box.reshape(-1, 4, 2) - b[:, None, :2]
+        if box.shape[1] == 8
+        else box[:, None, :2] - b[:, None, :2] + _rotated(_SQUARE * box[:, None, 2:4], box[:, 4])
+        for box in (a, b)
     )
-    extent = np.maximum(abs(ring_a).max(axis=1, keepdims=True), sides_b)
-    first, second = (
-        shapely.convex_hull(shapely.linestrings(ring / extent)) for ring in (ring_a, _SQUARE * sides_b)
-    )
-    overlap = shapely.area(shapely.intersection(first, second, grid_size=GRID))
-    areas = (sides_a / extent).prod(axis=(1, 2)), (sides_b / extent).prod(axis=(1, 2))
-    overlap = np.minimum(overlap, np.minimum(*areas))
-    return np.divide(overlap, areas[0] + areas[1] - overlap, out=np.zeros_like(overlap), where=overlap > 0)
+    x, y = ring_b[np.arange(len(b)), abs(ring_b).sum(2).argmax(1)].T
+    return _rotated(ring_a, -np.arctan2(y, x)), _rotated(ring_b, -np.arctan2(y, x))
 
 
-def skew_iou(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
-    """The IoU of (..., 5) boxes, row by row. Sides count by their size, and 0/0 is 0."""
-    a, b = np.broadcast_arrays(np.asarray(a, dtype=np.float64), np.asarray(b, dtype=np.float64))
-    if a.shape[-1:] != (5,):
-        raise ValueError(f"a and b must have shape (..., 5), not {a.shape}")
-    finite = np.isfinite(a).all(-1) & np.isfinite(b).all(-1)
+def _polygons(box: NDArray, ring: NDArray) -> NDArray:
+    """Corners that Shapely finds invalid as they were given, such as a bow tie, stand for their hull."""
+    polygons = np.asarray(shapely.convex_hull(shapely.linestrings(ring)))
+    if box.shape[1] == 8:
+        valid = shapely.is_valid(shapely.polygons(box.reshape(-1, 4, 2)))
+        polygons[valid] = shapely.make_valid(shapely.polygons(ring[valid]), method="structure")
+    return polygons
+
+
+def _has_area(box: NDArray) -> NDArray[np.bool_]:
+    if box.shape[1] == 5:
+        return np.asarray(box[:, 2:4].all(1))
+    return np.asarray(
+        shapely.get_dimensions(shapely.convex_hull(shapely.linestrings(box.reshape(-1, 4, 2)))) == 2
+    )
+
+
+def _bounds(box: NDArray) -> tuple[NDArray, NDArray]:
+    if box.shape[-1] == 8:
+        corners = box.reshape(-1, 4, 2)
+        return corners.min(1), corners.max(1)
+    radius = np.hypot(box[:, 2:3], box[:, 3:4]) / 2
+    return box[:, :2] - radius, box[:, :2] + radius
+
+
+def _areas(a: NDArray, b: NDArray) -> NDArray:
+    """(3, N): of the overlap, of a and of b, each pair in a unit of its own. All are 0 with no overlap."""
     with np.errstate(invalid="ignore"):
-        reach = (np.hypot(a[..., 2], a[..., 3]) + np.hypot(b[..., 2], b[..., 3])) / 2
-        near = np.hypot(a[..., 0] - b[..., 0], a[..., 1] - b[..., 1]) < reach
-    live = finite & near & a[..., 2:4].all(-1) & b[..., 2:4].all(-1)
-    iou = np.where(finite, 0.0, np.nan)
-    iou[live] = _iou(a[live], b[live])
-    return iou
+        (low, high), (other_low, other_high) = _bounds(a), _bounds(b)
+    live = np.flatnonzero(_finite(a, b) & ((low <= other_high) & (other_low <= high)).all(1))
+    live = live[_has_area(a[live]) & _has_area(b[live])]
+    areas = np.zeros((3, len(a)))
+    a, b = a[live], b[live]
+    ring_a, ring_b = _rings(a, b)
+    # Stretching an axis leaves a ratio of areas as it is.
+    extent = np.maximum(abs(ring_a), abs(ring_b)).max(axis=1, keepdims=True).clip(min=1e-300)
+    first, second = _polygons(a, ring_a / extent), _polygons(b, ring_b / extent)
+    areas[:, live] = shapely.area([shapely.intersection(first, second, grid_size=GRID), first, second])
+    areas[0] = areas.min(0)
+    return areas
 
 
-def pairwise_skew_iou(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
+def _finite(a: NDArray, b: NDArray) -> NDArray[np.bool_]:
+    return np.isfinite(a).all(1) & np.isfinite(b).all(1)
+
+
+def _rows(a: ArrayLike, b: ArrayLike, widths: tuple[int, ...]) -> tuple[NDArray, NDArray, tuple[int, ...]]:
+    """Both as matrices, after broadcasting; and the shape of the result."""
+    boxes = [np.asarray(box, dtype=np.float64) for box in (a, b)]
+    for box in boxes:
+        if box.ndim == 0 or box.shape[-1] not in widths:
+            shapes = " or ".join(f"(..., {width})" for width in widths)
+            raise ValueError(f"a and b must have shape {shapes}, not {box.shape}")
+    shape = np.broadcast_shapes(*(box.shape[:-1] for box in boxes))
+    a, b = (np.broadcast_to(box, (*shape, box.shape[-1])).reshape(-1, box.shape[-1]) for box in boxes)
+    return a, b, shape
+
+
+def _ratio(shared: NDArray, first: NDArray, second: NDArray, mode: str, finite: NDArray) -> NDArray:
+    whole = choose("mode", mode, {"iou": first + second - shared, "iof": first})
+    return np.divide(shared, whole, out=np.where(finite, 0.0, np.nan), where=finite & (shared > 0))
+
+
+def skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float64]:
+    """The IoU of (..., 5) boxes or (..., 8) corners, row by row. Sides count by their size, and 0/0 is 0.
+
+    With mode="iof" the overlap is divided by the area of `a`.
+    """
+    a, b, shape = _rows(a, b, (5, 8))
+    shared, first, second = _areas(a, b)
+    return _ratio(shared, first, second, mode, _finite(a, b)).reshape(shape)
+
+
+def skew_iou_3d(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
+    """The IoU of (..., 7) boxes (cx, cy, cz, w, h, depth, θ), row by row."""
+    a, b, shape = _rows(a, b, (7,))
+    shared, first, second = _areas(a[:, [0, 1, 3, 4, 6]], b[:, [0, 1, 3, 4, 6]])
+    with np.errstate(invalid="ignore"):
+        z, own, other = a[:, 2] - b[:, 2], abs(a[:, 5]), abs(b[:, 5])
+        height = np.minimum(z + own / 2, other / 2) - np.maximum(z - own / 2, -other / 2)
+        return _ratio(shared * height, first * own, second * other, "iou", _finite(a, b)).reshape(shape)
+
+
+def pairwise_skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float64]:
     """The IoU of each of N boxes with each of M."""
-    return skew_iou(np.asarray(a)[..., :, None, :], np.asarray(b)[..., None, :, :])
+    return skew_iou(np.asarray(a)[..., :, None, :], np.asarray(b)[..., None, :, :], mode)
+
+
+def pairwise_skew_iou_3d(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
+    return skew_iou_3d(np.asarray(a)[..., :, None, :], np.asarray(b)[..., None, :, :])
 
 
 def nms(

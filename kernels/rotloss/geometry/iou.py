@@ -1,0 +1,90 @@
+"""Exact IoU and IoF, row by row, of rectangles, quadrilaterals and 3D boxes."""
+
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from rotloss import tensors
+from rotloss.arguments import Backend, choice
+from rotloss.autograd import may_need_gradient
+from rotloss.dispatch import run_loss
+from rotloss.formula import op
+from rotloss.formula.kernel import Formula, Kernel, Outline
+from rotloss.formula.op import Row, Value
+from rotloss.geometry import quadrilaterals, rectangles
+from rotloss.geometry.overlap import Overlap
+
+Mode = Literal["iou", "iof"]
+MODES = ("iou", "iof")
+# The numbers in a box: a rectangle or four corners; a 3D box.
+FLAT, SOLID = (5, 8), (7,)
+
+
+def overlap(a: Row, b: Row) -> Overlap:
+    if len(a) == len(b) == 5:
+        return rectangles.overlap(a, b)[0]
+    return rectangles.overlap_3d(a, b) if len(a) in SOLID else quadrilaterals.overlap(a, b)
+
+
+def outline(box: Row) -> Outline:
+    if len(box) == 8:
+        return quadrilaterals.outline(box)
+    return rectangles.outline(rectangles.footprint(box) if len(box) in SOLID else box)
+
+
+def iou(a: Row, b: Row, anchor: None) -> Value:
+    shapes = overlap(a, b)
+    return shapes.at_rest(shapes.iou)
+
+
+def iof(a: Row, b: Row, anchor: None) -> Value:
+    """In float64: where a small box lies on the edge of a large one, float32 would misplace that edge."""
+    shapes = overlap([op.wide(x) for x in a], [op.wide(x) for x in b])
+    return op.cast(shapes.at_rest(shapes.iof), a[0].dtype)
+
+
+def iof_exchanged(b: Row, a: Row, anchor: None) -> Value:
+    return iof(a, b, anchor)
+
+
+# A kernel gives the gradient of its first box, so each mode has a formula that takes a first, and one for b.
+FORMULAS: dict[str, tuple[Formula, Formula]] = {"iou": (iou, iou), "iof": (iof, iof_exchanged)}
+
+
+@cache
+def iou_kernel(dtype: torch.dtype, widths: tuple[int, int], mode: str = "iou") -> Kernel:
+    symmetric = mode == "iou" and widths[0] == widths[1]
+    precision: op.DType = "float64" if dtype is torch.float64 else "float32"
+    return Kernel(FORMULAS[mode][0], precision, widths, symmetric=symmetric, prefilter=outline)
+
+
+def _row_by_row(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backend: Backend | None) -> Tensor:
+    def towards(formula: Formula, moving: Tensor, fixed: Tensor, names: tuple[str, str]) -> Tensor:
+        fixed = fixed.detach() if isinstance(fixed, Tensor) else fixed
+        return run_loss(formula, (), (), moving, fixed, None, None, "none", None, backend, widths, names)
+
+    tensors.refuse_tangents(b)
+    of_a, of_b = FORMULAS[mode]
+    value = towards(of_a, a, b, ("a", "b"))
+    if may_need_gradient(b):
+        again = towards(of_b, b, a, ("b", "a"))
+        value = value + (again - again.detach())
+    return value
+
+
+def skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Backend | None = None) -> Tensor:
+    """The exact IoU of (..., 5) boxes or (..., 8) corners, row by row, differentiable in both.
+
+    With mode="iof" the overlap is divided by the area of `a`, in place of the union.
+    """
+    return _row_by_row(a, b, choice("mode", mode, MODES), FLAT, backend)
+
+
+def skew_iou_3d(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:
+    """The exact IoU of (..., 7) boxes, row by row, differentiable in both.
+
+    A box is (cx, cy, cz, w, h, depth, θ): its centre, its sides, and its turn about the z axis.
+    """
+    return _row_by_row(a, b, "iou", SOLID, backend)

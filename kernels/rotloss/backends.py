@@ -1,36 +1,62 @@
 """Which backend serves a tensor. Each is imported on first use, since both are slow to import."""
 
+import os
+import threading
 import warnings
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _HAS_TRITON = find_spec("triton") is not None
+
+# Held while a backend is imported or compiles. A fork waits for it, or the child would inherit locks,
+# Python's and Numba's, that no thread of its own will release.
+compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
+    )
 
 
 @cache
 def launcher(backend: str, shape: str) -> Any:
     """The `launch` function of a backend for "elementwise", "pairwise" or "nms"."""
-    return import_module(f"rotloss.{'cpu' if backend == 'cpu' else 'gpu'}.{shape}").launch
+    with compiling:
+        return import_module(f"rotloss.{'cpu' if backend == 'cpu' else 'gpu'}.{shape}").launch
 
 
 @cache
-def _warn_once(device: str) -> None:
-    message = f"rotloss has no kernels for this {device} device, so boxes are copied to the CPU and back"
-    warnings.warn(message, RuntimeWarning, stacklevel=5)
+def _default(device: torch.device) -> str:
+    obstacle: str | None
+    if device.type != "cuda":
+        obstacle = f"it has no kernels for {device.type} devices"
+    elif not _HAS_TRITON:
+        obstacle = "Triton is not installed"
+    else:
+        with compiling:
+            obstacle = import_module("rotloss.gpu.probe").obstacle(device)
+    if not obstacle:
+        return "triton"
+    message = f"rotloss cannot run on {device}, so boxes are copied to the CPU and back: {obstacle}"
+    warnings.warn(message, RuntimeWarning, stacklevel=6)
+    return "cpu"
+
+
+def _default_untraced(device: torch.device) -> str:
+    return _default(device)
+
+
+# What `torch.compiler.assume_constant_result` does, without its slow import: call this, and do not trace it.
+_default_untraced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose(backend: str | None, tensor: Tensor) -> str:
     if backend is None:
-        if tensor.is_cpu:
-            return "cpu"
-        if tensor.is_cuda and _HAS_TRITON:
-            return "triton"
-        _warn_once(tensor.device.type)
-        return "cpu"
+        return "cpu" if tensor.is_cpu else _default_untraced(tensor.device)
     if backend == "triton" and not _HAS_TRITON:
         raise RuntimeError("backend='triton' needs the triton package, which is not installed")
     if backend != "cpu" and backend != "triton":

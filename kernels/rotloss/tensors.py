@@ -15,10 +15,11 @@ def check_boxes(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> Non
         raise TypeError(f"{name} must hold real numbers, not {boxes.dtype}")
 
 
-def check_list(name: str, boxes: Tensor) -> None:
-    check_boxes(name, boxes)
+def check_list(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> None:
+    check_boxes(name, boxes, widths)
     if boxes.ndim != 2:
-        raise ValueError(f"{name} must have shape (N, 5), not {tuple(boxes.shape)}")
+        shapes = " or ".join(f"(N, {width})" for width in widths)
+        raise ValueError(f"{name} must have shape {shapes}, not {tuple(boxes.shape)}")
 
 
 def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:

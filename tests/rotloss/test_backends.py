@@ -1,8 +1,13 @@
 """What is particular to one backend: threads on the CPU; the interpreter and compiled code for Triton."""
 
+import itertools
+import os
 import platform
 import re
 import warnings
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -74,18 +79,78 @@ def test_a_formula_cannot_branch():
 
 
 def test_an_unserved_device_warns_once():
+    backends._default.cache_clear()
     tensor = torch.ones(1, device="meta")
-    with pytest.warns(RuntimeWarning, match="copied to the CPU"):
+    with pytest.warns(RuntimeWarning, match="copied to the CPU.*meta"):
         assert backends.choose(None, tensor) == "cpu"
     with warnings.catch_warnings(action="error"):
         backends.choose(None, tensor)
 
 
-def test_the_contract_holds_in_tritons_interpreter():
-    pytest.importorskip("triton")
-    files = [f"tests/rotloss/test_{name}.py" for name in ("contract", "definitions", "geometry")]
-    run = python("-m", "pytest", "-q", "-x", "-k", "interpreter", *files, TRITON_INTERPRET="1")
-    assert run.returncode == 0, run.stdout[-4000:]
+@pytest.mark.parametrize(
+    ("capability", "compiler", "error", "cause"),
+    [
+        ((6, 1), "gcc", None, "sm_70 or later, and this is sm_61"),
+        ((8, 0), None, None, "needs a C compiler"),
+        ((8, 0), "gcc", OSError("Python.h is missing"), "Python.h is missing"),
+        ((7, 0), "gcc", None, None),
+    ],
+)
+def test_a_gpu_that_triton_cannot_use_gets_the_cpu_kernels(capability, compiler, error, cause, monkeypatch):
+    calls = pytest.importorskip("rotloss.gpu.calls")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr("shutil.which", lambda name: compiler)
+    monkeypatch.setattr("torch.version.hip", None)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
+    monkeypatch.setattr(calls, "hardware", lambda device: calls.Hardware(32, 1))
+    monkeypatch.setattr(calls, "run", Mock(side_effect=error))
+    monkeypatch.setattr(backends, "_default", cache(backends._default.__wrapped__))
+    tensor = SimpleNamespace(is_cpu=False, device=torch.device("cuda", 0))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        chosen = {backends.choose(None, tensor) for _ in range(2)}
+    assert chosen == {"cpu" if cause else "triton"}
+    assert [cause in str(warning.message) for warning in caught] == [True] * bool(cause)
+    assert backends.choose("triton", tensor) == "triton"
+
+
+def test_the_choice_of_backend_compiles():
+    def backend(tensor):
+        return tensor + len(backends.choose(None, tensor))
+
+    with warnings.catch_warnings(action="ignore"):
+        assert torch.compile(backend, backend="eager", fullgraph=True)(
+            torch.ones(2, device="meta")
+        ).shape == (2,)
+
+
+@pytest.mark.parametrize(("pattern", "share"), [("*.nbi", 0), ("*.nbc", 0.5)])
+def test_a_damaged_numba_cache_is_replaced(pattern, share, tmp_path, monkeypatch):
+    from rotloss.cpu import elementwise
+
+    def call():
+        monkeypatch.setattr(elementwise, "_compiled", cache(elementwise._compiled.__wrapped__))
+        return rotloss.l1_loss(*pairs())
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    expected, (path,) = call(), tmp_path.rglob(pattern)
+    size = int(path.stat().st_size * share)
+    os.truncate(path, size)
+    assert call() == expected
+    assert path.stat().st_size > size
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "__grp__*"])
+def test_a_damaged_triton_cache_is_replaced(pattern, tmp_path, monkeypatch):
+    offline = pytest.importorskip("rotloss.gpu.offline")
+    from rotloss.gpu.calls import Call
+    from rotloss.gpu.kernels.blocks import empty_kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    call = Call(empty_kernel, 1, (32,), 1)
+    expected = offline.compile_call(call, "sm_90").asm["ptx"]
+    assert len([os.truncate(path, 9) for path in tmp_path.rglob(pattern)])
+    assert offline.compile_call(call, "sm_90").asm["ptx"] == expected
+    assert all(path.stat().st_size > 9 for path in tmp_path.rglob(pattern))
 
 
 def test_triton_never_falls_back():
@@ -98,16 +163,30 @@ def test_triton_never_falls_back():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_one_launch_that_spills_nothing(name, dtype):
     offline = pytest.importorskip("rotloss.gpu.offline")
-    from rotbench.checks.compilation import recorded_calls
+    from rotloss.gpu.calls import recording
 
     pred, target = pairs(512, dtype)
     keywords = {"weight": pred.detach() > 0, "avg_factor": torch.tensor(3), "backend": "triton"}
-    (call,) = recorded_calls(lambda: getattr(rotloss, f"{name}_loss")(pred, target, **keywords))
+    with recording() as recorded:
+        getattr(rotloss, f"{name}_loss")(pred, target, **keywords)
+    (call,) = recorded
     for target_name in offline.TARGETS:
         compiled = offline.compile_call(call, target_name)
         assert offline.resources(compiled).spilled_bytes == 0
     # A call into the maths library, or IEEE division, would cost several times the rest.
     assert not re.search(r"\bcall\b|div\.rn\.f32", offline.compile_call(call, "sm_90").asm["ptx"])
+
+
+def test_nms_compiles_and_its_launches_depend_on_the_count_alone():
+    offline = pytest.importorskip("rotloss.gpu.offline")
+    from rotloss.gpu.calls import recording
+
+    boxes = torch.ones(5000, 5)
+    with recording() as recorded:
+        rotloss.nms(boxes, boxes[:, 0], 0.5, backend="triton")
+    assert len(recorded) == 2 * 3
+    for call, target in itertools.product(recorded[:2], offline.TARGETS):
+        assert offline.resources(offline.compile_call(call, target)).spilled_bytes == 0
 
 
 @pytest.mark.gpu

@@ -97,6 +97,50 @@ def test_a_forked_child_that_leaves_threads_on(before):
     assert python("-c", FORK_WITH_THREADS_ON.format(before=before)).strip() == "0"
 
 
+FORK_WHILE_COMPILING = """
+import os, signal, sys, threading, time, rotloss
+from tests.pairs import nearby_pairs
+
+threading.Thread(target=rotloss.kld_loss, args=nearby_pairs(9)).start()
+while not any({busy!r} in frame.f_code.co_filename for frame in sys._current_frames().values()):
+    time.sleep(0.001)
+if not (child := os.fork()):
+    signal.alarm(120)
+    rotloss.l1_loss(*nearby_pairs(9))
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+
+
+@needs_fork
+@pytest.mark.parametrize("busy", ["numba", "llvmlite/binding/ffi"], ids=["importing", "compiling"])
+def test_a_child_forked_while_another_thread_compiles(busy, tmp_path):
+    assert python("-c", FORK_WHILE_COMPILING.format(busy=busy), NUMBA_CACHE_DIR=str(tmp_path)).strip() == "0"
+
+
+LONG_CALLS = """
+import _thread, threading, torch, rotloss
+
+boxes = torch.tensor([0.0, 0, 1000, 1e-3, 0]).repeat(400_000, 1)
+boxes[:, 4] = torch.arange(len(boxes)) * (3 / len(boxes))  # every pair crosses, so each call takes minutes
+fat = boxes + torch.tensor([0, 0, 0, 900, 0])
+for call in (
+    lambda n: rotloss.nms(boxes[:n], boxes[:n, 4], 0.9),
+    lambda n: rotloss.piou_loss(fat[:n], fat[:n], tsize=512),
+):
+    call(2)
+    threading.Timer(0.5, _thread.interrupt_main).start()
+    try:
+        call(len(boxes))
+    except KeyboardInterrupt:
+        print("stopped")
+"""
+
+
+def test_ctrl_c_stops_a_long_call():
+    assert python("-c", LONG_CALLS).split() == ["stopped"] * 2
+
+
 @pytest.mark.usefixtures("two_threads")
 def test_threads_call_at_once():
     with ThreadPoolExecutor(4) as pool:

@@ -7,10 +7,9 @@ until none is left, so any number of threads may run it, and its results do not 
 import ctypes
 import os
 import struct
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
+from rotloss.backends import compiling
 from rotloss.formula.program import digest
 
 Worker = Callable[[Any], None]
@@ -36,13 +37,12 @@ def _was_forked() -> bool:
     return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
-_compiling = threading.Lock()
 _forked = _was_forked()
 
 
 def _note_fork() -> None:
-    global _forked, _compiling
-    _forked, _compiling = True, threading.Lock()
+    global _forked
+    _forked = True
 
 
 if hasattr(os, "register_at_fork"):
@@ -107,11 +107,16 @@ def compile_worker(worker: Worker, layout: Layout) -> Any:
     constants = [cell.cell_contents for cell in worker.__closure__ or ()]
     worker.__qualname__ = f"worker_{digest((constants, layout.record.dtype, _launcher_source())):x}"
     signature = types.void(layout.record)
-    with _compiling:
+    build = partial(numba.cfunc, signature, error_model="numpy")
+    with compiling:
         try:
-            compiled = numba.cfunc(signature, cache=True, error_model="numpy")(worker)
-        except (RuntimeError, OSError):  # nowhere to write a cache
-            compiled = numba.cfunc(signature, error_model="numpy")(worker)
+            compiled = build(cache=True)(worker)
+        except Exception:  # a damaged cache file raises almost anything; a fault of ours raises again below
+            try:
+                FunctionCache(worker).flush()
+                compiled = build(cache=True)(worker)
+            except (RuntimeError, OSError):  # nowhere to write a cache
+                compiled = build()(worker)
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
     function.owner, function.job = compiled, layout.job
     return function

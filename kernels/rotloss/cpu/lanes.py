@@ -27,10 +27,8 @@ def form_of(dtype: str, lanes: int = LANES) -> int:
     return 2 * lanes + (dtype == "float64")
 
 
-def register(program: Program | None) -> int:
-    """A number by which compiled code can name a program, the same in every process. 0 is none."""
-    if program is None:
-        return 0
+def register(program: Program) -> int:
+    """A number by which compiled code can name a program, the same in every process."""
     _PROGRAMS[key := digest(program)] = program
     return key
 
@@ -94,16 +92,58 @@ def apply(_: Any, program: Any, bundles: Any) -> Any:
 
 
 @_operation
+def lockstep(_: Any, program: Any, own: Any, shared: Any, sums: Any) -> Any:
+    """Run several copies of a program of (*own, *shared, *sums), an instruction of each in turn.
+
+    The copies divide `own` among them. If there are `sums`, each copy adds to them; else their outputs are
+    laid end to end. One pixel's arithmetic is a long chain, and several side by side keep a processor busy.
+    """
+    code = _PROGRAMS[program.literal_value]
+    width = sum(step.name == "input" for step in code.steps) - len(shared.dtypes) - len(sums.dtypes)
+    copies = len(own.dtypes) // width
+
+    def body(b: ir.IRBuilder, _: Any, own: Vectors, shared: Vectors, sums: Vectors) -> Vectors:
+        instructions, start = b.block.instructions, len(b.block.instructions)
+        outputs: Vectors = []
+        for at in range(0, len(own), width):
+            result = emit(b, code, [*own[at : at + width], *shared, *sums])
+            sums, outputs = (result, result) if sums else (sums, outputs + result)
+        each = (len(instructions) - start) // copies
+        instructions[start:] = [x for i in range(each) for x in instructions[start + i :: each]]
+        return outputs
+
+    result = (
+        sums if sums.dtypes else Bundle(tuple(code.steps[i].dtype for i in code.outputs) * copies, own.lanes)
+    )
+    return _lowered(result, (program, own, shared, sums), body)
+
+
+@_operation
+def scratch(_: Any, size: Any, form: Any) -> Any:
+    """The address of room for `size` vectors on the stack."""
+    vector = _columns(1, form).vectors[0]
+
+    def body(b: ir.IRBuilder, *_: Any) -> ir.Value:
+        return b.ptrtoint(cgutils.alloca_once(b, vector, size.literal_value), vectors.ADDRESS)
+
+    return _lowered(types.int64, (size, form), body)
+
+
+@_operation
 def zeros(_: Any, width: Any, form: Any) -> Any:
     result = _columns(width.literal_value, form)
     return _lowered(result, (width, form), lambda *_: [filled(vector, 0) for vector in result.vectors])
 
 
 @_operation
-def counting(_: Any, form: Any) -> Any:
-    """0, 1, 2, ... along the lanes."""
-    result = _columns(1, form)
-    return _lowered(result, (form,), lambda *_: [vectors.counting(result.vectors[0].element, result.lanes)])
+def counting(_: Any, repeats: Any, period: Any, width: Any, form: Any) -> Any:
+    """0, 1, ..., period − 1, 0, ... along the lanes, each `repeats` times. The next column counts on."""
+    result, each, cycle = _columns(width.literal_value, form), repeats.literal_value, period.literal_value
+    columns = [
+        ir.Constant(vector, [i * cycle + lane // each % cycle for lane in range(result.lanes)])
+        for i, vector in enumerate(result.vectors)
+    ]
+    return _lowered(result, (repeats, period, width, form), lambda *_: columns)
 
 
 @_operation
@@ -174,6 +214,12 @@ def lane_sum(_: Any, bundle: Any) -> Any:
 
 
 @_operation
+def lane_max(_: Any, bundle: Any) -> Any:
+    """Of the first column, which holds no NaN."""
+    return _lowered(getattr(types, bundle.dtypes[0]), (bundle,), lambda b, xs: vectors.largest(b, xs[0]))
+
+
+@_operation
 def item(_: Any, bundle: Any, lane: Any) -> Any:
     """One lane of the first column."""
     result = getattr(types, bundle.dtypes[0])
@@ -221,3 +267,30 @@ def store(_: Any, address: Any, row: Any, count: Any, bundle: Any) -> Any:
     """Write `count` rows of a contiguous matrix, from `row` on."""
     body = vectors.store_rows if bundle.dtypes else lambda *_: None
     return _lowered(types.none, (types.int64, types.int64, types.int64, bundle), body)
+
+
+def _slots(b: ir.IRBuilder, address: ir.Value, at: ir.Value, bundle: Bundle) -> Vectors:
+    first = b.gep(b.inttoptr(address, bundle.vectors[0].as_pointer()), [at])
+    return [b.gep(first, [vectors.INDEX(i)]) for i in range(len(bundle.vectors))]
+
+
+@_operation
+def put(_: Any, address: Any, at: Any, bundle: Any) -> Any:
+    """Write the columns, one after another, into an array of vectors from its vector `at` on."""
+
+    def body(b: ir.IRBuilder, address: ir.Value, at: ir.Value, xs: Vectors) -> None:
+        for x, slot in zip(xs, _slots(b, address, at, bundle), strict=True):
+            b.store(x, slot, align=4)
+
+    return _lowered(types.none, (types.int64, types.int64, bundle), body)
+
+
+@_operation
+def get(_: Any, address: Any, at: Any, width: Any, form: Any) -> Any:
+    """The inverse of `put`."""
+    result = _columns(width.literal_value, form)
+
+    def body(b: ir.IRBuilder, address: ir.Value, at: ir.Value, *_: Any) -> Vectors:
+        return [b.load(slot, align=4) for slot in _slots(b, address, at, result)]
+
+    return _lowered(result, (types.int64, types.int64, width, form), body)

@@ -1,7 +1,7 @@
-"""The launcher for greedy suppression.
+"""The NMS launcher.
 
-Neighbours are packed together and their bounds merged into a tree, so that a kept box meets only
-the boxes that it touches. Those pairs are queued, and judged a full vector at a time.
+Neighbours are packed together, and a tree of rectangles is built around them, so that a kept box meets only
+the boxes that it may drop. Those pairs are queued, and judged a full vector at a time.
 """
 
 from functools import cache
@@ -11,100 +11,173 @@ import numpy as np
 import torch
 from numba import carray
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import register_jitable
 from torch import Tensor
 
 from rotloss.cpu import jobs, lanes
 from rotloss.cpu.lanes import LANES
 from rotloss.formula import op
 from rotloss.formula.kernel import Kernel
-from rotloss.formula.pairwise import plan
+from rotloss.formula.nms import Region, may_exceed, plan, region
+from rotloss.formula.pairwise import indicator
 from rotloss.formula.program import Program, record
 
-_LAYOUT = jobs.Layout("boxes tree children places marks stack queue rows count nodes", "threshold")
-# The tree's rows: the least x, y and group below a node; the greatest; and the worst rank.
-_RANK = 6
-_FREE, _QUEUED, _DROPPED = 0, 1, 2
+_FIELDS = "ranked ranks places tree children marks stack queue rows count nodes"
+# A node is a `Region`, and the worst rank below it of a box that is not dropped, or −1.
+_X, _Y, _A, _B, _COS, _SIN, _LEAST_AREA, _LEAST_GROUP, _GREATEST_AREA, _GREATEST_GROUP, _RANK = range(11)
+_NODE = _RANK + 1
+_FREE, _QUEUED, _DROPPED = range(3)
+_NEXT = jobs.FINISHED  # the counter that holds the first rank which is not settled
+_VISITS = 500_000  # of nodes, some ten milliseconds' worth, before Python looks for Ctrl-C
 
 
-def _touching() -> Program:
-    """Of a box's row of the tree and a node's: whether anything below the node could lose to the box."""
-    box, node = op.inputs(7, "float64"), op.inputs(7, "float64")
-    touches = box[_RANK] < node[_RANK]
-    for axis in range(3):
-        touches = touches & (box[axis] <= node[axis + 3]) & (node[axis] <= box[axis + 3])
-    return record([*box, *node], [op.where(touches, op.constant(1, "float64"), 0)])
+def _leaf(kernel: Kernel) -> Program:
+    box = op.inputs(kernel.widths[0] + 1, "float64")
+    return record(box, region(kernel, box))
+
+
+def _worth_a_visit() -> Program:
+    """Of a box's node and another: whether the box may drop anything below that."""
+    box, node, (threshold,) = (op.inputs(width, "float64") for width in (_NODE, _NODE, 1))
+    test = (box[_RANK] < node[_RANK]) & may_exceed(Region(*box[:_RANK]), Region(*node[:_RANK]), threshold)
+    return record([*box, *node, threshold], [indicator(test)])
+
+
+@register_jitable
+def _enclose(children: np.ndarray, node: np.ndarray) -> None:
+    """Fit a node around its children: upright, or turned like one of them if that is tighter."""
+    smallest, cos, sin = np.inf, 1.0, 0.0
+    node[_LEAST_AREA] = node[_LEAST_GROUP] = np.inf
+    for turned in range(2):
+        left = top = np.inf
+        right = bottom = -np.inf
+        last = 0
+        for i in range(LANES):
+            if children[_RANK, i] < 0:
+                continue
+            x, y, a, b = children[_X, i], children[_Y, i], children[_A, i], children[_B, i]
+            along = abs(children[_COS, i] * cos + children[_SIN, i] * sin)
+            across = abs(children[_SIN, i] * cos - children[_COS, i] * sin)
+            u, v, du, dv = (
+                x * cos + y * sin,
+                y * cos - x * sin,
+                a * along + b * across,
+                a * across + b * along,
+            )
+            left, right, top, bottom = (
+                min(left, u - du),
+                max(right, u + du),
+                min(top, v - dv),
+                max(bottom, v + dv),
+            )
+            last = i
+            for field in range(_LEAST_AREA, _GREATEST_AREA):
+                node[field] = min(node[field], children[field, i])
+            for field in range(_GREATEST_AREA, _NODE):
+                node[field] = max(node[field], children[field, i])
+        u, v, a, b = 0.5 * (left + right), 0.5 * (top + bottom), 0.5 * (right - left), 0.5 * (bottom - top)
+        if not turned or a * b < smallest:
+            node[_X], node[_Y], node[_A], node[_B] = u * cos - v * sin, u * sin + v * cos, a, b
+            node[_COS], node[_SIN], smallest = cos, sin, a * b
+        cos, sin = children[_COS, last], children[_SIN, last]
 
 
 @cache
 def _compiled(kernel: Kernel) -> Any:
-    first, second, value, touching = map(lanes.register, (*plan(kernel).value, _touching()))
-    form = lanes.form_of("float64")
+    leaf, worth_a_visit = lanes.register(_leaf(kernel)), lanes.register(_worth_a_visit())
+    first, second, exceeds = map(lanes.register, plan(kernel).exceeds)
+    form, width, number_count = lanes.form_of("float64"), kernel.widths[0] + 1, kernel.parameters + 1
 
     def worker(job: Any) -> None:
-        count, nodes, threshold, flat = job.count, job.nodes, job.threshold, (job.tree, 1, 1)
-        boxes = carray(jobs.pointer(job.boxes), (count, 5), np.float64)
-        tree = carray(jobs.pointer(job.tree), (7, nodes), np.float64)
-        rows = carray(jobs.pointer(job.rows), (2 * LANES, 5), np.float64)
-        children = carray(jobs.pointer(job.children), nodes, np.int64)
+        count, nodes, numbers = job.count, job.nodes, lanes.parameters(job, number_count, form)
+        ranked = carray(jobs.pointer(job.ranked), (count, width), np.float64)
+        ranks = carray(jobs.pointer(job.ranks), count, np.int64)
         places = carray(jobs.pointer(job.places), count, np.int64)
+        # LANES nodes lie together, field by field, so that each field is one vector.
+        tree = carray(jobs.pointer(job.tree), (nodes // LANES, _NODE, LANES), np.float64)
+        rows = carray(jobs.pointer(job.rows), (2 * LANES, width), np.float64)
+        children = carray(jobs.pointer(job.children), nodes, np.int64)
         marks = carray(jobs.pointer(job.marks), count, np.int64)
         stack = carray(jobs.pointer(job.stack), nodes, np.int64)
-        queue = carray(jobs.pointer(job.queue), 2 * (count + LANES), np.int64)  # winner, rival, winner, ...
-        queued = 0
-        for rank in range(count):
-            i = places[rank]
-            while queued >= LANES or (queued > 0 and marks[i] == _QUEUED):
-                size = LANES if queued > LANES else queued
+        queue = carray(jobs.pointer(job.queue), (count + LANES, 2), np.int64)  # of (winner, rival) ranks
+        rank, queued, visits = job.counters[_NEXT], 0, 0
+
+        for block in range(0 if rank else nodes // LANES):
+            at = block * LANES
+            if at < count:
+                size = min(LANES, count - at)
+                for lane in range(size):
+                    for column in range(width):
+                        rows[lane, column] = ranked[ranks[at + lane], column]
+                boxes = lanes.load((job.rows, width, 1), 0, LANES, width, form)
+                lanes.put(job.tree, block * _NODE, lanes.apply(leaf, (boxes,)))
+                for lane in range(size):
+                    places[ranks[at + lane]] = at + lane
+                    if tree[block, _LEAST_GROUP, lane] >= 0:
+                        tree[block, _RANK, lane] = ranks[at + lane]
+            else:
+                for lane in range(LANES):
+                    if children[at + lane] >= 0:
+                        _enclose(tree[children[at + lane]], tree[block, :, lane])
+
+        while True:
+            stop = rank == count or visits > _VISITS
+            while queued >= LANES or (queued > 0 and (stop or marks[rank] == _QUEUED)):
+                size = min(LANES, queued)
                 queued -= size
                 for lane in range(size):
-                    for column in range(5):
-                        rows[lane, column] = boxes[queue[2 * (queued + lane)], column]
-                        rows[LANES + lane, column] = boxes[queue[2 * (queued + lane) + 1], column]
-                winners = lanes.apply(first, (lanes.load((job.rows, 5, 1), 0, LANES, 5, form),))
-                rivals = lanes.apply(second, (lanes.load((job.rows, 5, 1), LANES, LANES, 5, form),))
-                overlaps = lanes.apply(value, (winners, rivals))
+                    for column in range(width):
+                        rows[lane, column] = ranked[queue[queued + lane, 0], column]
+                        rows[LANES + lane, column] = ranked[queue[queued + lane, 1], column]
+                winners = lanes.apply(
+                    first, (lanes.load((job.rows, width, 1), 0, LANES, width, form), numbers)
+                )
+                rivals = lanes.load((job.rows, width, 1), LANES, LANES, width, form)
+                drops = lanes.nonzero(lanes.apply(exceeds, (winners, lanes.apply(second, (rivals, numbers)))))
                 for lane in range(size):
-                    if lanes.item(overlaps, lane) > threshold:
-                        j = queue[2 * (queued + lane) + 1]
-                        marks[j], tree[_RANK, j] = _DROPPED, -1.0
-            if marks[i] == _DROPPED:
-                continue
-            bounds = (tree[0, i], tree[1, i], tree[2, i], tree[3, i], tree[4, i], tree[5, i], tree[6, i])
-            own, area = lanes.repeated(bounds, 7, form), abs(boxes[i, 2] * boxes[i, 3])
-            stack[0], depth = nodes - LANES, 1
-            while depth:
-                depth -= 1
-                at = stack[depth]
-                left, top = lanes.load(flat, at, LANES, 1, form), lanes.load(flat, at + nodes, LANES, 1, form)
-                low = lanes.load(flat, at + 2 * nodes, LANES, 1, form)
-                right = lanes.load(flat, at + 3 * nodes, LANES, 1, form)
-                bottom = lanes.load(flat, at + 4 * nodes, LANES, 1, form)
-                high = lanes.load(flat, at + 5 * nodes, LANES, 1, form)
-                worst = lanes.load(flat, at + 6 * nodes, LANES, 1, form)
-                hits = lanes.nonzero(lanes.apply(touching, (own, left, top, low, right, bottom, high, worst)))
-                while hits:
-                    j = at + trailing_zeros(hits)
-                    hits &= hits - 1
-                    if j >= count:
-                        stack[depth] = children[j]
-                        depth += 1
-                        continue
-                    # The overlap is no more than either box, nor than that of their bounds.
-                    width = min(bounds[3], tree[3, j]) - max(bounds[0], tree[0, j])
-                    height = min(bounds[4], tree[4, j]) - max(bounds[1], tree[1, j])
-                    other = abs(boxes[j, 2] * boxes[j, 3])
-                    if min(width * height, min(area, other)) * (1.001 + threshold) >= threshold * (
-                        area + other
-                    ):
-                        queue[2 * queued], queue[2 * queued + 1], marks[j] = i, j, _QUEUED
-                        queued += 1
+                    if drops >> lane & 1:
+                        rival = queue[queued + lane, 1]
+                        marks[rival], tree[places[rival] // LANES, _RANK, places[rival] % LANES] = (
+                            _DROPPED,
+                            -1.0,
+                        )
+                visits += 10
+            if stop:
+                job.counters[_NEXT] = rank
+                return
+            block, lane = places[rank] // LANES, places[rank] % LANES
+            if tree[block, _RANK, lane] >= 0:
+                own = lanes.spread(lanes.get(job.tree, block * _NODE, _NODE, form), lane)
+                stack[0], depth = nodes // LANES - 1, 1
+                while depth:
+                    depth, visits = depth - 1, visits + 1
+                    block = stack[depth]
+                    others = lanes.get(job.tree, block * _NODE, _NODE, form)
+                    hits = lanes.nonzero(lanes.apply(worth_a_visit, (own, others, lanes.part(numbers, 0, 1))))
+                    while hits:
+                        node = block * LANES + trailing_zeros(hits)
+                        hits &= hits - 1
+                        if node >= count:
+                            stack[depth] = children[node]
+                            depth += 1
+                        else:
+                            queue[queued, 0], queue[queued, 1], marks[ranks[node]] = (
+                                rank,
+                                ranks[node],
+                                _QUEUED,
+                            )
+                            queued += 1
+            rank += 1
 
-    return jobs.compile_worker(worker, _LAYOUT)
+    return jobs.compile_worker(worker, jobs.Layout(_FIELDS, parameters=number_count))
 
 
-def _packing(boxes: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """An order with neighbours together: by group, then in upright strips, then down each strip."""
-    count = len(boxes)
+def _packing(boxes: np.ndarray) -> np.ndarray:
+    """An order with neighbours together: by group, then in upright strips, then down each strip.
+
+    The first two numbers of any kind of box are a point of it.
+    """
+    count, groups = len(boxes), boxes[:, -1].astype(np.int64)
     position = np.empty((2, count), np.int64)
     for axis in (0, 1):
         position[axis, np.argsort(boxes[:, axis])] = np.arange(count)
@@ -112,42 +185,25 @@ def _packing(boxes: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return np.argsort((groups * strips + position[0] * strips // count) * count + position[1])
 
 
-def _tree(leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The levels from the leaves up, padded to whole vectors with NaN; and where nodes' children start."""
-    levels, children, start = [], [np.zeros(-(-leaves.shape[1] // LANES) * LANES, np.int64)], 0
-    while True:
-        level = np.full((7, len(children[-1])), np.nan)
-        level[:, : leaves.shape[1]] = leaves
-        levels.append(level)
-        starts = np.arange(0, level.shape[1], LANES)
-        if len(starts) == 1:
-            return np.concatenate(levels, axis=1), np.concatenate(children)
-        leaves = np.concatenate(
-            [np.fmin.reduceat(level[:3], starts, 1), np.fmax.reduceat(level[3:], starts, 1)]
-        )
-        children.append(start + LANES * np.arange(-(-len(starts) // LANES) * LANES))
-        start += level.shape[1]
+def _children(count: int) -> np.ndarray:
+    """For each node, from the leaves up, the block of LANES nodes below it, or −1."""
+    blocks, start = -(-count // LANES), 0
+    levels = [np.full(blocks * LANES, -1)]
+    while blocks > 1:
+        levels.append(np.full(-(-blocks // LANES) * LANES, -1))
+        levels[-1][:blocks] = np.arange(start, start + blocks)
+        start, blocks = start + blocks, len(levels[-1]) // LANES
+    return np.concatenate(levels)
 
 
-def launch(kernel: Kernel, ranked: Tensor, ranked_groups: Tensor | None, threshold: float) -> Tensor:
-    """Which of some float64 boxes, best first, are kept. Groups are numbered from 0."""
-    count = len(ranked)
-    groups = np.zeros(count, np.int64) if ranked_groups is None else ranked_groups.numpy()
-    ranks = _packing(ranked.numpy(), groups)
-    places = np.empty(count, np.int64)
-    places[ranks] = np.arange(count)
-    boxes, groups = ranked.numpy().take(ranks, 0), groups[ranks]
-    x, y, w, h, theta = boxes.T
-    with np.errstate(invalid="ignore", over="ignore"):
-        slope = abs(np.tan(theta))  # NumPy vectorises this, and not a float64 sine
-        half_cos = 0.500001 / np.sqrt(1 + slope * slope)
-        dx, dy = (abs(w) + abs(h) * slope) * half_cos, (abs(w) * slope + abs(h)) * half_cos
-        tree, children = _tree(np.stack([x - dx, y - dy, groups, x + dx, y + dy, groups, ranks]))
-    marks, stack, queue = (
-        np.full(count, _FREE),
-        np.empty_like(children),
-        np.empty(2 * (count + LANES), np.int64),
-    )
-    arrays = (boxes, tree, children, places, marks, stack, queue, np.zeros((2 * LANES, 5)))
-    _compiled(kernel)(_LAYOUT.job(*(array.ctypes.data for array in arrays), count, len(children), threshold))
-    return torch.from_numpy(marks[places] != _DROPPED)
+def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
+    """Which of some float64 boxes, best first, are kept. Boxes and numbers are as in `formula.nms`."""
+    boxes, function = np.ascontiguousarray(ranked.numpy()), _compiled(kernel)
+    count, children = len(boxes), _children(len(boxes))
+    ranks, tree, marks = _packing(boxes), np.full(len(children) * _NODE, -1.0), np.full(count, _FREE)
+    places, stack, queue = (np.empty(size, np.int64) for size in (count, len(children), 2 * (count + LANES)))
+    arrays = (boxes, ranks, places, tree, children, marks, stack, queue, np.zeros(2 * LANES * boxes.shape[1]))
+    job = function.job(*(array.ctypes.data for array in arrays), count, len(children), *numbers)
+    while job[_NEXT] < count:
+        function(job)
+    return torch.from_numpy(marks != _DROPPED)

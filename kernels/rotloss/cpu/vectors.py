@@ -39,6 +39,11 @@ def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return call(builder, name, element, element(-0.0), vector, flags=["reassoc"])
 
 
+def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    name = f"llvm.vector.reduce.fmax.{suffix(vector.type)}"
+    return call(builder, name, vector.type.element, vector, flags=["nnan"])
+
+
 def load_rows(
     builder: ir.IRBuilder,
     matrix: Sequence[ir.Value],

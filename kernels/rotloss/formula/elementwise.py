@@ -7,7 +7,8 @@ from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite, saturate, total
 from rotloss.formula.gradients import gradient
 from rotloss.formula.kernel import Kernel
-from rotloss.formula.program import Program, ancestry, invariants, record
+from rotloss.formula.loops import Loops, split_loops
+from rotloss.formula.program import Program, record
 
 
 class Variant(NamedTuple):
@@ -23,8 +24,7 @@ class Plan(NamedTuple):
     """Below, `row` is (*pred, *target, *anchor, weight, scale, *parameters)."""
 
     weigh: Program  # (present, *weights) -> weight
-    setup: Program | None  # row -> (count, *state)
-    step: Program | None  # (index, *state, *sums) -> sums
+    loops: Loops | None  # row -> sums over pixels
     finish: Program  # (*row, *sums) -> (weighted value, *weighted and scaled gradient)
 
 
@@ -54,17 +54,5 @@ def plan(variant: Variant) -> Plan:
         factor = factor * scale
         outputs += [op.where(dead, 0, bounded(grad) * factor) for grad in gradient(value, pred)]
 
-    values = ancestry(outputs)
-    sums = [value for value in values if value.name == "sum"]
-    if not sums:
-        return Plan(_weigh(variant), None, None, record(row, outputs))
-    (index,) = (value for value in values if value.name == "index")
-    terms = [value.operands[0] for value in sums]
-    state, running = invariants(terms, [index]), op.inputs(len(sums), variant.kernel.dtype)
-    count = op.where(abs(factor) > 0, sums[0].operands[1], 0)  # dead and non-finite rows take no steps
-    return Plan(
-        _weigh(variant),
-        record(row, [count, *state]),
-        record([index, *state, *running], [a + b for a, b in zip(running, terms, strict=True)]),
-        record([*row, *sums], outputs),
-    )
+    loops, sums = split_loops(row, outputs, live=abs(factor) > 0)  # neither dead nor NaN
+    return Plan(_weigh(variant), loops, record([*row, *sums], outputs))

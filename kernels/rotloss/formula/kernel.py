@@ -41,5 +41,11 @@ class Kernel(NamedTuple):
         """Whether an overflow becomes the largest number. A fused function keeps its infinities and NaNs."""
         return getattr(self.formula, "finite", True)
 
+    def outline(self, box: Row) -> Outline:
+        """With no prefilter, every box reaches every other."""
+        if self.prefilter:
+            return self.prefilter(box)
+        return Outline(*(op.constant(x, self.dtype) for x in (0, 0, 1, 1, 1, 0, 0)))
+
     def __call__(self, first: Row, second: Row, anchor: Row | None, parameters: Row) -> Value:
         return self.formula(first, second, anchor, *parameters, *self.options)

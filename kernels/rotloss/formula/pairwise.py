@@ -57,8 +57,7 @@ def bounds_apart(kernel: Kernel, first: Row, second: Row) -> Value:
     """
 
     def bounds(box: Row) -> Row:
-        assert kernel.prefilter
-        outline = kernel.prefilter(box)
+        outline = kernel.outline(box)
         dx, dy = (side + nan_if_nonfinite(box) for side in reach(outline))
         edges = (outline.x - dx, outline.y - dy, outline.x + dx, outline.y + dy)
         return [op.cast(edge, "float32") for edge in edges]
@@ -74,14 +73,13 @@ def pair_value(kernel: Kernel, first: Row, second: Row, parameters: Row) -> Valu
 @cache
 def plan(kernel: Kernel, transposed: bool = False) -> Plan:
     """If `transposed`, the programs take the kernel's second box first."""
-    order = slice(None, None, -1 if transposed else 1)
 
     def near(a: Row, b: Row, _: Row) -> Value:
-        return indicator(~bounds_apart(kernel, a, b)) if kernel.prefilter else op.constant(1, "float32")
+        return indicator(~bounds_apart(kernel, a, b))
 
     def value(a: Row, b: Row, parameters: Row) -> Value:
-        first, second = (a, b)[order]
+        first, second = (b, a) if transposed else (a, b)
         return pair_value(kernel, first, second, parameters)
 
-    a_width, b_width = kernel.widths[order]
+    a_width, b_width = reversed(kernel.widths) if transposed else kernel.widths
     return Plan(*(split(f, kernel.dtype, (a_width, b_width), kernel.parameters) for f in (near, value)))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import Backend
-from rotloss.geometry.pairwise import IOU
+from rotloss.geometry.iou import FLAT, iou_kernel
 
 
 def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
@@ -16,13 +16,15 @@ def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
     tensors.check_device(name, column, "boxes", boxes)
 
 
-def _kept(ranked: Tensor, groups: Tensor | None, threshold: float, backend: str) -> Tensor:
-    if not len(ranked):
-        return ranked.new_zeros(0, dtype=torch.bool)
-    return backends.launcher(backend, "nms")(IOU[torch.float64], ranked, groups, threshold)
+def _kept(ranked: Tensor, threshold: float, backend: str) -> Tensor:
+    """Of boxes in the order of their scores, each with the number of its group as a last column."""
+    if not len(ranked) or threshold == 1:  # no IoU is above 1
+        return ranked.new_ones(len(ranked), dtype=torch.bool)
+    width = ranked.shape[1] - 1
+    return backends.launcher(backend, "nms")(iou_kernel(torch.float64, (width, width)), (threshold,), ranked)
 
 
-_traceable = torch.library.custom_op("rotloss::kept", _kept, mutates_args=())
+_traceable = torch.library.custom_op("rotloss::nms_kept", _kept, mutates_args=())
 _traceable.register_fake(lambda ranked, *_: ranked.new_empty(ranked.shape[0], dtype=torch.bool))
 
 
@@ -34,13 +36,13 @@ def nms(
     *,
     backend: Backend | None = None,
 ) -> Tensor:
-    """The indices of the (N, 5) boxes that are kept, as int64, by falling score.
+    """The indices of the (N, 5) boxes or (N, 8) corners that are kept, as int64, by falling score.
 
     A box is dropped if its IoU with a kept box of a higher score is above `threshold`. Of equal
     scores the earlier wins. Boxes of different `groups` (classes, images) leave each other alone.
     A box that holds NaN or infinity overlaps nothing, and a NaN score ranks last.
     """
-    tensors.check_list("boxes", boxes)
+    tensors.check_list("boxes", boxes, FLAT)
     _check_column("scores", scores, boxes)
     if groups is not None:
         _check_column("groups", groups, boxes)
@@ -50,7 +52,10 @@ def nms(
     device = "cpu" if chosen == "cpu" else boxes.device
     order = torch.argsort(-scores.detach().to(device).double(), stable=True)
     # In float64, rounding does not decide a pair that lies near the threshold.
-    ranked = boxes.detach().to(device).double().index_select(0, order)
-    ranked_groups = None if groups is None else groups.to(device).unique(return_inverse=True)[1][order]
-    kept = (_traceable if tensors.is_traced() else _kept)(ranked, ranked_groups, float(threshold), chosen)
+    rows = boxes.detach().to(device).double()
+    group = (
+        rows.new_zeros(rows.shape[0]) if groups is None else groups.to(device).unique(return_inverse=True)[1]
+    )
+    ranked = torch.cat([rows, group[:, None]], 1).index_select(0, order)
+    kept = (_traceable if tensors.is_traced() else _kept)(ranked, float(threshold), chosen)
     return order[kept].to(boxes.device)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from rotloss.gpu.cache import despite_a_damaged_cache
 from rotloss.gpu.calls import Call
 
 TARGETS = {
@@ -31,10 +33,11 @@ def compile_call(call: Call, target: str) -> Any:
     settings = {"num_warps": call.warps}
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, signature, constants, attributes = kernel._pack_args(
-        backend, settings, *bind(*call.arguments, **settings)
+        backend, settings, *bind(*call.arguments[:-1], TARGETS[target].warp_size, **settings)
     )
     source = ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, target=TARGETS[target], options=options.__dict__)
+    build = partial(triton.compile, source, target=TARGETS[target], options=options.__dict__)
+    return despite_a_damaged_cache(build, kernel)
 
 
 def inspect_cubin(compiled: Any, flag: str) -> str:

@@ -1,55 +1,90 @@
-"""The Elliptic Energy Loss.
+"""The Elliptic Energy Loss, with value and gradient from one pass over the grid.
 
-With masks C (prediction) and T (target), D = 1 − C, and U = g − T for any number g, Eq. 6 is
-
-    E = Σ C²(m − U)² + Σ D²(T − c2)²,    m = g − c1.
-
-Multiplied out, it and ∂E/∂C need only sums that are free of c1 and c2, so one pass over the grid
-is enough. With a guess at c1 for g, the sums stay as small as E, so that little cancels.
+docs/eel-gradient.md derives the sums, in the letters that are used here.
 """
+
+from typing import NamedTuple
 
 from torch import Tensor
 
 from rotloss.arguments import Backend, Reduction, grid_size, number, positive
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import LOG2_E, out_of_axes, square, total
+from rotloss.formula.elementary import LOG2_E, into_axes, out_of_axes, square, total
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import make_pair
-from rotloss.losses.grid import EMPTY, Placed, pixel_sums, place
+from rotloss.losses.grid import EMPTY, GridRow, Interval, Placed, grid_sums, place
 from rotloss.losses.terms import centre
+
+_FAR = 1e15  # pixels; beyond any mask
+
+
+class _Ellipse(NamedTuple):
+    """In the coordinates s and t, the ellipse is a circle, and t is the same all along a row."""
+
+    box: Placed
+    height: Value  # from the centre to the top
+    shear: Value  # how far the middle of a chord moves from one row to the next
+    per_x: Value
+    per_y: Value
+
+    def middle(self, y: Value) -> Value:
+        return self.box.x + self.shear * (y - self.box.y)
+
+    def s(self, left: Value, i: Value, y: Value) -> Value:
+        return i * self.per_x + (left - self.middle(y)) * self.per_x
+
+    def t(self, y: Value) -> Value:
+        return (y - self.box.y) * self.per_y
+
+    def chord(self, y: Value, radius2: Value) -> Interval:
+        room = radius2 - square(self.t(y))
+        return self.middle(y), op.where(room < 0, -_FAR, op.sqrt(room) * (1 / self.per_x))
+
+
+def _ellipse(box: Placed, radius: Value) -> _Ellipse:
+    height2 = square(box.a * box.sin) + square(box.b * box.cos)
+    height = op.sqrt(height2)
+    shear = box.cos * box.sin * ((box.a - box.b) * (box.a + box.b)) / height2
+    return _Ellipse(box, height, shear, radius * height / (box.a * box.b), radius / height)
 
 
 def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam: Value, beta: Value) -> Value:
     pair = make_pair(pred, target)
     own, goal, zoom = place(pair, tsize)
-    sharpness = k * LOG2_E  # a mask is 1 / (1 + 2^(sharpness·(f − 1)))
+    sharpness = k * LOG2_E  # a mask is 1 / (1 + 2^(s² + t² − sharpness))
     gain = op.sqrt(sharpness)
-    cutoff = op.by_dtype(k, 24, 53)  # past it, a mask is below the rounding of 1
-
+    cutoff = op.by_dtype(k, 24, 53)  # past that power, it is below the rounding of 1
+    ellipses = ellipse, _ = _ellipse(own, gain), _ellipse(goal, gain)
     guess = op.minimum(pair.W * pair.H / (pair.w * pair.h), 1)
 
-    def reach(box: Placed) -> Row:
-        grow = 1 + cutoff / sharpness
-        a2, b2, cos2 = square(box.a) * grow, square(box.b) * grow, square(box.cos)
-        return op.sqrt(a2 * cos2 + b2 * square(box.sin)), op.sqrt(a2 * square(box.sin) + b2 * cos2)
-
-    def mask(box: Placed, x: Value, y: Value, present: Value) -> Row:
-        p, q = box.axes(x, y, gain / box.a, gain / box.b)
-        power = op.maximum(p * p + (q * q - sharpness), -64)
-        return op.where(present & (power < cutoff), 1 / (1 + op.exp2(power)), 0), p, q
-
-    def terms(x: Value, y: Value, present: Value) -> Row:
-        (C, p, q), (T, _, _) = mask(own, x, y, present), mask(goal, x, y, present)
+    def terms(C: Value, T: Value, s: Value) -> Row:
         U = guess - T
         CU, DT, CD = C * U, T - C * T, C - C * C
-        for_value = (C, CU, DT, CD, C * CU, C * DT, CU * CU + DT * DT)
-        # ∂C/∂f is −k·CD, and each derivative of f is a multiple of one of p, q, p², q² and pq.
-        moments = (CD * p, CD * q, CD * p * p, CD * q * q, CD * p * q)
+        for_value = (C, CU, DT, C * CU, C * DT, CU * CU, DT * DT)
+        moments = (CD, CD * s, CD * s * s)
         parts = (CU * U - DT * T, CU, DT, C)  # with 1, what ∂E/∂C is made of
         return *for_value, *moments, *(part * moment for part in parts for moment in moments)
 
-    C, CU, DT, CD, CCU, CDT, squares, *sums = pixel_sums((own, goal), reach, tsize, terms)
+    def along(row: GridRow) -> Row:
+        def sample(left: Value, i: Value, present: Value) -> Row:
+            across = [e.s(left, op.where(present, i, _FAR), row.y) for e in ellipses]
+            powers = (s * s + (square(e.t(row.y)) - sharpness) for s, e in zip(across, ellipses, strict=True))
+            return *map(op.soft_step, powers), across[0]
+
+        chords = [e.chord(row.y, sharpness + cutoff) for e in ellipses]
+        sums, t = row.sums(chords, sample, terms), ellipse.t(row.y)
+        by_part = zip(sums[7::3], sums[8::3], sums[9::3], strict=True)
+        return (
+            *sums[:5],
+            sums[5] + sums[6],
+            sums[7],
+            *(x for one, s, ss in by_part for x in (s, one * t, ss, one * (t * t), s * t)),
+        )
+
+    grown = op.sqrt(1 + cutoff / sharpness)
+    heights = [(e.box.y, e.height * grown) for e in ellipses]
+    C, CU, DT, CCU, CDT, squares, CD, *sums = grid_sums(heights, tsize, along)
     D = tsize * tsize - C
     CC, DD, DDT = C - CD, D - CD, DT - CDT
     per_inside, per_outside = 1 / (C + EMPTY), 1 / (D + EMPTY)
@@ -61,15 +96,24 @@ def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam:
     via = via_c1 - via_c2
     of_one = via_c1 * (m - guess) + c2 * (via_c2 - 2 * c2)
     coefficients = (of_one, 2, -4 * m - via, 4 * c2 + via, 2 * (m * m + c2 * c2) + via * guess)
-    p, q, pp, qq, pq = (total([sums[5 * i + j] * c for i, c in enumerate(coefficients)]) for j in range(5))
+    s, t, ss, tt, st = (total([sums[5 * i + j] * c for i, c in enumerate(coefficients)]) for j in range(5))
 
-    factor = lam * (2 / LOG2_E)
+    # (p, q), along the box's own sides, is (s, t) turned by a fixed angle.
+    cos, sin = own.b * own.cos / ellipse.height, own.a * own.sin / ellipse.height
+    p, q = into_axes(s, t, cos, sin)
+    (ps, qs), (pt, qt) = into_axes(ss, st, cos, sin), into_axes(st, tt, cos, sin)
+    (pp, pq), (_, qq) = into_axes(ps, pt, cos, sin), into_axes(qs, qt, cos, sin)
     x, y = out_of_axes(p / own.a, q / own.b, own.cos, own.sin)
-    offset, offset_x, offset_y = centre(pair, anchor, beta)
-    x, y = x * (factor * gain * zoom) + 0.5 * offset_x, y * (factor * gain * zoom) + 0.5 * offset_y
-    theta = factor * pq * (own.a / own.b - own.b / own.a)
-    grads = pair.gradient((x, y, factor * pp / pair.w, factor * qq / pair.h, theta))
-    return op.with_grads(0.5 * offset + lam * energy, pred, grads)
+    grads = (
+        x * (gain * zoom),
+        y * (gain * zoom),
+        pp / pair.w,
+        qq / pair.h,
+        pq * (own.a / own.b - own.b / own.a),
+    )
+    inputs = (pair.x, pair.y, pair.w, pair.h, pred[4])
+    energy = op.with_backward(energy, inputs, lambda upstream: [upstream * (2 / LOG2_E) * g for g in grads])
+    return 0.5 * centre(pair, anchor, beta)[0] + lam * energy
 
 
 def eel_loss(

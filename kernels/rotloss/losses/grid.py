@@ -1,14 +1,16 @@
 """The pixel grid of `eel` and `piou`: where the boxes lie on it, and which pixels are worth a visit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin
+from rotloss.formula.loops import sum_columns, sum_rows
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import Pair
 
 EMPTY = 1e-9  # guards the sum of a mask that covers no pixel
+Interval = tuple[Value, Value]  # a middle and a half length, which is negative if it is empty
 
 
 class Placed(NamedTuple):
@@ -21,23 +23,10 @@ class Placed(NamedTuple):
     cos: Value
     sin: Value
 
-    def reach(self, margin: Value | float = 0.0) -> tuple[Value, Value]:
-        """Half the sides of the upright rectangle around this box, grown by `margin`."""
-        a, b, cos, sin = self.a + margin, self.b + margin, abs(self.cos), abs(self.sin)
-        return a * cos + b * sin, a * sin + b * cos
-
-    def axes(self, x: Value, y: Value, per_a: Value, per_b: Value) -> tuple[Value, Value]:
-        """A pixel in this box's axes, scaled; grouped so that each costs two multiply-adds per pixel."""
-        ux, uy, vx, vy = self.cos * per_a, self.sin * per_a, -self.sin * per_b, self.cos * per_b
-        u0, v0 = -(self.x * ux + self.y * uy), -(self.x * vx + self.y * vy)
-        return x * ux + (y * uy + u0), x * vx + (y * vy + v0)
-
-
-def _bounds(boxes: tuple[Placed, Placed], reaches: tuple[Row, Row]) -> Row:
-    """Left, top, right and bottom of two upright rectangles together."""
-    (p, t), ((px, py), (tx, ty)) = boxes, reaches
-    left, top = op.minimum(p.x - px, t.x - tx), op.minimum(p.y - py, t.y - ty)
-    return left, top, op.maximum(p.x + px, t.x + tx), op.maximum(p.y + py, t.y + ty)
+    def reach(self) -> tuple[Value, Value]:
+        """Half the sides of the upright rectangle around this box."""
+        cos, sin = abs(self.cos), abs(self.sin)
+        return self.a * cos + self.b * sin, self.a * sin + self.b * cos
 
 
 def place(p: Pair, tsize: Value) -> tuple[Placed, Placed, Value]:
@@ -45,8 +34,9 @@ def place(p: Pair, tsize: Value) -> tuple[Placed, Placed, Value]:
     zero = op.constant(0, tsize.dtype)
     pred = Placed(p.x, p.y, 0.5 * p.w, 0.5 * p.h, *cos_sin(p.pred[4]))
     target = Placed(zero, zero, 0.5 * p.W, 0.5 * p.H, *cos_sin(p.target[4]))
-    left, top, right, bottom = _bounds((pred, target), (pred.reach(), target.reach()))
-    zoom = tsize / op.maximum(right - left, bottom - top)
+    (dx, dy), (DX, DY) = pred.reach(), target.reach()
+    left, top = op.minimum(p.x - dx, -DX), op.minimum(p.y - dy, -DY)
+    zoom = tsize / op.maximum(op.maximum(p.x + dx, DX) - left, op.maximum(p.y + dy, DY) - top)
 
     def placed(box: Placed) -> Placed:
         x, y = (box.x - left) * zoom - 0.5, (box.y - top) * zoom - 0.5
@@ -55,24 +45,31 @@ def place(p: Pair, tsize: Value) -> tuple[Placed, Placed, Value]:
     return placed(pred), placed(target), zoom
 
 
-def pixel_sums(
-    boxes: tuple[Placed, Placed],
-    reach: Callable[[Placed], Row],
-    tsize: Value,
-    terms: Callable[[Value, Value, Value], Row],
-) -> Row:
-    """Sum terms(x, y, present) over the pixels within `reach` of either box's centre.
+def _covering(intervals: Sequence[Interval], tsize: Value) -> tuple[Value, Value]:
+    """The first of the pixels that cover some intervals, and how many there are."""
+    low = op.minimum(*(middle - half for middle, half in intervals))
+    high = op.maximum(*(middle + half for middle, half in intervals))
+    # The slack keeps a pixel that a shape thinner than its own rounding passes through.
+    first, stop = (op.clamp(op.floor(edge), 0, tsize) for edge in (low + 0.999, high + 1.001))
+    return first, op.maximum(stop - first, 0)
 
-    The terms must be 0 for a pixel beyond that, and for one that is not `present`.
-    """
-    left, top, right, bottom = _bounds(boxes, (reach(boxes[0]), reach(boxes[1])))
-    left, top = (op.clamp(op.floor(edge) + 1, 0, tsize) for edge in (left, top))
-    right, bottom = (op.clamp(op.floor(edge) + 1, 0, tsize) for edge in (right, bottom))
-    width = right - left
-    count, per_row = width * (bottom - top), 1 / op.maximum(width, 1)
 
-    def at(index: Value) -> Row:
-        y = op.floor(index * per_row + (top + 0.5 * per_row))
-        return terms(index + (left + top * width) - y * width, y, index < count)
+class GridRow(NamedTuple):
+    y: Value
+    present: Value
+    tsize: Value
 
-    return op.loop_sums(count, at)
+    def sums(self, chords: Sequence[Interval], sample: Callable[..., Row], terms: Callable[..., Row]) -> Row:
+        """Sum terms(*sample(left, i, present)) over the pixels at x = left + i that cover the chords.
+
+        The terms must be 0 for a pixel that is not `present`.
+        """
+        left, count = _covering(chords, self.tsize)
+        count = op.where(self.present, count, 0)
+        return sum_columns(count, lambda i: sample(left, i, i < count), terms)
+
+
+def grid_sums(heights: Sequence[Interval], tsize: Value, terms: Callable[[GridRow], Row]) -> Row:
+    """Sum terms(row) over the rows that cover some intervals of y."""
+    top, count = _covering(heights, tsize)
+    return sum_rows(count, lambda i: terms(GridRow(top + i, i < count, tsize)))

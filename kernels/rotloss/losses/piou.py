@@ -1,14 +1,29 @@
 """The Pixels-IoU loss."""
 
+from functools import partial
+
 from torch import Tensor
 
 from rotloss.arguments import Backend, Reduction, grid_size, positive
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import LOG2_E, log_ratio, out_of_axes, reciprocal, signed
+from rotloss.formula.elementary import LOG2_E, into_axes, log_ratio, out_of_axes, reciprocal, signed
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import make_pair
-from rotloss.losses.grid import EMPTY, Placed, pixel_sums, place
+from rotloss.losses.grid import EMPTY, GridRow, Interval, Placed, grid_sums, place
+
+
+def _chord(box: Placed, y: Value) -> Interval:
+    """Where a row lies between both pairs of a box's edges."""
+    per_cos, per_sin = (1 / signed(op.maximum(abs(x), 1e-12), x) for x in (box.cos, box.sin))
+    dy = y - box.y
+    strips = (
+        (dy * -(box.sin * per_cos), box.a * abs(per_cos)),
+        (dy * (box.cos * per_sin), box.b * abs(per_sin)),
+    )
+    low = op.maximum(*(middle - half for middle, half in strips))
+    high = op.minimum(*(middle + half for middle, half in strips))
+    return box.x + 0.5 * (low + high), 0.5 * (high - low)
 
 
 def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> Value:
@@ -18,22 +33,31 @@ def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> Value:
     # Twice the digits of the type, because the logarithm shows an overlap of faint pixels in full.
     cutoff = op.by_dtype(k, 48, 100)
 
-    def mask(box: Placed, x: Value, y: Value, present: Value) -> Row:
-        u, v = box.axes(x, y, sharpness, sharpness)
+    grown = [box._replace(a=box.a + cutoff / sharpness, b=box.b + cutoff / sharpness) for box in (own, goal)]
+
+    def mask(box: Placed, y: Value, left: Value, i: Value, present: Value) -> Row:
+        cos, sin = box.cos * sharpness, box.sin * sharpness
+        u, v = into_axes(left - box.x, y - box.y, cos, sin)
+        u, v = u + i * cos, v - i * sin
         powers = abs(u) - box.a * sharpness, abs(v) - box.b * sharpness
         eu, ev = (op.exp2(op.clamp(power, -cutoff, cutoff)) for power in powers)
         divisor = (1 + eu) * (1 + ev)
         return op.where(present & (divisor < 2.0 ** (cutoff - 1)), 1 / divisor, 0), u, v, eu, ev
 
-    def terms(x: Value, y: Value, present: Value) -> Row:
-        (P, u, v, eu, ev), (T, *_) = mask(own, x, y, present), mask(goal, x, y, present)
+    def sample(*at: Value) -> Row:
+        return mask(goal, *at)[0], *mask(own, *at)
+
+    def terms(T: Value, P: Value, u: Value, v: Value, eu: Value, ev: Value) -> Row:
         # P·(1 − sigmoid) for each axis: the derivative of P along a half side, over k.
         along_a, along_b = P * (P * (eu + eu * ev)), P * (P * (ev + eu * ev))
         along_u, along_v = signed(along_a, u), signed(along_b, v)
         grads = (along_u, along_v, along_a, along_b, along_v * u - along_u * v)
         return P * T, P + T - P * T, *grads, *(grad * T for grad in grads)
 
-    both, either, *sums = pixel_sums((own, goal), lambda box: box.reach(cutoff / sharpness), tsize, terms)
+    def along(row: GridRow) -> Row:
+        return row.sums([_chord(box, row.y) for box in grown], partial(sample, row.y), terms)
+
+    both, either, *sums = grid_sums([(box.y, box.reach()[1]) for box in grown], tsize, along)
     either = either + EMPTY
     least = 1e-6 * either
     # −ln(both/either) moves by (ΔP − Δboth)/either − Δboth/both.
@@ -42,8 +66,9 @@ def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> Value:
     )
     x, y = out_of_axes(u, v, own.cos, own.sin)
     grads = (x * zoom, y * zoom, 0.5 * a * zoom, 0.5 * b * zoom, turn / sharpness)
-    kept = [op.where(both > least, grad, 0) for grad in grads]
-    return op.with_grads(log_ratio(either, op.maximum(both, least)), pred, pair.gradient(kept, k))
+    value = log_ratio(either, op.maximum(both, least))
+    inputs = (pair.x, pair.y, pair.w, pair.h, pred[4])
+    return op.with_grads(value, inputs, [op.where(both > least, k * grad, 0) for grad in grads])
 
 
 def piou_loss(

@@ -1,0 +1,157 @@
+"""One value a pair: a thread for each pair, or a warp for each if the loss sums over pixels."""
+# Triton gives annotations a meaning of its own, and has no star in a tuple.
+# mypy: ignore-errors
+# ruff: noqa: RUF005
+
+import triton
+import triton.language as tl
+
+from rotloss.formula import loops
+from rotloss.gpu.kernels.blocks import after_first, gathered, load, named, repeated, store, unpack
+
+TILE_ROWS = tl.constexpr(loops.TILE_ROWS)
+
+
+@triton.jit
+def _across_lanes(blocks, lane, BIT: tl.constexpr, WAVE: tl.constexpr):
+    """Add up each block over a warp, and leave the total of block i in lane i.
+
+    Two blocks share each exchange, so this takes one shuffle a block, where a sum each would take five.
+    """
+    upper, halved = lane & BIT != 0, ()
+    for i in tl.static_range(0, len(blocks), 2):
+        a, b = blocks[i], blocks[i + (i + 1 < len(blocks))]
+        halved = halved + (tl.where(upper, b, a) + tl.gather(tl.where(upper, a, b), lane ^ BIT, 0),)
+    return _across_lanes(halved, lane, 2 * BIT, WAVE) if 2 * BIT < WAVE else halved
+
+
+@triton.jit
+def _pixel_sums(
+    inputs,
+    zero,
+    SETUP: tl.constexpr,
+    START_ROW: tl.constexpr,
+    SAMPLE: tl.constexpr,
+    ADD: tl.constexpr,
+    END_ROW: tl.constexpr,
+    ROW_SUMS: tl.constexpr,
+    SUMS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WAVE: tl.constexpr,
+):
+    """Each lane sets up its own pair. The live pairs then take turns, PAIRS at a time, at all the lanes."""
+    lane, pixel = tl.arange(0, WAVE), tl.arange(0, PAIRS * WAVE)
+    COLUMNS: tl.constexpr = WAVE // TILE_ROWS
+    nothing = tl.zeros([PAIRS * WAVE], zero.dtype)
+    setup = SETUP(inputs)
+    totals = repeated(zero, SUMS)
+    first = tl.min(tl.where(setup[0] > 0, lane, WAVE), 0)
+    while first < WAVE:
+        pair = gathered(setup, (first + pixel // WAVE) % WAVE)
+        state, sums = after_first(pair), repeated(nothing, SUMS)
+        y, rows = (pixel % WAVE // COLUMNS).to(zero.dtype), tl.max(pair[0].to(tl.int32), 0)
+        while rows > 0:
+            started = START_ROW((y,) + state)
+            row_state, row_sums = after_first(started), repeated(nothing, ROW_SUMS)
+            x, columns = (pixel % COLUMNS).to(zero.dtype), tl.max(started[0].to(tl.int32), 0)
+            while columns > 0:
+                row_sums = ADD(SAMPLE((x,) + row_state) + row_state + row_sums)
+                x, columns = x + COLUMNS, columns - COLUMNS
+            sums = END_ROW((y,) + state + row_sums + sums)
+            y, rows = y + TILE_ROWS, rows - TILE_ROWS
+        served, grown = (first <= lane) & (lane < first + PAIRS), ()
+        packed = _across_lanes(sums, pixel, 1, WAVE)
+        for i in tl.static_range(SUMS):
+            total = tl.gather(packed[i // WAVE], ((lane - first) & PAIRS - 1) * WAVE + i % WAVE, 0)
+            grown = grown + (tl.where(served, total, totals[i]),)
+        totals = grown
+        first = tl.min(tl.where((setup[0] > 0) & (lane >= first + PAIRS), lane, WAVE), 0)
+    return totals
+
+
+@triton.jit
+def _reduce(out, total, partials, counter, divisor):
+    """The last program to finish adds up all the partial sums, in a fixed order, and resets the counter."""
+    programs = tl.num_programs(0)
+    tl.store(partials + tl.program_id(0), total)
+    tl.debug_barrier()
+    if tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1:
+        tl.debug_barrier()
+        sums = tl.zeros([512], total.dtype)
+        start = 0
+        while start < programs:
+            at = start + tl.arange(0, 512)
+            sums += tl.load(partials + at, mask=at < programs, other=0, volatile=True)
+            start += 512
+        result = tl.sum(sums, 0)
+        tl.store(out, tl.where(result == 0, result, result / divisor))
+        tl.store(counter, 0)
+
+
+@triton.jit(do_not_specialize=["count"], repr=named)
+def elementwise_kernel(
+    pred,
+    target,
+    anchor,
+    weights,
+    out,
+    gradient,
+    partials,
+    counter,
+    divisor_pointer,
+    numbers,  # the divisor, then the parameters
+    count,
+    NAME: tl.constexpr,
+    PRED_WIDTH: tl.constexpr,
+    TARGET_WIDTH: tl.constexpr,
+    ANCHOR_WIDTH: tl.constexpr,
+    WEIGHT_WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+    WEIGH: tl.constexpr,
+    SETUP: tl.constexpr,
+    START_ROW: tl.constexpr,
+    SAMPLE: tl.constexpr,
+    ADD: tl.constexpr,
+    END_ROW: tl.constexpr,
+    FINISH: tl.constexpr,
+    ROW_SUMS: tl.constexpr,
+    SUMS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WARPS: tl.constexpr,
+    WAVE: tl.constexpr,
+):
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    BLOCK: tl.constexpr = WARPS * WAVE
+    shared = unpack(numbers, DTYPE)
+    divisor = shared[0]
+    if divisor_pointer is not None:
+        divisor = tl.load(divisor_pointer).to(DTYPE)
+    shared = (1 / divisor,) + after_first(shared)
+
+    # Sums over pixels are dealt out like cards, so that live rows side by side go to different warps.
+    start = tl.program_id(0).to(tl.int64) * (1 if SUMS > 0 else BLOCK)
+    offsets = tl.arange(0, BLOCK) * (tl.num_programs(0) if SUMS > 0 else 1)
+    zero = tl.zeros([BLOCK], DTYPE)
+    total = zero
+    while start < count:
+        rows = start + offsets
+        present = rows < count
+        weight = WEIGH((present.to(DTYPE),) + load(weights, rows, present, WEIGHT_WIDTH, DTYPE))
+        live = weight[0] != 0
+        results = repeated(zero, 1 if gradient is None else 1 + PRED_WIDTH)
+        if True if weights is None else tl.max(live.to(tl.int32), 0) > 0:
+            row = load(pred, rows, live, PRED_WIDTH, DTYPE) + load(target, rows, live, TARGET_WIDTH, DTYPE)
+            row = row + load(anchor, rows, live, ANCHOR_WIDTH, DTYPE) + weight + shared
+            if SUMS > 0:
+                row = row + _pixel_sums(
+                    row, zero, SETUP, START_ROW, SAMPLE, ADD, END_ROW, ROW_SUMS, SUMS, PAIRS, WAVE
+                )
+            results = FINISH(row)
+        if partials is None:
+            tl.store(out + rows, results[0], mask=present)
+        total += results[0]
+        if gradient is not None:
+            store(gradient, rows, present, after_first(results), PADDED_WIDTH)
+        start += tl.num_programs(0) * BLOCK
+    if partials is not None:
+        _reduce(out, tl.sum(total, 0), partials, counter, divisor)

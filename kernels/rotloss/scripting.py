@@ -1,0 +1,49 @@
+"""TorchScript cannot read the public functions, so it is told to call each as an operator."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from itertools import product
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import torch
+from torch import Tensor
+from torch.jit._builtins import _register_builtin
+
+_TYPES = {Tensor: "Tensor", float: "Scalar", int: "int", bool: "bool", str: "str"}
+_LIBRARY = torch.library.Library("rotloss_script", "DEF")
+
+
+def _types(hint: Any) -> list[str]:
+    """The schema's name for a type, or for each of a union."""
+    if get_origin(hint) is Literal:
+        return ["str"]
+    if hint in _TYPES:
+        return [_TYPES[hint]]
+    members = [name for member in get_args(hint) if member is not NoneType for name in _types(member)]
+    return [name + "?" * (NoneType in get_args(hint)) for name in sorted(members, key="Tensor".__ne__)]
+
+
+def _schemas(function: Callable[..., Tensor]) -> list[str]:
+    """An overload for each choice of types."""
+    hints = get_type_hints(function)
+    choices: list[list[str]] = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and ["*"] not in choices:
+            choices.append(["*"])
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        choices.append([f"{kind} {name}{default}" for kind in _types(hints[name])])
+    return [
+        f"{function.__name__}.form{i}({', '.join(parts)}) -> Tensor"
+        for i, parts in enumerate(product(*choices))
+    ]
+
+
+def make_scriptable(functions: Iterable[Any]) -> None:
+    """The operator is the Python function itself, so checks and gradients are those of an eager call."""
+    for function in functions:
+        if inspect.isfunction(function) and function.__annotations__.get("return") is Tensor:
+            for schema in _schemas(function):
+                _LIBRARY.define(schema)
+                _LIBRARY.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
+            _register_builtin(function, f"rotloss_script::{function.__name__}")

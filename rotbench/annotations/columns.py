@@ -1,21 +1,22 @@
 """Plain tables of boxes: CSV, with or without a header, and .npy."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from rotbench.annotations.lines import Layout, LineFile, mostly_words, shape, split
-from rotbench.annotations.records import Floats, NotLabels, Part, check_range
+from rotbench.annotations.lines import Layout, LineFile, is_whole, kinds, mostly_words, number, split
+from rotbench.annotations.records import NotLabels, Part, check_range
+from rotbench.annotations.shapes import FULL_TURN, are_fractions
+from rotbench.annotations.task1 import TASK1_NAME, class_of
+from rotbench.annotations.text_formats import class_names, with_images
 from rotbench.errors import InputError
 
 # A headerless row: five or eight numbers side by side, with only text around them.
-PLAIN_ROW = re.compile(r"t*(n{5}|n{8})t*")
+_PLAIN_ROW = re.compile(r"t*(n{5}|n{8})t*")
 
 # Each column's names, the most telling first.
 _CENTRE = ("c{}", "{}c", "{}center", "{}centre", "center{}", "centre{}", "{}ctr", "ctr{}", "mboxc{}", "{}")
@@ -29,13 +30,31 @@ _BOX = [
     ["theta", "θ", "angle", "ang", "mboxang", "rotation", "rot", "phi", "r", "a"],
 ]
 _CORNERS = [[[f"{axis}{first + i}"] for i in range(4) for axis in "xy"] for first in (1, 0)]
+_BESIDE = {
+    "image": [
+        "filename",
+        "imagename",
+        "imgname",
+        "image",
+        "img",
+        "file",
+        "imagepath",
+        "path",
+        "imageid",
+        "imgid",
+    ],
+    "class": ["classname", "class", "label", "category", "cls", "name", "classid", "categoryid"],
+    "difficult": ["difficult", "difficulty"],
+    "score": ["score", "confidence", "conf"],
+}
 _UNIT = re.compile(r"(?:in)?(?:(?P<degrees>deg(?:rees?)?|°)|(?P<radians>rad(?:ians?)?)|px|pixels?)$")
 _TOTAL = re.compile(r'\W*(grand total|totals?|sum|average|mean)[:"]*[,;|\t]', re.IGNORECASE)
-_FULL_TURN = 2 * math.pi + 0.02  # with room for rounding
 
 
 class Header(NamedTuple):
-    layout: Layout
+    width: int
+    columns: list[int]  # of the box or the corners
+    beside: dict[str, int]  # the columns of the image, class, difficulty and score
     separator: str | None
     unit: str | None
     line: int
@@ -57,7 +76,7 @@ def _other_width(names: list[str]) -> int | None:
 
 
 def find_header(file: LineFile) -> Header | None:
-    for number, line in reversed(file.titles):
+    for at, line in reversed(file.titles):
         # In a table, a tab ends a cell that may be empty or hold blanks.
         separator = file.separator or ("\t" if "\t" in line else None)
         cells = split(line.lstrip("# ").rstrip(f" \t{separator or ''}"), separator)
@@ -70,19 +89,16 @@ def find_header(file: LineFile) -> Header | None:
             columns = [names.index(name) for name in chosen]
             for column in columns:  # an angle may be given once in each unit
                 if named.count(named[column]) > 1:
-                    raise InputError(f"{file.at(number)}: two columns are named {cells[column].strip()!r}")
+                    raise InputError(f"{file.at(at)}: two columns are named {cells[column].strip()!r}")
             # Many exports give the image's size as width and height.
             if "width" in chosen and (other := _other_width(names)) is not None:
                 raise InputError(
-                    f"{file.at(number)}: the box's width may be {cells[columns[2]].strip()!r} or"
+                    f"{file.at(at)}: the box's width may be {cells[columns[2]].strip()!r} or"
                     f" {cells[other].strip()!r}; name its sides w and h"
                 )
-            difficult = next(
-                (slice(i, i + 1) for i, name in enumerate(names) if name.startswith("difficult")), None
-            )
-            expected = f"the {len(cells)} columns named on line {number}"
-            layout = Layout(expected, range(len(cells), len(cells) + 1), columns, difficult)
-            return Header(layout, separator, named[columns[-1]][1], number)
+            found = {key: [names.index(n) for n in choices if n in names] for key, choices in _BESIDE.items()}
+            beside = {key: places[0] for key, places in found.items() if places}
+            return Header(len(cells), columns, beside, separator, named[columns[-1]][1], at)
     return None
 
 
@@ -90,60 +106,109 @@ def refuse_unknown_header(file: LineFile) -> None:
     """Columns with other names, such as xmin and xmax, must not be taken by their position."""
     if not file.titles:
         return
-    number, line = file.titles[-1]
+    at, line = file.titles[-1]
     cells = [cell for cell in split(line, file.separator or "\t") if cell.strip()]
     if len(cells) == 1 and re.search(r"\b(x_?min|x1|cx|w|width)\b", line, re.IGNORECASE):
         cells = line.lstrip("# ").split()
-    if mostly_words(line) and len(cells) >= max(4, len(next(file.rows())[1]) - 1):
+    if mostly_words(line) and len(cells) >= max(4, len(file.head[0][0]) - 1):
         raise NotLabels(
-            f"{file.at(number)}: the header {line.strip()[:60]!r} names neither cx, cy, w, h, theta"
+            f"{file.at(at)}: the header {line.strip()[:60]!r} names neither cx, cy, w, h, theta"
             " nor x1, y1 … x4, y4; rename the columns"
         )
 
 
-def _plain_layout(file: LineFile) -> Layout:
-    head = list(islice(file.rows(), 9))
-    line, fields = head[0]
-    if fields == [str(i) for i in range(len(fields))]:  # what pandas writes over unnamed columns
-        file.start = line
-    shapes = Counter(shape(fields) for _, fields in head).most_common()
-    if not (found := next(filter(None, (PLAIN_ROW.fullmatch(letters) for letters, _ in shapes)), None)):
-        raise InputError(f"{file.at(line)}: a table with no header needs 5 or 8 numbers a row; add a header")
-    width, numbers = len(found[0]), "cx cy w h theta" if len(found[1]) == 5 else "x1 y1 … x4 y4"
-    return Layout(f"{width} fields with {numbers}", range(width, width + 1), slice(*found.span(1)))
+def is_visdrone(file: LineFile) -> bool:
+    """left, top, w, h, then a score, a class, a truncation and an occlusion that are all small."""
+    most = (1, 11, 2, 2)
+    return file.mostly(
+        "n{8}", lambda row: all(is_whole(a) and number(a) <= b for a, b in zip(row[4:], most, strict=True))
+    )
 
 
-def _part(format: str, values: Floats, unit: str | None, where: Callable[[int], str]) -> Part:
+def fits_corners(file: LineFile) -> bool:
+    """With no header. Eight numbers and then text are DOTA's or ICDAR's."""
+    return file.mostly("n{8}|t+n{8}t*") and not is_visdrone(file)
+
+
+def _part(path: Path, values: np.ndarray, unit: str | None) -> Part:
+    part = Part(path, values)
     if values.shape[1] == 8:
-        fractions = np.abs(values - 0.5).max(initial=0) <= 1 and (values % 1).any()
-        return Part(format, values, normalised=bool(fractions))
-    if unit == "degrees":
+        part.in_fractions = are_fractions(values, margin=0.5)
+    elif unit == "degrees":
         values[:, 4] = np.radians(values[:, 4])
-    elif unit is None and (large := np.abs(values[:, 4]) > _FULL_TURN).any():
-        row = int(large.argmax())
-        raise InputError(
-            f"{where(row)}: the angle {values[row, 4]:g} is more than a full turn in radians;"
-            " give --format degrees or --format radians"
-        )
-    return Part(format, values)
-
-
-def read_table(file: LineFile, header: Header | None, unit: str | None) -> Part:
-    if header:
-        file.separator = header.separator
-        file.end_titles_at(header.line)
-        parsed = file.parse(header.layout, trim=False)
-        unit = header.unit or unit
-    else:
-        parsed = file.parse(_plain_layout(file))
-    if parsed.lines and _TOTAL.match(file.line(parsed.lines[-1])):
-        raise InputError(f"{file.at(parsed.lines[-1])}: a row of totals is not a box; remove it")
-    part = _part("csv", parsed.values, unit, lambda row: file.at(parsed.lines[row]))
-    part.difficult = parsed.count(lambda text: text.casefold() not in ("", "0", "0.0", "false", "no"))
+    part.needs_unit = values.shape[1] == 5 and unit is None
     return part
 
 
-def read_npy(path: Path, unit: str | None) -> Part:
+def set_unit(part: Part, unit: str | None) -> None:
+    """For a part that `needs_unit`. With none given it is radians, if the angles allow that."""
+    angles = part.shapes[:, 4]
+    if unit == "degrees":
+        np.radians(angles, out=angles)
+    elif unit is None and (large := np.abs(angles) > FULL_TURN).any():
+        row = int(large.argmax())
+        raise InputError(
+            f"{part.where(row)}: the angle {angles[row]:g} is more than a full turn in radians;"
+            " give --format degrees if it is in degrees, clockwise with y down"
+        )
+
+
+def _read_by_header(file: LineFile, header: Header) -> Part:
+    file.separator = header.separator
+    file.end_titles_at(header.line)
+    texts = {key: slice(column, column + 1) for key, column in header.beside.items() if key != "score"}
+    scores = [header.beside["score"]] if "score" in header.beside else []
+    expected, widths = (
+        f"the {header.width} columns named on line {header.line}",
+        range(header.width, header.width + 1),
+    )
+    # A table of labels may have no number in its score column.
+    scores = [
+        i for i in scores if all(kinds(row[i : i + 1]) == "n" for _, row in islice(file.rows(False), 100))
+    ]
+    parsed = file.parse(
+        Layout(expected, widths, header.columns + scores, list(texts.values())), file.rows(trim=False)
+    )
+    named = dict(zip(texts, parsed.texts, strict=True))
+    part = _part(file.path, parsed.values[:, : len(header.columns)], header.unit)
+    part.lines, part.scores = parsed.lines, parsed.values[:, -1] if scores else None
+    if "class" in named:
+        part.classes = class_names(named["class"])
+    elif TASK1_NAME.match(file.path.name):
+        part.classes = class_of(file.path)
+    if "difficult" in named:
+        part.difficult = named["difficult"].where(
+            lambda text: text.casefold() not in ("", "0", "0.0", "false", "no")
+        )
+    return with_images(part, named["image"]) if "image" in named else part
+
+
+def _read_by_position(file: LineFile) -> Part:
+    refuse_unknown_header(file)
+    line, fields = next(file.rows())
+    if fields == [str(i) for i in range(len(fields))]:  # what pandas writes over unnamed columns
+        file.start = line
+    usual = (letters for letters, _ in Counter(letters for _, letters in file.head).most_common())
+    if not (found := next(filter(None, map(_PLAIN_ROW.fullmatch, usual)), None)):
+        raise InputError(f"{file.at(line)}: a table with no header needs 5 or 8 numbers a row; add a header")
+    width, numbers = len(found[0]), "cx cy w h theta" if len(found[1]) == 5 else "x1 y1 … x4 y4"
+    parsed = file.parse(
+        Layout(f"{width} fields with {numbers}", range(width, width + 1), slice(*found.span(1)))
+    )
+    part = _part(file.path, parsed.values, None)
+    part.lines = parsed.lines
+    return part
+
+
+def read_csv(file: LineFile) -> Part:
+    header = find_header(file)
+    part = _read_by_header(file, header) if header else _read_by_position(file)
+    if part.lines and _TOTAL.match(file.line(part.lines[-1])):
+        raise InputError(f"{part.where(-1)}: a row of totals is not a box; remove it")
+    return part
+
+
+def read_npy(path: Path) -> Part:
     try:  # mapped, so that the shape is known before anything is loaded; a map never unpickles
         stored = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, SyntaxError) as error:
@@ -155,9 +220,5 @@ def read_npy(path: Path, unit: str | None) -> Part:
             " expected numbers of shape (N, 5), (N, 8) or (N, 4, 2)"
         )
     values = np.array(stored, np.float64).reshape(-1, width)
-
-    def where(row: int) -> str:
-        return f"{path}, row {row}"
-
-    check_range(values, where)
-    return _part("npy", values, unit, where)
+    check_range(values, lambda row: f"{path}, row {row}")
+    return _part(path, values, None)

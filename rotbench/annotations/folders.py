@@ -1,18 +1,46 @@
-"""Finding the files under a path that may hold labels."""
+"""Finding the files that may hold boxes, in a folder or a zip."""
 
 import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+from rotbench.annotations.records import NotLabels
 from rotbench.errors import InputError
 
-TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
-SUFFIXES = (*TEXT_SUFFIXES, ".xml", ".npy")
+SUFFIXES = (".txt", ".csv", ".tsv", ".gt", ".xml", ".json", ".npy")
+PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 MAX_BYTES = 2 * 2**30
+MAX_UNPACKED_BYTES = 2**30
+MAX_FOLDER_DEPTH = 100
 # These may quote a label line as an example, so their content cannot tell them from labels.
 _PROSE = re.compile(r"readme\b|(licen[sc]e|classes)\.\w+$", re.IGNORECASE)
+_OUR_REPORT = re.compile(rb'\{\s*"format_version"')
+
+
+class File(NamedTuple):
+    """A file on disk, or in a zip as if that were a folder."""
+
+    path: Path
+    size: int
+    archive: zipfile.ZipFile | None = None
+    member: zipfile.ZipInfo | None = None
+
+    def read(self, count: int | None = None) -> bytes:
+        with reading(self.path):
+            if not (self.archive and self.member):
+                with self.path.open("rb") as file:
+                    return file.read(count)
+            # With a count, these two methods unpack no more than the size that the zip declares.
+            if self.member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise InputError(f"{self.path} is not packed with deflate; unpack the zip first")
+            with _unpacking(self.path), self.archive.open(self.member) as member:
+                return member.read(count or self.size)
 
 
 @contextmanager
@@ -23,45 +51,93 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
 
-def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Data sets are often put together from links, so follow them, but enter each folder once."""
+@contextmanager
+def _unpacking(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise InputError(f"cannot unpack {path}: it is encrypted or packed in an unknown way") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise InputError(f"cannot unpack {path}: the zip is damaged ({error})") from error
+
+
+def pickle_refusal(path: Path) -> NotLabels:
+    return NotLabels(
+        f"{path} is a pickle, which can run any code and so is never opened; have MMRotate write Task1 files"
+        " or JSON (DOTAMetric's format_only and outfile_prefix)"
+    )
+
+
+def walk(folder: Path, visited: set[Path] | None = None, depth: int = 0) -> Iterator[Path]:
+    """In name order. Data sets are often put together from links, so follow them, but into a folder once."""
+    visited = set() if visited is None else visited
     if (real := folder.resolve()) in visited:
         return
+    if depth > MAX_FOLDER_DEPTH:
+        raise InputError(f"{folder} lies deeper than the limit of {MAX_FOLDER_DEPTH} folders")
     visited.add(real)
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir():
-            yield from _walk(folder / entry.name, visited)
-        else:
-            yield folder / entry.name
+    with reading(folder):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir():
+                yield from walk(folder / entry.name, visited, depth + 1)
+            else:
+                yield folder / entry.name
 
 
 def holds(folder: Path, file: Path) -> bool:
-    """Whether a reader of `folder` may open `file`, under its own name or through a link."""
+    """Whether a reader of `folder` may take boxes from `file`, under its own name or through a link."""
     with reading(folder):
-        found = (path for path in _walk(folder, set()) if path.suffix.lower() in SUFFIXES)
-        return any(path.exists() and path.samefile(file) for path in found)
+        found = (path for path in walk(folder) if path.suffix.lower() in (*SUFFIXES, ".yaml", ".yml"))
+        is_held = any(path.exists() and path.samefile(file) for path in found)
+        return is_held and not _OUR_REPORT.match(File(file, 0).read(64))
 
 
-def find_files(path: Path, suffixes: Collection[str]) -> tuple[list[Path], list[Path]]:
-    """The files to read, in name order, and those passed over. A file named alone is always read."""
-    with reading(path):
-        wanted: list[Path] = []
-        others: list[Path] = []
-        if path.is_dir():
-            for file in _walk(path, set()):
-                is_wanted = file.suffix.lower() in suffixes and not _PROSE.match(file.name)
-                (wanted if is_wanted else others).append(file)
-        else:
-            wanted.append(path)
-        size = 0
-        for file in wanted:
-            size += file.stat().st_size
-            if not file.is_file():
-                raise InputError(f"cannot read {file}: it is not a regular file")
-            if size > MAX_BYTES:
+def _is_wanted(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not _PROSE.match(path.name)
+
+
+def on_disk(paths: list[Path], root: Path) -> list[File]:
+    files, total = [], 0
+    with reading(root):
+        for path in paths:
+            status = path.stat()
+            files.append(File(path, status.st_size))
+            if not stat.S_ISREG(status.st_mode):
+                raise InputError(f"cannot read {path}: it is not a regular file")
+            if path.suffix.lower() != ".json":  # labelme's files hold the images too
+                total += files[-1].size
+            if total > MAX_BYTES:
                 raise InputError(
-                    f"{path} holds more than the limit of {MAX_BYTES >> 30} GiB; give a part of it"
+                    f"{root} holds more than the limit of {MAX_BYTES >> 30} GiB; give a part of it"
                 )
-    return wanted, others
+    return files
+
+
+def _in_zip(path: Path, stack: ExitStack) -> tuple[list[File], list[Path]]:
+    with reading(path), _unpacking(path):
+        archive = stack.enter_context(zipfile.ZipFile(path))
+    files, others = [], []
+    for member in sorted(archive.infolist(), key=lambda member: member.filename):
+        parts = [part for part in re.split(r"[/\\]", member.filename) if part.strip(".")]
+        if member.is_dir() or any(part.startswith(".") for part in parts):
+            continue
+        inside = path.joinpath(*parts)
+        if _is_wanted(inside) and inside.suffix.lower() != ".npy":
+            files.append(File(inside, member.file_size, archive, member))
+        else:
+            others.append(inside)
+    if sum(file.size for file in files) > MAX_UNPACKED_BYTES:
+        raise InputError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+    return files, others
+
+
+def find_files(path: Path, stack: ExitStack) -> tuple[list[File], list[Path]]:
+    """The files to read, in name order, and those passed over. A zip stays open until `stack` closes."""
+    if path.suffix.lower() in PICKLES:
+        raise pickle_refusal(path)
+    if path.is_dir():
+        found = {file: _is_wanted(file) for file in walk(path)}
+        return on_disk(list(filter(found.get, found)), path), [file for file in found if not found[file]]
+    return _in_zip(path, stack) if path.suffix.lower() == ".zip" else (on_disk([path], path), [])

@@ -3,61 +3,78 @@
 import csv
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rotbench.annotations.folders import reading
-from rotbench.annotations.records import Floats, NotLabels, check_range
+from rotbench.annotations.arrow import read_columns
+from rotbench.annotations.records import Floats, Names, NotLabels, check_range
 from rotbench.errors import InputError
 from rotbench.output.wording import counted
 
 MAX_TITLE_LINES = 100
 MAX_LINE_LENGTH = 100_000
+MAX_LINES = 50_000_000
+_HEAD = 6  # the rows that show a file's layout
+_MANY_ROWS = 200
 
 _NUMBER = re.compile(r"\s*[-+]?((\d+(\.\d*|,\d+)?|\.\d+)(e[-+]?\d+)?|nan|inf)\s*", re.IGNORECASE)
 # A whole field whose comma cannot be a thousands separator, as the one in 1,234 can.
 _DECIMAL_COMMA = re.compile(
     r'(?<![^\s;|"])[-+]?(0,\d+|\d{4,},\d+|\d+,(\d\d?|\d{4,}))([eE][-+]?\d+)?(?![^\s;|"])'
 )
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _METADATA = re.compile(r'"?(imagesource|gsd|acquisition dates?)\s*:', re.IGNORECASE)
 _LONE_NUMBER = re.compile(r"(?<![\w.])\d+")
-_PADDING = " \t,;|`\"'\xa0\x1a"
-_RULE = _PADDING + "-=:+"  # a line of these alone is drawn under a header
+PADDING = " \t,;|`\"'\xa0\x1a"
+_RULE = PADDING + "-=:+"  # a line of these alone is drawn under a header
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """Where a format keeps its numbers and its text."""
 
     expected: str  # the line as an error message describes it
     widths: range  # how many fields a line may have
     numbers: slice | Sequence[int]
-    text: slice | None = None
+    texts: Sequence[slice] = ()  # the fields of each are joined by a blank
 
 
 class Parsed(NamedTuple):
     values: Floats  # one row for each line
     lines: Sequence[int]  # each row's line number
-    texts: list[str]  # the distinct texts, so that a caller checks each only once
-    text_of_row: NDArray[np.int64]
-
-    def first_line(self, text: int) -> int:
-        return self.lines[int((self.text_of_row == text).argmax())]
-
-    def count(self, wanted: Callable[[str], bool]) -> int:
-        return int(np.array([wanted(text) for text in self.texts], bool)[self.text_of_row].sum())
+    texts: list[Names]
 
 
-def shape(fields: Sequence[str]) -> str:
+def kinds(fields: Sequence[str]) -> str:
     """One letter for each field: n for a number, t for text."""
-    return "".join(["n" if _NUMBER.fullmatch(field) else "t" for field in fields])
+    # With their digits made alike, most lines are one of a few.
+    return (
+        _kinds("\n".join(fields).translate(_ZEROS).replace("0000", "0").replace("00", "0")) if fields else ""
+    )
+
+
+@lru_cache(maxsize=4096)
+def _kinds(fields: str) -> str:
+    return "".join(["n" if _NUMBER.fullmatch(field) else "t" for field in fields.split("\n")])
+
+
+@lru_cache(maxsize=4096)
+def _matches(pattern: str, letters: str) -> bool:
+    return bool(re.fullmatch(pattern, letters))
+
+
+def number(field: str) -> float:
+    """Of a field that `kinds` calls a number."""
+    return float(field.replace(",", "."))
+
+
+def is_whole(field: str) -> bool:
+    return field.isdecimal() or (kinds([field]) == "n" and number(field) >= 0 and number(field).is_integer())
 
 
 def split(line: str, separator: str | None) -> list[str]:
@@ -79,17 +96,17 @@ def _is_remark(line: str) -> bool:
     return not line or bool(_METADATA.match(line))
 
 
-def _first_row(lines: list[tuple[int, str]], separator: str | None) -> int:
-    """The number of the last line, a row; or of an earlier one that is a broken row, and so no title."""
-    shapes = [(number, shape(split(line.rstrip(_PADDING), separator))) for number, line in lines]
-    first, usual = shapes.pop()
+def _first_row(above: list[tuple[int, str]], row: tuple[int, str], separator: str | None) -> int:
+    """The number of `row`; or of a line above it that starts as it does, and so is a broken row."""
+    first, usual = row[0], kinds(split(row[1].rstrip(PADDING), separator)) if above else ""
     lead = usual[: usual.find("n") + 1]
-    for number, own in reversed(shapes):
+    for line, text in reversed(above):
+        own = kinds(split(text.rstrip(PADDING), separator))
         as_wide = len(own) == len(usual)
         if as_wide and separator and "n" not in own:  # a header, and what is above one is a title
             break
         if own.startswith(lead + "n") or (as_wide and (own.startswith(lead) or (separator and "nn" in own))):
-            first = number
+            first = line
     return first
 
 
@@ -101,23 +118,25 @@ def _with_decimal_comma(field: str) -> float:
 class LineFile:
     """A text file, divided into the titles and the rows that start at the first line of numbers."""
 
-    def __init__(self, path: Path) -> None:
-        with reading(path):
-            text = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
-        if "\0" in text:
+    def __init__(self, path: Path, data: bytes) -> None:
+        self.path = path
+        if b"\0" in data:
             raise InputError(
                 f"{path} has NUL bytes, so it is not UTF-8 text; if it holds labels, save it as UTF-8"
             )
-        self.path = path
         # Files that were joined end to end have byte-order marks in the middle.
-        self._lines = text.replace("\ufeff", "").replace("−", "-").split("\n")
+        text = data.decode(errors="backslashreplace").replace("\ufeff", "").replace("−", "-")
+        self.text = text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+        if text.count("\n") >= MAX_LINES:
+            raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines")
+        self._lines = text.split("\n")
         if max(map(len, self._lines)) > MAX_LINE_LENGTH:
-            number = next(i for i, line in enumerate(self._lines, 1) if len(line) > MAX_LINE_LENGTH)
-            raise InputError(f"{self.at(number)}: longer than the limit of {MAX_LINE_LENGTH:,} characters")
+            line = next(i for i, line in enumerate(self._lines, 1) if len(line) > MAX_LINE_LENGTH)
+            raise InputError(f"{self.at(line)}: longer than the limit of {MAX_LINE_LENGTH:,} characters")
         self.separator: str | None = None
         self.start = self._find_start()
         self.titles = [
-            (i, line) for i, line in enumerate(self._lines[: self.start], 1) if line.strip(_PADDING)
+            (i, line) for i, line in enumerate(self._lines[: self.start], 1) if line.strip(PADDING)
         ]
         has_commas = self.separator != "," and "," in text and _DECIMAL_COMMA.search(text)
         self.number: Callable[[str], float] = _with_decimal_comma if has_commas else float
@@ -132,43 +151,42 @@ class LineFile:
     def line(self, number: int) -> str:
         return self._lines[number - 1]
 
-    def _content(self, start: int) -> Iterator[tuple[int, str]]:
-        for number, line in enumerate(islice(self._lines, start, None), start + 1):
-            if line[:1].isdigit() or not _is_remark(line.strip(_PADDING)):
-                yield number, line
+    def content(self, start: int = 0) -> Iterator[tuple[int, str]]:
+        """The numbered lines that are neither empty nor a remark."""
+        for line, text in enumerate(islice(self._lines, start, None), start + 1):
+            if text[:1].isdigit() or not _is_remark(text.strip(PADDING)):
+                yield line, text
 
     def _find_start(self) -> int:
         """Also settles the separator: the one that finds the most numbers in the first line of numbers."""
-        before: list[tuple[int, str]] = []
+        above: list[tuple[int, str]] = []
         broken, is_box = None, False  # the first line that starts with numbers
-        for number, line in islice(self._content(0), MAX_TITLE_LINES + 1):
-            shapes = {
-                mark: shape(split(line, mark)) for mark in (None, ";", ",", "|") if not mark or mark in line
-            }
-            separator = max(shapes, key=lambda mark: shapes[mark].count("n"))
-            letters = shapes[separator]
+        for line, text in islice(self.content(), MAX_TITLE_LINES + 1):
+            found = {mark: kinds(split(text, mark)) for mark in (None, *";,|") if not mark or mark in text}
+            separator = max(found, key=lambda mark: found[mark].count("n"))
+            letters = found[separator]
             # Prose has numbers here and there; only a table may have text between them.
-            if "nnnn" in letters or (letters.count("n") >= 4 and (separator or "\t" in line)):
+            if "nnnn" in letters or (letters.count("n") >= 4 and (separator or "\t" in text)):
                 self.separator = separator
-                return min(_first_row([*before, (number, line)], separator), broken or number) - 1
+                return min(_first_row(above, (line, text), separator), broken or line) - 1
             if not broken and letters.startswith("nn"):
-                broken, self.separator = number, separator
-                is_box = letters.startswith("nnn") or not mostly_words(line)
-            before.append((number, line))
+                broken, self.separator = line, separator
+                is_box = letters.startswith("nnn") or not mostly_words(text)
+            above.append((line, text))
         if broken and is_box:
             return broken - 1
         # An image with no object may be saved as a header alone.
-        if len(before) > 1 or any("x1" not in line.lower() for _, line in before):
-            number, line = before[0]
-            is_dota = any(map(_METADATA.match, self._lines[:number]))  # then it is broken, not another kind
+        if len(above) > 1 or any("x1" not in text.lower() for _, text in above):
+            line, text = above[0]
+            is_dota = any(map(_METADATA.match, self._lines[:line]))  # then it is broken, not another kind
             raise (InputError if is_dota else NotLabels)(
-                f"{self.at(number)}: {line[:40]!r} is not a box, and no box follows it"
+                f"{self.at(line)}: {text[:40]!r} is not a box, and no box follows it"
             )
         return len(self._lines)
 
     def end_titles_at(self, header: int) -> None:
         """Whatever follows a table's header is a row."""
-        below = (number for number, line in self.titles if number > header and line.strip(_RULE))
+        below = (line for line, text in self.titles if line > header and text.strip(_RULE))
         self.start = next(below, self.start + 1) - 1
         self.titles = [title for title in self.titles if title[0] <= self.start]
 
@@ -177,34 +195,79 @@ class LineFile:
         separator = self.separator
         ends = f" \t{separator or ''}" if trim else ""
         # Files that were joined end to end repeat their header.
-        titles = {line for _, line in self.titles}
-        for number, line in self._content(self.start):
-            if not titles or line not in titles:
-                fields = split(line.strip(ends), separator)
+        titles = {text for _, text in self.titles}
+        for line, text in self.content(self.start):
+            if not titles or text not in titles:
+                fields = split(text.strip(ends), separator)
                 while trim and len(fields) > 1 and not fields[-1]:  # empty, but quoted
                     fields.pop()
-                yield number, fields
+                yield line, fields
 
-    def parse(self, layout: Layout, trim: bool = True) -> Parsed:
-        numbers, widths, text, convert = layout.numbers, layout.widths, layout.text, self.number
+    @cached_property
+    def head(self) -> list[tuple[list[str], str]]:
+        """The fields of the first rows, with their `kinds`."""
+        return [(fields, kinds(fields)) for _, fields in islice(self.rows(), _HEAD)]
+
+    def mostly(self, pattern: str, test: Callable[[list[str]], bool] = bool) -> bool:
+        """Whether at least half of the first rows have `kinds` that match, and fields that pass `test`."""
+        fitting = 0
+        for fields, letters in self.head:
+            fitting += _matches(pattern, letters) and test(fields)
+            if 2 * fitting >= len(self.head):
+                return True
+        return False
+
+    def parse(self, layout: Layout, rows: Iterable[tuple[int, list[str]]] | None = None) -> Parsed:
+        """`rows` stands for `self.rows()`, where a format finds its rows in another way."""
+        parsed = self._parse_at_once(layout) or self._parse_by_line(
+            layout, self.rows() if rows is None else rows
+        )
+        check_range(parsed.values, lambda row: self.at(parsed.lines[row]))
+        return parsed
+
+    def _parse_at_once(self, layout: Layout) -> Parsed | None:
+        """Arrow's parser is ten times as fast, but takes only plain rows of one width."""
+        count = len(self._lines) - self.start
+        if count < _MANY_ROWS:
+            return None
+        body = self.text[sum(len(line) + 1 for line in self._lines[: self.start]) :]
+        separator = self.separator or ("\t" if "\t" in self._lines[self.start] else " ")
+        columns = range(self._lines[self.start].count(separator) + 1)
+        has_comments = "#" in body and any(
+            line.lstrip(PADDING).startswith("#") for line in self._lines[self.start :]
+        )
+        if len(columns) not in layout.widths or len(columns) != len(
+            self._lines[self.start].split(self.separator)
+        ):
+            return None
+        if has_comments or '"' in body:
+            return None
+        numbers = columns[layout.numbers] if isinstance(layout.numbers, slice) else layout.numbers
+        texts = [columns[text] for text in layout.texts]
+        found = read_columns(
+            body, separator, "." if self.number is float else ",", len(columns), numbers, texts
+        )
+        return found and Parsed(found[0], range(self.start + 1, self.start + count + 1), found[1])
+
+    def _parse_by_line(self, layout: Layout, rows: Iterable[tuple[int, list[str]]]) -> Parsed:
+        numbers, widths = layout.numbers, layout.widths
         pick = itemgetter(numbers) if isinstance(numbers, slice) else itemgetter(*numbers)
-        values, lines, text_of_row = array("d"), array("q"), array("q")
-        texts: dict[str, int] = {}
-        for line, fields in self.rows(trim):
+        values, lines = array("d"), array("q")
+        texts: list[tuple[slice, list[str]]] = [(text, []) for text in layout.texts]
+        for line, fields in rows:
             while len(fields) not in widths:
                 if len(fields) < widths.start or fields[-1].strip():
                     raise self._wrong_width(line, len(fields), layout)
                 fields.pop()
             try:
-                values.extend(map(convert, pick(fields)))
+                values.extend(map(self.number, pick(fields)))
             except ValueError:
                 raise self._not_a_number(line, pick(fields), layout) from None
             lines.append(line)
-            if text:
-                text_of_row.append(texts.setdefault(" ".join(fields[text]), len(texts)))
+            for text, column in texts:
+                column.append(" ".join(fields[text]).strip())
         table = np.frombuffer(values).reshape(-1, len(pick(range(widths.start))))
-        check_range(table, lambda row: self.at(lines[row]))
-        return Parsed(table, lines, [text.strip() for text in texts], np.frombuffer(text_of_row, np.int64))
+        return Parsed(table, lines, [Names.of(column) for _, column in texts])
 
     def _wrong_width(self, line: int, width: int, layout: Layout) -> InputError:
         advice = "; a quoted cell may not span lines" if self.line(line).count('"') % 2 else ""

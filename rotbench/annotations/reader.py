@@ -1,153 +1,246 @@
-"""Reading a file or a folder: which reader each file goes to, and the sum of what they find."""
+"""Reading a file, a folder, a zip or a data set into one record."""
 
+import gc
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 
-from rotbench.annotations import columns, text
-from rotbench.annotations.folders import SUFFIXES, find_files, reading
-from rotbench.annotations.formats import ANGLE_UNITS, FORMATS, LINE_FORMATS, XML_FORMATS, canonical
-from rotbench.annotations.lines import LineFile
-from rotbench.annotations.markup import read_xml
-from rotbench.annotations.records import MAX_VALUE, Annotations, Floats, NotLabels, Part
-from rotbench.annotations.rectangles import least_area_rectangles
-from rotbench.errors import InputError, unknown
+from rotbench.annotations import columns, ultralytics
+from rotbench.annotations.folders import PICKLES, SUFFIXES, File, find_files, on_disk, pickle_refusal
+from rotbench.annotations.formats import (
+    ANGLE_UNITS,
+    FORMATS,
+    ONE_IMAGE_FORMATS,
+    SMALL_BYTES,
+    Settings,
+    Unsettled,
+    canonical,
+    read_as_one,
+    read_file,
+)
+from rotbench.annotations.images import ImagesBeside
+from rotbench.annotations.records import MAX_VALUE, Annotations, Floats, Image, Names, NotLabels, Part, Size
+from rotbench.annotations.shapes import boxes_around, is_degenerate  # noqa: F401
+from rotbench.annotations.task1 import TASK1_NAME
+from rotbench.errors import InputError
+from rotbench.output.wording import counted
 
-_FORMATS_OF = {"text": (*LINE_FORMATS, *ANGLE_UNITS), "XML": XML_FORMATS, "NumPy": ("npy", *ANGLE_UNITS)}
-
-
-def is_degenerate(boxes: Floats) -> np.ndarray:
-    """A side that is negative, zero, or so short that the losses raise it to their floor."""
-    return boxes[:, 2:4].min(axis=1) <= 1e-6 * boxes[:, 2:4].max(axis=1)
-
-
-def _kind(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
-        return "NumPy"
-    is_xml = path.suffix.lower() == ".xml" or start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<")
-    return "XML" if start and is_xml else "text"
+_SHORTEST_RUN, _RUN = 20, 500  # files read as one
 
 
-def _read_text(path: Path, format: str | None, unit: str | None, neighbours: set[str] | None) -> Part | None:
-    """None asks to be called again once `neighbours`, the formats in the file's folder, are known."""
-    file = LineFile(path)
-    if file.empty:
-        return Part("", np.empty((0, 5)))
-    if format not in (None, "csv"):
-        return text.read_lines(file, str(format))
-    guess = None if format else text.recognise(file)
-    # Over lines that are plainly labels, a title may list the fields and is still only a title.
-    plain_labels = file.separator is None and guess in ("dota", "yolo-obb", "ucas-aod")
-    header = columns.find_header(file)
-    if header and not (plain_labels and guess == "dota" and header.layout.numbers == list(range(8))):
-        return columns.read_table(file, header, unit)
-    if not plain_labels:
-        columns.refuse_unknown_header(file)
-    if not format:
-        format = guess
-        # Among labels, a .txt of bare numbers is one of them: a short line, or a text that is a number.
-        if format is None or (format == "csv" and path.suffix.lower() == ".txt"):
-            if neighbours is None:
-                return None
-            format = next(iter(neighbours)) if len(neighbours) == 1 else format
-        if format is None:
-            raise text.unrecognised(file)
-    return columns.read_table(file, None, unit) if format == "csv" else text.read_lines(file, format)
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A parsed file is millions of objects with no cycle. Searching them for one doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
-def _read_file(path: Path, format: str | None, neighbours: set[str] | None) -> Part | None:
-    unit = format if format in ANGLE_UNITS else None
-    with reading(path):
-        kind = _kind(path)
-        if format and format not in _FORMATS_OF[kind]:
-            raise NotLabels(f"{path} is a {kind} file, which --format {format} does not fit")
-        if kind == "XML":
-            return read_xml(path, format)
-        if kind == "NumPy":
-            return columns.read_npy(path, unit)
-        return _read_text(path, "csv" if unit else format, unit, neighbours)
+def _runs(files: list[File]) -> Iterator[list[File]]:
+    """Neighbours that `read_as_one` may take, and each other file alone."""
+
+    def key(file: File) -> object:
+        name = file.path.name
+        is_plain = file.size <= SMALL_BYTES and name.endswith(".txt") and not TASK1_NAME.match(name)
+        return file.path.parts[:-1] if is_plain else file
+
+    for _, group in groupby(files, key):
+        while run := list(islice(group, _RUN)):
+            yield run
 
 
-def _read_files(paths: list[Path], format: str | None) -> tuple[dict[Path, Part], dict[Path, NotLabels]]:
-    parts: dict[Path, Part] = {}
-    refused: dict[Path, NotLabels] = {}
-    undecided = []
-    in_folder: defaultdict[Path, set[str]] = defaultdict(set)
-    for path in paths:
+def _read_parts(files: list[File], settings: Settings) -> tuple[list[Part], dict[Path, str]]:
+    """Also returns why each other file is no annotation file."""
+    refused: dict[Path, str] = {}
+    seen: dict[Path, Counter[str]] = defaultdict(Counter)
+
+    def read(file: File, usual: str | None) -> Part | File | None:
+        """The file itself, if its format is left to its neighbours."""
         try:
-            part = _read_file(path, format, None)
+            return read_file(file, settings, usual)
+        except Unsettled:
+            return file
         except NotLabels as reason:
-            refused[path] = NotLabels(str(reason))  # without the traceback, which holds the file's text
-            continue
-        if part is None:
-            undecided.append(path)
-            continue
-        parts[path] = part
-        if part.format in LINE_FORMATS and part.format != "csv":
-            in_folder[path.parent].add(part.format)
-    for path in undecided:
-        if part := _read_file(path, format, in_folder[path.parent]):
-            parts[path] = part
-    return {path: parts[path] for path in paths if path in parts}, refused
+            if TASK1_NAME.match(file.path.name) and settings.format in (None, "task1"):
+                raise
+            refused[file.path] = str(reason)
+            return None
+
+    first: list[Part | File | None] = []
+    for run in _runs(files):
+        may_join = len(run) >= _SHORTEST_RUN and settings.format in (None, *ONE_IMAGE_FORMATS)
+        joined = read_as_one(run, settings) if may_join else None
+        first += [read(file, None) for file in run] if joined is None else [joined]
+    for part in first:
+        if isinstance(part, Part) and part.format not in ("", "csv") and FORMATS[part.format].kind == "text":
+            seen[part.path.parent][part.format] += part.files
+    usual = {folder: formats.most_common(1)[0][0] for folder, formats in seen.items()}
+    parts = [
+        read(each, usual.get(each.path.parent, "")) if isinstance(each, File) else each for each in first
+    ]
+    return [part for part in parts if isinstance(part, Part)], refused
 
 
-def _boxes(parts: dict[Path, Part], image_size: tuple[float, float] | None) -> Floats:
-    """All corners are turned into rectangles in one call, which is what makes many small files fast."""
-    rows: dict[int, list[Floats]] = {5: [np.empty((0, 5))], 8: [np.empty((0, 8))]}
-    scale = np.tile(image_size or (1, 1), 4)
-    for path, part in parts.items():
-        if part.normalised and image_size is None:
-            raise InputError(
-                f"{path} gives corners as fractions of the image, so angles and aspects need its size;"
-                " add --image-size 640 or --image-size WxH"
+def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dict[int, str]) -> Annotations:
+    """`names` are those of YOLO's class numbers."""
+    count = sum(map(len, parts))
+    shapes, scores = np.full((count, 8), np.nan), np.full(count, np.nan)
+    image_index, class_index = np.zeros((2, count), np.intp)
+    difficult, unreadable, in_fractions = np.zeros((3, count), bool)
+    images: list[Image] = []
+    classes: dict[str, int] = {}
+    formats: Counter[str] = Counter()
+    skipped: Counter[str] = Counter()
+    polygons: dict[int, Floats] = {}
+    categories, start = dict(names), 0
+    spelled = {str(number): name for number, name in names.items()}
+    for part in parts:
+        rows = slice(start, start := start + len(part))
+        shapes[rows, : part.shapes.shape[1]] = part.shapes
+        image_index[rows] = len(images) + (0 if part.image_of_box is None else part.image_of_box)
+        images += [Image(part.path.stem, part.path)] if part.images is None else part.images
+        if len(part):
+            own = (
+                part.classes
+                if isinstance(part.classes, Names)
+                else Names([part.classes], np.zeros(1, np.intp))
             )
-        rows[part.values.shape[1]].append(part.values * scale if part.normalised else part.values)
-    counts, widths = np.array([part.values.shape for part in parts.values()]).T
-    from_corners = np.repeat(widths == 8, counts)
-    boxes = np.empty((len(from_corners), 5))
-    boxes[from_corners] = least_area_rectangles(np.concatenate(rows[8]))
-    boxes[~from_corners] = np.concatenate(rows[5])
-    return boxes
+            texts = (
+                [spelled.get(text, text) for text in own.distinct]
+                if part.format == "yolo-obb"
+                else own.distinct
+            )
+            class_index[rows] = np.array([classes.setdefault(text, len(classes)) for text in texts])[
+                own.of_row
+            ]
+            formats[part.format] += len(part)
+        difficult[rows] = False if part.difficult is None else part.difficult
+        unreadable[rows] = False if part.unreadable is None else part.unreadable
+        scores[rows] = np.nan if part.scores is None else part.scores
+        in_fractions[rows] = part.in_fractions
+        polygons |= {rows.start + row: points for row, points in part.polygons.items()}
+        categories |= part.categories
+        skipped.update(part.skipped)
+    if polygons:
+        shapes[list(polygons), :5] = boxes_around(list(polygons.values()), path)
+        shapes[list(polygons), 5:] = np.nan
+    return Annotations(
+        path=path,
+        shapes=shapes,
+        image_index=image_index,
+        class_index=class_index,
+        difficult=difficult,
+        scores=scores,
+        in_fractions=in_fractions,
+        images=images,
+        classes=list(classes),
+        categories=categories,
+        formats=dict(formats),
+        files=sum(part.files for part in parts),
+        unreadable=unreadable,
+        skipped_objects=dict(skipped),
+        skipped_files=tuple(sorted(skipped_files)),
+        unused_options={},
+        why_empty="",
+    )
+
+
+def read_files(
+    path: Path, files: list[File], others: list[Path], settings: Settings, names: dict[int, str] | None = None
+) -> Annotations:
+    """As the files have it: corners in fractions of the image stay so, and there may be no box."""
+    settings = settings._replace(format=settings.format and canonical(settings.format))
+    unit = settings.format if settings.format in ANGLE_UNITS else None
+    with _no_garbage_collection():
+        parts, refused = _read_parts(files, settings)
+    if path in refused:
+        raise NotLabels(refused[path])
+    for part in parts:
+        if part.needs_unit:
+            columns.set_unit(part, unit)
+    yolo = next((part.path.parent for part in parts if part.format == "yolo-obb"), None)
+    if names is None:
+        names = ultralytics.class_names_near(yolo) if yolo else {}
+    found = _joined(path, parts, [*others, *refused], names)
+    if unit and not any(part.needs_unit for part in parts):
+        found.unused_options[f"--format {unit}"] = "no angle lacks a unit"
+    if len(found.shapes):
+        return found
+    reasons = [f"only {counted(count, kind)}" for kind, count in found.skipped_objects.items()]
+    reasons += [*refused.values(), *(str(pickle_refusal(p)) for p in others if p.suffix.lower() in PICKLES)]
+    reasons += [f"to read a zip, name it: {other}" for other in others if other.suffix.lower() == ".zip"]
+    reasons += [] if files else [f"it has no file that ends in {', '.join(SUFFIXES)}"]
+    return replace(found, why_empty=reasons[0] if reasons else "")
+
+
+def read_path(path: Path, settings: Settings) -> Annotations:
+    with ExitStack() as stack:
+        return read_files(path, *find_files(path, stack), settings)
+
+
+def read_splits(data_set: ultralytics.DataSet, splits: Sequence[str], settings: Settings) -> Annotations:
+    """Two splits may name one folder, which is read once."""
+    labels = dict.fromkeys(label for name in splits for label in data_set.splits[name].labels)
+    return read_files(data_set.path, on_disk(list(labels), data_set.path), [], settings, data_set.names)
+
+
+def no_boxes(found: Annotations) -> InputError:
+    return InputError(
+        f"no rotated boxes in {found.path}" + (f" ({found.why_empty})" if found.why_empty else "")
+    )
+
+
+def in_pixels(found: Annotations, sizes: dict[int, Size]) -> Annotations:
+    """`sizes` has each image that `images_in_fractions` lists."""
+    if not sizes:
+        return found
+    scale = np.ones((len(found.images), 2))
+    scale[list(sizes)] = list(sizes.values())
+    rows, shapes = found.in_fractions, found.shapes.copy()
+    shapes[rows] *= np.tile(scale, 4)[found.image_index[rows]]
+    return replace(found, shapes=shapes, in_fractions=np.zeros_like(rows))
+
+
+def images_in_fractions(found: Annotations) -> list[int]:
+    return np.unique(found.image_index[found.in_fractions]).tolist()
 
 
 def read_boxes(
-    path: Path, format: str | None = None, image_size: tuple[float, float] | None = None
+    path: Path, format: str | None = None, image_size: Size | None = None, *, recorded: bool = False
 ) -> Annotations:
-    """Read a label file, or all those under a folder in name order. `image_size` is (width, height)."""
-    path = Path(path)
-    if format is not None and (format := canonical(format)) not in FORMATS:
-        raise unknown("format", format, FORMATS)
-    if image_size is not None and not (
-        len(image_size) == 2 and all(0 < side <= MAX_VALUE for side in image_size)
-    ):
+    """Read an annotation file, a folder or zip of them, or an Ultralytics data set.
+
+    `image_size` is (width, height), for corners in fractions of an image that is not found.
+    `recorded` is for the options of a saved baseline, which may be older than the need to give them.
+    """
+    path, settings = Path(path), Settings(format, five_numbers=recorded)
+    if image_size is not None and not (len(image_size) == 2 and all(0 < s <= MAX_VALUE for s in image_size)):
         raise InputError(f"the image size must be a positive width and height, not {image_size}")
-    wanted, others = find_files(path, SUFFIXES)
-    parts, refused = _read_files(wanted, format)
-    formats: Counter[str] = Counter()
-    for part in parts.values():
-        formats[part.format] += len(part.values)
-    skipped_bndbox = sum(part.skipped_bndbox for part in parts.values())
-    if not formats.total():
-        if path in refused:
-            raise refused[path]
-        reasons = (
-            [f"only {skipped_bndbox} plain bndbox objects"] if skipped_bndbox else list(refused.values())
+    data_set = ultralytics.find_data_set(path)
+    found = read_splits(data_set, list(data_set.splits), settings) if data_set else read_path(path, settings)
+    if not len(found.shapes):
+        raise no_boxes(found)
+    beside = ImagesBeside()
+    own = {image: beside.size(found.images[image]) for image in images_in_fractions(found)}
+    unknown = [image for image, size in own.items() if size is None]
+    if unknown and not (image_size or recorded):
+        raise InputError(
+            f"{found.images[unknown[0]].source} gives corners as fractions of the image, so angles and"
+            " aspects need its size, and the image was not found;"
+            " add --image-size 640 or --image-size WxH"
         )
-        if not wanted:
-            reasons = [f"it has no file that ends in {', '.join(SUFFIXES)}"]
-        raise InputError(f"no rotated boxes in {path}" + (f" ({reasons[0]})" if reasons else ""))
-    boxes = _boxes(parts, image_size)
-    return Annotations(
-        path=path,
-        boxes=boxes,
-        formats=dict(+formats),
-        files=len(parts),
-        difficult=sum(part.difficult for part in parts.values()),
-        unreadable=sum(part.unreadable for part in parts.values()),
-        degenerate=int(is_degenerate(boxes).sum()),
-        skipped_bndbox=skipped_bndbox,
-        skipped_files=tuple(sorted([*others, *refused])),
-    )
+    if image_size and not unknown:
+        reason = (
+            "each image's size was taken from the image" if own else "no corners are fractions of the image"
+        )
+        found.unused_options["--image-size"] = reason
+    return in_pixels(found, {image: size or image_size or (1, 1) for image, size in own.items()})

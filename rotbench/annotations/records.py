@@ -1,47 +1,189 @@
-"""What the readers return, and the checks that every format shares."""
+"""What the readers return: a `Part` for each file, and `Annotations` for all of them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+import re
+from array import array
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rotbench.annotations import shapes
 from rotbench.errors import InputError
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+Size = tuple[float, float]  # width and height
 
 # Far above any pixel or map coordinate, and low enough that areas cannot overflow in float32.
 MAX_VALUE = 1e12
+UNNAMED = "object"  # the class where a file gives none
 
 
 class NotLabels(InputError):
     """Another kind of file, such as a README: skipped in a folder, and an error when named alone."""
 
 
+class Image(NamedTuple):
+    name: str
+    source: Path  # the file that names it
+    size: Size | None = None
+    id: int | None = None  # COCO's number for it
+    line: int | None = None
+
+    @property
+    def where(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else str(self.source)
+
+
+class Names(NamedTuple):
+    """A column of text, with each distinct text stored once."""
+
+    distinct: list[str]  # in the order of their first rows
+    of_row: Indices
+
+    @classmethod
+    def of(cls, column: Sequence[Hashable]) -> "Names":
+        numbers = {value: i for i, value in enumerate(dict.fromkeys(column))}
+        return cls(
+            list(map(str, numbers)), np.fromiter(map(numbers.__getitem__, column), np.intp, len(column))
+        )
+
+    def first_rows(self) -> Indices:
+        return np.searchsorted(np.maximum.accumulate(self.of_row), np.arange(len(self.distinct)))
+
+    def where(self, wanted: Callable[[str], bool]) -> Flags:
+        return np.array([wanted(text) for text in self.distinct], bool)[self.of_row]
+
+
 @dataclass
 class Part:
-    """One file's boxes."""
+    """The boxes of one file, or of several that were read as one. A format sets only what it has."""
 
-    format: str
-    values: Floats  # (N, 5) boxes in radians, or (N, 8) corners
-    difficult: int = 0
-    unreadable: int = 0
-    skipped_bndbox: int = 0
-    normalised: bool = False  # corners as fractions of the image
+    path: Path
+    shapes: Floats  # (N, 5) boxes or (N, 8) corners; among corners, a box is padded with NaN
+    classes: Names | str = UNNAMED
+    difficult: Flags | None = None
+    scores: Floats | None = None
+    images: list[Image] | None = None  # None: one image, named as the file is
+    image_of_box: Indices | None = None
+    lines: Sequence[int] | None = None
+    polygons: dict[int, Floats] = field(default_factory=dict)  # by row, those of over four points
+    categories: dict[int, str] = field(default_factory=dict)  # the names of the class numbers
+    in_fractions: bool = False  # of the image's width and height
+    needs_unit: bool = False  # nothing in the file says whether its angles are radians
+    unreadable: Flags | None = None
+    skipped: Counter[str] = field(default_factory=Counter)  # objects that are no rotated box, by kind
+    format: str = ""
+    files: int = 1
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, box {row + 1}" if self.lines is None else f"{self.path}:{self.lines[row]}"
+
+
+class Collector:
+    """Builds a `Part` one object at a time, for the formats that are trees."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.images: list[Image] = []
+        self.skipped: Counter[str] = Counter()
+        self._numbers, self._scores = array("d"), array("d")
+        self._images: list[int] = []
+        self._classes: list[Hashable] = []
+        self._difficult: list[bool] = []
+        self._boxes: list[bool] = []
+        self._polygons: dict[int, Floats] = {}
+
+    def __len__(self) -> int:
+        return len(self._classes)
+
+    def image(self, name: str, width: Any = None, height: Any = None, id: int | None = None) -> int:
+        try:
+            size = float(width), float(height)
+        except (TypeError, ValueError):
+            size = 0, 0
+        known = all(0 < side <= MAX_VALUE for side in size)
+        self.images.append(Image(name, self.path, size if known else None, id))
+        return len(self.images) - 1
+
+    def add(
+        self, image: int, name: Hashable, numbers: list[float], difficult: Any = False, score: Any = None
+    ) -> None:
+        """`numbers` are cx, cy, w, h and radians, or the x and y of three or more points."""
+        count = len(numbers)
+        if count != 8:
+            numbers = [*numbers, 0, 0, 0] if count == 5 else self._four_points(numbers)
+        self._numbers.fromlist(numbers)
+        self._scores.append(math.nan if score is None else score)
+        self._boxes.append(count == 5)
+        self._images.append(image)
+        self._difficult.append(bool(difficult))
+        self._classes.append(name)
+
+    def _four_points(self, numbers: list[float]) -> list[float]:
+        if len(numbers) % 2 or not numbers:
+            raise ValueError(f"{len(numbers)} numbers are no list of points")
+        if len(numbers) > 10 or (len(numbers) == 10 and numbers[:2] != numbers[8:]):
+            self._polygons[len(self)] = points = np.frombuffer(array("d", numbers)).reshape(-1, 2)
+            check_range(points, lambda _: f"{self.path}, box {len(self) + 1}")
+        return [*numbers[:8], *numbers[-2:] * 3][:8]
+
+    def part(self) -> Part:
+        values, scores = np.frombuffer(self._numbers).reshape(-1, 8), np.frombuffer(self._scores)
+        part = Part(self.path, values, Names.of(self._classes), np.array(self._difficult, bool), scores)
+        part.images, part.image_of_box = self.images, np.array(self._images, np.intp)
+        part.polygons, part.skipped = self._polygons, self.skipped
+        check_range(values, part.where)
+        values[np.array(self._boxes, bool), 5:] = np.nan
+        return part
 
 
 @dataclass(frozen=True, eq=False)
 class Annotations:
+    """The boxes of any format. Each array has one row a box."""
+
     path: Path
-    boxes: Floats  # (N, 5): cx, cy, w, h, theta in radians
+    shapes: Floats  # (N, 8): four corners as written, or a box padded with NaN
+    image_index: Indices  # into `images`
+    class_index: Indices  # into `classes`
+    difficult: Flags
+    unreadable: Flags  # ICDAR's ###
+    scores: Floats  # NaN where there is none
+    in_fractions: Flags  # of the image; `read_boxes` leaves none
+    images: list[Image]  # also those with no box; one that several files name is listed for each
+    classes: list[str]
+    categories: dict[int, str]  # the names of the class numbers, if the files give them
     formats: dict[str, int]  # boxes read in each format
-    files: int  # label files, the empty ones too
-    difficult: int
-    unreadable: int  # ICDAR's ###
-    degenerate: int
-    skipped_bndbox: int
+    files: int  # the empty ones too
+    skipped_objects: dict[str, int]
     skipped_files: tuple[Path, ...]
+    unused_options: dict[str, str]  # with the reason for each
+    why_empty: str  # what was found, if no box was
+
+    @cached_property
+    def boxes(self) -> Floats:
+        """(N, 5): cx, cy, w, h, theta in radians."""
+        return shapes.as_boxes(self.shapes)
+
+    @cached_property
+    def corners(self) -> Floats:
+        """(N, 8): x1, y1 … x4, y4."""
+        return shapes.as_corners(self.shapes)
+
+
+def class_key(name: str) -> str:
+    """A class is spelled in file names and in labels, and not always alike."""
+    return re.sub(r"[\s_]+", "-", name.strip().casefold())
 
 
 def check_range(

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rotbench.annotations.reader import is_degenerate
 from rotbench.annotations.records import Annotations, Floats
+from rotbench.annotations.shapes import is_degenerate
+from rotbench.annotations.xml_formats import UPRIGHT
 from rotbench.output.tables import Table
 from rotbench.output.wording import counted, some_of
 
@@ -27,7 +28,9 @@ class Profile:
     unreadable: int
     degenerate: int
     skipped_bndbox: int
+    skipped_objects: dict[str, int]  # by kind, the plain bndbox objects too
     skipped_files: list[str]
+    unused_options: dict[str, str]
     short_side: dict[str, float]  # by percentile: "p1" to "p99"
     long_side: dict[str, float]
     aspect: dict[str, float]
@@ -53,10 +56,12 @@ def profile(annotations: Annotations) -> Profile:
         boxes_read=len(annotations.boxes),
         formats=annotations.formats,
         files=annotations.files,
-        difficult=annotations.difficult,
-        unreadable=annotations.unreadable,
-        degenerate=annotations.degenerate,
-        skipped_bndbox=annotations.skipped_bndbox,
+        difficult=int((annotations.difficult & ~annotations.unreadable).sum()),
+        unreadable=int(annotations.unreadable.sum()),
+        degenerate=len(annotations.boxes) - len(boxes),
+        skipped_bndbox=annotations.skipped_objects.get(UPRIGHT, 0),
+        skipped_objects=annotations.skipped_objects,
+        unused_options=annotations.unused_options,
         skipped_files=[str(file.relative_to(annotations.path)) for file in annotations.skipped_files],
         short_side=_percentiles(short),
         long_side=_percentiles(long),
@@ -69,6 +74,14 @@ def profile(annotations: Annotations) -> Profile:
 def as_dict(profile: Profile) -> dict[str, Any]:
     """To be merged into the top level of a command's JSON."""
     return {"boxes_read": profile.boxes_read, "boxes": asdict(profile)}
+
+
+def object_notes(skipped: dict[str, int]) -> list[str]:
+    return [f"Skipped {counted(count, kind)}." for kind, count in skipped.items()]
+
+
+def option_notes(unused: dict[str, str]) -> list[str]:
+    return [f"{option} had no effect: {reason}." for option, reason in unused.items()]
 
 
 def _note(profile: Profile) -> str:
@@ -86,13 +99,12 @@ def _note(profile: Profile) -> str:
     }
     if any(kept.values()):
         sentences.append(f"Kept: {', '.join(f'{count:,} {kind}' for kind, count in kept.items() if count)}.")
-    if profile.skipped_bndbox:
-        sentences.append(f"Skipped {counted(profile.skipped_bndbox, 'plain bndbox object')}.")
+    sentences += object_notes(profile.skipped_objects)
     if profile.skipped_files:
         sentences.append(
             f"Skipped {counted(len(profile.skipped_files), 'other file')}: {some_of(profile.skipped_files)}."
         )
-    return "\n".join(sentences)
+    return "\n".join(sentences + option_notes(profile.unused_options))
 
 
 def table(profile: Profile) -> Table:

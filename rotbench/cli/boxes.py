@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from rotbench.annotations.formats import FORMATS
+from rotbench.cli.output import protect
 from rotbench.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,6 +31,23 @@ def parse_image_size(text: str | None) -> tuple[float, float] | None:
     return sides[0], sides[-1]
 
 
+image_size_option = click.option(
+    "--image-size",
+    metavar="N|WxH",
+    callback=lambda ctx, param, text: parse_image_size(text),
+    help="The size in pixels of images that are not found, for corners in fractions such as YOLO-OBB's.",
+)
+
+
+def protect_data_set(path: Path, name: str) -> None:
+    """A data set's YAML leads to label files outside the path that was given."""
+    from rotbench.annotations.ultralytics import find_data_set
+
+    if path.is_file() and (data_set := find_data_set(path)):
+        for folder in {label.parent for split in data_set.splits.values() for label in split.labels}:
+            protect(folder, name)
+
+
 def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
     """Hand `run` the keyword `annotations`. Put it below `@reports`, which checks the outputs first."""
 
@@ -38,20 +55,16 @@ def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
         "--boxes",
         "boxes_path",
         type=click.Path(exists=True, path_type=Path),
-        help="Draw the targets from this annotation file or folder.",
+        help="Draw the targets from this annotation file, folder, zip or data set YAML.",
     )
     @click.option(
         "--format",
         "boxes_format",
         metavar="NAME",
-        help=f"The format of --boxes, where its content is ambiguous: {', '.join(FORMATS)}.",
+        help="The format of --boxes, where its content is ambiguous, such as dota, yolo-obb or coco;"
+        " for a table of five numbers, radians or degrees.",
     )
-    @click.option(
-        "--image-size",
-        metavar="N|WxH",
-        callback=lambda ctx, param, text: parse_image_size(text),
-        help="The image size in pixels, for normalised corners such as YOLO-OBB's.",
-    )
+    @image_size_option
     @wraps(run)
     def command(
         boxes_path: Path | None,
@@ -65,6 +78,7 @@ def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
             return run(annotations=None, **options)
         from rotbench.annotations import read_boxes
 
+        protect_data_set(boxes_path, "'--boxes'")
         return run(annotations=read_boxes(boxes_path, boxes_format, image_size), **options)
 
     return command

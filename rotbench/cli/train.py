@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from rotbench.cli.boxes import protect_data_set
 from rotbench.cli.options import device_option, pick_device
 from rotbench.cli.output import progress, reports
 from rotbench.errors import InputError, describe_exception
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
     from rotbench.output.tables import Document
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_DATA = click.Path(exists=True, path_type=Path)
 _POSITIVE = click.FloatRange(0, 1e6, min_open=True)
-_NEED_DATA = ("val", "test", "tile", "overlap", "size", "balance")
+_NEED_DATA = ("val", "format", "test", "tile", "overlap", "size", "balance")
 
 
 def _choice(*choices: Any) -> click.Choice:
@@ -30,7 +32,8 @@ def _choice(*choices: Any) -> click.Choice:
     multiple=True,
     default=["modulated_8p"],
     metavar="LOSS",
-    help="A name (kld), a name with parameters (kld:tau=1), or your own function (file.py:fn). Repeatable.",
+    help="A name (kld), a name with parameters (kld:tau=1), or your own function (file.py:fn, "
+    "file.py:fn:alpha=2). Repeatable.",
 )
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="The first seed.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="How many seeds to run with each loss.")
@@ -39,8 +42,15 @@ def _choice(*choices: Any) -> click.Choice:
     type=click.Path(file_okay=False),
     help="The folder for the runs.  [default: runs/NAME, after the data and settings]",
 )
-@click.option("--data", type=_FOLDER, help="A folder in DOTA's layout.  [default: synthetic scenes]")
-@click.option("--val", type=_FOLDER, help="Score on this folder.  [default: DATA/val, else a fifth of DATA]")
+@click.option(
+    "--data",
+    type=_DATA,
+    help="A data set's folder or YAML, or a label file beside its images.  [default: synthetic scenes]",
+)
+@click.option(
+    "--val", type=_DATA, help="Score on this data.  [default: DATA's val split, else a fifth of DATA]"
+)
+@click.option("--format", metavar="NAME", help="The format of the labels, where their content is ambiguous.")
 @click.option("--test", type=_FOLDER, help="Also write Task1 files for the unlabelled images in this folder.")
 @click.option(
     "--scenes", type=click.IntRange(1, 100_000), help="How many scenes to train on.  [default: 4096]"
@@ -108,15 +118,20 @@ def command(
         raise InputError("--scenes is for the synthetic scenes; leave out it or --data")
     if not find_spec("torchvision"):
         raise InputError("training needs torchvision: pip install 'rotbench[train]'")
+    for name in ("data", "val"):
+        if options[name]:
+            protect_data_set(options[name], f"'--{name}'")
     import torch
 
     from rotbench.detector.distributed import joined
     from rotbench.detector.experiment import Request, conduct
+    from rotbench.detector.loss_state import seed_everything
     from rotbench.detector.report import document
     from rotbench.losses.under_test import resolve_all
 
     ctx, device, workers = click.get_current_context(), pick_device(device), options.pop("workers")
-    own = ("weights", "scenes", "data", "val", "test", "form", "checkpoint_seconds")
+    own = ("weights", "scenes", "data", "val", "format", "test", "form", "checkpoint_seconds")
+    seed_everything(0)  # a loss may draw its first parameters as it is loaded
     request = Request(
         resolve_all(losses),
         range(seed, seed + seeds),

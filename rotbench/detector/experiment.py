@@ -11,11 +11,11 @@ import numpy as np
 
 from rotbench.annotations.task1 import write_labels, write_results
 from rotbench.detector import pictures
+from rotbench.detector.dataset import read_dataset
 from rotbench.detector.distributed import Distributed
-from rotbench.detector.dota import read_dataset
-from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels
+from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels, result_names
 from rotbench.detector.inference import Found, detect
-from rotbench.detector.layout import Layout, folder_name
+from rotbench.detector.layout import Layout, loss_folder
 from rotbench.detector.objective import try_out
 from rotbench.detector.recipe import Recipe, choose_recipe
 from rotbench.detector.samples import Pixels, Source
@@ -34,13 +34,14 @@ from rotbench.scoring import Scores, Task1, read_task1, score
 
 @dataclass(frozen=True)
 class Request:
-    subjects: Sequence[LossUnderTest]
+    losses: Sequence[LossUnderTest]
     seeds: Sequence[int] = (0,)
     settings: dict[str, Any] = field(default_factory=dict)  # the fields of Recipe that were given
     weights: str | None = None
     scenes: int | None = None
     data: Path | None = None
     val: Path | None = None
+    format: str | None = None
     test: Path | None = None
     out: Path | None = None
     reports: Sequence[Path] = ()  # files that the caller will write
@@ -69,17 +70,24 @@ class Experiment:
     results: list[Result]
     last_task: Task1 | None
     test_folder: str | None
+    notes: list[str]  # on how the data was read
 
 
 def _prepare_data(
     request: Request, recipe: Recipe, progress: Progress
 ) -> tuple[Layout, Source, dict[str, Any]]:
     """Reads and checks everything, and writes nothing."""
-    dataset = request.data and read_dataset(request.data, request.val, request.workers, progress)
+    dataset = request.data and read_dataset(
+        request.data, request.val, request.format, request.workers, progress
+    )
     scenes = request.scenes or SCENES
     data = f"folder {dataset.fingerprint()[:16]}" if dataset else f"{scenes} scenes"
     settings = {"data": data} | asdict(recipe)
-    name = request.data.resolve().name if request.data else "synthetic"
+    name = (
+        (request.data.resolve().name if request.data.is_dir() else request.data.stem)
+        if request.data
+        else "synthetic"
+    )
     layout = Layout(request.out or Path("runs", f"{name}-{digest(settings)[:8]}"))
     for path in filter(layout.owns, request.reports):
         raise InputError(f"{path} lies among the files of the runs; save the report elsewhere")
@@ -132,7 +140,7 @@ def _submit(run: Run, folder: Path, images: list[ImageFile], progress: Progress)
     distributed, classes = run.setup.distributed, run.setup.source.classes
     if not distributed.from_main((folder / f"Task1_{classes[-1]}.txt").exists):
         found = _detect_all(run, len(images), lambda index: read_pixels(images[index].path), progress)
-        names = [image.path.stem for image in images]
+        names = result_names([image.path for image in images])
         distributed.from_main(lambda: write_results(folder, classes, names, found))
 
 
@@ -148,17 +156,16 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
     recipe = choose_recipe(
         bool(request.data), distributed.size, weights=identify(request.weights), **request.settings
     )
-    for loss in request.subjects:
-        try_out(loss, recipe, distributed.device)
+    states = {loss.label: try_out(loss, recipe, distributed.device) for loss in request.losses}
     # Now, since a user may edit a loss's file while the runs go on.
-    names = {loss.label: folder_name(loss) for loss in request.subjects}
+    folders = {loss.label: loss_folder(loss, bool(states[loss.label].parameters)) for loss in request.losses}
     pretrained = None
 
     def check() -> tuple[Layout, Source, dict[str, Any], list[ImageFile]]:
         nonlocal pretrained
         if request.out:
             Layout(request.out).check_free()
-        unlabelled = list(find_images(request.test).values()) if request.test else []
+        unlabelled = find_images(request.test) if request.test else []
         prepared = _prepare_data(request, recipe, progress)
         pretrained = load_weights(recipe.backbone, request.weights or recipe.weights)
         return *prepared, check_images(unlabelled, request.workers, progress)
@@ -174,14 +181,16 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
 
         def open_folder() -> None:
             stack.enter_context(layout.claimed(settings))
+            for each in folders.values():
+                layout.take_over(each)
             _write_held_out_labels(layout.labels, source)
             if isinstance(source, Tiled):
                 source.write_tiles(request.workers, progress)
 
         distributed.from_main(open_folder)
-        for seed, loss in product(request.seeds, request.subjects):
-            folder = layout.run(names[loss.label], seed)
-            run = Run(setup, loss, seed, folder / "checkpoint.pt")
+        for seed, loss in product(request.seeds, request.losses):
+            folder = layout.run(folders[loss.label].name, seed)
+            run = Run(setup, loss, states[loss.label], seed, folder / "checkpoint.pt")
             if not distributed.from_main((folder / "run.json").exists) or not run.tally.step:
                 _finish(run, folder, progress)
             if test_folder and not run.tally.diverged:
@@ -189,11 +198,12 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
             if distributed.is_main:
                 scores = None
                 if not run.tally.diverged:  # from the files, so that `rotbench score` gives the same
-                    task = read_task1(folder / "Task1", layout.labels)
+                    task = read_task1(folder / "Task1", layout.labels, format="dota", results_format="task1")
                     scores = score(task.detections, task.labels, request.form)
                 record = load_record(folder / "run.json")
                 results.append(Result(loss.label, seed, run.head, folder, record, run.curve.numpy(), scores))
         if not distributed.is_main:
             return None
         pictures.draw_curves(layout.curves, [(r.loss, r.head, r.curve) for r in results])
-    return Experiment(recipe, not request.data, _in_words(source), layout, results, task, test_folder)
+    notes = source.dataset.notes if isinstance(source, Tiled) else []
+    return Experiment(recipe, not request.data, _in_words(source), layout, results, task, test_folder, notes)

@@ -1,6 +1,7 @@
 """Image files."""
 
 import io
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,14 +10,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image, ImageOps
 
-from rotbench.annotations.folders import find_files
+from rotbench.annotations.folders import walk
+from rotbench.annotations.images import SUFFIXES
 from rotbench.detector.samples import Pixels
 from rotbench.detector.storage import file_digest
 from rotbench.errors import InputError, describe_exception
 from rotbench.output.files import write_atomically
 from rotbench.output.progress import Progress
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 MAX_PIXELS = 10**9
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit lies below the largest images of DOTA 2
 
@@ -52,20 +53,25 @@ def write_png(path: Path, pixels: Pixels) -> None:
     write_atomically(path, buffer.getvalue())
 
 
-def find_images(folder: Path) -> dict[str, Path]:
-    """By the name that label files and result lines know them by."""
-    found: dict[str, Path] = {}
-    # With no suffix wanted, the limit on the size of label files does not apply.
-    for path in find_files(folder, ())[1]:
-        if path.suffix.lower() not in SUFFIXES:
-            continue
-        name = path.stem
-        if (other := found.setdefault(name, path)) != path:
+def result_names(paths: Sequence[Path]) -> list[str]:
+    """The names that label files and result lines know the images by: their stems, if those differ."""
+    names = [path.stem for path in paths]
+    if len(set(names)) < len(names):
+        top = os.path.commonpath([path.parent.absolute() for path in paths])
+        names = ["_".join(path.absolute().relative_to(top).with_suffix("").parts) for path in paths]
+    seen: dict[str, Path] = {}
+    for name, path in zip(names, paths, strict=True):
+        if (other := seen.setdefault(name, path)) != path:
             raise InputError(f"two images are named {name!r}: {other} and {path}")
         if name != " ".join(name.split()) or '"' in name or name.startswith("#") or not name.isprintable():
             raise InputError(f"rename {str(path)!r}: a line of a Task1 file could not hold its name")
-    if not found:
+    return names
+
+
+def find_images(folder: Path) -> list[Path]:
+    if not (found := [path for path in walk(folder) if path.suffix.lower() in SUFFIXES]):
         raise InputError(f"no images in {folder}; expected {', '.join(SUFFIXES)}")
+    result_names(found)  # a name that cannot be written must fail now, and not after training
     return found
 
 

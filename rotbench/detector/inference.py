@@ -8,14 +8,14 @@ from torch import Tensor
 
 import rotloss
 from rotbench.annotations.records import Floats
-from rotbench.detector.coding import as_boxes, as_quads
+from rotbench.detector.coding import as_quads
 from rotbench.detector.network import RSDet
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.samples import Pixels
 from rotbench.detector.tiles import cut, origins, scaled
+from rotbench.scoring.tiles import NMS_IOU
 
 MIN_SCORE = 0.05
-NMS_IOU = 0.3
 _MAX_CANDIDATES = 10_000  # of one tile, before suppression
 
 
@@ -26,7 +26,7 @@ class Found(NamedTuple):
 
 
 def _suppress(shapes: Tensor, classes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    kept = rotloss.nms(as_boxes(shapes), scores, NMS_IOU, classes)
+    kept = rotloss.nms(shapes, scores, NMS_IOU, classes)
     return shapes[kept], classes[kept], scores[kept]
 
 

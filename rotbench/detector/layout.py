@@ -1,16 +1,16 @@
 """The folder that holds an experiment: runs that differ only in loss and seed."""
 
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from rotbench.annotations.folders import reading
+from rotbench.detector.loss_files import imported_files, own_file
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
 from rotbench.errors import InputError
@@ -22,13 +22,26 @@ _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
 _DEFAULTS = {field.name: field.default for field in fields(Recipe) if field.default is not MISSING}
 
 
-def folder_name(loss: LossUnderTest) -> str:
+class LossFolder(NamedTuple):
+    name: str
+    # Release 0.1 named it after the loss's own file alone. That folder is taken over if no import is newer.
+    earlier_name: str = ""
+    imports: Sequence[Path] = ()
+
+
+def loss_folder(loss: LossUnderTest, learns: bool) -> LossFolder:
+    """A user's is named after the content of its files, so that an edited loss gets no old results."""
     if loss.record:
-        return re.sub("[:,]", "_", loss.label).replace("/", "_over_")
-    # Named after the file's content, so that an edited loss is not given its old results.
-    place, _, name = loss.label.rpartition(":")
-    file = place if place.endswith(".py") else getattr(sys.modules[place], "__file__", None)
-    return f"{name}-{digest(file_digest(Path(file).expanduser()) if file else place)[:8]}"
+        return LossFolder(re.sub("[:,]", "_", replace(loss, display_name="").spec).replace("/", "_over_"))
+    assert loss.address
+    place, name, settings = loss.address
+    file = own_file(place)
+    own, imports = file_digest(file) if file else place, imported_files(file) if file else []
+    plain = f"{name}-{digest(own)[:8]}"
+    if not (settings or imports or learns):
+        return LossFolder(plain)
+    parts = [own, settings, sorted(map(file_digest, imports)), learns]
+    return LossFolder(f"{name}-{digest(parts)[:8]}", "" if settings or learns else plain, imports)
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,14 @@ class Layout:
 
     def run(self, loss_folder: str, seed: int) -> Path:
         return self.root / loss_folder / f"seed{seed}"
+
+    def take_over(self, folder: LossFolder) -> None:
+        earlier, now = self.root / folder.earlier_name, self.root / folder.name
+        with reading(self.root):
+            saved = [path.stat().st_mtime for path in earlier.glob("seed*/checkpoint.pt")]
+            unedited = saved and all(path.stat().st_mtime < min(saved) for path in folder.imports)
+            if folder.earlier_name and unedited and not now.exists():
+                earlier.rename(now)
 
     def owns(self, path: Path) -> bool:
         """A report may be saved at the top of the folder, beside the experiment's own files."""

@@ -8,6 +8,7 @@ import rotloss
 from rotbench.detector.assignment import IGNORED, assign
 from rotbench.detector.batches import Batch
 from rotbench.detector.coding import as_quads
+from rotbench.detector.loss_state import LossState, parameters_behind
 from rotbench.detector.network import Stage
 from rotbench.detector.recipe import Recipe
 from rotbench.errors import InputError, describe_exception
@@ -35,18 +36,21 @@ def box_loss(loss: LossUnderTest, pred: Tensor, target: Tensor, anchors: Tensor)
         ) from error
 
 
-def try_out(loss: LossUnderTest, recipe: Recipe, device: torch.device) -> None:
+def try_out(loss: LossUnderTest, recipe: Recipe, device: torch.device) -> LossState:
     """A loss that cannot train must fail now, not after the losses before it have had their hours."""
+    state = LossState(loss.function, device)
     boxes = torch.tensor(
         [[40, 30, 24, 9, -0.4], [42, 31, 20, 10, -0.6], [39, 33, 28, 8, -0.3]], device=device
     )
     shapes = rotloss.order_corners(as_quads(boxes)) if head_size(loss, recipe) == 8 else boxes
     pred = shapes[:2].clone().requires_grad_()
     value = box_loss(loss, pred, shapes[1:], boxes[:2])
+    state.learn(list(parameters_behind(value)))
     try:
         torch.autograd.grad(value, pred)
     except RuntimeError as error:
         raise InputError(f"{loss.label} gives no gradient: {describe_exception(error)}") from error
+    return state
 
 
 def stage_sums(stage: Stage, batch: Batch, loss: LossUnderTest, refining: bool) -> Tensor:

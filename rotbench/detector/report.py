@@ -132,6 +132,7 @@ def document(experiment: Experiment, form: str) -> Document:
         f"{experiment.data}; {counted(recipe.epochs, 'epoch')} in batches of {recipe.batch_size}; {form} AP."
         + "\nThese are not DOTA figures, and the losses may rank otherwise on real images."
         * experiment.synthetic,
+        *experiment.notes,
     ]
     if len(results) == 1 and results[0].scores and experiment.last_task:
         blocks += scoring.document(results[0].scores, experiment.last_task).blocks

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rotbench.annotations.rectangles import least_area_rectangles
-from rotbench.detector.dota import Dataset
+from rotbench.detector.dataset import Dataset
 from rotbench.detector.images import in_threads, read_pixels, write_png
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.samples import Objects, Pixels, Sample, flipped, greyed, rotated
 from rotbench.detector.tiles import cut, origins, scaled
 from rotbench.errors import InputError
 from rotbench.output.progress import Progress
+from rotloss.conventions import convert
 
 BALANCED_COUNT = 10_000
 _MIN_SIDE = 1.0  # pixels; real labels hold boxes of no area
@@ -34,7 +34,7 @@ def plan_tiles(dataset: Dataset, recipe: Recipe) -> list[Tile]:
     """The training tiles with an object. An object belongs, whole, to each tile that holds its centre."""
     tiles = []
     for number, (image, objects) in enumerate(dataset.train):
-        objects = objects.where(least_area_rectangles(objects.quads.reshape(-1, 8))[:, 3] >= _MIN_SIDE)
+        objects = objects.where(convert(objects.quads.reshape(-1, 8), "corners", "le90")[:, 3] >= _MIN_SIDE)
         for x, y in origins(image.width, image.height, recipe):
             inside = objects.moved(objects.quads - (x, y)).centred_in(recipe.tile)
             if len(inside.classes):
@@ -66,7 +66,7 @@ class Tiled:
     def __init__(self, dataset: Dataset, tiles: list[Tile], recipe: Recipe, folder: Path) -> None:
         self.dataset, self.tiles, self.recipe, self.folder = dataset, tiles, recipe, folder
         self.classes = dataset.classes
-        self.held_out = [image.path.stem for image, _ in dataset.held_out]
+        self.held_out = dataset.held_out_names
         counts = np.array([np.bincount(tile.objects.classes, minlength=len(self.classes)) for tile in tiles])
         self.epoch = balanced(counts) if recipe.balance else list(range(len(tiles)))
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from rotbench.detector.batches import Batch, Batches
 from rotbench.detector.distributed import Distributed
+from rotbench.detector.loss_state import LossState, seed_everything
 from rotbench.detector.network import RSDet
 from rotbench.detector.objective import head_size, stage_sums
 from rotbench.detector.recipe import Recipe
@@ -60,8 +61,10 @@ def _optimiser(recipe: Recipe, parameters: list[nn.Parameter]) -> torch.optim.Op
 class Run:
     """One loss and one seed, taken up from its checkpoint if there is one."""
 
-    def __init__(self, setup: Setup, loss: LossUnderTest, seed: int, checkpoint: Path) -> None:
-        self.setup, self.subject, self.seed, self.checkpoint = setup, loss, seed, checkpoint
+    def __init__(
+        self, setup: Setup, loss: LossUnderTest, loss_state: LossState, seed: int, checkpoint: Path
+    ) -> None:
+        self.setup, self.loss, self.seed, self.checkpoint = setup, loss, seed, checkpoint
         self.name = f"{loss.label}, seed {seed}"
         recipe, distributed = setup.recipe, setup.distributed
         self.batches = Batches(setup.source, recipe, seed, distributed.rank, distributed.size)
@@ -74,6 +77,11 @@ class Run:
         self.model.to(distributed.device)
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimiser = _optimiser(recipe, self.parameters)
+        self.loss_state = loss_state
+        loss_state.load()
+        if loss_state.parameters:
+            self.optimiser.add_param_group({"params": loss_state.parameters, "weight_decay": 0})
+            self.parameters = self.parameters + loss_state.parameters
         self.tally = Tally()
         self._curve: list[list[float]] = []  # each step's class loss and box loss
         if checkpoint.exists():
@@ -81,6 +89,7 @@ class Run:
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
+        self.loss_state.load(state.get("loss_state", ()))
         self.optimiser.load_state_dict(state["optimiser"])
         self.tally, self._curve = Tally(**state["tally"]), state["curve"].tolist()
 
@@ -93,27 +102,34 @@ class Run:
             "recipe": asdict(self.setup.recipe),
             "classes": list(self.setup.source.classes),
             "head": self.head,
-            "loss": self.subject.label,
+            "loss": self.loss.label,
             "seed": self.seed,
             "tally": asdict(self.tally),
             "curve": self.curve,
             "model": self.model.state_dict(),
+            "loss_state": self.loss_state.save(),
             "optimiser": self.optimiser.state_dict(),
         }
         save_checkpoint(self.checkpoint, state)
 
     def _step(self, network: nn.Module, batch: Batch) -> None:
         recipe, distributed, tally = self.setup.recipe, self.setup.distributed, self.tally
+        if not self.loss.record:  # so that a resumed run draws the same random numbers
+            seed_everything(self.seed, tally.step, distributed.rank)
         stages = network(batch.pixels)
-        sums = torch.stack([stage_sums(stage, batch, self.subject, i > 0) for i, stage in enumerate(stages)])
+        sums = torch.stack([stage_sums(stage, batch, self.loss, i > 0) for i, stage in enumerate(stages)])
         totals = distributed.total(sums)
         positives = totals[:, 2:].clamp(min=1)
         # Gradients are averaged over processes, and this makes that the gradient of the whole batch.
         class_loss, box_loss = (sums[:, :2] * distributed.size / positives).sum(0)
         self.optimiser.zero_grad()
         (class_loss + recipe.box_weight * box_loss).backward()
+        for parameter in self.loss_state.parameters:  # DistributedDataParallel averages only the network's
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = distributed.total(own) / distributed.size
         if nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True).isfinite():
-            self.optimiser.param_groups[0]["lr"] = recipe.lr_at(tally.step / self.steps)
+            for group in self.optimiser.param_groups:
+                group["lr"] = recipe.lr_at(tally.step / self.steps)
             self.optimiser.step()
             tally.skipped_in_a_row = 0
         else:

@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any
 
-from rotbench.annotations.task1 import Task1
 from rotbench.output.tables import Document, Table
 from rotbench.output.wording import counted, some_of
+from rotbench.scoring.files import Task1
 from rotbench.scoring.precision import Scores
 
 _COUNTS = ("labels", "difficult", "detections")
@@ -40,11 +40,16 @@ def document(scores: Scores, task: Task1) -> Document:
         "No label to find, so left out of mAP": [name for name, r in classes.items() if not r["labels"]],
         f"Skipped {counted(len(skipped), 'other file')}": skipped,
     }
+    sentences = [f"{what}: {some_of(names)}." for what, names in notes.items() if names] + task.notes
+    if totals["detections"] and not scores.map50:
+        sentences.append(
+            "No detection hit a label: check that both use the same pixels and the same classes."
+        )
     table = Table(
         title=f"Average precision ({scores.form}) on {counted(task.images, 'image')}",
         columns=["class", *_COUNTS, *_FIGURES.values()],
         rows=rows,
-        note="\n".join(f"{what}: {some_of(names)}." for what, names in notes.items() if names),
+        note="\n".join(sentences),
     )
     data = {
         "form": scores.form,
@@ -58,5 +63,6 @@ def document(scores: Scores, task: Task1) -> Document:
             str(name): classes[str(name)] | {"ap_by_iou": r.ap} for name, r in scores.classes.items()
         },
         "skipped_files": skipped,
+        "notes": task.notes,
     }
     return Document("score", [table], records, data)

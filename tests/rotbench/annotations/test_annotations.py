@@ -6,16 +6,13 @@ import sys
 import click
 import numpy as np
 import pytest
-import shapely
 from click.testing import CliRunner
 
-from rotbench.annotations import as_dict, folders, profile, read_boxes, table
-from rotbench.annotations.rectangles import least_area_rectangles
+from rotbench.annotations import as_dict, folders, profile, read_boxes, reader, table
 from rotbench.cli.boxes import boxes_options
 from rotbench.cli.output import reports
 from rotbench.errors import InputError
 from rotbench.output.tables import Document
-from rotref.corners import box_corners
 
 # An upright box, and one whose sides are those of two 3-4-5 triangles.
 QUADS = [[10, 20, 50, 20, 50, 30, 10, 30], [100, 100, 140, 130, 134, 138, 94, 108]]
@@ -23,6 +20,7 @@ BOXES = np.array([[30, 25, 40, 10, 0], [117, 119, 50, 10, math.atan2(3, 4)]])
 SIZE = (400, 200)
 FRACTIONS = (np.array(QUADS) / np.tile(SIZE, 4)).tolist()
 DEGREES = (BOXES * [1, 1, 1, 1, 180 / math.pi]).tolist()
+UCAS = [[*QUADS[0], 0, 10, 20, 40, 10], [*QUADS[1], -80.5, 95, 101, 44, 36]]
 CORNERS = "x1,y1,x2,y2,x3,y3,x4,y4"
 
 
@@ -50,14 +48,16 @@ SPELLINGS = [
     ("yolo-obb", YOLO),
     ("yolo-obb", lines(FRACTIONS, before="3 ", after=" 0.9")),
     ("yolo-obb", YOLO.replace(".", ",")),
-    ("ucas-aod", lines(QUADS, "\t", after="\t-80.5\t1\t2\t3\t4\t")),
-    ("ucas-aod", lines(QUADS, "\t", before="car\t", after="\t-80.5\t1\t2\t3\t4")),
+    ("dota", lines(QUADS, after=" 3")),
+    ("task1", lines(QUADS, before="P1 0.9 ")),
+    ("task1", lines(QUADS, before="17 0.9 ")),
+    ("ucas-aod", lines(UCAS, "\t", after="\t")),
+    ("ucas-aod", lines(UCAS, "\t", before="car\t")),
     ("icdar2015", lines(QUADS[:1], ",", after=",24") + lines(QUADS[1:], ",", after=',"Fish, $5,0')),
     ("icdar2015", lines(QUADS, ", ", after=", Two words")),
-    ("csv", CSV),
-    ("csv", "0,1,2,3,4\n" + CSV),
+    ("csv", "0,1,2,3,4,5,6,7\n" + lines(QUADS, ",")),
     ("csv", lines(QUADS, ",")),
-    ("csv", lines(BOXES, ",", before="#1.png,", after=",ship")),
+    ("csv", lines(QUADS, ",", before="#1.png,", after=",ship")),
     ("csv", "sep=;\nCX;CY;W;H;Theta;;\n;;;;;;\n" + lines(BOXES, ";", after=";;").replace(".", ",")),
     ("csv", "# cx cy w h angle_deg\n" + lines(DEGREES)),
     ("csv", ",Angle (°),Height,Width,y_center,x_center\n" + lines(np.fliplr(DEGREES), ",", before="7,")),
@@ -130,18 +130,24 @@ def test_bad_npy(tmp_path, stored, message):
         ("width,height,cx,cy,dim_w,dim_h,angle\n9,9,1,2,3,4,0\n", ":1: .* may be 'width' or 'dim_w'"),
         ("img,cx,cy,w,h,theta\na,NA,NA,NA,NA,NA\nb,1,2,3,4,0\n", ":2: 'NA' is not a number"),
         ("img,cx,cy,w,h,theta\n,px,px,px,px,deg\nb,1,2,3,4,5\n", ":2: 'px' is not a number"),
-        ("a.png,10,10,,,0.3\n" + lines(BOXES, ",", before="b.png,"), ":1: '' is not a number"),
-        ("a.png,NA,NA,30,10,0.3\n" + lines(BOXES, ",", before="b.png,"), ":1: 'NA' is not a number"),
+        ("a.png,10,10,,,1,2,3,4\n" + lines(QUADS, ",", before="b.png,"), ":1: '' is not a number"),
+        ("a.png,NA,NA,30,10,1,2,3,4\n" + lines(QUADS, ",", before="b.png,"), ":1: 'NA' is not a number"),
         ("ship 0.1 0.2\n" + lines(FRACTIONS, before="ship "), ":1: found 3 fields"),
         (lines(QUADS, before="3 "), ":1: .* the first or the last"),
-        (lines(QUADS, before="P1 0.9 "), ":1: .* detection"),
-        (lines(DEGREES, ","), ":2: the angle 36.8699 .* --format degrees"),
+        (lines(DEGREES, ","), ":1: five numbers with no header .* give --format degrees$"),
+        (CSV, ":1: five numbers with no header .* give --format radians or --format degrees"),
+        ("cx,cy,w,h,theta\n" + lines(DEGREES, ","), ":3: the angle 36.8699 .* --format degrees"),
+        (lines(QUADS, after=" -80 500 600 3 4"), ":1: the last five numbers do not describe"),
+        ("10 50 52 11 200 201 230 900 ship 0\n" * 4, " has the layout of dota, but read so, 4 of its 4"),
+        (DOTA * 150 + "1 2 3 4 5 6 7 inf ship 0\n", ":301: inf is not a number"),
+        (DOTA * 150 + "\n1 2 3 4 5 6 7 inf ship 0\n", ":302: inf is not a number"),
+        (ROLABELIMG.replace(">0.0<", ">45<"), ":2: <robndbox> has the angle 45"),
         ("xmin,ymin,xmax,ymax,class\n1,2,30,40,1\n", ":1: the header"),
         ("cx,cy,w,h,theta,w\n1,2,3,4,0,5\n", ":1: two columns are named 'w'"),
         ("cx,cy,w,h,theta,class\n1,2,3,4,0,1\n1,2,3,0,1\n", ":3: found 5 fields"),
         ("cx;cy;w;h;theta\n1,200;2;3;4;0\n", ":2: '1,200' is ambiguous"),
         ("id,cx,cy,w,h,theta\na,1,2,3,4,0\nTotal,1,2,3,4,0\n", ":3: a row of totals"),
-        (CSV + "#DIV/0!,2,3,4,0\n", ":3: '#DIV/0!' is not a number"),
+        ("cx,cy,w,h,theta\n" + CSV + "#DIV/0!,2,3,4,0\n", ":4: '#DIV/0!' is not a number"),
         (ROLABELIMG.replace("117.0", "x"), ":3: <cx> holds 'x'"),
         (HRSC.replace("<mbox_w>50.0</mbox_w>", ""), ":3: <HRSC_Object> has no <mbox_w>"),
         (HRSC[:-5], ":4: broken XML"),
@@ -161,10 +167,72 @@ def test_format_settles_what_is_ambiguous(tmp_path):
     np.testing.assert_allclose(read(tmp_path, lines(QUADS, after=" 3"), "DOTA").boxes, BOXES, atol=1e-9)
     with pytest.raises(InputError, match="is not a class"):
         read(tmp_path, YOLO, "dota")
-    with pytest.raises(InputError, match="unknown format 'coco'"):
-        read(tmp_path, DOTA, "coco")
+    with pytest.raises(InputError, match="unknown format 'kitti'"):
+        read(tmp_path, DOTA, "kitti")
     with pytest.raises(InputError, match="--image-size"):
         read(tmp_path, YOLO, image_size=None)
+
+
+@pytest.mark.parametrize(("format", "text"), [s for s in SPELLINGS if s[0] not in ("hrsc2016", "rolabelimg")])
+def test_a_long_file_is_read_as_a_short_one(tmp_path, format, text):
+    """From 200 rows on, Arrow parses them."""
+    *above, first, second = [line for line in text.strip("\n").split("\n") if line not in ("", "# done")]
+    short = read(tmp_path, text)
+    found = read(tmp_path, "\n".join(above + [first, second] * 150))
+    assert (found.formats, found.classes) == ({format: 300}, short.classes)
+    np.testing.assert_allclose(found.boxes, np.tile(BOXES, (150, 1)), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (DOTA, "gsd:1\r" + DOTA.replace("\n", "\r\n\r\n")),
+        (DOTA, ""),
+        (DOTA, "ship\nplane\n"),
+        (DOTA, lines(FRACTIONS, after=" ship 1")),
+        (DOTA, lines(QUADS * 3, before="9001 0.9 ").replace("30\n", "1\n").replace("108\n", "1\n")),
+        (DOTA, DOTA + "1 2 3\n"),
+        (YOLO, "\ufeff" + YOLO.replace("3 ", "4 ", 1).strip()),
+        (YOLO, DOTA),
+    ],
+    ids=range(8),
+)
+@pytest.mark.parametrize("place", ["00", "11"])
+def test_many_files_read_as_one_give_what_each_gives_alone(tmp_path, monkeypatch, usual, odd, place):
+    write(tmp_path, {f"{i:02}.txt": usual * 4 for i in range(30)} | {f"{place}.txt": odd})
+
+    def outcome():
+        try:
+            found = read_boxes(tmp_path, image_size=SIZE)
+        except InputError as error:
+            return str(error)
+        names = (
+            [found.classes[i] for i in found.class_index],
+            [found.images[i].name for i in found.image_index],
+        )
+        return found.corners.tolist(), names, found.difficult.tolist(), found.formats, found.files
+
+    together = outcome()
+    monkeypatch.setattr(reader, "_SHORTEST_RUN", 100)
+    assert together == outcome()
+
+
+def test_a_baseline_needs_no_format_for_five_numbers(tmp_path):
+    write(tmp_path, {"a.csv": "0,1,2,3,4\n" + CSV, "b.txt": DOTA})
+    with pytest.raises(InputError, match="--format radians"):
+        read_boxes(tmp_path)
+    np.testing.assert_allclose(read_boxes(tmp_path, recorded=True).boxes, np.tile(BOXES, (2, 1)), atol=1e-9)
+
+
+def test_an_option_with_no_effect_is_named(tmp_path):
+    assert "--image-size had no effect" in table(profile(read(tmp_path, CSV, "radians"))).note
+    assert "--format degrees had no effect" in table(profile(read(tmp_path, lines(QUADS), "degrees"))).note
+    assert "no effect" not in table(profile(read(tmp_path, YOLO))).note
+
+
+def test_a_few_degenerate_boxes_are_kept_where_the_folder_shows_the_format(tmp_path):
+    found = read_boxes(write(tmp_path, {"a.txt": "5 5 5 5 9 9 9 9 ship 0\n", "b.txt": DOTA}))
+    assert (len(found.boxes), profile(found).degenerate) == (3, 1)
 
 
 def test_a_folder_is_counted_and_its_other_files_are_reported(tmp_path):
@@ -186,7 +254,8 @@ def test_a_folder_is_counted_and_its_other_files_are_reported(tmp_path):
     (tmp_path / "a/loop").symlink_to(tmp_path)
     found = read_boxes(tmp_path)
     assert found.formats == {"dota": 3, "icdar2015": 2, "rolabelimg": 2}
-    counts = found.files, found.difficult, found.unreadable, found.degenerate, found.skipped_bndbox
+    seen = profile(found)
+    counts = seen.files, seen.difficult, seen.unreadable, seen.degenerate, seen.skipped_bndbox
     assert counts == (5, 1, 1, 1, 1)
     assert set(found.skipped_files) == {tmp_path / name for name in others}
     np.testing.assert_allclose(np.delete(found.boxes, 2, axis=0), np.tile(BOXES, (3, 1)), atol=1e-9)
@@ -212,29 +281,6 @@ def test_no_boxes_and_too_many(tmp_path, monkeypatch):
         read(tmp_path, DOTA)
 
 
-@pytest.mark.parametrize("kind", ["any", "triangle", "grid"])
-def test_rectangles_against_shapely(kind):
-    rng = np.random.default_rng(0)
-    # Random corners often cross; on a small grid they also coincide and line up.
-    points = rng.integers(0, 4, (3000, 4, 2)) * 1.0 if kind == "grid" else rng.uniform(0, 100, (3000, 4, 2))
-    if kind == "triangle":
-        points[:, 3] = points[:, 1]
-    boxes = least_area_rectangles(points.reshape(-1, 8))
-    least = shapely.area(shapely.oriented_envelope(shapely.multipoints(points)))
-    np.testing.assert_allclose(boxes[:, 2] * boxes[:, 3], least, rtol=1e-7, atol=1e-9)
-    rectangles = shapely.convex_hull(shapely.multipoints(box_corners(boxes).reshape(-1, 4, 2)))
-    assert shapely.distance(rectangles[:, None], shapely.points(points)).max() < 1e-9
-    assert (boxes[:, 2] >= boxes[:, 3]).all()
-    assert (np.abs(boxes[:, 4]) <= math.pi / 2).all()
-
-
-def test_collinear_corners_have_exactly_no_height():
-    quad = 1000.1 + np.outer([0, 0.7, 0.2, 1], [3, 4]).reshape(1, 8)
-    box = least_area_rectangles(quad)[0]
-    assert box[3] == 0
-    np.testing.assert_allclose(box, [1001.6, 1002.1, 5, 0, math.atan2(4, 3)])
-
-
 def test_profile(tmp_path):
     rows = [
         [0, 0, 10, 10.5, 0.5],
@@ -243,12 +289,12 @@ def test_profile(tmp_path):
         [0, 0, 40, 160, 1],
         [0, 0, 9, 0, 0],
     ]
-    found = profile(read(tmp_path, lines(rows, ",")))
+    found = profile(read(tmp_path, lines(rows, ","), "radians"))
     assert (found.near_square, found.near_boundary, found.degenerate) == (0.25, 0.5, 1)
     assert (found.short_side["p50"], found.aspect["p50"]) == (25, 2.5)
     assert json.loads(json.dumps(as_dict(found)))["boxes_read"] == 5
     assert "1 degenerate" in table(found).note
-    assert table(profile(read(tmp_path, lines(rows[-1:], ",")))).note == "Kept: 1 degenerate."
+    assert table(profile(read(tmp_path, lines(rows[-1:], ","), "csv", None))).note == "Kept: 1 degenerate."
 
 
 @click.command()

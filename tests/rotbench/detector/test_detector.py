@@ -20,6 +20,7 @@ from rotbench.detector.batches import Batch, Batches
 from rotbench.detector.coding import as_boxes, as_quads
 from rotbench.detector.distributed import Distributed
 from rotbench.detector.inference import detect
+from rotbench.detector.loss_state import LossState
 from rotbench.detector.network import RSDet, Stage
 from rotbench.detector.objective import stage_sums
 from rotbench.detector.rankings import verdict
@@ -168,7 +169,9 @@ def test_a_resnet_starts_from_a_weights_file_and_has_the_papers_anchors(tmp_path
     torch.save(state, tmp_path / "weights.pt")
     weights = load_weights("resnet50", str(tmp_path / "weights.pt"))
     setup = Setup(PAPER, Scenes(1), weights, Distributed(torch.device("cpu")), 0, 0)
-    model = Run(setup, resolve("eel"), 0, tmp_path / "checkpoint.pt").model
+    model = Run(
+        setup, resolve("eel"), LossState(None, setup.distributed.device), 0, tmp_path / "checkpoint.pt"
+    ).model
     body = model.backbone.body
     assert torch.equal(body.layer4[2].conv3.weight, state["layer4.2.conv3.weight"])
     assert (body.bn1.running_mean == 3).all()

@@ -18,6 +18,7 @@ from filelock import FileLock
 from rotbench.cli import main
 from rotbench.detector import training
 from rotbench.detector.scenes import SIDE, Scenes
+from rotbench.detector.storage import digest, file_digest
 from tests.torchrun import torchrun
 
 TINY = ("--scenes", "8", "--epochs", "2", "--batch-size", "4")
@@ -57,8 +58,8 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
-def checkpoint(out):
-    (path,) = Path(out).glob("*/seed0/checkpoint.pt")
+def checkpoint(out, seed=0):
+    (path,) = Path(out).glob(f"*/seed{seed}/checkpoint.pt")
     return torch.load(path, weights_only=True)
 
 
@@ -116,8 +117,8 @@ def test_one_table_for_several_losses_and_seeds_and_nothing_is_done_twice(monkey
     assert train(*both) == output
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch):
-    train(*TINY, "--out", "whole")
+def interrupt_at_step_3(monkeypatch):
+    """Once. Returns the list of the steps that are begun."""
     step, steps = training.Run._step, []
 
     def interrupted_once(run, *arguments):
@@ -127,6 +128,12 @@ def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch):
         step(run, *arguments)
 
     monkeypatch.setattr(training.Run, "_step", interrupted_once)
+    return steps
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch):
+    train(*TINY, "--out", "whole")
+    steps = interrupt_at_step_3(monkeypatch)
     train(*TINY, "--out", "parts", "--checkpoint-seconds", "0", code=130)
     train(*TINY, "--out", "parts")
     assert steps == [0, 1, 2, 3, 3]
@@ -161,6 +168,110 @@ def test_a_users_loss_trains_and_an_edit_starts_a_new_run():
     Path("mine.py").write_text(Path("mine.py").read_text().replace("7", "6"))
     train(*arguments, "--head", "8")
     assert len(list(Path("run").glob("corners-*/seed0/run.json"))) == 2
+
+
+def test_an_edit_to_an_imported_module_or_a_new_parameter_starts_a_new_run():
+    Path("parts_of_mine.py").write_text("POWER = 1\n")
+    Path("mine.py").write_text(
+        "def f(pred, target, alpha=1):\n    from parts_of_mine import POWER\n"
+        "    return alpha * (pred - target).abs().sum(1) ** POWER\n"
+    )
+
+    def runs(*losses):
+        train(*TINY, "--out", "run", *(f"--loss={loss}" for loss in losses))
+        return sorted(path.name for path in Path("run").glob("f-*"))
+
+    (first,) = runs("mine.py:f")
+    # As release 0.1 named it.
+    Path("run", first).rename(f"run/f-{digest(file_digest(Path('mine.py')))[:8]}")
+    assert runs("Mine=mine.py:f") == [first]
+    assert len(runs("mine.py:f:alpha=2", "mine.py:f")) == 2
+    Path("parts_of_mine.py").write_text("POWER = 2.0\n")
+    assert len(runs("mine.py:f")) == 3
+
+
+LEARNING = """
+import random
+import torch
+SHIFT = torch.nn.Parameter(torch.randn(()))
+
+class Loss(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_scale = torch.nn.Parameter(torch.zeros(()))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, pred, target):
+        self.calls += 1
+        noise = random.random() + torch.rand(len(pred)) + self.calls
+        return (pred - target + SHIFT).abs().sum(1) * noise / self.log_scale.exp() + self.log_scale
+"""
+
+
+def test_a_loss_learns_its_parameters_and_resumes_with_its_random_numbers(monkeypatch):
+    Path("mine.py").write_text(LEARNING)
+    arguments = (*TINY, "--loss", "mine.py:Loss", "--checkpoint-seconds", "0")
+
+    def in_a_new_process(*more, code=0):
+        for name in [name for name in sys.modules if name.startswith("rotbench_user_mine")]:
+            monkeypatch.delitem(sys.modules, name)
+        train(*arguments, *more, code=code)
+
+    in_a_new_process("--out", "whole", "--seeds", "2")
+    in_a_new_process("--out", "second", "--seed", "1")
+    interrupt_at_step_3(monkeypatch)
+    in_a_new_process("--out", "parts", code=130)
+    in_a_new_process("--out", "parts")
+    log_scale, _, calls = checkpoint("whole")["loss_state"]
+    assert (log_scale > 0.005, calls) == (True, 4)
+    for seed, other in ((0, "parts"), (1, "second")):
+        for key in ("model", "loss_state"):
+            torch.testing.assert_close(
+                checkpoint("whole", seed)[key], checkpoint(other, seed)[key], rtol=0, atol=0
+            )
+
+
+def test_the_same_data_in_other_formats_is_the_same_run():
+    """A folder of runs takes only data with the same images, corners and classes."""
+    dota_folder("dota/train", 1, across=1)
+    dota_folder("dota/val", 1, across=1, first=1)
+    names = sorted(Scenes(1).classes)
+    for part in ("train", "val"):
+        (image,) = Path("dota", part, "images").iterdir()
+        Image.open(image).crop((0, 0, 128, 64)).save(image)  # so that fractions are exact, and x and y differ
+        rows = [
+            line.split()
+            for line in Path("dota", part, "labelTxt", f"{image.stem}.txt").read_text().split("\n")[2:]
+        ]
+        rows = [(np.array(row[:8], float), row[8]) for row in rows]
+        yolo = [
+            f"{names.index(name)} {' '.join(map(str, quad / np.tile([128, 64], 4)))}\n" for quad, name in rows
+        ]
+        shapes = [{"label": name, "points": quad.reshape(4, 2).tolist()} for quad, name in rows]
+        coco = {
+            "images": [{"id": 1, "file_name": image.name}],
+            "categories": [{"id": i, "name": name} for i, name in enumerate(names)],
+            "annotations": [
+                {"image_id": 1, "category_id": names.index(name), "segmentation": [quad.tolist()]}
+                for quad, name in rows
+            ],
+        }
+        texts = {
+            f"yolo/labels/{part}/{image.stem}.txt": "".join(yolo),
+            f"labelme/{part}/{image.stem}.json": json.dumps({"shapes": shapes, "imagePath": image.name}),
+            f"coco/annotations/{part}.json": json.dumps(coco),
+        }
+        for name, text in texts.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text)
+        for folder in (f"yolo/images/{part}", f"labelme/{part}", "coco/images"):
+            shutil.copytree(image.parent, folder, dirs_exist_ok=True)
+    Path("yolo/classes.txt").write_text("\n".join(names))
+    output = train("--data", "dota", *SMALL, "--out", "run")
+    for data in ("yolo", "labelme", "coco/annotations/train.json --val coco/annotations/val.json"):
+        assert train("--data", *data.split(), *SMALL, "--out", "run") == output
+    Path("yolo/data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {names}")
+    assert train("--data", "yolo/data.yaml", *SMALL, "--out", "run") == output
 
 
 def test_a_loss_that_diverges_is_reported_beside_the_others(monkeypatch):

@@ -1,0 +1,122 @@
+"""The images that annotations name: matching their names, and finding their files and sizes."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+
+from rotbench.annotations.folders import reading
+from rotbench.annotations.records import Annotations, Image, Indices, Size
+from rotbench.errors import InputError, describe_exception
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+# Data sets keep labels and images in folders of these names, side by side. The first found is taken.
+LABEL_FOLDERS = ("labelTxt", "labelTxt-v1.0", "annfiles", "labels", "Annotations", "annotations")
+IMAGE_FOLDERS = ("images", "JPEGImages", "AllImages")
+_SUFFIX = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|txt)$", re.IGNORECASE)
+# ICDAR's labels start with gt_, Label Studio puts a hash before an upload, and Ultralytics drops zeros.
+_PREFIX = re.compile(r"^(gt_|[0-9a-f]{8}-|0+(?=\d+$))")
+_EXIF_ORIENTATION = 274
+
+
+def _parts(name: str) -> list[str]:
+    """The file's name in lower case and without its suffix, and then its folders, going outwards."""
+    return re.split(r"[/\\]", _SUFFIX.sub("", name.casefold()))[::-1]
+
+
+def _bare(stem: str) -> str:
+    return _PREFIX.sub("", unquote(stem))
+
+
+class NameIndex:
+    """Finds an image by a name that may differ in letter case, suffix and folders."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact: dict[str, list[int]] = defaultdict(list)
+        self._by_stem: dict[str, list[int]] = defaultdict(list)
+        self._by_bare: dict[str, list[int]] = defaultdict(list)
+        self._parts = []
+        for number, name in enumerate(names):
+            self._parts.append(parts := _parts(name))
+            self._exact[name].append(number)
+            self._by_stem[parts[0]].append(number)
+            self._by_bare[_bare(parts[0])].append(number)
+
+    def find(self, name: str) -> list[int]:
+        """The numbers of the names that match it best."""
+        if name in self._exact:
+            return self._exact[name]
+        parts = _parts(name)
+        found = self._by_stem.get(parts[0]) or self._by_bare.get(_bare(parts[0]), [])
+        for depth, folder in enumerate(parts[1:], 1):
+            if len(found) < 2 or not (
+                closer := [i for i in found if self._parts[i][depth : depth + 1] == [folder]]
+            ):
+                break
+            found = closer
+        return found
+
+
+def labelled_images(found: Annotations) -> tuple[list[Image], Indices]:
+    """Each image once, and the image of each box. Labels must not describe an image twice."""
+    has_boxes = np.bincount(found.image_index, minlength=len(found.images)) > 0
+    numbers: dict[str, int] = {}
+    first: dict[str, Image] = {}
+    for image, has_box in zip(found.images, has_boxes, strict=True):
+        numbers.setdefault(name := _SUFFIX.sub("", image.name), len(numbers))
+        # DIOR-R comes with its upright boxes in files of the same names, and Task1 has a file for each class.
+        may_repeat = "task1" in found.formats or (not has_box and image.source.suffix.lower() == ".xml")
+        if not may_repeat and (other := first.setdefault(name, image)) is not image:
+            raise InputError(f"image {name!r} has two label files: {other.source} and {image.source}")
+    index = np.array([numbers[_SUFFIX.sub("", image.name)] for image in found.images], np.intp)
+    return [found.images[i] for i in np.unique(index, return_index=True)[1]], index[found.image_index]
+
+
+def twin(folder: Path, names: Iterable[str], other: str) -> Path | None:
+    """The same path, with the last folder that has one of these names called `other`."""
+    parts = Path(os.path.normpath(folder.absolute())).parts
+    at = max((i for i, part in enumerate(parts) if part in names), default=None)
+    return None if at is None else Path(*parts[:at], other, *parts[at + 1 :])
+
+
+class ImagesBeside:
+    """The images that lie with the label files of a folder, or in its twin called images."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, dict[str, Path]] = {}
+
+    def of(self, folder: Path) -> dict[str, Path]:
+        """By their stems."""
+        if folder not in self._folders:
+            places = [folder, *(twin(folder, LABEL_FOLDERS, name) for name in IMAGE_FOLDERS)]
+            with reading(folder):
+                files = [
+                    file for place in places if place and place.is_dir() for file in sorted(place.iterdir())
+                ]
+            self._folders[folder] = {
+                file.stem: file for file in files if file.suffix.lower() in SUFFIXES and file.name[0] != "."
+            }
+        return self._folders[folder]
+
+    def size(self, image: Image) -> Size | None:
+        if image.size:
+            return image.size
+        file = self.of(image.source.parent).get(image.name.rpartition("/")[2])
+        return image_size(file) if file else None
+
+
+def image_size(path: Path) -> Size:
+    """As the image is shown: a camera may store it on its side."""
+    from PIL import Image as Pillow
+
+    Pillow.MAX_IMAGE_PIXELS = None  # it lies below the largest images of DOTA 2, and only the header is read
+    try:
+        with Pillow.open(path) as image:
+            on_its_side = "exif" in image.info and image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
+            return (image.height, image.width) if on_its_side else image.size
+    except Exception as error:  # each of Pillow's decoders has its own errors
+        raise InputError(f"cannot read the image {path}: {describe_exception(error)}") from error

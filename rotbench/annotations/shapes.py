@@ -1,0 +1,83 @@
+"""Boxes, corners and polygons as arrays: turning one into another, and judging them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rotbench.errors import InputError
+from rotref.corners import box_corners
+
+FULL_TURN = 2 * math.pi + 0.02  # with room for rounding
+MAX_HULL_POINTS = 2048
+_MOST_OF_A_DIAGONAL = 0.85
+# From x1, y1 … x4, y4 to the x and y of the two sides that leave each corner.
+_TRIANGLE_SIDES = np.concatenate(
+    [np.kron(np.roll(np.eye(4), step, axis=1) - np.eye(4), axis) for step in (1, -1) for axis in np.eye(2)]
+)
+
+
+def as_corners(shapes: NDArray) -> NDArray:
+    """From (N, 8) rows that are corners, or a box padded with NaN."""
+    is_box = np.isnan(shapes[:, 7])
+    if is_box.any():
+        shapes = shapes.copy()
+        shapes[is_box] = box_corners(shapes[is_box, :5])
+    return shapes
+
+
+def as_boxes(shapes: NDArray) -> NDArray:
+    """A box stays as it is written, and corners become their least-area rectangle."""
+    boxes, is_quad = shapes[:, :5].copy(), ~np.isnan(shapes[:, 7])
+    if is_quad.any():
+        from rotloss.conventions import convert  # here, since it loads PyTorch
+
+        boxes[is_quad] = convert(shapes[is_quad], "corners", "le90")
+    return boxes
+
+
+def boxes_around(polygons: Sequence[NDArray], where: object) -> NDArray:
+    """The least-area rectangle of each (K, 2) array of points."""
+    import shapely
+    import torch
+
+    from rotloss.conventions import convert
+    from rotloss.rectangles import least_area_rectangles
+
+    owners = np.repeat(np.arange(len(polygons)), [len(points) for points in polygons])
+    hulls = shapely.convex_hull(shapely.linestrings(np.concatenate(polygons), indices=owners))
+    points, counts = shapely.get_coordinates(hulls), shapely.get_num_coordinates(hulls)
+    if counts.max() > MAX_HULL_POINTS + 1:  # a ring repeats its first point
+        raise InputError(f"{where}: a polygon's hull has more than the limit of {MAX_HULL_POINTS:,} corners")
+    starts, boxes = np.cumsum(counts) - counts, np.empty((len(polygons), 5))
+    for count in np.unique(counts):
+        rows = np.flatnonzero(counts == count)
+        boxes[rows] = least_area_rectangles(torch.from_numpy(points[starts[rows, None] + np.arange(count)]))
+    return convert(boxes, "radians", "le90")
+
+
+def is_degenerate(boxes: NDArray) -> NDArray[np.bool_]:
+    """A side that is negative, zero, or so short that the losses raise it to their floor."""
+    return boxes[:, 2:4].min(axis=1) <= 1e-6 * boxes[:, 2:4].max(axis=1)
+
+
+def is_plausible(shapes: NDArray) -> NDArray[np.bool_]:
+    """Whether each row could be an object's box. Columns that mean something else seldom pass.
+
+    A box has positive sides and an angle within a turn. Of four corners, in any order, two diagonals
+    cross away from their ends.
+    """
+    if shapes.shape[1] == 5:
+        return ~is_degenerate(shapes) & (np.abs(shapes[:, 4]) <= FULL_TURN)
+    # If they cross at a share s of one's length, two of the four triangles that three corners form have
+    # s and 1 − s of the area. If the outline is dented, one triangle has it all.
+    ax, ay, bx, by = (_TRIANGLE_SIDES @ shapes.T).reshape(4, 4, -1)
+    triangles = np.abs(ax * by - ay * bx)
+    return triangles.max(axis=0) < _MOST_OF_A_DIAGONAL / 2 * triangles.sum(axis=0)
+
+
+def are_fractions(corners: NDArray, margin: float = 1) -> bool:
+    """The corners of a box that leaves the image lie outside [0, 1], but not by more than `margin`."""
+    inside = corners.size > 0 and corners.max() <= 1 + margin and -margin <= corners.min()
+    return bool(inside and (corners % 1).any())

@@ -1,0 +1,153 @@
+"""An Ultralytics data set: the YAML file that lists its splits and names its classes."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rotbench.annotations import images
+from rotbench.annotations.folders import on_disk, reading, walk
+from rotbench.annotations.records import NotLabels
+from rotbench.errors import InputError
+
+YAML = (".yaml", ".yml")
+MAX_BYTES = 2**20  # of a YAML file or a list of classes
+SPLITS = ("train", "val", "test")
+
+
+class Split(NamedTuple):
+    labels: list[Path]
+    images: list[Path]  # one with no label file has no object
+
+
+class DataSet(NamedTuple):
+    path: Path
+    names: dict[int, str]
+    splits: dict[str, Split]
+
+
+def _text(path: Path, limit: int = MAX_BYTES) -> str:
+    (file,) = on_disk([path], path)
+    if file.size > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return file.read().decode("utf-8-sig", errors="backslashreplace")
+
+
+def _load(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:  # the base loader builds only text, lists and dicts, so a class called "no" keeps its name
+        content = yaml.load(_text(path), yaml.BaseLoader)
+    except RecursionError:
+        raise NotLabels(f"{path} is nested deeper than the limit of about 300 levels") from None
+    except yaml.YAMLError as error:
+        raise NotLabels(f"{path} is broken YAML: {' '.join(str(error).split())[:200]}") from None
+    if not isinstance(content, dict) or not content.keys() & {"names", "nc"}:
+        raise NotLabels(f"{path} is not an Ultralytics data set: it has no names")
+    return content
+
+
+def _names(content: dict[str, Any], path: Path) -> dict[int, str]:
+    names = content.get("names", [])
+    pairs = names.items() if isinstance(names, dict) else [(str(i), name) for i, name in enumerate(names)]
+    if isinstance(names, str) or not all(key.isdecimal() and isinstance(name, str) for key, name in pairs):
+        raise InputError(f"{path}: names must be a list, or a name for each class number")
+    return {int(key[:18]): name for key, name in pairs}
+
+
+def read_class_names(path: Path) -> dict[int, str]:
+    """From a data set's YAML, or from a text file with one name a line."""
+    if path.suffix.lower() in YAML:
+        return _names(_load(path), path)
+    return dict(enumerate(filter(None, map(str.strip, _text(path).splitlines()))))
+
+
+def _data_sets_in(folder: Path) -> dict[Path, dict[str, Any]]:
+    found = {}
+    with reading(folder):
+        paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in YAML and path.is_file())
+    for path in paths:
+        try:
+            found[path] = _load(path)
+        except NotLabels:
+            continue
+    return found
+
+
+def class_names_near(folder: Path) -> dict[int, str]:
+    """For YOLO labels in this folder: a classes.txt or the one YAML, up to two folders above labels/."""
+    top = images.twin(folder, ["labels"], "labels")
+    places = [folder]
+    if top:
+        depth = top.parts[::-1].index("labels")
+        places = [top, *top.parents[: depth + 2]]
+    for place in filter(Path.is_dir, places):
+        if (place / "classes.txt").is_file():
+            return read_class_names(place / "classes.txt")
+        if found := [_names(content, path) for path, content in _data_sets_in(place).items()]:
+            return found[0] if all(names == found[0] for names in found) else {}
+    return {}
+
+
+def _label_folder(folder: Path) -> Path:
+    return images.twin(folder, ["images"], "labels") or folder
+
+
+def _locate(entry: str, root: str, home: Path) -> Path | None:
+    """`path:` is relative to a folder in Ultralytics' settings, or stale if the data has moved."""
+    roots = [home / root, home, Path(root), home / "datasets" / root, home.parent / "datasets" / root]
+    # Roboflow writes ../train/images for a folder beside the YAML.
+    places = [each / entry for each in roots] + [home / entry.removeprefix("../")]
+    if entry.startswith("../") and not root:
+        places.reverse()
+    return next((place for place in places if place.exists() or _label_folder(place).is_dir()), None)
+
+
+def _split(place: Path) -> Split:
+    """`place` is a folder of images, or a text file that lists them."""
+    if place.is_file():
+        files = [
+            place.parent / line for line in map(str.strip, _text(place, 256 * MAX_BYTES).splitlines()) if line
+        ]
+        labels = [_label_folder(file.parent) / f"{file.stem}.txt" for file in files]
+        return Split([label for label in labels if label.exists()], files)
+    folder = _label_folder(place)
+    labels = [file for file in walk(folder) if file.suffix.lower() == ".txt"] if folder.is_dir() else []
+    files = [file for file in walk(place) if file.suffix.lower() in images.SUFFIXES] if place.is_dir() else []
+    return Split([label for label in labels if label.name != "classes.txt"], files)
+
+
+def _data_set(path: Path, content: dict[str, Any]) -> DataSet:
+    splits, root = {}, content.get("path", "")
+    for name in SPLITS:
+        given = content.get(name) or (content.get("validation") if name == "val" else None) or []
+        entries = [
+            entry for entry in (given if isinstance(given, list) else [given]) if entry not in ("null", "~")
+        ]
+        if not all(isinstance(text, str) and "\0" not in text for text in (root, *entries)):
+            raise InputError(f"{path}: path and {name} must be paths")
+        with reading(path):
+            places = {entry: _locate(entry, root, path.parent) for entry in entries}
+            found = [_split(place) for place in places.values() if place]
+        if len(found) < len(places) and name != "test":  # many a YAML names a test split that was never made
+            missing = next(entry for entry, place in places.items() if not place)
+            raise NotLabels(f"{path}: cannot find {missing!r}, its {name} split, under {path.parent / root}")
+        if found:
+            splits[name] = Split(
+                [p for each in found for p in each.labels], [p for each in found for p in each.images]
+            )
+    if not splits:
+        raise NotLabels(f"{path} names no train, val or test split")
+    return DataSet(path, _names(content, path), splits)
+
+
+def find_data_set(path: Path) -> DataSet | None:
+    """`path` is the YAML file, or a folder with one whose splits lie in that folder."""
+    if not path.is_dir():
+        return _data_set(path, _load(path)) if path.suffix.lower() in YAML else None
+    found = _data_sets_in(path)
+    try:
+        data_set = _data_set(*found.popitem()) if len(found) == 1 else None
+    except NotLabels:
+        return None
+    labels = [label for split in data_set.splits.values() for label in split.labels[:1]] if data_set else []
+    inside = all(label.resolve().is_relative_to(path.resolve()) for label in labels)
+    return data_set if labels and inside else None

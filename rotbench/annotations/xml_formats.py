@@ -1,0 +1,212 @@
+"""The XML formats. Their tags say what they are."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
+from xml.parsers import expat
+
+from rotbench.annotations.records import UNNAMED, Collector, Part
+from rotbench.annotations.shapes import FULL_TURN
+from rotbench.errors import InputError
+
+MAX_DEPTH = 100
+UPRIGHT = "plain bndbox object"
+_CHUNK = 2**16
+
+
+class XmlFile:
+    def __init__(self, path: Path, data: bytes) -> None:
+        self.path, self._data = path, data
+        if b"<!ENTITY" in data:
+            raise InputError(f"{path} defines XML entities, which can expand without limit and are not read")
+        try:
+            self.root = self._parse()
+        except ParseError as error:
+            raise InputError(
+                f"{path}:{error.position[0]}: broken XML: {expat.ErrorString(error.code)}"
+            ) from error
+        except InputError:
+            raise
+        except (LookupError, ValueError) as error:
+            raise InputError(f"{path}:1: {error}; save the file as UTF-8") from error
+        if self.root.tag.startswith("{"):
+            for element in self.root.iter():
+                element.tag = element.tag.rpartition("}")[2]
+
+    def _parse(self) -> Element:
+        builder = TreeBuilder()
+        top, parser = builder.start("top", {}), XMLParser(target=builder)
+        for start in range(0, len(self._data), _CHUNK):
+            parser.feed(self._data[start : start + _CHUNK])
+            self._check_depth(top, lambda element: element[-1:])  # of what is still open, to stop early
+        parser.close()
+        self._check_depth(top, iter)
+        return top[0]
+
+    def _check_depth(self, top: Element, children: Callable) -> None:
+        level = [top]
+        for _ in range(MAX_DEPTH + 1):
+            if not (level := [child for element in level if len(element) for child in children(element)]):
+                return
+        raise InputError(f"{self.path} is nested deeper than the limit of {MAX_DEPTH} levels")
+
+    def error(self, element: Element, problem: str) -> InputError:
+        """ElementTree keeps no line numbers, so the file is parsed again to find one."""
+        lines: list[int] = []
+        parser = expat.ParserCreate()
+        parser.StartElementHandler = lambda name, attributes: lines.append(parser.CurrentLineNumber)
+        parser.Parse(self._data, True)
+        return InputError(
+            f"{self.path}:{lines[list(self.root.iter()).index(element)]}: <{element.tag}> {problem}"
+        )
+
+    def floats(self, element: Element, texts: Sequence[str]) -> list[float]:
+        try:
+            return list(map(float, texts))
+        except ValueError as error:
+            raise self.error(element, f"holds {str(error).partition(': ')[2][:40]}, not a number") from None
+
+    def children(self, holder: Element, tags: Sequence[str]) -> list[float]:
+        numbers = []
+        for tag in tags:
+            if (child := holder.find(tag)) is None:
+                raise self.error(holder, f"has no <{tag}>")
+            numbers += self.floats(child, [child.text or ""])
+        return numbers
+
+    def attributes(self, element: Element, names: Sequence[str]) -> list[float]:
+        for name in names:
+            if name not in element.attrib:
+                raise self.error(element, f"has no {name}")
+        return self.floats(element, [element.attrib[name] for name in names])
+
+    def points(self, element: Element, texts: Sequence[str]) -> list[float]:
+        """Each text is x,y."""
+        if len(texts) < 3 or any(text.count(",") != 1 for text in texts):
+            raise self.error(element, "does not hold three or more points as x,y")
+        return self.floats(element, ",".join(texts).split(","))
+
+
+def _is_set(text: str | None) -> bool:
+    return (text or "").strip().lower() not in ("", "0", "false")
+
+
+def _box(file: XmlFile, holder: Element, tags: Sequence[str]) -> list[float]:
+    box = file.children(holder, tags)
+    if abs(box[4]) > FULL_TURN:
+        raise file.error(holder, f"has the angle {box[4]:g}, but this format's angles are radians")
+    return box
+
+
+def fits_hrsc(file: XmlFile) -> bool:
+    return file.root.tag == "HRSC_Image"
+
+
+def read_hrsc(file: XmlFile) -> Part:
+    """The benchmark has the one class ship."""
+    found, root = Collector(file.path), file.root
+    found.image(file.path.stem, root.findtext("Img_SizeWidth"), root.findtext("Img_SizeHeight"))
+    for item in root.iter("HRSC_Object"):
+        box = _box(file, item, ("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang"))
+        found.add(0, "ship", box, _is_set(item.findtext("difficult")))
+    return found.part()
+
+
+class Voc(NamedTuple):
+    """One of the formats that put a rotated box into Pascal VOC's <object>."""
+
+    holder: str  # the tag in <object> that holds the box
+    tags: Sequence[str]  # of a box's five numbers or of four corners; or the tag of each x,y point
+    polarized: bool | None = None  # whether the root has <polarization>, where only that tells two apart
+
+    def fits(self, file: XmlFile) -> bool:
+        root = file.root
+        if root.tag != "annotation" or self.polarized == (root.find("polarization") is None):
+            return False
+        holder = next(root.iter(self.holder), None)
+        return holder is not None and any(child.tag in self.tags for child in holder)
+
+    def _numbers(self, file: XmlFile, holder: Element) -> list[float]:
+        if len(self.tags) == 1:
+            return file.points(holder, [point.text or "" for point in holder.iter(self.tags[0])])
+        return _box(file, holder, self.tags) if len(self.tags) == 5 else file.children(holder, self.tags)
+
+    def read(self, file: XmlFile) -> Part:
+        found, root = Collector(file.path), file.root
+        found.image(file.path.stem, root.findtext("size/width"), root.findtext("size/height"))
+        for item in root.iter("object"):
+            if (holder := item.find(self.holder)) is not None:
+                if item.findtext("coordinate", "pixel").strip() != "pixel":
+                    raise file.error(item, "is not in pixels")
+                name = item.findtext("name") or item.findtext("possibleresult/name") or UNNAMED
+                found.add(0, name.strip(), self._numbers(file, holder), _is_set(item.findtext("difficult")))
+            elif item.find("bndbox") is not None:
+                found.skipped[UPRIGHT] += 1
+            elif item.find("point") is not None:
+                found.skipped["point"] += 1
+            else:
+                raise file.error(item, f"has neither <{self.holder}> nor <bndbox>")
+        return found.part()
+
+
+_CORNERS = [f"{axis}{i}" for i in "1234" for axis in "xy"]
+_DIOR_CORNERS = [
+    f"{axis}_{at}" for at in ("left_top", "right_top", "right_bottom", "left_bottom") for axis in "xy"
+]
+ROLABELIMG = Voc("robndbox", ("cx", "cy", "w", "h", "angle"), polarized=False)
+RSDD = Voc("robndbox", ("cx", "cy", "h", "w", "angle"), polarized=True)  # its angle is that of <h>
+DIOR = Voc("robndbox", _DIOR_CORNERS)
+SSDD = Voc("rotated_bndbox", _CORNERS)
+DRONEVEHICLE = Voc("polygon", _CORNERS)
+FAIR1M = Voc("points", ("point",))
+
+
+def fits_rolabelimg(file: XmlFile) -> bool:
+    """Also a file with no rotated box, which could be from any of the family."""
+    holders = ("robndbox", "rotated_bndbox", "polygon", "points")
+    is_plain = file.root.tag == "annotation" and not any(
+        element.tag in holders for element in file.root.iter()
+    )
+    return is_plain or ROLABELIMG.fits(file)
+
+
+def fits_cvat(file: XmlFile) -> bool:
+    return file.root.tag == "annotations" and any(
+        child.tag in ("image", "track", "meta") for child in file.root
+    )
+
+
+def _add_cvat_shape(file: XmlFile, found: Collector, image: int, shape: Element, name: str) -> None:
+    """A box or an ellipse is given upright, and turned clockwise about its centre."""
+    angle = math.radians(*file.floats(shape, [shape.get("rotation", "0")]))
+    if shape.tag == "box":
+        left, top, right, bottom = file.attributes(shape, ("xtl", "ytl", "xbr", "ybr"))
+        numbers = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, angle]
+    elif shape.tag == "ellipse":
+        x, y, rx, ry = file.attributes(shape, ("cx", "cy", "rx", "ry"))
+        numbers = [x, y, 2 * rx, 2 * ry, angle]
+    elif shape.tag == "polygon":
+        numbers = file.points(shape, shape.get("points", "").split(";"))
+    else:
+        found.skipped[f"{shape.tag} shape"] += 1
+        return
+    found.add(image, name, numbers, any(_is_set(a.text) for a in shape if a.get("name") == "difficult"))
+
+
+def read_cvat(file: XmlFile) -> Part:
+    found = Collector(file.path)
+    for item in file.root.findall("image"):
+        image = found.image(item.get("name", ""), item.get("width"), item.get("height"))
+        for shape in item:
+            _add_cvat_shape(file, found, image, shape, shape.get("label", UNNAMED))
+    frames: dict[str, int] = {}
+    size = [file.root.findtext(f"meta//original_size/{side}") for side in ("width", "height")]
+    for track in file.root.findall("track"):
+        for shape in track:
+            if "frame" in shape.attrib and not _is_set(shape.get("outside")):
+                if (frame := f"frame_{shape.attrib['frame']:0>6}") not in frames:
+                    frames[frame] = found.image(frame, size[0], size[1])
+                _add_cvat_shape(file, found, frames[frame], shape, track.get("label", UNNAMED))
+    return found.part()

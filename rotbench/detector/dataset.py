@@ -1,0 +1,215 @@
+"""A data set on disk: finding its splits, and pairing each image with its labels."""
+
+import re
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rotbench.annotations import ultralytics
+from rotbench.annotations.folders import File, walk
+from rotbench.annotations.formats import Settings, read_file
+from rotbench.annotations.images import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    SUFFIXES,
+    NameIndex,
+    labelled_images,
+    twin,
+)
+from rotbench.annotations.reader import no_boxes, read_path, read_splits
+from rotbench.annotations.records import Annotations, class_key
+from rotbench.annotations.report import object_notes, option_notes
+from rotbench.detector.images import ImageFile, check_images, result_names
+from rotbench.detector.samples import Objects
+from rotbench.detector.storage import digest
+from rotbench.errors import InputError
+from rotbench.output.progress import Progress
+from rotbench.output.wording import counted
+
+MAX_CLASSES = 256
+_HELD_OUT = ("val", "valid", "validation")
+
+
+class Labelled(NamedTuple):
+    image: ImageFile
+    objects: Objects
+
+
+class _Entry(NamedTuple):
+    path: Path
+    quads: np.ndarray
+    names: np.ndarray
+    difficult: np.ndarray
+    in_fractions: np.ndarray
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: list[str]
+    train: list[Labelled]
+    held_out: list[Labelled]
+    held_out_names: list[str]  # as label and result files call the images
+    notes: list[str]
+
+    def fingerprint(self) -> str:
+        """Of the content, so that a run still resumes when the folder has moved."""
+        parts = [
+            [
+                digest([image.path.stem, image.digest, *(column.tolist() for column in objects)])
+                for image, objects in part
+            ]
+            for part in (self.train, self.held_out)
+        ]
+        return digest([self.classes, parts])
+
+
+def _child(folder: Path, names: tuple[str, ...]) -> Path | None:
+    """The first of these folders that it holds, in any letter case."""
+    spellings = (spelling for name in names for spelling in (name, name.capitalize()))
+    return next((folder / name for name in spellings if (folder / name).is_dir()), None)
+
+
+def _image_folder(labels: Path) -> Path:
+    """Where the images of a label file or folder lie, at any depth."""
+    folder = labels if labels.is_dir() else labels.parent
+    twins = [twin(folder, LABEL_FOLDERS, name) for name in IMAGE_FOLDERS]
+    places = [_child(folder, IMAGE_FOLDERS), *(place for place in twins if place and place.is_dir())]
+    beside_labels = folder.absolute().parent if folder.absolute().name in LABEL_FOLDERS else folder
+    return next(filter(None, places), beside_labels)
+
+
+class _Reader:
+    """Reads the parts of one data set, and keeps what the report should say of them."""
+
+    def __init__(self, format: str | None) -> None:
+        self.settings = Settings(format, "dota")
+        self.notes: list[str] = []
+
+    def _paired(self, found: Annotations, files: list[Path], where: Path) -> list[_Entry]:
+        if not found.files or found.why_empty:
+            raise no_boxes(found)
+        self.notes += object_notes(found.skipped_objects) + option_notes(found.unused_options)
+        images, image_of_box = labelled_images(found)
+        index, paths = NameIndex(map(str, files)), []
+        for image in images:
+            own = index.find(image.name)
+            own = [i for i in own if files[i].stem == image.name] or own
+            # Of images with one name, a label file means the one that lies with it.
+            own = [i for i in own if files[i].parent == image.source.parent] or own
+            if not own:
+                raise InputError(f"{image.name!r} of {image.where} has no image in {where}")
+            if len(own) > 1:
+                raise InputError(f"two images are named {image.name!r}: {files[own[0]]} and {files[own[1]]}")
+            paths.append(files[own[0]])
+        for path, count in Counter(paths).items():
+            if count > 1:
+                raise InputError(f"{path} is labelled twice in {found.path}")
+        unlabelled = sorted(set(files) - set(paths))
+        if "yolo-obb" in found.formats and found.path.suffix.lower() != ".txt":
+            paths += unlabelled  # in YOLO's layout, such an image has no object
+        elif unlabelled and found.path.is_dir() and all(i.name == i.source.stem for i in images):
+            name = unlabelled[0].stem + images[0].source.suffix
+            raise InputError(f"{unlabelled[0]} has no {name} in {found.path}; an empty one means no object")
+        order = np.argsort(image_of_box, kind="stable")
+        ends = np.searchsorted(image_of_box[order], np.arange(1, len(paths)))
+        names = np.array(list(map(class_key, found.classes)), object)[found.class_index]
+        columns = (
+            np.split(c[order], ends) for c in (found.corners, names, found.difficult, found.in_fractions)
+        )
+        return [_Entry(*row) for row in zip(paths, *columns, strict=True)]
+
+    def split(self, data_set: ultralytics.DataSet, name: str) -> list[_Entry]:
+        found = read_splits(data_set, [name], self.settings)
+        return self._paired(found, data_set.splits[name].images, data_set.path)
+
+    def part(self, path: Path) -> list[_Entry]:
+        """`path` is the labels, or a folder that holds them and the images."""
+        if data_set := ultralytics.find_data_set(path):
+            return self.split(data_set, "val" if "val" in data_set.splits else next(iter(data_set.splits)))
+        labels = _child(path, LABEL_FOLDERS)
+        if not labels and (mirrored := twin(path, ["images"], "labels")) and mirrored.is_dir():
+            labels = mirrored
+        labels = labels or path
+        folder = _image_folder(labels)
+        files = [file for file in walk(folder) if file.suffix.lower() in SUFFIXES]
+        if not files:
+            raise InputError(
+                f"{path} is not in DOTA's layout or another that is known: there are no images in {folder}"
+            )
+        found, stems = read_path(labels, self.settings), {file.stem for file in files}
+        for (
+            other
+        ) in found.skipped_files:  # a reader passes over what is no label file; this says what is wrong
+            if (
+                other.suffix.lower() == ".txt"
+                and other.stem in stems
+                and other.is_file()
+                and not self.settings.format
+            ):
+                read_file(File(other, other.stat().st_size), self.settings, "")
+        return self._paired(found, files, folder)
+
+    def splits(self, root: Path, val: Path | None) -> tuple[list[_Entry], list[_Entry] | None]:
+        if (data_set := ultralytics.find_data_set(root)) and "train" in data_set.splits:
+            own = data_set.splits.get("val") not in (None, data_set.splits["train"])
+            return self.split(data_set, "train"), self.part(val) if val else self.split(
+                data_set, "val"
+            ) if own else None
+        top = root / "labels" if (root / "labels" / "train").is_dir() else root
+        train = root if _child(top, IMAGE_FOLDERS) else _child(top, ("train",)) or root
+        val = val or _child(top, _HELD_OUT)
+        return self.part(train), self.part(val) if val else None
+
+
+def _hold_out_a_fifth(entries: list[_Entry], root: Path) -> tuple[list[_Entry], list[_Entry]]:
+    # Tiles that DOTA's tools cut are named P0001__1__0___0. They overlap, so they must stay together.
+    origin = [entry.path.stem.partition("__")[0] for entry in entries]
+    shuffled = sorted(set(origin), key=lambda name: (zlib.crc32(name.encode()), name))
+    if len(shuffled) < 2:
+        raise InputError(f"{root} has one image, so none can be held out; give --val")
+    held = set(shuffled[::5])
+    return (
+        [entry for entry, name in zip(entries, origin, strict=True) if name not in held],
+        [entry for entry, name in zip(entries, origin, strict=True) if name in held],
+    )
+
+
+def _classes(entries: list[_Entry], root: Path) -> list[str]:
+    seen = {name: entry.path for entry in entries for name in entry.names}
+    if len(seen) > MAX_CLASSES:
+        raise InputError(f"{root} has {len(seen):,} classes, more than the limit of {MAX_CLASSES}")
+    for name, path in seen.items():
+        if re.search(r'[/\\:*?"<>|]', name) or len(name) > 60 or not name.isprintable():
+            raise InputError(f"the class {name[:60]!r} of {path} cannot be part of a Task1 file's name")
+    return sorted(seen)
+
+
+def read_dataset(
+    root: Path, val: Path | None, format: str | None, threads: int, progress: Progress
+) -> Dataset:
+    """With no validation split in `root`, and no `val`, a fifth of the images is held out."""
+    reader = _Reader(format)
+    train, held_out = reader.splits(root, val)
+    if held_out is None:
+        train, held_out = _hold_out_a_fifth(train, root)
+    names = result_names([entry.path for entry in held_out])
+    entries = train + held_out
+    classes = _classes(entries, root)
+    if all(entry.difficult.all() for entry in held_out):
+        raise InputError(
+            f"there is no label to find in the {counted(len(held_out), 'held-out image')}; give another --val"
+        )
+    labelled = []
+    images = check_images([entry.path for entry in entries], threads, progress)
+    for image, entry in zip(images, entries, strict=True):
+        numbers = np.array([classes.index(name) for name in entry.names], np.int64)
+        scale = np.where(entry.in_fractions[:, None, None], (image.width, image.height), 1)
+        labelled.append(
+            Labelled(image, Objects(entry.quads.reshape(-1, 4, 2) * scale, numbers, entry.difficult))
+        )
+    notes = list(dict.fromkeys(reader.notes))
+    return Dataset(classes, labelled[: len(train)], labelled[len(train) :], names, notes)

@@ -1,0 +1,57 @@
+"""The source files that decide what a user's loss computes."""
+
+import ast
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.util import resolve_name
+from pathlib import Path
+from types import FunctionType, ModuleType
+
+from rotbench.annotations.folders import reading
+
+_OURS = ("rotbench", "rotloss", "rotref")
+
+
+def own_file(place: str) -> Path | None:
+    """`place` is a file, or a module that has been imported."""
+    file = place if place.endswith(".py") else getattr(sys.modules[place], "__file__", None)
+    return Path(file).expanduser().resolve() if file else None
+
+
+def _users_file(module: object) -> Path | None:
+    """None for the standard library and installed packages."""
+    names = vars(module) if isinstance(module, ModuleType) else {}
+    if not isinstance(file := names.get("__file__"), str) or names["__name__"].partition(".")[0] in _OURS:
+        return None
+    if "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib")):
+        return None
+    return Path(file).resolve() if Path(file).is_file() else None
+
+
+def _imported_by(module: ModuleType, file: Path) -> Iterator[object]:
+    """What its import statements name, also inside functions, and the modules of its globals."""
+    for value in list(vars(module).values()):
+        yield sys.modules.get(value.__module__) if isinstance(value, FunctionType | type) else value
+    with reading(file):
+        tree = ast.parse(file.read_bytes() if file.suffix == ".py" else "")
+    for node in ast.walk(tree):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom) and (module.__package__ or not node.level):
+            source = resolve_name("." * node.level + (node.module or ""), module.__package__)
+            names = [f"{source}.{alias.name}" for alias in node.names]
+        for name in names:
+            parts = name.split(".")
+            yield from (sys.modules.get(".".join(parts[: i + 1])) for i in range(len(parts)))
+
+
+def imported_files(file: Path) -> list[Path]:
+    """The user's own modules that this file imports, directly or through one another."""
+    waiting = [(module, file) for module in list(sys.modules.values()) if _users_file(module) == file]
+    found = {file}
+    while waiting:
+        for module in _imported_by(*waiting.pop()):
+            if isinstance(module, ModuleType) and (path := _users_file(module)) and path not in found:
+                found.add(path)
+                waiting.append((module, path))
+    return sorted(found - {file})

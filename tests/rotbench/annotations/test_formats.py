@@ -1,0 +1,244 @@
+"""Each tool's and data set's files: read rightly or refused, and never misread."""
+
+import json
+import math
+import pickle
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import rotref
+from rotbench.annotations import folders, formats, profile, read_boxes
+from rotbench.errors import InputError
+from tests.rotbench.annotations.test_annotations import BOXES, DOTA, QUADS, SIZE, UCAS, YOLO, lines, write
+
+CASES = Path(__file__).parents[2] / "data/cases"
+PAIRS = np.reshape(QUADS, (2, 4, 2)).tolist()
+
+
+def case(folder):
+    (path,) = (path for path in folder.iterdir() if path.name != "expected.json")
+    expected = json.loads((folder / "expected.json").read_text())
+    return path, expected.get("image_size"), np.array(expected["boxes"], float)
+
+
+def assert_boxes(found, expected):
+    assert len(found.boxes) == len(expected)
+    assert rotref.skew_iou(found.boxes, np.array(expected, float)).min() > 0.999
+
+
+def record(found):
+    """The image, class and difficulty of each box."""
+    rows = zip(found.image_index, found.class_index, found.difficult, strict=True)
+    return [(found.images[image].name, found.classes[kind], bool(hard)) for image, kind, hard in rows]
+
+
+def read(tmp_path, name, content):
+    return read_boxes(
+        write(tmp_path, {name: content if isinstance(content, str) else json.dumps(content)}) / name
+    )
+
+
+@pytest.mark.parametrize("folder", sorted(CASES.glob("read/*")), ids=lambda folder: folder.name)
+def test_files_that_must_be_read(folder):
+    path, size, expected = case(folder)
+    found = read_boxes(path, image_size=size)
+    assert_boxes(found, expected)
+    assert_boxes(read_boxes(folder, *found.formats), expected)
+
+
+@pytest.mark.parametrize("folder", sorted(CASES.glob("read_or_refuse/*")), ids=lambda folder: folder.name)
+def test_other_files_are_not_misread_even_on_a_messages_advice(folder):
+    path, size, expected = case(folder)
+    if folder.name in ("rsdd", "soda-a", "task1-as-boxes", "vedai", "vedai-combined"):
+        assert_boxes(read_boxes(path, image_size=size), expected)
+        return
+    with pytest.raises(InputError, match=re.escape(path.name)) as refusal:
+        read_boxes(path, image_size=size)
+    assert "--format" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("folder", "format"),
+    [("vedai", "ucas-aod"), ("rsdd", "rolabelimg"), ("task1-as-boxes", "yolo-obb"), ("soda-a", "labelme")],
+)
+def test_a_wrong_format_is_refused(folder, format):
+    with pytest.raises(InputError):
+        read_boxes(case(CASES / "read_or_refuse" / folder)[0], format)
+
+
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [
+        ("msra-td500", [("IMG_9001", "text", False), ("IMG_9001", "text", True)]),
+        ("fddb", [("2031/01/01/big/img_7", "face", False)] * 2),
+        ("fair1m", [("9001", "Tugboat", False)] * 2),
+        ("cvat-xml", [("yard0.jpg", "crate", False)] * 2),
+        ("label-studio", [("/data/upload/1/yard.jpg", "crate", False)] * 2),
+        ("ultralytics-json", [("yard.png", "0", False)] * 2),
+    ],
+)
+def test_the_record(folder, expected):
+    found = read_boxes(case(CASES / "read" / folder)[0])
+    assert record(found) == expected
+    assert np.isnan(found.scores).all() == (folder != "ultralytics-json")
+    assert found.corners.shape == (2, 8)
+
+
+def test_a_table_gives_its_images_classes_and_scores(tmp_path):
+    header = "Image,Label,Difficult,conf,cx,cy,w,h,theta\n"
+    found = read(tmp_path, "a.csv", header + "a.png,ship,0,0.5,5,5,4,2,0\nb.png,car,TRUE,0.25,5,5,4,2,0\n")
+    assert record(found) == [("a.png", "ship", False), ("b.png", "car", True)]
+    assert found.scores.tolist() == [0.5, 0.25]
+
+
+def test_ucas_aod_takes_its_class_from_its_folder(tmp_path):
+    found = read_boxes(
+        write(tmp_path, {f"{name}/P1.txt": lines(UCAS[:1], "\t") for name in ("CAR", "PLANE")})
+    )
+    assert record(found) == [("CAR/P1", "car", False), ("PLANE/P1", "plane", False)]
+
+
+def test_coco_polygons_of_any_length_and_what_is_no_box(tmp_path):
+    halves = [[10, 20, 30, 20, 30, 30, 10, 30, 12, 25], [30, 20, 50, 20, 50, 30, 40, 28]]
+    outlines = [halves, [QUADS[1] + QUADS[1][:2]], [[0, 0, 40, 0, 20, 10]], {"counts": "x"}, []]
+    item = {"image_id": 1, "category_id": 7, "bbox": [0, 0, 9, 9]}
+    annotations = [item | {"segmentation": each, "iscrowd": int(i == 1)} for i, each in enumerate(outlines)]
+    images, categories = [{"id": 1, "file_name": "a.png"}], [{"id": 7, "name": "ship"}]
+    found = read(tmp_path, "a.json", {"images": images, "annotations": annotations, "categories": categories})
+    assert_boxes(found, [*BOXES, [20, 5, 40, 10, 0]])
+    assert found.difficult.tolist() == [False, True, False]
+    assert found.skipped_objects == {"run-length mask": 1, "upright bbox annotation": 1}
+
+
+def test_cvat_tracks_polygons_and_other_shapes(tmp_path):
+    box = 'xtl="10" ytl="20" xbr="50" ybr="30"'
+    points = ";".join(f"{x},{y}" for x, y in PAIRS[1])
+    found = read(
+        tmp_path,
+        "a.xml",
+        f"""<annotations><track label="car"><box frame="3" outside="0" {box}/>
+        <box frame="4" outside="1" {box}/>
+        <polygon frame="5" points="{points}"/><polyline frame="5" points="1,2;3,4"/></track></annotations>""",
+    )
+    assert_boxes(found, BOXES)
+    assert record(found) == [("frame_000003", "car", False), ("frame_000005", "car", False)]
+    assert found.skipped_objects == {"polyline shape": 1}
+
+
+def test_labelme_rectangles_and_other_shapes(tmp_path):
+    shapes = [("rectangle", [[50, 30], [10, 20]]), (None, PAIRS[1]), ("circle", [[5, 5], [9, 9]])]
+    shapes = [{"label": "a", "shape_type": kind, "points": points} for kind, points in shapes]
+    found = read(tmp_path, "a.json", {"shapes": shapes, "imagePath": "a.png"})
+    assert_boxes(found, BOXES)
+    assert found.skipped_objects == {"circle shape": 1}
+
+
+def test_both_of_label_studios_exports(tmp_path):
+    size = {"original_width": 400, "original_height": 200}
+    turned = {"x": 25, "y": 50, "width": 12.5, "height": 5, "rotation": math.degrees(BOXES[1, 4])}
+    polygon = {"points": (np.array(PAIRS[0]) / [4, 2]).tolist(), "polygonlabels": ["ship"]}
+    values = [("a", polygon), ("b", turned), ("b", turned | {"labels": ["car"]})]
+    done = {"result": [size | {"id": id, "value": value} for id, value in values]}
+    full = [
+        {"id": 1, "data": {"image": "a.png"}, "annotations": [done | {"was_cancelled": True}, done, done]}
+    ]
+    regions = [size | polygon, size | turned | {"rectanglelabels": ["car"]}]
+    least = [{"id": 1, "image": "a.png", "annotation_id": i, "label": regions} for i in (1, 2)]
+    for content in (full, least):
+        found = read(tmp_path, "a.json", content)
+        assert_boxes(found, BOXES)
+        assert record(found) == [("a.png", "ship", False), ("a.png", "car", False)]
+        assert found.skipped_objects == {"repeated annotation": 1}
+
+
+@pytest.mark.parametrize(
+    ("yaml", "layout"),
+    [
+        ("path: ../elsewhere\ntrain: images/train\nval: images/val\ntest:\n", "{kind}/{split}"),
+        ("train: ../train/images\nval: ../val/images\ntest: ../test/images\n", "{split}/{kind}"),
+        ("train: list.txt\nval: [images/train, images/val]\n", "{kind}/{split}"),
+    ],
+)
+def test_an_ultralytics_data_set_takes_each_size_from_its_image(tmp_path, yaml, layout):
+    root = tmp_path / "set"
+    write(root, {"data.yaml": yaml + "names: [a, b, c, ship]\n", "list.txt": "./images/train/1.jpg\n"})
+    on_its_side = Image.Exif()
+    on_its_side[274] = 6
+    for split, size, exif in (("train", SIZE, b""), ("val", (400, 800), on_its_side)):
+        write(root, {layout.format(kind="labels", split=split) + "/1.txt": YOLO})
+        (folder := root / layout.format(kind="images", split=split)).mkdir(parents=True)
+        Image.new("L", size).save(folder / "1.jpg", exif=exif)
+    both = [*BOXES, *BOXES * [2, 2, 2, 2, 1]]
+    for path, boxes in (
+        (root / "data.yaml", both),
+        (root, both),
+        (root / layout.format(kind="labels", split="train"), BOXES),
+    ):
+        found = read_boxes(path)
+        assert_boxes(found, boxes)
+        assert found.classes == ["ship"]
+    assert list(profile(read_boxes(root, image_size=(9, 9))).unused_options) == ["--image-size"]
+
+
+COCO = '{"images": [{"id": 1, "file_name": "a"}], "annotations": [{"image_id": 1, "category_id": 1, %s}]}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", COCO % '"segmentation": [[1, 2, 3, 4, 5]]', "box 1: 5 numbers are no list of points"),
+        ("a.json", COCO % '"segmentation": [[1, 2, 3, 4, 5, "x"]]', "box 1: a value has the wrong type"),
+        ("a.json", COCO % '"segmentation": [[1, 2, 3, 4, 5, NaN]]', "box 1: nan is not a number"),
+        ("a.json", (COCO % '"bbox": [1, 2, 3, 4]').replace('"id": 1', '"id": 2'), "image 1 or its category"),
+        ("a.json", (COCO % '"bbox": [1, 2, 3, 4]')[:-9], ":1: broken JSON"),
+        ("a.json", '{"shapes": [{"label": "a"}], "imagePath": ""}', "'points' is missing"),
+        (
+            "a.json",
+            '[{"image_id": 1, "rbox": [1, 2, 3, 4, 0], "poly": [50, 50, 9, 9, 9, 9, 9, 9]}]',
+            "different",
+        ),
+        ("a.json", "[" * 10**6, "deeper than the limit"),
+        ("a.xml", "<annotation>" + "<a>" * 10**6, "deeper than the limit"),
+        ("a.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotation/>', "entities"),
+        (
+            "a.xml",
+            "<annotation><object><robndbox><a/></robndbox></object></annotation>",
+            "no known XML format",
+        ),
+        ("a.yaml", "names: " + "[" * 10**4, "deeper than the limit"),
+        ("a.yaml", "names: [a]\ntrain: images\n", "cannot find 'images'"),
+        ("a.yaml", "#" * 2**21, "larger than the limit"),
+        ("a.txt", "img_1\n3\n9 5 0 50 50 1\n", "a count, and that many ellipses"),
+        ("a.pkl", pickle.dumps([1]), "is a pickle"),
+        ("a.dat", pickle.dumps([1]), "is a pickle"),
+        ("a.zip", "PK", "damaged"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_bad_files_get_a_message(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read_boxes(write(tmp_path, {name: content}) / name)
+
+
+def test_logs_and_settings_in_a_folder_are_passed_over(tmp_path):
+    others = {"log.json": '{"step": 1}\n{"step": 2}\n', "config.json": "{}", "args.yaml": "a: [", "a.pkl": ""}
+    found = read_boxes(write(tmp_path, others | {"a.txt": DOTA}))
+    assert {path.name for path in found.skipped_files} == set(others)
+
+
+def test_sizes_past_a_limit_are_refused_unread(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("../a.txt", DOTA * 100)
+    assert len(read_boxes(tmp_path / "a.zip").boxes) == 200
+    monkeypatch.setattr(folders, "MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(InputError, match="unpacks to more than the limit"):
+        read_boxes(tmp_path / "a.zip")
+    with (tmp_path / "a.json").open("wb") as file:
+        file.truncate(formats.MAX_MIB["JSON"] * 2**20 + 1)
+    with pytest.raises(InputError, match="larger than the limit of 1,024 MiB"):
+        read_boxes(tmp_path / "a.json")

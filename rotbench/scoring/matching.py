@@ -1,126 +1,57 @@
-"""For each detection, the label that it overlaps most.
-
-A Shapely intersection costs about as much as a hundred bounds in NumPy, so bounds discard most pairs first.
-"""
-
-from collections.abc import Iterator
-from typing import NamedTuple
+"""For each detection, the label that it overlaps most."""
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
+import torch
 
+import rotloss
 from rotbench.annotations.records import Floats
-from rotbench.annotations.rectangles import least_area_rectangles
+from rotbench.output.progress import Progress
+from rotbench.scoring.candidates import Indices, candidates, corners_of, turn_products
 
-Indices = NDArray[np.intp]
-
-_MAX_PAIRS = 4_000_000  # held at a time, were each detection to touch every label of its image
-_MAX_DETECTIONS = 50_000
-_SLACK = 1 + 1e-6  # rounding must not put a bound below the area that it bounds
+_EQUAL = 1e-12  # IoUs this close differ by rounding, which depends on the processor
+_BLOCK = 4096  # rows whose temporaries stay in the cache
 
 
-class _Shapes(NamedTuple):
-    polygons: np.ndarray
-    area: Floats
-    frame: Floats  # (6, N), of the rectangle around each: cx, cy, half w, half h, cos, sin
+def _without_spikes(quads: Floats) -> Floats:
+    """Where an edge doubles back on the one before, the last bit decides between a dent and a crossing.
 
-
-def _shapes(quads: Floats) -> _Shapes:
-    polygons = np.asarray(shapely.polygons(quads.reshape(-1, 4, 2)))
-    invalid = ~shapely.is_valid(polygons)
-    polygons[invalid] = shapely.convex_hull(polygons[invalid])
-    x, y, w, h, theta = least_area_rectangles(quads).T
-    return _Shapes(
-        polygons, shapely.area(polygons), np.stack([x, y, w / 2, h / 2, np.cos(theta), np.sin(theta)])
-    )
-
-
-def _overlap_in_axes(a: Floats, b: Floats) -> Floats:
-    """The area that rectangle a shares with the rectangle around b that has a's axes."""
-    (ax, ay, aw, ah, ac, as_), (bx, by, bw, bh, bc, bs) = a, b
-    cos, sin = np.abs(ac * bc + as_ * bs), np.abs(ac * bs - as_ * bc)
-    dx, dy = bx - ax, by - ay
-
-    def shared(half: Floats, other: Floats, offset: Floats) -> Floats:
-        return np.maximum(np.minimum(half, offset + other) - np.maximum(-half, offset - other), 0)
-
-    return shared(aw, bw * cos + bh * sin, dx * ac + dy * as_) * shared(
-        ah, bw * sin + bh * cos, dy * ac - dx * as_
-    )
-
-
-def _intersection(a: np.ndarray, b: np.ndarray, most: Floats) -> Floats:
-    area = shapely.area(shapely.intersection(a, b))
-    # With edges that are collinear up to rounding, plain Shapely can return nothing or a whole polygon.
-    # On a grid it does not, but takes over three times as long.
-    for i in np.flatnonzero((area == 0) | (area > most)):
-        grid = 1e-12 * np.abs(shapely.bounds(a[i])).max()
-        area[i] = shapely.intersection(a[i], b[i], grid_size=grid).area
-    return area
-
-
-def _best(found: _Shapes, true: _Shapes, i: Indices, j: Indices, floor: float) -> tuple[Indices, Floats]:
-    """Among the pairs (found[i], true[j])."""
-    most = np.minimum(found.area[i], true.area[j]) * _SLACK
-    for flip in (1, -1):
-        keep = most * (1 + floor) > floor * (found.area[i] + true.area[j])
-        i, j = i[keep], j[keep]
-        most = np.minimum(
-            most[keep], _overlap_in_axes(*(found.frame[:, i], true.frame[:, j])[::flip]) * _SLACK
-        )
-    total = found.area[i] + true.area[j]
-    bound = most / (total - most)
-    iou, best_iou = np.zeros(len(i)), np.zeros(len(found.area))
-
-    def measure(pairs: Indices) -> None:
-        pairs = pairs[bound[pairs] > np.maximum(floor, best_iou[i[pairs]])]
-        shared = _intersection(found.polygons[i[pairs]], true.polygons[j[pairs]], most[pairs])
-        iou[pairs] = shared / (total[pairs] - shared)
-        np.maximum.at(best_iou, i[pairs], iou[pairs])
-
-    # Each detection's most promising label comes first, and usually rules out the others.
-    order = np.lexsort((-bound, i))
-    first = np.diff(i[order], prepend=-1) > 0
-    measure(order[first])
-    measure(order[~first])
-    best = np.full(len(found.area), len(true.area))
-    wins = iou == best_iou[i]
-    np.minimum.at(best, i[wins], j[wins])  # of equal labels the first, as in DOTA's script
-    return best, best_iou
-
-
-def _envelopes(quads: Floats, images: Indices, left: float, right: float) -> np.ndarray:
-    """The images are laid side by side, so that one tree serves them all."""
-    x = quads[:, 0::2].clip(left, right) + (images * 2 * (right - left + 1))[:, None]
-    return shapely.box(x.min(axis=1), quads[:, 1::2].min(axis=1), x.max(axis=1), quads[:, 1::2].max(axis=1))
-
-
-def _batches(pairs_at_most: Indices) -> Iterator[slice]:
-    reach = np.cumsum(np.maximum(pairs_at_most, _MAX_PAIRS // _MAX_DETECTIONS))
-    start = 0
-    while start < len(reach):
-        stop = int(np.searchsorted(reach, reach[start] + _MAX_PAIRS))
-        yield slice(start, stop)
-        start = stop
+    Shapely decides that exactly, and these rare quadrilaterals become the triangles that it takes them for.
+    """
+    if quads.shape[1] == 5:
+        return quads
+    original = quads
+    for start in range(0, len(quads), _BLOCK):
+        first, second = turn_products(*corners_of(original[start : start + _BLOCK]))
+        turns = first - second
+        straight = abs(turns) < 1e-14 * abs(first)
+        if not straight.any():
+            continue
+        turns[straight] = 0
+        rows = np.flatnonzero(straight.any(0) & (turns > 0).any(0) & (turns < 0).any(0))
+        tip, rows = straight[:, rows].argmax(0), rows + start
+        corners = original[rows].reshape(-1, 4, 2)
+        each = np.arange(len(rows))
+        reach = [abs(corners[each, (tip + step) % 4] - corners[each, tip]).sum(1) for step in (1, 3)]
+        middle = (tip + np.where(reach[0] < reach[1], 1, 3)) % 4
+        dropped = np.where(shapely.is_valid(shapely.polygons(corners)), tip, middle)
+        corners[each, dropped] = corners[each, dropped - 1]
+        quads = quads.copy() if quads is original else quads
+        quads[rows] = corners.reshape(-1, 8)
+    return quads
 
 
 def best_labels(
-    quads: Floats, images: Indices, label_quads: Floats, label_images: Indices, floor: float
-) -> Iterator[tuple[Indices, Floats]]:
-    """For one run of detections after another, each one's best label in its image and their IoU.
-
-    An IoU that is not above `floor` may be understated, and its label means nothing. There must be a label.
-    """
-    true = _shapes(label_quads)
-    extent = label_quads[:, 0::2].min(), label_quads[:, 0::2].max()
-    tree = shapely.STRtree(_envelopes(label_quads, label_images, *extent))
-    labels_in = np.bincount(label_images, minlength=images.max(initial=0) + 1)
-    largest = np.zeros(len(labels_in))
-    np.maximum.at(largest, label_images, true.area)
-    for batch in _batches(labels_in[images]):
-        found = _shapes(quads[batch])
-        # An untrained detector's huge boxes touch every label and can match none.
-        live = np.flatnonzero(found.area * floor < largest[images[batch]])
-        i, j = tree.query(_envelopes(quads[batch][live], images[batch][live], *extent))
-        yield _best(found, true, live[i], j, floor)
+    boxes: Floats, groups: Indices, label_boxes: Floats, label_groups: Indices, progress: Progress
+) -> tuple[Indices, Floats]:
+    """Each detection's best label in its group, and their IoU. An IoU of 1/2 or less may be given as 0."""
+    boxes, label_boxes = _without_spikes(boxes), _without_spikes(label_boxes)
+    label, best = np.full(len(boxes), len(label_boxes)), np.zeros(len(boxes))
+    for i, j, done in candidates(boxes, groups, label_boxes, label_groups):
+        found, true = torch.from_numpy(boxes.take(i, 0)), torch.from_numpy(label_boxes.take(j, 0))
+        iou = rotloss.skew_iou(true, found).numpy()
+        np.maximum.at(best, i, iou)
+        wins = iou >= best[i] - _EQUAL
+        np.minimum.at(label, i[wins], j[wins])  # of equal labels the first, as in DOTA's script
+        progress("matching", done, len(boxes))
+    return label, best

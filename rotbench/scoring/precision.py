@@ -1,23 +1,40 @@
 """Average precision from arrays in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from rotbench.annotations.records import Floats, check_range
-from rotbench.annotations.task1 import Detections, Labels
 from rotbench.errors import InputError, unknown
 from rotbench.output.progress import Progress, silent
-from rotbench.scoring.matching import Indices, best_labels
-from rotref.corners import box_corners
+from rotbench.scoring.candidates import Indices
+from rotbench.scoring.matching import best_labels
 
 THRESHOLDS = tuple(percent / 100 for percent in range(50, 100, 5))
 FORMS = ("11-point", "area")
 # As DOTA's script computes them. The fourth is 0.30000000000000004, which a recall of exactly 0.3 misses.
 _RECALLS = np.arange(0, 1.1, 0.1)
 _TIE = 1e-9  # an IoU must exceed the threshold, and rounding must not decide one that equals it
+
+
+class Detections(NamedTuple):
+    """Images and classes are integers or names. Boxes are (N, 5), or corners as (N, 8) or (N, 4, 2)."""
+
+    images: ArrayLike
+    classes: ArrayLike
+    boxes: ArrayLike
+    scores: ArrayLike
+
+
+class Labels(NamedTuple):
+    images: ArrayLike
+    classes: ArrayLike
+    boxes: ArrayLike
+    difficult: ArrayLike | None = None
 
 
 @dataclass(frozen=True)
@@ -47,14 +64,14 @@ class Scores:
         return fmean(self.mean_ap.values())
 
 
-def _quads(boxes: ArrayLike, name: str) -> Floats:
+def _boxes(boxes: ArrayLike, name: str) -> Floats:
     values = np.asarray(boxes, np.float64)
     if values.size == 0 or values.shape[1:] == (4, 2):
         values = values.reshape(-1, 8)
     if values.shape[1:] not in ((5,), (8,)):
         raise InputError(f"{name} has shape {values.shape}; expected (N, 5), (N, 8) or (N, 4, 2)")
     check_range(values, lambda row: f"{name}[{row}]")
-    return values if values.shape[1] == 8 else box_corners(values).reshape(-1, 8)
+    return values
 
 
 def _column(values: ArrayLike, name: str, rows: int) -> np.ndarray:
@@ -64,82 +81,125 @@ def _column(values: ArrayLike, name: str, rows: int) -> np.ndarray:
     return column
 
 
-def _numbered(
-    found: ArrayLike, true: ArrayLike, name: str, rows: tuple[int, int]
-) -> tuple[list, Indices, Indices]:
+def _numbered(found: np.ndarray, true: np.ndarray, name: str) -> tuple[list, Indices, Indices]:
     """The distinct values in order, and both columns as indices into them."""
-    columns = (
-        _column(found, f"detections.{name}", rows[0]).tolist(),
-        _column(true, f"labels.{name}", rows[1]).tolist(),
-    )
+    if found.dtype.kind == true.dtype.kind == "i":
+        both = np.concatenate([found, true], dtype=np.int64)
+        if int(both.max()) - (least := int(both.min())) < 4 * len(both):  # a table is faster than a sort
+            both -= least
+            used = np.bincount(both) > 0
+            distinct, indices = np.flatnonzero(used) + least, (np.cumsum(used) - 1)[both]
+        else:
+            distinct, indices = np.unique(both, return_inverse=True)
+        return distinct.tolist(), indices[: len(found)], indices[len(found) :]
+    # Equal names mostly lie side by side, so only the first of each run goes through Python.
+    runs = [np.flatnonzero(np.append(len(x) > 0, x[1:] != x[:-1])) for x in (found, true)]
+    heads = [column[starts].tolist() for column, starts in zip((found, true), runs, strict=True)]
     try:
-        distinct = sorted({*columns[1]} | {*columns[0]})
+        ordered = sorted({*heads[1]} | {*heads[0]})
     except TypeError:
         raise InputError(f"the {name} of detections and labels must be all numbers or all names") from None
-    index = {value: i for i, value in enumerate(distinct)}
-    first, second = (np.fromiter(map(index.__getitem__, column), np.intp) for column in columns)
-    return distinct, first, second
+    index = {value: i for i, value in enumerate(ordered)}
+    first, second = (
+        np.fromiter(map(index.__getitem__, values), np.intp).repeat(np.diff(starts, append=len(column)))
+        for values, starts, column in zip(heads, runs, (found, true), strict=True)
+    )
+    return ordered, first, second
 
 
-def _average_precision(
-    label: Indices, matched: NDArray[np.bool_], difficult: NDArray[np.bool_], form: str
-) -> float:
-    """`label` and `matched` are by falling score. A match with a difficult label counts neither way."""
-    counted = np.ones(len(label), bool)
-    counted[matched] = ~difficult[label[matched]]
-    claims = np.flatnonzero(matched & counted)
-    hits = np.sort(claims[np.unique(label[claims], return_index=True)[1]])  # later claims are duplicates
-    found, wanted = np.arange(1, len(hits) + 1), np.count_nonzero(~difficult)
-    # Precision peaks at hits, so the other ranks need no look.
-    precision = np.maximum.accumulate((found / np.cumsum(counted)[hits])[::-1])[::-1]
+def _named(classes: list, names: Sequence[str]) -> list[str]:
+    if unnamed := [number for number in classes if number not in range(len(names))]:
+        raise InputError(f"class {unnamed[0]!r} is no index into the {len(names)} names")
+    named = [names[int(number)] for number in classes]
+    if len(set(named)) < len(named):
+        raise InputError(f"two classes have the name {max(named, key=named.count)!r}")
+    return named
+
+
+def _counts_from(sorted_scores: Floats, least: Floats) -> Indices:
+    """How many of the scores are at least each of `least`."""
+    return len(sorted_scores) - np.searchsorted(sorted_scores, least)
+
+
+def _average_precisions(scores: Floats, hits: Floats, ignored: list[Floats], form: str) -> Floats:
+    """One class's AP at each threshold, with one point of the curve for each distinct score.
+
+    For each threshold, `hits` has the score at which each label is found, or −∞, and `ignored` has the
+    scores of the detections that match a difficult label. Precision peaks at hits, so no other point counts.
+    """
+    hits, wanted = np.sort(hits), hits.shape[1]
+    found = np.arange(wanted, 0, -1)  # of hits with one score, the first here has the count of them all
+    counted = _counts_from(np.sort(scores), hits)
+    for row, skipped in enumerate(ignored):
+        counted[row] -= _counts_from(np.sort(skipped), hits[row])
+    precision = np.divide(found, counted, out=np.zeros(hits.shape), where=hits > -np.inf)
+    envelope = np.maximum.accumulate(precision, axis=1)[:, ::-1]
     if form == "area":
-        return float(precision.sum() / wanted)
-    return float(np.append(precision, 0)[np.searchsorted(found / wanted, _RECALLS)].mean())
+        return envelope.sum(1) / wanted
+    return envelope[:, np.searchsorted(found[::-1] / wanted, _RECALLS)].mean(1)
 
 
 def _rows_by_class(classes: Indices, count: int) -> list[Indices]:
-    order = np.argsort(classes, kind="stable")
-    return np.split(order, np.searchsorted(classes[order], np.arange(1, count)))
+    order = np.argsort(classes.astype(np.min_scalar_type(count)), kind="stable")  # a radix sort
+    return np.split(order, np.bincount(classes, minlength=count).cumsum()[:-1])
 
 
 def score(
-    detections: Detections, labels: Labels, form: str = "11-point", progress: Progress = silent
+    detections: Detections,
+    labels: Labels,
+    form: str = "11-point",
+    progress: Progress = silent,
+    *,
+    names: Sequence[str] | None = None,
 ) -> Scores:
-    """AP for each class at each of THRESHOLDS."""
+    """AP for each class at each of THRESHOLDS. With `names`, the classes are indices into it."""
     if form not in FORMS:
         raise unknown("form", form, FORMS)
-    quads, label_quads = _quads(detections.boxes, "detections.boxes"), _quads(labels.boxes, "labels.boxes")
-    rows = len(quads), len(label_quads)
-    confidence = _column(detections.scores, "detections.scores", rows[0]).astype(np.float64)
+    boxes, label_boxes = _boxes(detections.boxes, "detections.boxes"), _boxes(labels.boxes, "labels.boxes")
+    confidence = _column(detections.scores, "detections.scores", len(boxes)).astype(np.float64)
     check_range(confidence, lambda row: f"detections.scores[{row}]")
-    flags = np.zeros(rows[1]) if labels.difficult is None else labels.difficult
-    difficult = _column(flags, "labels.difficult", rows[1]).astype(np.float64) != 0
+    flags = np.zeros(len(label_boxes)) if labels.difficult is None else labels.difficult
+    difficult = _column(flags, "labels.difficult", len(label_boxes)).astype(np.float64) != 0
     if difficult.all():
         raise InputError("there is nothing to find: no label, or only difficult ones")
-    _, images, label_images = _numbered(detections.images, labels.images, "images", rows)
-    names, classes, label_classes = _numbered(detections.classes, labels.classes, "classes", rows)
+    (_, images, label_images), (keys, classes, label_classes) = (
+        _numbered(
+            _column(getattr(detections, field), f"detections.{field}", len(boxes)),
+            _column(getattr(labels, field), f"labels.{field}", len(label_boxes)),
+            field,
+        )
+        for field in ("images", "classes")
+    )
+    if names is not None:
+        keys = _named(keys, names)
+    count = len(keys)
+    label, iou = best_labels(
+        boxes, images * count + classes, label_boxes, label_images * count + label_classes, progress
+    )
 
-    scored, done = {}, 0
-    for name, found, true in zip(
-        names,
-        _rows_by_class(classes, len(names)),
-        _rows_by_class(label_classes, len(names)),
-        strict=True,
-    ):
-        ap, wanted = {}, int(np.count_nonzero(~difficult[true]))
-        if wanted:
-            # Unstable on purpose: DOTA's script makes this very call, and the order of ties moves AP.
-            found = found[np.argsort(-confidence[found])]
-            label, iou, start = np.zeros(len(found), np.intp), np.zeros(len(found)), 0
-            for batch in best_labels(
-                quads[found], images[found], label_quads[true], label_images[true], THRESHOLDS[0]
-            ):
-                stop = start + len(batch[0])
-                label[start:stop], iou[start:stop] = batch
-                start = stop
-                progress(str(name), done + stop, rows[0])
-            ap = {t: _average_precision(label, iou > t + _TIE, difficult[true], form) for t in THRESHOLDS}
-        scored[name] = ClassScore(wanted, len(true) - wanted, len(found), ap)
-        done += len(found)
+    # A detection's label does not depend on the other detections. So a label is found at the best score
+    # among those that match it, and the order of equal scores changes nothing.
+    # `passed` counts the thresholds that each IoU is above.
+    passed = (iou > np.add(THRESHOLDS, _TIE)[:, None]).sum(0, np.uint8).astype(np.intp)
+    matched = np.flatnonzero(passed)
+    hits = np.full((len(THRESHOLDS), len(label_boxes)), -np.inf)
+    np.maximum.at(
+        hits.ravel(), (passed[matched] - 1) * len(label_boxes) + label[matched], confidence[matched]
+    )
+    hits = np.maximum.accumulate(hits[::-1])[::-1]
+    passed[matched] *= difficult[label[matched]]  # from here on, with a difficult label
+
+    scored = {}
+    rows = zip(keys, _rows_by_class(classes, count), _rows_by_class(label_classes, count), strict=True)
+    for key, found, true in sorted(rows, key=lambda row: row[0]):
+        ap, wanted = {}, true[~difficult[true]]
+        if len(wanted):
+            excused = found[passed[found] > 0]
+            ignored = [
+                confidence[excused[passed[excused] > i]] for i in range(passed[excused].max(initial=0))
+            ]
+            values = _average_precisions(confidence[found], hits[:, wanted], ignored, form)
+            ap = dict(zip(THRESHOLDS, values.tolist(), strict=True))
+        scored[key] = ClassScore(len(wanted), len(true) - len(wanted), len(found), ap)
     mean_ap = {t: fmean(result.ap[t] for result in scored.values() if result.ap) for t in THRESHOLDS}
     return Scores(form, scored, mean_ap)

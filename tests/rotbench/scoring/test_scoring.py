@@ -1,13 +1,14 @@
-import json
+import itertools
 
 import numpy as np
 import pytest
 import shapely
-from click.testing import CliRunner
 
-from rotbench.cli import main
+from rotbench.boxes.families import family
+from rotbench.boxes.shapes import QUAD_FAMILIES, quad_family
 from rotbench.errors import InputError
-from rotbench.scoring import THRESHOLDS, Detections, Labels, matching, score
+from rotbench.scoring import THRESHOLDS, Detections, Labels, candidates, matching, score
+from rotref import skew_iou
 from rotref.corners import box_corners
 
 
@@ -31,27 +32,31 @@ def plain_ap(detections, labels, name, threshold, form):
         return shape if shape.is_valid else shape.convex_hull
 
     true, taken, outcomes = np.array([polygon(quad) for quad in labels.boxes]), set(), []
-    for i in sorted(np.flatnonzero(detections.classes == name), key=lambda i: -detections.scores[i]):
+    order = np.lexsort((*detections.boxes.T[::-1], -detections.scores))
+    for i in order[detections.classes[order] == name]:
         found = polygon(detections.boxes[i])
         rivals = np.flatnonzero((labels.classes == name) & (labels.images == detections.images[i]))
         shared = shapely.area(shapely.intersection(found, true[rivals]))
         iou = shared / (found.area + shapely.area(true[rivals]) - shared)
         if iou.max(initial=0) <= threshold:
-            outcomes.append(False)
+            outcomes.append((False, detections.scores[i]))
         elif not labels.difficult[best := rivals[iou.argmax()]]:
-            outcomes.append(best not in taken)
+            outcomes.append((best not in taken, detections.scores[i]))
             taken.add(best)
-    hits = np.cumsum(outcomes)
+    right, scores = np.transpose(outcomes)
+    points = np.flatnonzero(np.diff(scores, append=-np.inf))  # the last detection of each score
+    hits = np.cumsum(right)[points]
     recall = hits / np.sum((labels.classes == name) & ~labels.difficult)
-    precision = hits / np.arange(1, len(hits) + 1)
+    precision = hits / (points + 1)
     if form == "area":
         return sum(step * precision[i:].max() for i, step in enumerate(np.diff(recall, prepend=0)))
     return np.mean([precision[recall >= level].max(initial=0) for level in np.arange(0, 1.1, 0.1)])
 
 
+@pytest.mark.parametrize("digits", [1, 15])
 @pytest.mark.parametrize("form", ["11-point", "area"])
-def test_crowded_scenes_against_a_plain_loop(form, monkeypatch):
-    monkeypatch.setattr(matching, "_MAX_PAIRS", 500)  # several batches
+def test_crowded_scenes_against_a_plain_loop(form, digits, monkeypatch):
+    monkeypatch.setattr(candidates, "PAIRS_AT_A_TIME", 100)  # several batches
     rng = np.random.default_rng(1)
     quads = box_corners(rng.uniform([0, 0, 20, 10, 0], [25, 25, 40, 20, 1], (90, 5))) + rng.normal(
         0, 1, (90, 8)
@@ -62,13 +67,90 @@ def test_crowded_scenes_against_a_plain_loop(form, monkeypatch):
     source = rng.integers(0, 90, 240)
     boxes = quads[source] + rng.normal(0, 1, (240, 8)) * rng.uniform(0, 4, (240, 1))
     images = labels.images[source] + (rng.random(240) < 0.1)
-    detections = Detections(images, labels.classes[source], boxes, rng.random(240))
+    detections = Detections(images, labels.classes[source], boxes, rng.random(240).round(digits))
     scores = score(detections, labels, form)
     for name in (0, 1):
         for threshold in (0.5, 0.75, 0.9):
             expected = plain_ap(detections, labels, name, threshold, form)
             assert 0 < expected < 1
             assert scores.classes[name].ap[threshold] == pytest.approx(expected, abs=1e-12)
+
+
+def test_tied_scores_make_one_point_in_any_order():
+    found, true = [square(x) for x in (0, 1, 50, 20)], Labels([0, 0], [0, 0], [square(0), square(20)])
+    for order in itertools.permutations(found):
+        assert score(Detections([0] * 4, [0] * 4, order, [0.5] * 4), true, "area").map50 == 0.5
+
+
+@pytest.mark.parametrize("difficult", [0, 1])
+def test_of_equal_labels_the_first_is_taken(difficult):
+    for true in ([square(0), square(0)], [square(-1), square(1)], [square(1), square(-1)]):
+        assert one_class([square(0)], true, [difficult, 1 - difficult]).map50 == 1 - difficult
+
+
+def check_best_labels(found, true):
+    """Each pair is an image."""
+    rows, expected = np.arange(len(true)), skew_iou(found, true)
+    label, iou = matching.best_labels(found, rows, true, rows, lambda *_: None)
+    above = expected > 0.5 + 1e-9
+    np.testing.assert_array_equal(label[above], rows[above])
+    np.testing.assert_allclose(np.maximum(iou, 0.5), np.maximum(expected, 0.5), atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("kind", QUAD_FAMILIES)
+def test_no_match_is_missed(kind):
+    check_best_labels(*quad_family(kind, 500))
+
+
+def test_no_match_is_missed_at_the_end_of_a_triangle_or_of_a_dent():
+    """These detections do not hold their labels' centroids."""
+    triangle, boomerang = [0, 0, 0, 0, 100, -9, 100, 9], [0, 0, 40, 0, 1, 4, 0, 90]
+    found = np.array([[70, -6.3, 100, -9, 100, 9, 70, 6.3], [0, 0, 40, 0, 1, 4, 0, 4]])
+    true = np.array([triangle, boomerang])
+    assert (skew_iou(found, true) > 0.5).all()
+    check_best_labels(found, true)
+
+
+def test_an_edge_that_doubles_back_within_rounding_is_read_as_by_shapely():
+    corners = np.random.default_rng(0).integers(0, 4, (3000, 8)).astype(float).view(complex)
+    true = (corners * (0.3 + 0.7j)).view(float)
+    found = true.reshape(-1, 4, 2)[:, [0, 2, 1, 3]].reshape(-1, 8)
+    solid = shapely.area(shapely.convex_hull(shapely.linestrings(true.reshape(-1, 4, 2)))) > 1e-6
+    check_best_labels(found[solid], true[solid])
+
+
+def test_rectangles_and_corners_score_alike():
+    found, true = family("thin", 300)
+    images = np.arange(300) % 7
+    results = [
+        score(Detections(images, images % 2, a, np.arange(300)), Labels(images, images % 2, b))
+        for a in (found, box_corners(found))
+        for b in (true, box_corners(true))
+    ]
+    assert 0 < results[0].map50 < 1
+    assert results == [results[0]] * 4
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_stacked_and_thin_diagonal_labels_make_few_pairs(step):
+    shift = np.arange(3000)[:, None] * step
+    quads = box_corners([0, 0, 20_000, 2, np.pi / 4] + shift * [1, -1, 0, 0, 0])
+    group = np.zeros(len(quads), np.intp)
+    assert sum(len(pairs) for pairs, _, _ in candidates.candidates(quads, group, quads, group)) == len(quads)
+
+
+def test_classes_as_numbers_far_apart_as_names_or_as_indices():
+    found, true = [square(0), square(50), square(0)], [square(0), square(20)]
+
+    def aps(first, second, **keywords):
+        detections = Detections([0] * 3, [first, second, first], found, [3, 2, 1])
+        scores = score(detections, Labels([0, 0], [first, second], true), **keywords)
+        return [(name, result.ap[0.5]) for name, result in scores.classes.items()]
+
+    assert aps(2**62, -(2**62)) == [(-(2**62), 0), (2**62, 1)]
+    assert aps("ship", "car") == aps(0, 2, names=["ship", "unused", "car"]) == [("car", 0), ("ship", 1)]
+    with pytest.raises(InputError, match="class 2 is no index"):
+        aps(0, 2, names=["ship"])
 
 
 def test_a_duplicate_is_false_and_a_difficult_match_is_neither():
@@ -114,93 +196,3 @@ def test_empty_and_degenerate_input():
 def test_bad_arrays(change, message):
     with pytest.raises(InputError, match=message):
         score(Detections([0], [0], [square(0)], [1])._replace(**change), Labels([0], [0], [square(0)]))
-
-
-def row(*fields):
-    return " ".join(str(value) for field in fields for value in np.ravel(field)) + "\n"
-
-
-FILES = {
-    "labels/007.txt": "gsd:1\n" + row(square(0), "small-car 0") + row(square(20), "ship"),
-    "labels/B.txt": row(square(0), "small-car 0"),
-    "labels/empty.txt": "",
-    "results/Task1_small-car.txt": row("empty", 0.9, square(0)) + row("007", 0.8, square(0)),
-    "results/Task1_plane.txt": row("B", 0.7, square(0)),
-    "results/Task2_plane.txt": "B 0.7 0 0 10 10\n",
-}
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(changes, arguments="results labels --json out.json"):
-        for name, text in (FILES | changes).items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            if text is not None:
-                (tmp_path / name).write_bytes(text.encode())
-        return CliRunner().invoke(main, ["score", *arguments.split()])
-
-    return run
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {
-            "results/Task1_small-car.txt": None,
-            "results/task1_Small_Car.TXT": "\ufeffMy results\r\n\r\nEMPTY.png;0,9;0;0;10;0;10;10;0;10\r\n"
-            "007.jpg;0,8;0;0;10;0;10;10;0;10",
-            "labels/B.txt": row(square(0), "Small car 0"),
-        },
-    ],
-)
-def test_command(run, tmp_path, changes):
-    result = run(changes)
-    assert result.exit_code == 0
-    data = json.loads((tmp_path / "out.json").read_text())
-    ap = {name: entry["ap50"] for name, entry in data["classes"].items()}
-    assert ap == {"plane": None, "ship": 0, "small-car": pytest.approx(3 / 11)}
-    assert data["map50"] == pytest.approx(3 / 22)
-    assert "counted as 0: ship" in result.output
-    assert "left out of mAP: plane" in result.output
-
-
-def test_one_result_file_scores_one_class(run, tmp_path):
-    run({}, "results/Task1_small-car.txt labels --form area --csv out.csv")
-    assert (tmp_path / "out.csv").read_text().splitlines()[1:] == [
-        f"{name},2,0,2,0.25,0.25,0.25" for name in ("small-car", "mAP")
-    ]
-
-
-@pytest.mark.parametrize(
-    ("changes", "arguments", "message"),
-    [
-        ({"labels/007.txt": None}, "results labels", "small-car.txt:2: image '007' has no label file"),
-        ({"results/Task1_ship.txt": row("B", square(0))}, "results labels", "ship.txt:1: found 9 fields"),
-        ({"results/Task1_ship.txt": "oops\n"}, "results labels", "ship.txt:1: 'oops' is not a box"),
-        (
-            {"results/Task1_ship.txt": "B 0.9 0 0\n" + row("B", 1, square(0))},
-            "results labels",
-            "ship.txt:1: ",
-        ),
-        (
-            {"results/Task1_ship.txt": row("B 0.9", ["tensor(1.)"] * 8) + row("B", 1, square(0))},
-            "results labels",
-            "ship.txt:1: 'tensor(1.)' is not a number",
-        ),
-        ({"labels/C.txt": "imagesource:Drone\ngsd:0.1\n10"}, "results labels", "C.txt:3: '10' is not a box"),
-        ({"labels/C.txt": "10 10 50"}, "results labels", "C.txt:1: found 3 fields"),
-        ({"labels/v2/B.txt": ""}, "results labels", "two label files"),
-        ({"results/old/Task1_plane.txt": ""}, "results labels", "two result files"),
-        ({"x/all.txt": row("B", 1, square(0))}, "x labels", "named after a labelled class"),
-        ({}, "labels results", "the order is RESULTS LABELS"),
-        ({}, "results labels --csv labels/B.txt", "would overwrite"),
-    ],
-)
-def test_errors(run, changes, arguments, message):
-    result = run(changes, arguments)
-    assert result.exit_code == 2
-    assert message in result.output
-    assert result.output.count("\n") == 1

@@ -1,4 +1,4 @@
-"""skew_iou, pairwise_skew_iou, order_corners and nms."""
+"""The IoU of rectangles, and order_corners."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import rotloss
 import rotref
-from rotbench.boxes.families import FAMILIES, boxes, family, generator, jittered
-from tests.support import pairs, python, recorded
+from rotbench.boxes.families import FAMILIES, boxes, family, generator, jittered, rewritten
+from tests.support import pairs, recorded
 
 
 def crowd(count, seed=0):
@@ -40,6 +40,26 @@ def test_every_family_in_float32_even_at_aspect_100000(on):
 
 def test_disjoint_boxes_have_exactly_no_overlap(on):
     assert not rotloss.skew_iou(*pairs(500, device=on.device, kind="disjoint"), backend=on.backend).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("mode", ["linear", "square", "log", "giou", "diou"])
+def test_a_perfect_match_has_no_gradient(mode, dtype, on):
+    target = np.vstack(
+        [[925, 260, 67, 35, 0.3], *(family(k, 100).target for k in ("identical", "thin", "square"))]
+    )
+    target = on.tensor(target, dtype)
+    for turns in (0, 1, -1, 2):
+        pred = on.tensor(rewritten(target.double().cpu().numpy(), turns), dtype).requires_grad_()
+        value = on.loss("skew_iou")(pred, target, mode=mode, reduction="none")
+        assert not torch.autograd.grad(value.sum(), pred)[0].any()
+        assert value.abs().max() <= (2e-4 if turns else 0)  # a quarter turn is rounded
+
+
+def test_a_square_matches_itself_at_any_quarter_turn(on):
+    target = on.tensor(family("square", 100).target)
+    pred = (target + on.tensor([0, 0, 0, 0, math.pi / 2])).requires_grad_()
+    assert not torch.autograd.grad(on.loss("skew_iou")(pred, target), pred)[0].any()
 
 
 def test_skew_iou_is_differentiable_in_both(on):
@@ -110,59 +130,3 @@ def test_gradients_follow_ordered_corners(on):
     quads = on.tensor([[[4, 4, 0, 0, 4, 0, 0, 4]]]).requires_grad_()
     rotloss.order_corners(quads, backend=on.backend).backward(on.tensor([[[1, 1, 2, 2, 3, 3, 4, 4]]]))
     assert quads.grad.tolist() == [[[3, 3, 1, 1, 4, 4, 2, 2]]]
-
-
-@pytest.mark.parametrize("count", [0, 1, 17, 600])
-@pytest.mark.parametrize("threshold", [0, 0.3, 1])
-def test_nms_equals_a_plain_loop_over_the_oracle(count, threshold, on, monkeypatch):
-    if on.backend == "triton":
-        monkeypatch.setattr("rotloss.gpu.nms.SLAB", 250)
-    found, scores = crowd(count)
-    groups = np.arange(count) % 3 * 1000 - 7
-    for labels in (None, groups):
-        given = labels if labels is None else on.tensor(labels, torch.int64)
-        kept = rotloss.nms(on.tensor(found), on.tensor(scores), threshold, given, backend=on.backend)
-        assert kept.dtype is torch.int64
-        assert kept.tolist() == rotref.nms(found, scores, threshold, labels).tolist()
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_nms_drops_a_duplicate_in_half_precision(dtype, on):
-    twins = on.tensor(
-        [[233.25, 276, 160, 50.625, -3.0371], [233.625, 276.75, 160.875, 52.6562, -2.998]], dtype
-    )
-    assert rotloss.nms(twins, on.tensor([0.5, 0.9], dtype), 0.5, backend=on.backend).tolist() == [1]
-
-
-def test_nms_follows_a_chain_and_leaves_bad_boxes_alone(on):
-    chain = on.tensor(
-        [[3 * i, 0, 10, 10, 0] for i in range(9)] + [[math.nan, 0, 10, 10, 0], [99, 0, 10, 10, 0]]
-    )
-    scores = on.tensor([*range(20, 11, -1), 30, math.nan])
-    assert rotloss.nms(chain, scores, 0.5, backend=on.backend).tolist() == [9, 0, 2, 4, 6, 8, 10]
-
-
-@pytest.mark.parametrize(
-    ("named", "arguments"),
-    [
-        ("boxes", (torch.ones(3, 4), torch.ones(3), 0.5)),
-        ("scores", (torch.ones(3, 5), torch.ones(2), 0.5)),
-        ("threshold", (torch.ones(3, 5), torch.ones(3), 50)),
-        ("groups", (torch.ones(3, 5), torch.ones(3), 0.5, [0, 1, 2])),
-    ],
-)
-def test_nms_names_a_wrong_argument(named, arguments):
-    with pytest.raises((TypeError, ValueError), match=f"^{named}"):
-        rotloss.nms(*arguments)
-
-
-def test_nms_of_100000_boxes_needs_little_memory():
-    script = """
-import resource, torch, rotloss
-boxes = torch.rand(100_000, 5) * torch.tensor([4000, 4000, 60, 20, 3])
-rotloss.nms(boxes[:9], boxes[:9, 4], 0.5)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-rotloss.nms(boxes, boxes[:, 4], 0.5)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-    assert int(python("-c", script).stdout) < 100 * 1024

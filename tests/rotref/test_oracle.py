@@ -5,9 +5,12 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import shapely
 
 import rotref
 from rotbench.boxes.families import FAMILIES, family
+from rotbench.boxes.shapes import QUAD_FAMILIES, quad_family
+from rotref.iou import clipped_iou
 from tests.support import recorded
 
 
@@ -28,21 +31,52 @@ def area(polygon):
     return sum(p[0] * q[1] - p[1] * q[0] for p, q in edges(polygon)) / 2
 
 
-def exact_iou(a, b):
-    first, second = exact_corners(a), exact_corners(b)
-    if not area(first) or not area(second):
-        return 0.0
-    clipped = first
-    for (ax, ay), (bx, by) in edges(second):
+def shared_area(polygon, convex):
+    """Both run anticlockwise."""
+    for (ax, ay), (bx, by) in edges(convex):
         kept = []
-        for p, q in edges(clipped):
+        for p, q in edges(polygon):
             side_p, side_q = ((bx - ax) * (y - ay) - (by - ay) * (x - ax) for x, y in (p, q))
             kept += [p] * (side_p >= 0)
             if side_p * side_q < 0:
                 t = side_p / (side_p - side_q)
                 kept.append((p[0] + t * (q[0] - p[0]), p[1] + t * (q[1] - p[1])))
-        clipped = kept
-    return float(area(clipped) / (area(first) + area(second) - area(clipped)))
+        polygon = kept
+    return area(polygon)
+
+
+def exact_iou(a, b):
+    first, second = exact_corners(a), exact_corners(b)
+    if not area(first) or not area(second):
+        return 0.0
+    shared = shared_area(first, second)
+    return float(shared / (area(first) + area(second) - shared))
+
+
+def exact_outline(quad):
+    shape = shapely.Polygon(quad.reshape(4, 2))
+    ring = shapely.get_coordinates(shape if shape.is_valid else shape.convex_hull)[:-1]
+    corners = [(Fraction(x), Fraction(y)) for x, y in ring]
+    return corners if area(corners) >= 0 else corners[::-1]
+
+
+def exact_quad_ratios(a, b):
+    """IoU and IoF. The second is a fan of triangles, of which a dent's counts negatively."""
+    first, second = exact_outline(a), exact_outline(b)
+    fan = [[second[0], *second[i : i + 2]] for i in range(1, len(second) - 1)]
+    shared = sum(
+        shared_area(first, t) if area(t) > 0 else -shared_area(first, t[::-1]) for t in fan if area(t)
+    )
+    return [float(shared and shared / whole) for whole in (area(first) + area(second) - shared, area(first))]
+
+
+@pytest.mark.parametrize("kind", QUAD_FAMILIES)
+def test_oracle_and_reference_on_quadrilaterals(kind):
+    pred, target = quad_family(kind, 40)
+    expected = np.transpose([exact_quad_ratios(a, b) for a, b in zip(pred, target, strict=True)])
+    for function in (rotref.skew_iou, clipped_iou):
+        np.testing.assert_allclose(function(pred, target), expected[0], atol=1e-9, rtol=0)
+        np.testing.assert_allclose(function(pred, target, "iof"), expected[1], atol=1e-8, rtol=0)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

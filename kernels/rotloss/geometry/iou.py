@@ -8,12 +8,13 @@ from torch import Tensor
 
 from rotloss import tensors
 from rotloss.arguments import Backend, choice
-from rotloss.autograd import may_need_gradient
+from rotloss.autograd import evaluate, may_need_gradient
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.kernel import Formula, Kernel, Outline
 from rotloss.formula.op import Row, Value
-from rotloss.geometry import quadrilaterals, rectangles
+from rotloss.formula.tracing import tracer
+from rotloss.geometry import operators, quadrilaterals, rectangles
 from rotloss.geometry.overlap import Overlap
 
 Mode = Literal["iou", "iof"]
@@ -60,18 +61,40 @@ def iou_kernel(dtype: torch.dtype, widths: tuple[int, int], mode: str = "iou") -
     return Kernel(FORMULAS[mode][0], precision, widths, symmetric=symmetric, prefilter=outline)
 
 
+def _values(a: Tensor, b: Tensor, backend: str, mode: str) -> Tensor:
+    return evaluate(FORMULAS[mode][0], (), (), a, b, None, None, None, backend, False)[0]
+
+
+def row_gradients(
+    upstream: Tensor, moving: Tensor, fixed: Tensor, backend: str, mode: str, side: int
+) -> Tensor:
+    """`moving` is a on side 0, and b on side 1."""
+    grads = evaluate(FORMULAS[mode][side], (), (), moving, fixed, None, upstream, None, backend, True)[1]
+    assert grads is not None
+    return grads
+
+
+_operator = operators.register("skew_iou", _values, row_gradients, pairwise=False)
+
+
 def _row_by_row(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backend: Backend | None) -> Tensor:
     def towards(formula: Formula, moving: Tensor, fixed: Tensor, names: tuple[str, str]) -> Tensor:
-        fixed = fixed.detach() if isinstance(fixed, Tensor) else fixed
-        return run_loss(formula, (), (), moving, fixed, None, None, "none", None, backend, widths, names)
+        return run_loss(
+            formula, (), (), moving, fixed.detach(), None, None, "none", None, backend, widths, names
+        )
 
-    tensors.refuse_tangents(b)
+    tensors.check_boxes("b", b, widths)
+    tensors.refuse_tangents(a, b)
+    if not may_need_gradient(b):
+        return towards(FORMULAS[mode][0], a, b, ("a", "b"))
+    if tensors.is_traced() and not tracer.active():
+        tensors.check_boxes("a", a, widths)
+        tensors.check_partner("b", b.detach(), widths, "a", a)
+        return operators.call(_operator, a, b, backend, mode)
+    # Two losses, each with the gradient of its first box, are faster than an operator, and can be fused.
     of_a, of_b = FORMULAS[mode]
-    value = towards(of_a, a, b, ("a", "b"))
-    if may_need_gradient(b):
-        again = towards(of_b, b, a, ("b", "a"))
-        value = value + (again - again.detach())
-    return value
+    value, again = towards(of_a, a, b, ("a", "b")), towards(of_b, b, a, ("b", "a"))
+    return value + (again - again.detach())
 
 
 def skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Backend | None = None) -> Tensor:

@@ -210,7 +210,7 @@ def _area_grads(quad: Quadrilateral, other: Quadrilateral, dtype: DType) -> list
     def parts(start: Point, end: Point) -> list[tuple[Row, Row]]:
         """For each edge, the part left of a line and the rest, each as two fractions of the way along it."""
         sides = [op.cast((end - start).cross(corner - start), dtype) for corner in view.corners]
-        cuts = []
+        cuts: list[tuple[Row, Row]] = []
         for here, there in zip(sides, [*sides[1:], sides[0]], strict=True):
             at = op.where((here > 0) ^ (there > 0), here / (here - there), 1)
             before, after = (zero, at), (at, zero + 1)

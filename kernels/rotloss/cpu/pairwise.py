@@ -57,6 +57,7 @@ def _compiled(kernel: Kernel, transposed: bool) -> Any:
 
 def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) -> Tensor:
     """The (N, M) values, for one box or more on each side, both of the kernel's dtype."""
+    a, b = a.resolve_neg(), b.resolve_neg()
     if transposed := b.shape[0] < LANES < a.shape[0]:  # too few columns to fill a vector
         a, b = b, a
     function = _compiled(kernel, transposed and not kernel.symmetric)

@@ -8,7 +8,6 @@ from rotloss.arguments import Backend, choice
 from rotloss.geometry import operators
 from rotloss.geometry.iou import FLAT, MODES, SOLID, Mode, iou_kernel, row_gradients
 
-IOU = {torch.float64: iou_kernel(torch.float64, (5, 5))}
 _PAIRS_AT_A_TIME = 1 << 18  # in the backward pass, which copies both boxes of each
 
 
@@ -33,9 +32,7 @@ _operator = operators.register("pairwise_skew_iou", _matrix, _gradient, pairwise
 
 def _all_pairs(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backend: Backend | None) -> Tensor:
     for name, boxes in (("a", a), ("b", b)):
-        tensors.check_boxes(name, boxes, widths)
-        if boxes.ndim != 2:
-            raise ValueError(f"{name} must have shape (N, {boxes.shape[-1]}), not {tuple(boxes.shape)}")
+        tensors.check_list(name, boxes, widths)
     tensors.check_device("b", b, "a", a)
     tensors.refuse_tangents(a, b)
     recorded = tensors.is_traced() or (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -216,18 +216,21 @@ def read_labelme(file: JsonFile) -> Part:
     return file.collect(fill)
 
 
-def fits_label_studio(file: JsonFile) -> bool:
-    return file.lists("data", "annotations") or file.lists("annotation_id") or file.lists("id", "annotator")
-
-
-def _regions(task: dict[str, Any], found: Collector) -> Iterator[dict[str, Any]]:
+def _listed_regions(task: dict[str, Any]) -> list[dict[str, Any]]:
     """As the export JSON-MIN has them: a region's value, its labels and the image's size in one dict."""
+    lists = (value for value in task.values() if isinstance(value, list))
+    return [item for items in lists for item in items if isinstance(item, dict) and "original_width" in item]
+
+
+def fits_label_studio(file: JsonFile) -> bool:
+    if file.lists("data", "annotations") or file.lists("annotation_id"):
+        return True
+    return file.lists() and any(isinstance(task, dict) and _listed_regions(task) for task in file.root[:100])
+
+
+def _regions(task: dict[str, Any], found: Collector) -> list[dict[str, Any]]:
     if "data" not in task or "annotations" not in task:
-        lists = (value for value in task.values() if isinstance(value, list))
-        yield from (
-            item for items in lists for item in items if isinstance(item, dict) and "original_width" in item
-        )
-        return
+        return _listed_regions(task)
     done = [each for each in task["annotations"] if not each.get("was_cancelled")]
     done.sort(key=lambda each: not each.get("ground_truth"))
     if len(done) > 1:
@@ -236,7 +239,7 @@ def _regions(task: dict[str, Any], found: Collector) -> Iterator[dict[str, Any]]
     for index, result in enumerate(done[0]["result"] if done else ()):
         if "original_width" in result:  # a region's shape and its labels may be two results with one id
             regions.setdefault(result.get("id", index), result).update(result["value"])
-    yield from regions.values()
+    return list(regions.values())
 
 
 def _label_studio_shape(region: dict[str, Any]) -> list[float] | None:
@@ -264,7 +267,7 @@ def read_label_studio(file: JsonFile) -> Part:
                 found.skipped["repeated annotation"] += 1
                 continue
             named.add(name)
-            regions = list(_regions(task, found))
+            regions = _regions(task, found)
             size = (regions[0]["original_width"], regions[0]["original_height"]) if regions else (0, 0)
             image = found.image(name, *size)
             for region in regions:

@@ -4,9 +4,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from rotbench.annotations.lines import Layout, LineFile, is_whole, number
 from rotbench.annotations.records import Part
@@ -17,22 +16,6 @@ from rotbench.output.files import write_atomically
 TASK1_NAME = re.compile(r"task1[_ -]", re.IGNORECASE)
 _RESULT = Layout("image score x1 y1 … x4 y4", range(10, sys.maxsize), slice(-9, None), [slice(-9)])
 _CORNERS = " ".join(["{:.2f}"] * 8)
-
-
-class Detections(NamedTuple):
-    """Images and classes are integers or names. Boxes are (N, 5), or corners as (N, 8) or (N, 4, 2)."""
-
-    images: ArrayLike
-    classes: ArrayLike
-    boxes: ArrayLike
-    scores: ArrayLike
-
-
-class Labels(NamedTuple):
-    images: ArrayLike
-    classes: ArrayLike
-    boxes: ArrayLike
-    difficult: ArrayLike | None = None
 
 
 def class_of(path: Path) -> str:

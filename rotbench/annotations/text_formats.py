@@ -88,7 +88,9 @@ def read_dota(file: LineFile) -> Part:
         found = {text: match for text, match in found.items() if match[2] or " " not in text}
     _check_texts(file, parsed, found.get, "a class and a difficulty", _DOTA)
     classes = Names([found[text][1] for text in texts.distinct], texts.of_row)
-    part = Part(file.path, parsed.values, classes, texts.where(lambda text: int(found[text][2] or 0) > 0))
+    part = Part(
+        file.path, parsed.values, classes, texts.where(lambda text: bool((found[text][2] or "").strip("0")))
+    )
     part.lines, part.in_fractions = parsed.lines, are_fractions(parsed.values)
     part.unreadable = classes.where("###".__eq__) if "###" in classes.distinct else None
     return part

@@ -11,6 +11,7 @@ from rotbench.errors import InputError
 YAML = (".yaml", ".yml")
 MAX_BYTES = 2**20  # of a YAML file or a list of classes
 SPLITS = ("train", "val", "test")
+_SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "test": "test"}
 
 
 class Split(NamedTuple):
@@ -73,12 +74,13 @@ def _data_sets_in(folder: Path) -> dict[Path, dict[str, Any]]:
 
 
 def class_names_near(folder: Path) -> dict[int, str]:
-    """For YOLO labels in this folder: a classes.txt or the one YAML, up to two folders above labels/."""
+    """For YOLO labels in this folder: a classes.txt or the one YAML, up to the data set's root."""
     top = images.twin(folder, ["labels"], "labels")
     places = [folder]
     if top:
         depth = top.parts[::-1].index("labels")
-        places = [top, *top.parents[: depth + 2]]
+        in_split = top.parts[-depth - 2] in _SPLIT_FOLDERS  # Roboflow's train/labels
+        places = [top, *top.parents[: depth + 1 + in_split]]
     for place in filter(Path.is_dir, places):
         if (place / "classes.txt").is_file():
             return read_class_names(place / "classes.txt")
@@ -151,3 +153,14 @@ def find_data_set(path: Path) -> DataSet | None:
     labels = [label for split in data_set.splits.values() for label in split.labels[:1]] if data_set else []
     inside = all(label.resolve().is_relative_to(path.resolve()) for label in labels)
     return data_set if labels and inside else None
+
+
+def data_set_by_folders(path: Path) -> DataSet | None:
+    """One with no YAML: `path` holds labels/val or val/labels, or is that folder labels."""
+    splits = {}
+    for name, split in _SPLIT_FOLDERS.items():
+        for folder in (path / "labels" / name, path / name / "labels", path / name):
+            if folder.is_dir() and "labels" in folder.absolute().parts[-2:]:
+                splits[split] = _split(images.twin(folder, ["labels"], "images") or folder)
+                names = class_names_near(folder)
+    return DataSet(path, names, splits) if splits else None

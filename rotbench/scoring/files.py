@@ -69,7 +69,7 @@ def _read_results(path: Path, format: str | None) -> tuple[Annotations, dict[str
             results = read_files(path, files, others, Settings(format, "task1"), names={})
         except InputError as error:
             raise InputError(str(error).replace("--format", "--results-format")) from None
-    if not len(results.shapes) and (results.why_empty or not results.files):
+    if not named and not len(results.shapes) and (results.why_empty or not results.files):
         raise InputError(
             f"no result files in {path}" + (f" ({results.why_empty})" if results.why_empty else "")
         )
@@ -98,7 +98,8 @@ def _truth(labels: Annotations, unlabelled: Sequence[Path], note: str = "") -> _
 
 def _read_labels(path: Path, format: str | None, results: Annotations) -> _Truth:
     settings = Settings(format, "dota")
-    if data_set := ultralytics.find_data_set(path):
+    listed = ultralytics.find_data_set(path)
+    if data_set := listed or ultralytics.data_set_by_folders(path):
         names = {image.name for image in results.images}
 
         def held(split: str) -> int:
@@ -107,7 +108,9 @@ def _read_labels(path: Path, format: str | None, results: Annotations) -> _Truth
 
         split = max((name for name in ("val", "test", "train") if name in data_set.splits), key=held)
         note = f"The labels are the {split} split of {data_set.path}."
-        return _truth(read_splits(data_set, [split], settings), data_set.splits[split].images, note)
+        labels = read_splits(data_set, [split], settings)
+        if listed or "yolo-obb" in labels.formats:
+            return _truth(labels, data_set.splits[split].images, note)
     labels = read_path(path, settings)
     if not len(labels.shapes) and (labels.why_empty or not labels.files):
         raise no_boxes(labels)

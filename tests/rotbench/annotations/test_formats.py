@@ -148,7 +148,7 @@ def test_both_of_label_studios_exports(tmp_path):
         {"id": 1, "data": {"image": "a.png"}, "annotations": [done | {"was_cancelled": True}, done, done]}
     ]
     regions = [size | polygon, size | turned | {"rectanglelabels": ["car"]}]
-    least = [{"id": 1, "image": "a.png", "annotation_id": i, "label": regions} for i in (1, 2)]
+    least = [{"id": 1, "image": "a.png", "label": regions}] * 2
     for content in (full, least):
         found = read(tmp_path, "a.json", content)
         assert_boxes(found, BOXES)

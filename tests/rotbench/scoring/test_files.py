@@ -197,7 +197,7 @@ def test_an_ultralytics_data_set_and_all_that_its_validation_writes(run):
         Path(f"set/images/{name}").parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (100, 50)).save(f"set/images/{name}.png")
     for results in ("predictions.json", "txt", "t"):
-        for labels in ("set/data.yaml", "set", "set/labels/val"):
+        for labels in ("set/data.yaml", "set", "set/labels", "set/labels/val"):
             data = report(run, files, f"{results} {labels}")
             assert (data["ap"], data["images"]) == ({"small-car": 0.5}, 2)
     assert "would overwrite" in run({}, "t set/data.yaml --csv set/labels/val/007.txt").output

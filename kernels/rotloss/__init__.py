@@ -18,6 +18,7 @@ from rotloss.geometry.corners import order_corners
 from rotloss.geometry.iou import skew_iou, skew_iou_3d
 from rotloss.geometry.nms import nms
 from rotloss.geometry.pairwise import pairwise_skew_iou, pairwise_skew_iou_3d
+from rotloss.losses.bcd import bcd_loss
 from rotloss.losses.eel import eel_loss
 from rotloss.losses.eight_parameter import modulated_8p_loss, smooth_l1_8p_loss
 from rotloss.losses.five_parameter import l1_loss, modulated_5p_loss, smooth_l1_loss
@@ -25,12 +26,14 @@ from rotloss.losses.gwd import gwd_loss
 from rotloss.losses.iou import iou_smooth_l1_loss, skew_iou_loss
 from rotloss.losses.kfiou import kfiou_loss
 from rotloss.losses.kld import kld_loss
+from rotloss.losses.mgiou import mgiou_loss
 from rotloss.losses.piou import piou_loss
 from rotloss.losses.probiou import probiou_loss
 
 __all__ = [
     "FuseError",
     "FusedLoss",
+    "bcd_loss",
     "eel_loss",
     "fuse",
     "gwd_loss",
@@ -38,6 +41,7 @@ __all__ = [
     "kfiou_loss",
     "kld_loss",
     "l1_loss",
+    "mgiou_loss",
     "modulated_5p_loss",
     "modulated_8p_loss",
     "nms",

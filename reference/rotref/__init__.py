@@ -6,10 +6,11 @@ least side, the frame of a pixel grid); fix it to compare with finite difference
 """
 
 from rotref.corners import box_corners, order_corners
-from rotref.gaussian import gwd_loss, kfiou_loss, kld_loss, probiou_loss
+from rotref.gaussian import bcd_loss, gwd_loss, kfiou_loss, kld_loss, probiou_loss
 from rotref.iou import iou_smooth_l1_loss, skew_iou_loss
 from rotref.oracle import nms, pairwise_skew_iou, pairwise_skew_iou_3d, skew_iou, skew_iou_3d
 from rotref.pixels import eel_loss, piou_loss
+from rotref.projections import mgiou_loss
 from rotref.regression import (
     l1_loss,
     modulated_5p_loss,
@@ -19,6 +20,7 @@ from rotref.regression import (
 )
 
 __all__ = [
+    "bcd_loss",
     "box_corners",
     "eel_loss",
     "gwd_loss",
@@ -26,6 +28,7 @@ __all__ = [
     "kfiou_loss",
     "kld_loss",
     "l1_loss",
+    "mgiou_loss",
     "modulated_5p_loss",
     "modulated_8p_loss",
     "nms",

@@ -26,6 +26,15 @@ def ordered_corners(
     return xp.stack([x + x0, x + x1, x - x0, x - x1]), xp.stack([y + y0, y + y1, y - y0, y - y1])
 
 
+def as_corners(rows: Array, xp: Namespace) -> tuple[Array, Array]:
+    """The x and the y of (..., 8) corners, or of the corners of (..., 5) boxes."""
+    numbers = columns(rows, xp)
+    if len(numbers) == 8:
+        return xp.stack(numbers[0::2]), xp.stack(numbers[1::2])
+    x, y, w, h, theta = numbers
+    return ordered_corners(x, y, xp.where(w < 0, -w, w), xp.where(h < 0, -h, h), theta, xp)
+
+
 def box_corners(boxes: Array, xp: Namespace = numpy) -> Array:
     """(..., 5) boxes as (..., 8) ordered corners."""
     x, y, w, h, theta = columns(boxes, xp)

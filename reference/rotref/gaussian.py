@@ -1,4 +1,4 @@
-"""Losses that treat a box as a Gaussian: GWD, KLD, KFIoU and ProbIoU.
+"""Losses that treat a box as a Gaussian: GWD, KLD, KFIoU, ProbIoU and BCD.
 
 The matrix formulas are expanded in the boxes' own axes into sums of non-negative terms. As
 printed they subtract nearly equal numbers, and are NaN on identical boxes even in float64.
@@ -118,6 +118,20 @@ def kfiou_loss(
     return centre(p, anchor, beta, xp) + choose("fun", fun, shapes)(overlap / (area + Area - overlap))
 
 
+def _bhattacharyya(p: Pair, divisor: float, floor: float, xp: Namespace) -> Array:
+    """dᵀS⁻¹d/8 + ½ ln(det S / √(det Σp det Σt)), for S = (Σp + Σt)/2 and variances w²/divisor + floor."""
+    cos2, sin2 = _turn(p, xp)
+    w, h, W, H = p.w, p.h, p.W, p.H
+    if floor:
+        w, h, W, H = (xp.sqrt(side**2 + divisor * floor) for side in (w, h, W, H))
+    least = 4 * w * h * W * H  # det(Σp + Σt) is least + excess, over divisor²
+    excess = (w * h - W * H) ** 2 + cos2 * (w * H - h * W) ** 2 + sin2 * (w * W - h * H) ** 2
+    u, v = into_axes(p.x, p.y, xp.cos(p.theta), xp.sin(p.theta))
+    U, V = into_axes(p.x, p.y, xp.cos(p.Theta), xp.sin(p.Theta))
+    offset = ((h * u) ** 2 + (w * v) ** 2 + (H * U) ** 2 + (W * V) ** 2) / (least + excess)
+    return divisor / 4 * offset + xp.log1p(excess / least) / 2
+
+
 def probiou_loss(
     pred: Array,
     target: Array,
@@ -128,15 +142,18 @@ def probiou_loss(
     xp: Namespace = numpy,
 ) -> Array:
     """1 − ProbIoU (Llerena et al. 2021): the Hellinger distance, with Σ = R diag(w²/12 + floor, …) Rᵀ."""
-    p = make_pair(pred, target, held, xp)
-    cos2, sin2 = _turn(p, xp)
-    w, h, W, H = p.w, p.h, p.W, p.H
-    if floor:
-        w, h, W, H = (xp.sqrt(side**2 + 12 * floor) for side in (w, h, W, H))
-    least = 4 * w * h * W * H  # det(Σp + Σt) is least + excess, over 144
-    excess = (w * h - W * H) ** 2 + cos2 * (w * H - h * W) ** 2 + sin2 * (w * W - h * H) ** 2
-    u, v = into_axes(p.x, p.y, xp.cos(p.theta), xp.sin(p.theta))
-    U, V = into_axes(p.x, p.y, xp.cos(p.Theta), xp.sin(p.Theta))
-    offset = ((h * u) ** 2 + (w * v) ** 2 + (H * U) ** 2 + (W * V) ** 2) / (least + excess)
-    bhattacharyya = 3 * offset + xp.log1p(excess / least) / 2
-    return root(-xp.expm1(-bhattacharyya), xp)
+    return root(-xp.expm1(-_bhattacharyya(make_pair(pred, target, held, xp), 12, floor, xp)), xp)
+
+
+def bcd_loss(
+    pred: Array,
+    target: Array,
+    *,
+    anchor: Array = None,
+    fun: str = "sqrt",
+    tau: float = 1.0,
+    held: Array = None,
+    xp: Namespace = numpy,
+) -> Array:
+    """The Bhattacharyya distance, as in MMRotate's GDLoss_v1."""
+    return 1 - 1 / (tau + _squash(_bhattacharyya(make_pair(pred, target, held, xp), 4, 0, xp), fun, 0, xp))

@@ -13,14 +13,13 @@ from rotref.common import (
     anchor_sides,
     centre,
     choose,
-    columns,
     constant,
     length_unit,
     make_pair,
     rolled,
     smooth,
 )
-from rotref.corners import ordered_corners
+from rotref.corners import as_corners, ordered_corners
 
 
 def _shape(p: Pair, W: Array, H: Array, angle: Array, beta: float, relative: bool, xp: Namespace) -> Array:
@@ -80,14 +79,6 @@ def modulated_5p_loss(
     return centre(p, anchor, beta, xp, relative) + xp.where(swapped < direct, swapped, direct)
 
 
-def _quad(rows: Array, xp: Namespace) -> tuple[Array, Array]:
-    numbers = columns(rows, xp)
-    if len(numbers) == 8:
-        return xp.stack(numbers[0::2]), xp.stack(numbers[1::2])
-    x, y, w, h, theta = numbers
-    return ordered_corners(x, y, xp.where(w < 0, -w, w), xp.where(h < 0, -h, h), theta, xp)
-
-
 def _corners_in_units(
     pred: Array, target: Array, anchor: Array, relative: bool, held: Array, xp: Namespace
 ) -> tuple[Array, Array, Array, Array]:
@@ -97,12 +88,12 @@ def _corners_in_units(
         xs, ys = ordered_corners(p.x, p.y, p.w, p.h, p.theta, xp)
         Xs, Ys = ordered_corners(0.0, 0.0, p.W, p.H, p.Theta, xp)
         return xs / ux, ys / uy, Xs / ux, Ys / uy
-    (xs, ys), (Xs, Ys) = _quad(pred, xp), _quad(target, xp)
+    (xs, ys), (Xs, Ys) = as_corners(pred, xp), as_corners(target, xp)
     if not relative:
         return xs, ys, Xs, Ys
     if anchor is None:
         area = abs((Xs[2] - Xs[0]) * (Ys[3] - Ys[1]) - (Ys[2] - Ys[0]) * (Xs[3] - Xs[1])) / 2
-        xs0, ys0 = _quad(constant(pred) if held is None else held, xp)
+        xs0, ys0 = as_corners(constant(pred) if held is None else held, xp)
         size = reduce(xp.maximum, abs(xp.concat([xs0 - Xs[0], ys0 - Ys[0], Xs - Xs[0], Ys - Ys[0]])))
         ux = uy = xp.maximum(xp.sqrt(area), SIDE_FLOOR * xp.where(size == 0, 1.0, size))
     else:

@@ -158,6 +158,21 @@ _RECORDS = (
         adjust=lambda parameters: {"scale": parameters["floor"] == 0},
         settings=("floor=0.01",),
     ),
+    Record(
+        "bcd",
+        "Bhattacharyya distance between Gaussians",
+        "MMRotate's GDLoss_v1",
+        lacks="squares",
+        adjust=lambda parameters: {"zero": parameters["tau"] == 1},
+        settings=("fun=log1p,tau=2", "fun=none"),
+    ),
+    Record(
+        "mgiou",
+        "GIoU of the projections on the boxes' axes",
+        "MGIoU, Le et al. 2025",
+        lacks="",
+        corners=True,
+    ),
 )
 
 RECORDS = {record.name: record for record in _RECORDS}

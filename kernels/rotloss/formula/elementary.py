@@ -24,8 +24,9 @@ def tiny(like: Value) -> float:
 
 
 def saturate(x: Value) -> Value:
+    """An overflow becomes the largest number. The gradient passes."""
     largest = op.by_dtype(x, 3.4e38, 1.79e308)
-    return op.clamp(x, -largest, largest)
+    return op.with_grads(op.clamp(x, -largest, largest), [x], [1])
 
 
 def square(x: Value) -> Value:
@@ -38,7 +39,7 @@ def total(terms: Sequence[Value]) -> Value:
 
 def signed(x: Value, like: Value) -> Value:
     """x times the sign of `like`, which is +1 at 0."""
-    return op.where(like < 0, -x, x)
+    return op.with_backward(op.where(like < 0, -x, x), [x], lambda g: [signed(g, like)])
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -77,7 +78,7 @@ def log_ratio(a: Value, b: Number) -> Value:
     z = (near - b) / (near + b)  # at most 1/5
     series = polynomial(z * z, [2 / (2 * i + 1) for i in range(op.by_dtype(a, 5, 11))])
     y = op.cast(octaves, a.dtype) * (math.log(2) / octave) + z * series
-    return op.with_backward(y, [a, b], lambda g: [g / a, -(g / b)])
+    return op.with_backward(y, [a, b], lambda g: [g * (1 / a), -(g * (1 / b))])
 
 
 def log1p(x: Value) -> Value:
@@ -89,6 +90,13 @@ def log1p(x: Value) -> Value:
 def exp(x: Value) -> Value:
     """eˣ for |x| ≤ 80."""
     return op.exp2(x * LOG2_E)
+
+
+def one_minus_exp(x: Value) -> Value:
+    """1 − e⁻ˣ for x ≥ 0, by its series near 0."""
+    rest = op.where(x < 60, exp(-x), 0)
+    series = x * polynomial(-x, [1 / math.factorial(i + 1) for i in range(6)])
+    return op.with_grads(op.where(x < op.by_dtype(x, 0.2, 0.01), series, 1 - rest), [x], [rest])
 
 
 class Angle(NamedTuple):

@@ -16,18 +16,24 @@ def _either(test: Value, g: Value) -> tuple[Value, Value]:
     return op.where(test, g, 0), op.where(test, 0, g)
 
 
+def _quotient(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    """Division is slow. A reciprocal can be shared, and need not wait for the upstream gradient."""
+    share = g * (y if a.name == "constant" and a.literal == 1 else 1 / b)
+    return share, -(share * y)
+
+
 # (upstream gradient, result, *operands) -> each operand's share. Other operations have no gradient.
 RULES: dict[str, Callable[..., Sequence[Value | None]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
     "neg": lambda g, y, x: (-g,),
-    "mul": lambda g, y, a, b: (g * b, g * a),
-    "div": lambda g, y, a, b: (g / b, -(g / b * y)),
+    "mul": lambda g, y, a, b: (2 * g * a, None) if a is b else (g * b, g * a),
+    "div": _quotient,
     "abs": lambda g, y, x: (op.where(x > 0, g, op.where(x < 0, -g, 0)),),
     "min": lambda g, y, a, b: _either(a <= b, g),
     "max": lambda g, y, a, b: _either(a >= b, g),
     "where": lambda g, y, test, a, b: (None, *_either(test, g)),
-    "sqrt": lambda g, y, x: (0.5 * g / y,),
+    "sqrt": lambda g, y, x: (g * (0.5 / y),),
     "exp2": lambda g, y, x: (g * y * math.log(2),),
     "cast": lambda g, y, x: (op.cast(g, x.dtype),),
 }

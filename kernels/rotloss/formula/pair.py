@@ -3,7 +3,16 @@
 from typing import NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.elementary import Angle, saturate, signed, split_angle, tiny, unit_for
+from rotloss.formula.elementary import (
+    Angle,
+    pick,
+    saturate,
+    signed,
+    small_cos_sin,
+    split_angle,
+    tiny,
+    unit_for,
+)
 from rotloss.formula.op import Row, Value
 
 SIDE_FLOOR = 1e-6
@@ -43,7 +52,7 @@ class Pair(NamedTuple):
 
 def offset(a: Value, b: Value) -> Value:
     """a − b, or the largest number where that overflows."""
-    return op.with_grads(saturate(a - b), [a, b], [1, -1])
+    return saturate(a - b)
 
 
 def _side(side: Value, unit: Value, floor: Value | None) -> Value:
@@ -58,3 +67,11 @@ def make_pair(pred: Row, target: Row, *, floored: bool = True) -> Pair:
     unit, floor = measure((*sides, dx, dy))
     w, h, W, H = (_side(side, unit, floor if floored else None) for side in sides)
     return Pair(dx * unit, dy * unit, w, h, W, H, unit, pred, target)
+
+
+def aligned(pred: Row, target: Row) -> tuple[Pair, Value, Value]:
+    """The pair with its target rewritten to within 45° of the prediction, and cos and sin of what is left."""
+    p = make_pair(pred, target)
+    turn = p.turn()
+    W, H = pick(turn.odd, (p.H, p.W), (p.W, p.H))
+    return p._replace(W=W, H=H), *small_cos_sin(turn.rest)

@@ -8,45 +8,38 @@ from torch import Tensor
 from rotloss.arguments import Backend, Reduction, choice, flag, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, log_ratio, pick, saturate, signed, square, tiny
+from rotloss.formula.elementary import cos_sin, log_ratio, pick, saturate, signed, square, tiny, total
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import Pair, make_pair
 from rotloss.losses.terms import centre, smooth
 
 
-def _shape(p: Pair, W: Value, H: Value, angle: Value, beta: Value, relative: bool) -> Row:
-    """The sum of the side and angle terms, and its derivatives along their three errors."""
+def _shape(p: Pair, W: Value, H: Value, angle: Value, beta: Value, relative: bool) -> Value:
+    """The terms of the sides and the angle."""
     if relative:
         errors = log_ratio(p.w, W), log_ratio(p.h, H), angle
     else:
         pixels = 1 / p.unit
         errors = (p.w - W) * pixels, (p.h - H) * pixels, angle * (180 / math.pi)
-    (w, grad_w), (h, grad_h), (turn, grad_turn) = (smooth(error, beta) for error in errors)
-    return w + h + turn, grad_w, grad_h, grad_turn
+    return total([smooth(error, beta) for error in errors])
 
 
-def _with_centre(p: Pair, shape: Row, anchor: Row | None, beta: Value, relative: bool) -> Value:
-    offset, x, y = centre(p, anchor, beta, relative)
-    value, w, h, theta = shape
-    if relative:
-        w, h = w / p.w, h / p.h
-    else:
-        w, h, theta = w * (1 / p.unit), h * (1 / p.unit), theta * (180 / math.pi)
-    return op.with_grads(offset + value, p.pred, p.gradient((x, y, w, h, theta)))
+def _tangent_gap(a: Value, b: Value) -> Value:
+    """tan a − tan b as sin(a − b) / (cos a · cos b), which does not cancel near a pole; its derivative does."""
+    cos, Cos = cos_sin(a)[0], cos_sin(b)[0]
+    sin = cos_sin(op.wide(a) - op.wide(b), cos.dtype)[1]
+    gap = saturate(signed(sin / op.maximum(abs(cos * Cos), tiny(cos)), cos * Cos))
+    return op.with_grads(gap, [a], [1 / op.maximum(square(cos), tiny(cos))])
 
 
 def smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, angle: str) -> Value:
     p = make_pair(pred, target)
-    if angle == "plain":
-        return _with_centre(
-            p, _shape(p, p.W, p.H, pred[4] - target[4], beta, relative), anchor, beta, relative
-        )
-    # tan a − tan b = sin(a − b) / (cos a · cos b), which does not cancel near a pole.
-    cos, Cos = cos_sin(pred[4])[0], cos_sin(target[4])[0]
-    sin = cos_sin(op.wide(pred[4]) - op.wide(target[4]), cos.dtype)[1]
-    error = signed(sin / op.maximum(abs(cos * Cos), tiny(cos)), cos * Cos)
-    value, w, h, grad = _shape(p, p.W, p.H, saturate(error), beta, relative)
-    return _with_centre(p, (value, w, h, grad / op.maximum(square(cos), tiny(cos))), anchor, beta, relative)
+    turn = pred[4] - target[4] if angle == "plain" else _tangent_gap(pred[4], target[4])
+    return centre(p, anchor, beta, relative) + _shape(p, p.W, p.H, turn, beta, relative)
+
+
+def l1(pred: Row, target: Row, anchor: Row | None, relative: bool) -> Value:
+    return smooth_l1(pred, target, anchor, op.constant(0, pred[0].dtype), relative, "plain")
 
 
 def modulated_5p(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool) -> Value:
@@ -57,7 +50,7 @@ def modulated_5p(pred: Row, target: Row, anchor: Row | None, beta: Value, relati
     nearest = _shape(p, W, H, turn.rest, beta, relative)
     quarter = signed(op.constant(math.pi / 2, W.dtype), turn.rest)
     swapped = _shape(p, H, W, turn.rest - quarter, beta, relative)
-    return _with_centre(p, pick(swapped[0] < nearest[0], swapped, nearest), anchor, beta, relative)
+    return centre(p, anchor, beta, relative) + op.minimum(nearest, swapped)
 
 
 def l1_loss(
@@ -72,10 +65,10 @@ def l1_loss(
     relative: bool = True,
 ) -> Tensor:
     """L1 on the five numbers. It jumps where an angle convention wraps."""
-    options = (flag("relative", relative), "plain")
+    options = (flag("relative", relative),)
     return run_loss(
-        smooth_l1,
-        (0.0,),
+        l1,
+        (),
         options,
         pred,
         target,

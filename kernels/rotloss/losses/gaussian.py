@@ -4,58 +4,50 @@ They are worked out in the boxes' own axes, from differences of sides and of ang
 terms that are each small near a match. Covariance matrices would cancel to NaN at aspect 1000.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from rotloss.formula import op
-from rotloss.formula.elementary import log1p, pick, reciprocal, root, saturate, small_cos_sin
-from rotloss.formula.op import Row, Value
-from rotloss.formula.pair import Pair, make_pair
+from rotloss.formula.elementary import cos_sin, into_axes, log1p, out_of_axes, root, saturate, square
+from rotloss.formula.op import Number, Value
+from rotloss.formula.pair import Pair
 
 Squash = Literal["log1p", "sqrt", "none"]
 SQUASHES = ("log1p", "sqrt", "none")
 
 
-def aligned(pred: Row, target: Row) -> tuple[Pair, Value, Value]:
-    """The pair with its target rewritten to within 45° of the prediction, and cos and sin of what is left."""
-    p = make_pair(pred, target)
-    turn = p.turn()
-    W, H = pick(turn.odd, (p.H, p.W), (p.W, p.H))
-    return p._replace(W=W, H=H), *small_cos_sin(turn.rest)
-
-
-def squares_gap(a: Value, b: Value) -> Value:
-    """a² − b², without cancellation."""
-    return (a - b) * (a + b)
-
-
-def squash(distance: Value, fun: str, tau: Value) -> tuple[Value, Value]:
-    """MMRotate's map from a distance to a loss, and its derivative."""
+def compress(distance: Value, fun: str) -> Value:
     distance = saturate(distance)
-    if fun == "none":
-        f, grad = distance, op.constant(1, distance.dtype)
-    else:
-        f = log1p(distance) if fun == "log1p" else root(distance)
-        grad = 1 / (1 + distance) if fun == "log1p" else 0.5 * reciprocal(f, 0)
-    per_sum = 1 / (tau + f)
-    return op.where(tau >= 1, (tau - 1 + f) * per_sum, f), op.where(tau >= 1, grad * per_sum * per_sum, grad)
+    return distance if fun == "none" else log1p(distance) if fun == "log1p" else root(distance)
 
 
-class SumOfCovariances(NamedTuple):
-    """det(Σp + Σt) for Σ = R diag(w², h²) Rᵀ, and the derivatives of ½ ln(det / (w·h))."""
-
-    det: Value
-    log_w: Value  # along ln w, times 2·det
-    log_h: Value
-    theta: Value  # times det
+def bounded(f: Value, tau: Value) -> Value:
+    """1 − 1/(tau + f), without cancellation."""
+    return (tau - 1 + f) * (1 / (tau + f))
 
 
-def sum_of_covariances(p: Pair, cos: Value, sin: Value, blur: Value | float = 0.0) -> SumOfCovariances:
-    """`blur` is added to every squared side."""
-    w2, h2, W2, H2 = (side * side + blur for side in (p.w, p.h, p.W, p.H))
-    cos2, sin2 = cos * cos, sin * sin
-    return SumOfCovariances(
-        cos2 * (w2 + W2) * (h2 + H2) + sin2 * (w2 + H2) * (h2 + W2),
-        cos2 * squares_gap(p.w, p.W) * (h2 + H2) + sin2 * squares_gap(p.w, p.H) * (h2 + W2),
-        cos2 * squares_gap(p.h, p.H) * (w2 + W2) + sin2 * squares_gap(p.h, p.W) * (w2 + H2),
-        cos * sin * squares_gap(p.w, p.h) * squares_gap(p.W, p.H),
-    )
+def squash(distance: Value, fun: str, tau: Value) -> Value:
+    """MMRotate's map from a distance to a loss."""
+    f = compress(distance, fun)
+    return op.where(tau >= 1, bounded(f, op.maximum(tau, 1)), f)
+
+
+def _squares_gap(a: Value, b: Value) -> Value:
+    """a² − b², without cancellation."""
+    return op.with_grads((a - b) * (a + b), [square(a), square(b)], [1, -1])
+
+
+def bhattacharyya(p: Pair, cos: Value, sin: Value, divisor: float, blur: Number = 0.0) -> Value:
+    """dᵀS⁻¹d/8 + ½ ln(det S / √(det Σp det Σt)) for S = (Σp + Σt)/2.
+
+    Σ is R diag(w² + blur, h² + blur) Rᵀ / divisor.
+    """
+    w2, h2, W2, H2 = (square(side) + blur for side in (p.w, p.h, p.W, p.H))
+    # det(Σp + Σt) is parallel + turned.
+    parallel, turned = (w2 + W2) * (h2 + H2), square(sin) * _squares_gap(p.w, p.h) * _squares_gap(p.W, p.H)
+    u, v = into_axes(p.x, p.y, *cos_sin(p.pred[4]))
+    U, V = out_of_axes(u, v, cos, sin)
+    offset = (h2 * square(u) + w2 * square(v) + H2 * square(U) + W2 * square(V)) / (parallel + turned)
+    # The square of the logarithm's argument is (1 + a)(1 + b)(1 + c)², and each of the three is 0 at a match.
+    a, b = square(_squares_gap(p.w, p.W)) / (4 * W2 * w2), square(_squares_gap(p.h, p.H)) / (4 * H2 * h2)
+    c, sides = turned / parallel, a + b + a * b
+    return divisor / 4 * offset + 0.25 * log1p(sides + c * (2 + c) * (1 + sides))

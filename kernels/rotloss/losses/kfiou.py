@@ -7,30 +7,22 @@ from torch import Tensor
 from rotloss.arguments import Backend, Reduction, choice, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
-from rotloss.formula.elementary import exp, log_ratio
+from rotloss.formula.elementary import exp, log_ratio, square
 from rotloss.formula.op import Row, Value
-from rotloss.losses.gaussian import aligned, sum_of_covariances
+from rotloss.formula.pair import aligned
 from rotloss.losses.terms import centre
 
 
 def kfiou(pred: Row, target: Row, anchor: Row | None, beta: Value, fun: str) -> Value:
     p, cos, sin = aligned(pred, target)
-    m = sum_of_covariances(p, cos, sin)
     own, goal = p.w * p.h, p.W * p.H
-    # The overlap is own·goal/√det, so KFIoU is 1/(ρ − 1) with ρ = (own + goal)·√det / (own·goal).
-    k = own * goal / ((own + goal) * op.sqrt(m.det) - own * goal)
-    if fun == "ln":
-        value, fall = -log_ratio(k + 1e-6, 1), 1 / (k + 1e-6)
-    elif fun == "exp":
-        value, fall = exp(1 - k) - 1, exp(1 - k)
-    else:
-        value, fall = 1 - k, op.constant(1, k.dtype)
-    along_log_rho = fall * k * (1 + k)
-    per_det, imbalance = 1 / m.det, (own - goal) / (own + goal)
-    w = 0.5 * along_log_rho * (m.log_w * per_det + imbalance) / p.w
-    h = 0.5 * along_log_rho * (m.log_h * per_det + imbalance) / p.h
-    offset, x, y = centre(p, anchor, beta)
-    return op.with_grads(offset + value, pred, p.gradient((x, y, w, h, along_log_rho * (m.theta * per_det))))
+    w2, h2, W2, H2 = map(square, (p.w, p.h, p.W, p.H))
+    det = square(cos) * ((w2 + W2) * (h2 + H2)) + square(sin) * ((w2 + H2) * (h2 + W2))  # of Σp + Σt
+    # The overlap is own·goal/√det. This is its IoU, with one division.
+    k = own * goal / ((own + goal) * op.sqrt(det) - own * goal)
+    return (
+        centre(p, anchor, beta) + {"none": 1 - k, "ln": -log_ratio(k + 1e-6, 1), "exp": exp(1 - k) - 1}[fun]
+    )
 
 
 def kfiou_loss(

@@ -12,54 +12,30 @@ from rotloss.formula.elementary import (
     into_axes,
     log_ratio,
     out_of_axes,
-    pick,
     polynomial,
-    reciprocal,
     root,
     saturate,
     square,
 )
 from rotloss.formula.op import Row, Value
-from rotloss.formula.pair import Pair
-from rotloss.losses.gaussian import SQUASHES, Squash, aligned, squares_gap, squash
+from rotloss.formula.pair import aligned
+from rotloss.losses.gaussian import SQUASHES, Squash, squash
 
 _DIRECTIONS = ("target_pred", "pred_target", "mean", "max", "min")
 
 
-def _shape(W: Value, H: Value, w: Value, h: Value, cos: Value, sin: Value) -> Value:
-    """KL((W, H) ‖ (w, h)) on one centre: two squares, and ρ − 1 − ln ρ for the ratio ρ of areas."""
+def _divergence(of: Row, to: Row, offset: Row, cos: Value, sin: Value, alpha: Value) -> Value:
+    """KL(of ‖ to), from the sides of both and the offset in the axes of `to`."""
+    (W, H), (w, h), (u, v) = of, to, offset
     per_w, per_h = 1 / w, 1 / h
     gain_w, gain_h = (W - w) * per_w, (H - h) * per_h
     stretch = square(cos * (gain_w - gain_h)) + square(sin * ((W - h) * per_h - (H - w) * per_w))
-    x = gain_w * (H * per_h) + gain_h  # ρ − 1, exact in its first digits near a match
+    # ρ − 1 − ln ρ for the ratio ρ of the areas. Near a match it, and its derivative, would cancel.
+    x = gain_w * (H * per_h) + gain_h  # ρ − 1
     series = x * x * polynomial(x, [(-1) ** i / (i + 2) for i in range(7)])
-    return 0.5 * stretch + op.where(abs(x) < op.by_dtype(x, 0.1, 0.01), series, x - log_ratio(W * H, w * h))
-
-
-# Each direction returns the divergence and its derivatives along (u, v, w, h, θ), in the prediction's axes.
-
-
-def _target_pred(p: Pair, u: Value, v: Value, cos: Value, sin: Value, pull: Value) -> Row:
-    per_w, per_h = 1 / p.w, 1 / p.h
-    per_w2, per_h2, cos2, sin2 = square(per_w), square(per_h), square(cos), square(sin)
-    along_u, along_v = pull * u * per_w2, pull * v * per_h2
-    w = (cos2 * squares_gap(p.w, p.W) + sin2 * squares_gap(p.w, p.H)) * per_w2 - along_u * u
-    h = (cos2 * squares_gap(p.h, p.H) + sin2 * squares_gap(p.h, p.W)) * per_h2 - along_v * v
-    theta = (cos * sin * squares_gap(p.W, p.H) - pull * u * v) * (squares_gap(p.w, p.h) * per_w2 * per_h2)
-    value = 0.5 * (along_u * u + along_v * v) + _shape(p.W, p.H, p.w, p.h, cos, sin)
-    return value, along_u, along_v, w * per_w, h * per_h, theta
-
-
-def _pred_target(p: Pair, u: Value, v: Value, cos: Value, sin: Value, pull: Value) -> Row:
-    per_W2, per_H2 = square(1 / p.W), square(1 / p.H)
-    cos2, sin2 = square(cos), square(sin)
-    U, V = out_of_axes(u, v, cos, sin)
-    along_U, along_V = pull * U * per_W2, pull * V * per_H2
-    w = cos2 * squares_gap(p.w, p.W) * per_W2 + sin2 * squares_gap(p.w, p.H) * per_H2
-    h = cos2 * squares_gap(p.h, p.H) * per_H2 + sin2 * squares_gap(p.h, p.W) * per_W2
-    theta = cos * sin * squares_gap(p.w, p.h) * (squares_gap(p.W, p.H) * per_W2 * per_H2)
-    value = 0.5 * (along_U * U + along_V * V) + _shape(p.w, p.h, p.W, p.H, cos, sin)
-    return value, *into_axes(along_U, along_V, cos, sin), w / p.w, h / p.h, theta
+    growth = op.where(abs(x) < op.by_dtype(x, 0.1, 0.01), series, x - log_ratio(W * H, w * h))
+    growth = op.with_grads(growth, [W, H, w, h], [x / W, x / H, -x * per_w, -x * per_h])
+    return 2 / square(alpha) * (square(u * per_w) + square(v * per_h)) + 0.5 * stretch + growth
 
 
 def kld(
@@ -74,22 +50,18 @@ def kld(
     direction: str,
 ) -> Value:
     p, cos, sin = aligned(pred, target)
-    axes = cos_sin(pred[4])
-    arguments = (p, *into_axes(p.x, p.y, *axes), cos, sin, 4 / (alpha * alpha))
-    forward, backward = _target_pred(*arguments), _pred_target(*arguments)
-    divergence, u, v, *rest = {  # only the one that is chosen is compiled
+    offset = into_axes(p.x, p.y, *cos_sin(pred[4]))
+    forward = _divergence((p.W, p.H), (p.w, p.h), offset, cos, sin, alpha)
+    backward = _divergence((p.w, p.h), (p.W, p.H), out_of_axes(*offset, cos, sin), cos, sin, alpha)
+    divergence = {  # only the one that is chosen is compiled
         "target_pred": forward,
         "pred_target": backward,
-        "mean": [0.5 * (a + b) for a, b in zip(forward, backward, strict=True)],
-        "max": pick(forward[0] < backward[0], backward, forward),
-        "min": pick(forward[0] < backward[0], forward, backward),
+        "mean": 0.5 * (forward + backward),
+        "max": op.maximum(forward, backward),
+        "min": op.minimum(backward, forward),
     }[direction]
-    distance, factor = saturate(scale * divergence), scale
-    if sqrt:
-        distance = root(distance)
-        factor = factor * 0.5 * reciprocal(distance, 0)
-    value, grad = squash(distance, fun, tau)
-    return op.with_grads(value, pred, p.gradient((*out_of_axes(u, v, *axes), *rest), factor * grad))
+    distance = saturate(scale * divergence)
+    return squash(root(distance) if sqrt else distance, fun, tau)
 
 
 def kld_loss(

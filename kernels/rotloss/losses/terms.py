@@ -6,10 +6,10 @@ from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import Pair
 
 
-def smooth(x: Value, beta: Value) -> tuple[Value, Value]:
-    """Smooth-L1 and its derivative; |x| and its sign if beta is 0."""
+def smooth(x: Value, beta: Value) -> Value:
+    """Smooth-L1, or |x| if beta is 0. The value is made from the derivative, so that comes free."""
     grad = op.clamp(x * (1 / op.maximum(beta, tiny(beta))), -1, 1)
-    return grad * (x - grad * (0.5 * beta)), grad
+    return op.with_grads(grad * (x - grad * (0.5 * beta)), [x], [grad])
 
 
 def per_length(unit: Value, side: Value, anchor: Row | None, relative: bool) -> tuple[Value, Value]:
@@ -21,8 +21,6 @@ def per_length(unit: Value, side: Value, anchor: Row | None, relative: bool) -> 
     return 1 / op.maximum(anchor[2] * unit, tiny(unit)), 1 / op.maximum(anchor[3] * unit, tiny(unit))
 
 
-def centre(p: Pair, anchor: Row | None, beta: Value, relative: bool = True) -> tuple[Value, Value, Value]:
-    """The centre term, and its derivatives along x and y."""
+def centre(p: Pair, anchor: Row | None, beta: Value, relative: bool = True) -> Value:
     per_x, per_y = per_length(p.unit, op.sqrt(p.W * p.H), anchor, relative)
-    (along_x, grad_x), (along_y, grad_y) = smooth(p.x * per_x, beta), smooth(p.y * per_y, beta)
-    return along_x + along_y, grad_x * per_x, grad_y * per_y
+    return smooth(p.x * per_x, beta) + smooth(p.y * per_y, beta)

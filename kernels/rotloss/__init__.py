@@ -29,6 +29,7 @@ from rotloss.losses.kld import kld_loss
 from rotloss.losses.mgiou import mgiou_loss
 from rotloss.losses.piou import piou_loss
 from rotloss.losses.probiou import probiou_loss
+from rotloss.scripting import make_scriptable
 
 __all__ = [
     "FuseError",
@@ -60,3 +61,5 @@ __all__ = [
 # Last, since `nn` makes its classes from the names above.
 from rotloss import conventions as conventions
 from rotloss import nn as nn
+
+make_scriptable(globals()[name] for name in __all__)

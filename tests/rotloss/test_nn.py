@@ -73,7 +73,7 @@ def test_names_can_be_guessed():
 @pytest.mark.parametrize(
     ("name", "settings", "error", "message"),
     [
-        ("ell", {}, ValueError, "name must be one of eel"),
+        ("ell", {}, ValueError, "name must be one of bcd, eel"),
         ("eel", {"tsize": 2}, ValueError, "tsize"),
         ("eel", {"lam": "big"}, TypeError, "lam"),
         ("eel", {"tau": 1}, TypeError, "'tau'.*tsize"),

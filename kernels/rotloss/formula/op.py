@@ -161,11 +161,3 @@ def bits(x: Value) -> Value:
         "int64": "float64",
     }
     return Value("bits", twins[x.dtype], x)
-
-
-def loop_sums(count: Value, terms: Callable[[Value], Sequence[Value]]) -> list[Value]:
-    """The sum of each of terms(i) over i < count; a formula may ask once.
-
-    A launcher may run past `count`, to fill a vector, so the terms must be 0 there.
-    """
-    return [Value("sum", count.dtype, term, count) for term in terms(Value("index", count.dtype))]

@@ -43,12 +43,6 @@ class Pair(NamedTuple):
         """From the target's angle to the prediction's."""
         return split_angle(op.wide(self.pred[4]) - op.wide(self.target[4]), self.x.dtype)
 
-    def gradient(self, grads: Row, factor: Value | None = None) -> Row:
-        """The gradient of `pred`, from derivatives along (x, y, w, h, θ) in these units, times `factor`."""
-        x, y, w, h, theta = grads if factor is None else (grad * factor for grad in grads)
-        x, y, w, h = x * self.unit, y * self.unit, w * self.unit, h * self.unit
-        return x, y, signed(w, self.pred[2]), signed(h, self.pred[3]), theta
-
 
 def offset(a: Value, b: Value) -> Value:
     """a − b, or the largest number where that overflows."""

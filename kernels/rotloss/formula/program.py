@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from rotloss.formula.op import DType, Value
@@ -93,28 +92,3 @@ def invariants(outputs: Sequence[Value], varying: Iterable[Value]) -> list[Value
             inside.add(value)
             needed |= {x: None for x in value.operands if x not in inside and x.name != "constant"}
     return list(needed)
-
-
-def unrolled(step: Program, times: int, stride: int) -> Program:
-    """A loop step of (index, *state, *sums), for index, index + stride, ... in lockstep.
-
-    One pixel's arithmetic is a long chain, in which each operation waits for the one before.
-    Several chains side by side keep a processor's units busy.
-    """
-    inputs = [Value("input", s.dtype) for s in step.steps if s.name == "input"]
-    copies = [[value] * times for value in inputs]
-    copies[0] = [inputs[0] + i * stride if i else inputs[0] for i in range(times)]
-    order = list(copies[0])
-    for i, s in list(enumerate(step.steps))[len(inputs) :]:
-        copies.append(
-            [
-                Value(s.name, s.dtype, *(copies[j][c] for j in s.operands), literal=s.literal)
-                for c in range(times)
-            ]
-        )
-        if i in step.outputs:  # each copy adds its term to the one before's sum
-            for before, after in pairwise(copies[i]):
-                after.operands = (before, after.operands[1])
-        order += copies[i]
-    program = record(inputs, order + [copies[i][-1] for i in step.outputs])
-    return program._replace(outputs=program.outputs[len(order) :])

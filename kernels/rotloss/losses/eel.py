@@ -113,7 +113,7 @@ def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam:
     )
     inputs = (pair.x, pair.y, pair.w, pair.h, pred[4])
     energy = op.with_backward(energy, inputs, lambda upstream: [upstream * (2 / LOG2_E) * g for g in grads])
-    return 0.5 * centre(pair, anchor, beta)[0] + lam * energy
+    return 0.5 * centre(pair, anchor, beta) + lam * energy
 
 
 def eel_loss(

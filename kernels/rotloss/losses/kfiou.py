@@ -20,9 +20,8 @@ def kfiou(pred: Row, target: Row, anchor: Row | None, beta: Value, fun: str) -> 
     det = square(cos) * ((w2 + W2) * (h2 + H2)) + square(sin) * ((w2 + H2) * (h2 + W2))  # of Σp + Σt
     # The overlap is own·goal/√det. This is its IoU, with one division.
     k = own * goal / ((own + goal) * op.sqrt(det) - own * goal)
-    return (
-        centre(p, anchor, beta) + {"none": 1 - k, "ln": -log_ratio(k + 1e-6, 1), "exp": exp(1 - k) - 1}[fun]
-    )
+    shapes = {"none": 1 - k, "ln": -log_ratio(k + 1e-6, 1), "exp": exp(1 - k) - 1}
+    return centre(p, anchor, beta) + shapes[fun]
 
 
 def kfiou_loss(

@@ -217,6 +217,18 @@ def test_deltas_give_the_centre_term_in_the_anchor_s_units(name, reduction):
     )
 
 
+def test_a_fused_loss_in_a_config():
+    fused = ours("examples.fused_loss:gaussian_loss", alpha=0.5)
+    value, gradient = run_head(RTMDET, loss_bbox=fused)
+    assert value > 0
+    assert gradient.isfinite().all()
+
+
+def test_upright_boxes_are_explained():
+    with pytest.raises(ValueError, match="use_hbbox_loss=False"):
+        run_head("rotated_fcos/rotated-fcos-hbox-le90_r50_fpn_1x_dota.py", loss_bbox=ours("kld"))
+
+
 def test_deltas_in_place_of_boxes_are_refused():
     with pytest.raises(ValueError, match="reg_decoded_bbox=True"):
         run_head(RETINANET, loss_bbox=ours("kld"))

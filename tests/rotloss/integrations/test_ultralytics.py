@@ -63,7 +63,7 @@ def launches(monkeypatch):
 
     def spy(backend, shape):
         def launch(variant, *arguments):
-            seen.append((variant.formula.__name__, variant.gradient))
+            seen.append((variant.kernel.name, variant.gradient))
             return launcher(backend, shape)(variant, *arguments)
 
         return launch
@@ -146,6 +146,23 @@ def test_a_loss_named_on_resuming_replaces_the_recorded_one(options, launches):
     launches.clear()
     use_loss(YOLO(last), "kld").train(resume=True)
     assert launches == [("kld", True), ("kld", False)]
+
+
+@rotloss.fuse
+def squared(pred, target, gain=1.0):
+    return gain * (pred - target).square().sum(-1)
+
+
+def test_a_fused_loss_trains_and_resumes(options, launches, monkeypatch):
+    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), squared, gain=1e-3), options)
+    with monkeypatch.context() as patched:
+        patched.delitem(rotloss.fusion.BY_ADDRESS, squared.address)
+        with pytest.raises(ValueError, match=r"fused loss .*squared"):
+            YOLO(last).train(resume=True)
+    resumed = YOLO(last)
+    resumed.train(resume=True)
+    assert launches == [("squared", True), ("squared", False)] * 2
+    assert resumed.model.rotloss["settings"] == {"gain": 1e-3}
 
 
 def test_a_stock_run_resumes_with_the_stock_loss(options, launches):
@@ -252,5 +269,5 @@ def test_the_example(data, tmp_path, monkeypatch, launches):
     monkeypatch.setitem(SETTINGS, "runs_dir", str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["", data, "1", str(SIZE)])
     example = runpy.run_path(str(ROOT / "examples/ultralytics_training.py"), run_name="__main__")
-    assert ("iou_loss", True) in launches
+    assert ("skew_iou", True) in launches
     assert example["model"].trainer.best.is_relative_to(tmp_path)

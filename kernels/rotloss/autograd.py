@@ -17,6 +17,23 @@ from rotloss.formula.tracing.traced import Traced, find
 from rotloss.tensors import is_traced, working_dtype
 
 
+def describe(
+    formula: Formula | Traced,
+    numbers: tuple[float, ...],
+    options: tuple[Any, ...],
+    pred: Tensor,
+    target: Tensor,
+    anchor: Tensor | None,
+) -> tuple[Kernel, tuple[float, ...]]:
+    """The kernel for a call, and its parameters."""
+    dtype: DType = "float32" if working_dtype(pred, target) is torch.float32 else "float64"
+    widths = pred.shape[-1], target.shape[-1]
+    if isinstance(formula, Traced):
+        call = Signature(options, dtype, widths if anchor is None else (*widths, 5), pred.device)
+        return formula.kernel(call, numbers)
+    return Kernel(formula, dtype, widths, len(numbers), options), numbers
+
+
 def evaluate(
     formula: Formula | Traced,
     numbers: tuple[float, ...],
@@ -39,13 +56,7 @@ def evaluate(
     matrices: Any = (pred, target, anchor, weight)
     if len(shape) != 2:
         matrices = tuple(x if x is None else x.reshape(-1, x.shape[-1]) for x in matrices)
-    precision: DType = "float32" if dtype is torch.float32 else "float64"
-    widths = shape[-1], target.shape[-1]
-    if isinstance(formula, Traced):
-        call = Signature(options, precision, widths if anchor is None else (*widths, 5), pred.device)
-        kernel, numbers = formula.kernel(call, numbers)
-    else:
-        kernel = Kernel(formula, precision, widths, len(numbers), options)
+    kernel, numbers = describe(formula, numbers, options, pred, target, anchor)
     variant = Variant(kernel, 0 if anchor is None else 5, 0 if weight is None else weight.shape[-1], gradient)
     out, grads = launcher(backend, "elementwise")(variant, numbers, matrices, divisor)
     if len(shape) != 2:  # detached, or autograd would take them for views and forbid `loss *= 2`

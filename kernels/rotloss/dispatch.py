@@ -1,5 +1,6 @@
 """The path that every loss takes from its public function to a kernel."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,17 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import choice
-from rotloss.autograd import Eager, evaluate, trace
+from rotloss.autograd import Eager, describe, evaluate, trace
 from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite, saturate
 from rotloss.formula.gradients import gradient
-from rotloss.formula.kernel import Formula
-from rotloss.formula.op import Row, Value
+from rotloss.formula.kernel import Formula, Kernel
+from rotloss.formula.op import DType, Row, Value
 from rotloss.formula.tracing import tracer
 from rotloss.formula.tracing.errors import here
 from rotloss.formula.tracing.traced import Traced
+
+_DESCRIBE: Any = object()  # as a backend, it makes a loss return its kernel and not run it
 
 
 def _inlined(
@@ -71,6 +74,8 @@ def run_loss(
     else:
         divisor = 1 if choice("reduction", reduction, ("none", "mean", "sum")) == "sum" else None
 
+    if backend is _DESCRIBE:
+        return describe(formula, numbers, options, pred, target, anchor)  # type: ignore[return-value]
     traced = tensors.is_traced()
     if traced and (following := tracer.active()):
         assert not isinstance(formula, Traced)
@@ -93,3 +98,11 @@ def run_loss(
     else:
         out = evaluate(*arguments, False)[0]
     return out if home is None else out.to(home)
+
+
+def kernel_of(
+    loss: Callable[..., Any], dtype: DType, widths: tuple[int, int] = (5, 5), /, **parameters: Any
+) -> tuple[Kernel, tuple[float, ...]]:
+    """The description of a loss, ours or fused, that every launcher works from, and the numbers to launch."""
+    pred, target = (torch.empty(0, width, dtype=getattr(torch, dtype), device="cpu") for width in widths)
+    return loss(pred, target, backend=_DESCRIBE, **parameters)

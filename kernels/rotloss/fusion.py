@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from rotloss.arguments import Backend, Reduction
-from rotloss.dispatch import run_loss, weigh_in_trace
-from rotloss.formula.kernel import Kernel
-from rotloss.formula.op import DType
+from rotloss.dispatch import kernel_of, run_loss, weigh_in_trace
 from rotloss.formula.tracing import tracer
 from rotloss.formula.tracing.errors import FuseError
 from rotloss.formula.tracing.parameters import split
-from rotloss.formula.tracing.trace import Signature, name_of
+from rotloss.formula.tracing.trace import name_of
 from rotloss.formula.tracing.traced import Traced
 
 _WIDTHS = ((5, 5), (8, 8), (8, 5), (5, 8))
@@ -74,9 +72,9 @@ class FusedLoss:
         """Raises what cannot be fused at once. A function that cannot run yet is left to its first call."""
         refusals = []
         for widths in () if self._required else _WIDTHS:
-            for anchor in (False, True)[: 1 + self.takes_anchor]:
+            for anchor in (None, torch.empty(0, 5, device="cpu"))[: 1 + self.takes_anchor]:
                 try:
-                    self.kernel("float32", widths, anchor)
+                    kernel_of(self, "float32", widths, anchor=anchor)
                     return widths
                 except FuseError as error:
                     refusals.append(error)
@@ -95,14 +93,6 @@ class FusedLoss:
             if name not in parameters:
                 raise TypeError(f"{self.__name__} needs its parameter {name!r}")
         return {**self._defaults, **parameters}
-
-    def kernel(
-        self, dtype: DType, widths: tuple[int, int] = (5, 5), anchor: bool = False, /, **parameters: Any
-    ) -> tuple[Kernel, tuple[float, ...]]:
-        """The description that every launcher works from, and the numbers to launch it with."""
-        options, numbers = split(self._checked(parameters))
-        call = Signature(options, dtype, (*widths, 5) if anchor else widths, torch.device("cpu"))
-        return self._traced.kernel(call, numbers)
 
     def __call__(
         self,

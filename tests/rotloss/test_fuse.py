@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import rotloss
 from rotloss import FuseError, fuse, nn
+from rotloss.dispatch import kernel_of
 from tests.pairs import nearby_pairs, value_and_gradient
 
 
@@ -74,7 +75,7 @@ def test_the_first_call_may_come_in_any_mode(context):
 def test_numbers_share_one_kernel(on):
     pred, target = (x.to(on.device) for x in nearby_pairs(20))
     settings = [{}, {"alpha": 1.0}, {"alpha": 7, "beta": 0.1}, {"beta": 2.0}]
-    assert len({scaled.kernel("float32", **keywords)[0] for keywords in settings}) == 1
+    assert len({kernel_of(scaled, "float32", **keywords)[0] for keywords in settings}) == 1
     for keywords in [*settings, {"alpha": 0.03}, {"beta": 0.0}]:  # the function branches on alpha
         agrees(scaled, pred, target, on.backend, **keywords)
 
@@ -101,7 +102,7 @@ def test_numbers_that_python_reads_are_followed():
         return sum(pred[:, i] for i in range(columns)) * math.log(alpha) + torch.tensor(alpha).sqrt()
 
     fused = fuse(read)
-    assert len({fused.kernel("float32", alpha=alpha)[0] for alpha in (5.5, 6.0, 0.1)}) == 1
+    assert len({kernel_of(fused, "float32", alpha=alpha)[0] for alpha in (5.5, 6.0, 0.1)}) == 1
     for keywords in ({}, {"alpha": 9.0}, {"columns": 4}):
         agrees(fused, *nearby_pairs(5), **keywords)
 
@@ -169,7 +170,7 @@ def test_our_losses_join_the_kernel(on):
         return eel + squares * angle + both_move + inner + nn.KLDLoss(reduction="none")(2 * pred, 2 * target)
 
     fused = fuse(mixed)
-    assert fused.kernel("float32")[0] == fused.kernel("float32", lam=0.5, tsize=64)[0]
+    assert kernel_of(fused, "float32")[0] == kernel_of(fused, "float32", lam=0.5, tsize=64)[0]
     agrees(fused, *(x.to(on.device) for x in nearby_pairs(9)), on.backend, lam=0.01, tsize=20)
 
 

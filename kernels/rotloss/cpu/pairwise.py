@@ -102,6 +102,8 @@ def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) 
     share = rows * -(-columns // width) // (4 * torch.get_num_threads())
     tile_rows = min(_TALLEST, (share // LANES + 1) * LANES)
     out = jobs.empty(a, rows, columns)
-    job = function.job(*jobs.matrix(a), *jobs.matrix(b), out.data_ptr(), rows, columns, tile_rows, *parameters)
+    job = function.job(
+        *jobs.matrix(a), *jobs.matrix(b), out.data_ptr(), rows, columns, tile_rows, *parameters
+    )
     jobs.run(function, job, rows * columns > 20_000)
     return out.T.contiguous() if transposed else out

@@ -3,11 +3,25 @@
 from typing import NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, into_axes, out_of_axes, pick, saturate, signed, total
+from rotloss.formula.elementary import (
+    into_axes,
+    out_of_axes,
+    pick,
+    saturate,
+    signed,
+    small_cos_sin,
+    split_angle,
+    total,
+)
 from rotloss.formula.kernel import Outline
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import measure, offset
 from rotloss.geometry.overlap import Overlap, epsilon, negligible
+
+
+def _length(side: Value) -> Value:
+    """Its size. A side of 0 still has a gradient, so that it can grow."""
+    return op.with_backward(abs(side), [side], lambda upstream: [signed(upstream, side)])
 
 
 class Rectangle(NamedTuple):
@@ -20,9 +34,10 @@ class Rectangle(NamedTuple):
 
     @staticmethod
     def of(box: Row) -> "Rectangle":
-        w, h = (signed(side, side) for side in box[2:4])  # unlike abs, this lets a side of 0 grow
-        cos, sin = cos_sin(box[4], "float64")
-        return Rectangle(*pick(w < h, (h, w, -sin, cos), (w, h, cos, sin)))
+        w, h, angle = _length(box[2]), _length(box[3]), split_angle(box[4], "float64")
+        cos, sin = small_cos_sin(angle.rest)
+        # Half a turn leaves a rectangle as it is, so only the parity of its quarter turns counts.
+        return Rectangle(*pick(w < h, (h, w), (w, h)), *pick(angle.odd ^ (w < h), (-sin, cos), (cos, sin)))
 
     @property
     def axis(self) -> tuple[Value, Value]:
@@ -116,9 +131,8 @@ def _refined(rough: Value, exact: Value) -> Value:
 def _rewritten(first: Row, second: Row, p: Pose) -> Value:
     """Whether two boxes differ by quarter turns alone. The rounding of those can part thin boxes."""
     same = op.equal(first[0], second[0]) & op.equal(first[1], second[1])
-    same = same & op.equal(p.a, p.A) & op.equal(p.b, p.B) & (p.b > 0)
-    angle = op.where(op.equal(p.a, p.b), p.sin * p.cos, p.sin)
-    return same & (abs(angle) <= op.by_dtype(angle, 2.0**-22, 1e-14) * abs(first[4] - second[4]))
+    same = same & op.equal(p.a, p.A) & op.equal(p.b, p.B)
+    return same & (abs(p.sin) <= op.by_dtype(p.sin, 2.0**-22, 1e-14) * abs(first[4] - second[4]))
 
 
 def overlap(first: Row, second: Row) -> tuple[Overlap, Pose]:
@@ -134,7 +148,7 @@ def overlap(first: Row, second: Row) -> tuple[Overlap, Pose]:
         y = _refined(y, saturate(op.cast(wide_dy * other.cos - wide_dx * other.sin, dtype)) * unit)
     exact = op.cast(own.sin * other.cos - own.cos * other.sin, dtype)
     sin = _refined(sin, op.where(abs(exact) < 1e-16, 0, exact))  # a fused multiply-add leaves a residue
-    halves = (0.5 * side * unit for side in (own.long, own.short, other.long, other.short))
+    halves = (side * (0.5 * unit) for side in (own.long, own.short, other.long, other.short))
     pose = Pose(x, y, cos, sin, *halves)
     reverse = pose.reversed()
 
@@ -160,13 +174,13 @@ def footprint(box: Row) -> Row:
 def overlap_3d(first: Row, second: Row) -> Overlap:
     """Boxes that are turned about z alone share the overlap of their footprints, over their common height."""
     flat, _ = overlap(footprint(first), footprint(second))
-    depths = [signed(box[5], box[5]) for box in (first, second)]
+    depths = [_length(box[5]) for box in (first, second)]
     unit, _ = measure(depths)
     own, other = (depth * unit for depth in depths)
     apart = abs(first[2] - second[2]) * unit
     height = op.maximum(op.minimum(own, other, 0.5 * (own + other) - apart), 0)
     assert flat.rewritten is not None
-    rewritten = flat.rewritten & op.equal(own, other) & op.equal(apart, 0) & (own > 0)
+    rewritten = flat.rewritten & op.equal(own, other) & op.equal(apart, 0)
     return Overlap(
         flat.shared * height, flat.first * own, flat.second * other, flat.rounding * height, rewritten
     )

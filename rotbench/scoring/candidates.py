@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import carray
 from numpy.typing import NDArray
 
 from rotbench.annotations.records import Floats
+from rotloss.cpu import jobs
 
 Indices = NDArray[np.intp]
 
@@ -78,10 +80,6 @@ def _tree(points: Floats) -> Floats:
 
 @cache
 def _search() -> Any:
-    from numba import carray  # slow to import
-
-    from rotloss.cpu import jobs
-
     def worker(job: Any) -> None:
         leaves, capacity, width = job.leaves, job.capacity, job.width
         tree = carray(jobs.pointer(job.tree), (2 * leaves, 6), np.float64)

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import rotref
-from rotbench.boxes.families import Boxes, boxes, generator, in_convention, jittered
+from rotbench.boxes.families import Boxes, boxes, generator, jittered
 from rotbench.checks.evaluate import Batch
 from rotbench.checks.probe import Probe
 from rotbench.checks.rule import norm, scales
+from rotloss.conventions import convert
 
 
 @cache
@@ -18,7 +19,7 @@ def overlapping(seed: int, count: int = 2000) -> tuple[Boxes, Boxes, NDArray]:
     rng = generator(seed, "agreement")
     target = boxes(rng, count)
     pred = jittered(rng, target, rng.uniform(0.01, 0.9, count))
-    pred, target = (in_convention(box, "le90")[0] for box in (pred, target))
+    pred, target = (convert(box, "radians", "le90") for box in (pred, target))
     iou = rotref.skew_iou(pred, target)
     return pred[iou > 0], target[iou > 0], iou[iou > 0]
 

@@ -1,19 +1,20 @@
 """Is someone else's loss right? With no reference, it is held against itself."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from rotbench.boxes.families import family
+from rotbench.checks.abilities import abilities
 from rotbench.checks.agreement import downhill_gains
 from rotbench.checks.differences import check_gradient, check_gradient_coarsely
-from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, draw, implementation
+from rotbench.checks.evaluate import Batch, LossRaised, draw, implementation
 from rotbench.checks.probe import Probe
 from rotbench.checks.purity import check_purity
 from rotbench.checks.records import Check, Settings
 from rotbench.checks.rule import compare, exemption, finite, require_finite
+from rotbench.checks.weights import check_weights
 from rotbench.losses.under_test import LossUnderTest
 
 _DOWNHILL = 0.6  # a random direction gives 0.5
@@ -23,61 +24,19 @@ _DETACH = (
 )
 
 
-def _attempt(evaluate: Evaluate, batch: Batch) -> Outcome | str:
-    """The outcome on a few easy pairs, or why there is none. One pair that raises does not count."""
-    for rows in (slice(None), slice(2), slice(-2, None)):
-        try:
-            return evaluate(batch.take(rows))
-        except LossRaised as raised:
-            reason = str(raised)
-    return reason
-
-
 class Audit:
-    """What a function can do is found out first, so that checks which cannot apply are skipped."""
-
     def __init__(self, loss: LossUnderTest, settings: Settings) -> None:
-        self.subject, self.settings = loss, settings
-        easy = Batch.of(*family("ordinary", 16, settings.seed, "float32")).astype("float64")
+        self.loss, self.settings = loss, settings
+        self.no_gradient, self.no_float64 = can = abilities(loss, settings.device)
         self.values = implementation(loss, settings.device, gradient=False)
-        self.no_gradient = self._why_no_gradient(easy.astype("float32"))
         self.evaluate = implementation(loss, settings.device, gradient=not self.no_gradient)
-        self.no_float64 = self._why_no_float64(easy)
-        dtype = "float32" if self.no_float64 else "float64"
-        self.probe = Probe(loss, settings.seed, settings.device, dtype, not self.no_gradient)
+        self.probe = Probe(loss, settings.seed, settings.device, can.dtype, not self.no_gradient)
         self.batches: dict[str, Batch] = {}  # by dtype: the families on which it does not raise
 
-    def _why_no_gradient(self, easy: Batch) -> str:
-        with warnings.catch_warnings():  # PyTorch's own word for what is reported below
-            warnings.filterwarnings("ignore", ".*an autograd kernel was not registered")
-            outcome = _attempt(implementation(self.subject, self.settings.device), easy)
-        if isinstance(outcome, str):  # any other exception is a finding
-            absent = any(words in outcome for words in ("requires grad", "is not implemented", "no autograd"))
-            return f"it has no gradient ({outcome})" if absent else ""
-        return "it has no gradient" if outcome.gradient is None else ""
-
-    def _why_no_float64(self, easy: Batch) -> str:
-        outcome = _attempt(self.evaluate, easy)
-        if isinstance(outcome, str):
-            return f"it does not take float64 ({outcome})"
-
-        def unmoved(change: float) -> bool:
-            before, after = (
-                _attempt(self.values, easy._replace(pred=easy.pred * (1 + x))) for x in (0, change)
-            )
-            return (
-                isinstance(before, Outcome)
-                and isinstance(after, Outcome)
-                and np.array_equal(before.value, after.value)
-            )
-
-        # A cast hides a change that float32 cannot hold, and shows one that it can.
-        return "it computes in float32 whatever it is given" if unmoved(1e-11) and not unmoved(1e-5) else ""
-
     def _check_runs(self) -> Check:
-        check = Check(self.subject.label, "runs")
+        check = Check(self.loss.label, "runs")
         for dtype in ("float32",) if self.no_float64 else ("float32", "float64"):
-            batch = draw(self.subject, self.settings, dtype)
+            batch = draw(self.loss, self.settings, dtype)
             fine = np.ones(len(batch.pred), bool)
             for name in dict.fromkeys(batch.family):
                 try:
@@ -134,9 +93,8 @@ class Audit:
         check.skipped = self.no_float64 or "it raises in float32" * ("float32" not in self.batches)
         if not check.skipped:
             batch = self.batches["float32"]
-            batch = batch.take(
-                np.asarray(finite(self.evaluate(batch)).all(1))
-            )  # the others are reported already
+            # The pairs that are not finite have been reported already.
+            batch = batch.take(np.asarray(finite(self.evaluate(batch)).all(1)))
             if not len(batch.pred):
                 check.skipped = "no pair is finite"
                 return
@@ -145,10 +103,15 @@ class Audit:
                 self.evaluate,
                 lambda b: self.evaluate(b.astype("float64")),
                 batch,
-                exemption(self.subject),
+                exemption(self.loss),
             )
 
-    def checks(self, detached: bool) -> Iterator[Check]:
+    def _check_weights(self, check: Check) -> None:
+        if not check_weights(check, self.loss, self.settings, gradient=not self.no_gradient):
+            check.skipped = "it is not finite on ordinary pairs"
+
+    def checks(self, weights: bool) -> Iterator[Check]:
+        detached = self.settings.detached
         yield self._check_runs()
         methods: dict[str, Callable[[Check], None]] = {"finite": self._check_finite}
         methods |= {"downhill": self._check_downhill} if detached else {"gradient": self._check_gradient}
@@ -156,13 +119,19 @@ class Audit:
             methods["gradient, coarsely"] = self._check_gradient_coarsely
         methods["float32 against float64"] = self._check_precision
         methods["pair by pair"] = lambda check: check_purity(check, self.probe)
+        if weights and (self.loss.takes_weight or self.loss.call.takes_avg_factor):
+            methods["weights"] = self._check_weights
+        pure = True
         for name, method in methods.items():
-            check = Check(self.subject.label, name)
+            check = Check(self.loss.label, name)
             try:
-                if self.batches:
-                    method(check)
+                if not self.batches:
+                    check.skipped = "it raises an exception"
+                elif not pure:
+                    check.skipped = "a pair's result depends on more than the pair"
                 else:
-                    check.skipped = "it fails on every family"
+                    method(check)
             except LossRaised as raised:
                 check.failures.append(raised.failure)
+            pure &= not (name == "pair by pair" and check.failures)
             yield check

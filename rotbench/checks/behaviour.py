@@ -12,7 +12,7 @@ from rotbench.checks.continuity import measure_continuity
 from rotbench.checks.evaluate import Batch
 from rotbench.checks.probe import Probe, largest
 from rotbench.checks.records import Behaviour, Check, Failure
-from rotbench.checks.rule import norm, scales
+from rotbench.checks.rule import norm, scales, written
 from rotbench.losses.traits import TRAITS, Traits
 
 _COUNT = 200
@@ -38,7 +38,7 @@ def _measure_gradient(probe: Probe, found: Behaviour) -> None:
     _note(
         found,
         "pulls",
-        (pull > 1e-9).mean() > 0.75,
+        (pull > 1e-9 * probe.typical.gradient).mean() > 0.75,
         batch,
         weakest,
         "a pull",
@@ -54,16 +54,22 @@ def _measure_gradient(probe: Probe, found: Behaviour) -> None:
     _note(
         found,
         "squares",
-        np.median(turn) > probe.by_precision(1e-4, 1e-8),
+        np.median(turn) > probe.by_dtype(1e-4, 1e-8) * probe.typical.gradient,
         batch,
         least,
         "a slope",
         f"{turn[least]:.3g}",
     )
 
+    target = boxes(probe.rng("stationary"), _COUNT)
+    batch, gradient = Batch.of(target, target), probe.gradients(target, target)
+    sizes = np.nan_to_num(norm(gradient, scales(batch)), nan=np.inf)
+    worst, noise = int(sizes.argmax()), probe.by_dtype(1e-5, 1e-9) * probe.typical.gradient
+    _note(found, "stationary", sizes[worst] <= noise, batch, worst, "0", written(gradient[[worst]]))
+
     target = boxes(rng, _COUNT)
     batch = Batch.of(
-        jittered(rng, target, log_uniform(rng, probe.by_precision(1e-4, 1e-7), 1e-2, _COUNT)), target
+        jittered(rng, target, log_uniform(rng, probe.by_dtype(1e-4, 1e-7), 1e-2, _COUNT)), target
     )
     batch.pred[::10] = target[::10]
     found.figures["near_match_gradient"] = float(
@@ -75,7 +81,7 @@ def _measure_minimum(probe: Probe, found: Behaviour) -> None:
     rng = probe.rng("minimum")
     target = boxes(rng, _COUNT)
     match = probe.values(target, target)
-    worst, noise = largest(abs(match)), probe.by_precision(1e-3, 1e-6)
+    worst, noise = largest(abs(match)), probe.by_dtype(1e-3, 1e-6) * probe.typical.value
     _note(
         found, "zero", abs(match[worst]) < noise, Batch.of(target, target), worst, "0", f"{match[worst]:.4g}"
     )
@@ -87,7 +93,7 @@ def _measure_minimum(probe: Probe, found: Behaviour) -> None:
     match = np.tile(match, len(rivals))
     values = probe.values(*batch[:2])
     best = largest(match - values)
-    undercut = match[best] - values[best] > noise * max(1, abs(match[best]))
+    undercut = match[best] - values[best] > noise * max(1, abs(match[best]) / probe.typical.value)
     _note(found, "minimum", not undercut, batch, best, f"at least {match[best]:.6g}", f"{values[best]:.6g}")
 
 
@@ -113,10 +119,10 @@ def _measure_invariance(probe: Probe, found: Behaviour) -> None:
     before = probe.values(pred, target)
     for trait, changed in changes.items():
         after = probe.values(*changed)
-        moved = abs(after - before) / np.maximum(1, abs(before))
+        moved = abs(after - before) / np.maximum(probe.typical.value, abs(before))
         worst = largest(moved)
         # A user's loss may hold a small epsilon, which should not count against it.
-        noise = 1e-6 if probe.subject.record else 1e-3
+        noise = 1e-6 if probe.loss.record else 1e-3
         _note(
             found,
             trait,
@@ -130,7 +136,7 @@ def _measure_invariance(probe: Probe, found: Behaviour) -> None:
 
 
 def measure(probe: Probe) -> Behaviour:
-    found = Behaviour(probe.subject.label, dict.fromkeys(TRAITS))
+    found = Behaviour(probe.loss.label, dict.fromkeys(TRAITS))
     with np.errstate(invalid="ignore", over="ignore"):
         measure_continuity(probe, found)
         found.figures |= measure_agreement(probe)

@@ -5,6 +5,10 @@ from collections.abc import Callable
 import torch
 
 import rotloss
+from rotbench.boxes.families import family
+from rotbench.checks import fused, no_gpu
+from rotbench.checks.abilities import for_boxes
+from rotbench.checks.evaluate import differentiate, raised_at
 from rotbench.checks.geometry import NAME
 from rotbench.checks.records import Check, Failure
 from rotbench.losses.under_test import LossUnderTest
@@ -19,31 +23,50 @@ def recorded_calls(work: Callable[[], object]) -> list[calls.Call]:
 
 
 def _compile(label: str, work: Callable[[], object]) -> Check:
-    check, registers, spilled = Check(label, "compile"), 0, 0
+    """Whatever `work` launches, through rotloss or by itself."""
+    check, used = Check(label, "compile"), []
     for target in offline.TARGETS:
         try:
-            for call in recorded_calls(work):
-                compiled = offline.compile_call(call, target)
-                if target == "sm_90" and call.arguments[0][0].dtype is torch.float32:
-                    used = offline.resources(compiled)
-                    registers, spilled = max(registers, used.registers), max(spilled, used.spilled_bytes)
+            with no_gpu.compiling_launches(target) as compiled:
+                ours = recorded_calls(work)
+            compiled += [offline.compile_call(call, target) for call in ours]
         except Exception as error:
-            check.failures.append(
-                Failure(f"it does not compile for {target}", "a kernel", str(error).strip()[-600:])
-            )
-    check.detail = f"{registers} regs" + f", {spilled} B spilled" * bool(spilled)
+            reason = f"{type(error).__name__}: {str(error).strip()[-600:]}"
+            if check.failures and check.failures[-1].got == reason:
+                check.failures[-1].what += f", {target}"
+            else:
+                check.failures.append(
+                    Failure(f"it does not compile for {target}", got=reason, where=raised_at(error))
+                )
+            continue
+        if not compiled:
+            check.skipped = "it launches no Triton kernel"
+        elif target == "sm_90":
+            single = [x for x in compiled if "*fp64" not in str(next(iter(x.src.signature.values())))]
+            used = list(map(offline.resources, single))
+    if used:
+        registers, spilled = map(max, zip(*used, strict=True))
+        check.detail = f"{registers} registers" + f", {spilled} B spilled" * bool(spilled)
     return check
 
 
 def check_compiles(loss: LossUnderTest, whole_call: bool = True) -> Check:
-    def work() -> None:
+    def ours() -> None:
         box = torch.ones(64, 5)
         pred = box.clone().requires_grad_()
-        loss.function(pred, box, anchor=box, weight=box[:, 0].clone(), backend="triton", **loss.parameters)
+        loss.on_backend(pred, box, anchor=box, weight=box[:, 0].clone(), backend="triton")
         if whole_call:
             loss(pred.double(), box.double(), backend="triton")
 
-    return _compile(loss.label, work)
+    def theirs() -> None:
+        pred, target = map(torch.from_numpy, family("ordinary", 100, dtype="float32"))
+        on_boxes = for_boxes(loss, "cpu")
+        differentiate(lambda boxes: on_boxes(boxes, target), pred)
+
+    check = _compile(loss.label, ours if loss.has_backends else theirs)
+    for failure in check.failures if loss.original else ():
+        failure.blame = fused.OURS
+    return check
 
 
 def check_geometry_compiles() -> Check:

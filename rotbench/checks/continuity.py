@@ -5,11 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from rotbench.boxes.families import Boxes, boxes, in_convention, jittered
+from rotbench.boxes.families import Boxes, boxes, jittered
 from rotbench.checks.evaluate import Batch
 from rotbench.checks.probe import Probe, largest
 from rotbench.checks.records import Behaviour
 from rotbench.checks.rule import norm, scales
+from rotloss.conventions import convert
 
 # Where each way of writing a wide box changes. With no convention, its leftmost corner changes at 0.
 BOUNDARIES = {"oc": 0.0, "le90": math.pi / 2, "le135": -math.pi / 4, "first corner": 0.0}
@@ -35,14 +36,15 @@ class _Paths:
         self.still = jittered(rng, self.turning, 0.2)
 
     def _written(self, box: Boxes) -> tuple[Boxes, NDArray]:
-        box, turns = box.copy(), np.zeros(len(box))
+        """In each path's convention; and whether that swapped the sides."""
+        written = box.copy()
         for convention in ("oc", "le90", "le135"):
             rows = np.resize(self.kind == convention, len(box))
-            box[rows], turns[rows] = in_convention(box[rows], convention)
-        return box, turns
+            written[rows] = convert(box[rows], "radians", convention)
+        return written, written[:, 2] != box[:, 2]
 
     def pairs(self, angles: NDArray) -> tuple[Boxes, Boxes, NDArray]:
-        """At (..., paths) angles or amounts: predictions, targets, and each prediction's quarter turns."""
+        """At (..., paths) angles or amounts: predictions, targets, and which predictions are swapped."""
         turning, still = (np.resize(box, (angles.size, 5)) for box in (self.turning, self.still))
         moves, grows, stretches = (np.where(self.kind == motion, angles, 0) for motion in _MOTIONS)
         shift = (moves * self.heading).ravel()
@@ -50,17 +52,17 @@ class _Paths:
         turning[:, 2:4] *= np.exp(np.column_stack([grows.ravel(), (grows + stretches).ravel()]))
         turning[:, 4] = np.where(np.isin(self.kind, _MOTIONS), self.turning[:, 4], angles).ravel()
         pred_turns = np.resize(self.pred_turns, angles.size)[:, None]
-        pred, turns = self._written(np.where(pred_turns, turning, still))
-        return pred, self._written(np.where(pred_turns, still, turning))[0], turns
+        pred, swapped = self._written(np.where(pred_turns, turning, still))
+        return pred, self._written(np.where(pred_turns, still, turning))[0], swapped
 
     def values(self, angles: NDArray) -> NDArray:
         return self.probe.values(*self.pairs(angles)[:2]).reshape(angles.shape)
 
     def slopes(self, angles: NDArray) -> NDArray:
         """Gradients without units, for the wide box however it was written."""
-        pred, target, turns = self.pairs(angles)
+        pred, target, swapped = self.pairs(angles)
         slopes = self.probe.gradients(pred, target) * scales(Batch.of(pred, target))
-        return np.where(turns[:, None] % 2 == 1, slopes[:, [0, 1, 3, 2, 4]], slopes)
+        return np.where(swapped[:, None], slopes[:, [0, 1, 3, 2, 4]], slopes)
 
 
 def _suspects(paths: _Paths, width: float) -> NDArray:
@@ -84,15 +86,17 @@ def _suspects(paths: _Paths, width: float) -> NDArray:
 
 def measure_continuity(probe: Probe, found: Behaviour) -> None:
     paths = _Paths(probe)
-    fine, coarse = probe.by_precision((1e-5, 1e-3), (1e-9, 1e-6))
+    fine, coarse = probe.by_dtype((1e-5, 1e-3), (1e-9, 1e-6))
     angles = _suspects(paths, fine)
     before, after, far_before, far_after = (
         paths.values(angles + step) for step in (-fine, fine, -coarse, coarse)
     )
     step, size = abs(after - before), np.maximum(abs(before), abs(after))
-    noise = probe.by_precision(1e-3, 1e-6) * np.maximum(1, size)
+    noise = probe.by_dtype(1e-3, 1e-6) * np.maximum(probe.typical.value, size)
     jumps = np.where((step > abs(far_after - far_before) / 2) & (step > noise), step, 0)
-    poles = np.where((size > 30 * np.maximum(abs(far_before), abs(far_after))) & (size > 1), size, 0)
+    poles = np.where(
+        size > np.maximum(30 * np.maximum(abs(far_before), abs(far_after)), probe.typical.value), size, 0
+    )
 
     def witness(trait: str, sizes: NDArray, expected: str, got: str) -> None:
         """`sizes` is 0 wherever the trait holds."""
@@ -110,7 +114,10 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
                 if paths.kind[path] in _MOTIONS
                 else f"turns on by {2 * fine:g} rad{place}"
             )
-            failure.hint = f"The {mover} {motion}."
+            then = Batch.of(*paths.pairs(angles + fine)[:2]).failure(worst, "")
+            failure.hint = f"The {mover} {motion}, to\n{then.pred if paths.pred_turns[path] else then.target}"
+            if trait == "continuous":
+                failure.got += f", from {before.flat[worst]:.6g} to {after.flat[worst]:.6g}"
             found.witnesses[trait] = failure
 
     found.figures |= {
@@ -123,7 +130,8 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
     found.traits["smooth"] = None
     if probe.has_gradient:
         left, right = paths.slopes(paths.boundary - fine), paths.slopes(paths.boundary + fine)
-        change = norm(right - left, np.ones(5)) / np.maximum(norm(abs(left) + abs(right), np.ones(5)), 1e-3)
+        both = np.maximum(norm(abs(left) + abs(right), np.ones(5)), 1e-3 * probe.typical.gradient)
+        change = norm(right - left, np.ones(5)) / both
         # A kink that happens to lie on the boundary moves one pair; the boundary itself moves most.
         typical = np.repeat(np.median(np.nan_to_num(change).reshape(-1, _PATHS), axis=1), _PATHS)
         witness(

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rotbench.boxes.families import Boxes, generator, jittered
-from rotbench.checks.evaluate import Batch, Evaluate
-from rotbench.checks.records import Check
-from rotbench.checks.rule import centred, counted, norm, scales, smallest, written
+from rotbench.checks.evaluate import Batch, Evaluate, Outcome
+from rotbench.checks.records import Check, Difference
+from rotbench.checks.rule import Typical, centred, counted, norm, scales, smallest, written
 
 # (moved pairs, the predictions that they were moved from) -> values
 Values = Callable[[Batch, Boxes], NDArray[np.float64]]
 _TOLERANCE = 1e-3
-_WHAT = "its gradient is not the slope of its value"
+_WHAT = "its gradient differs from finite differences of its value"
 
 
 def _slopes(values: Values, batch: Batch, step: float) -> tuple[NDArray, NDArray, NDArray]:
@@ -30,13 +30,26 @@ def _slopes(values: Values, batch: Batch, step: float) -> tuple[NDArray, NDArray
     return sides.mean(0), norm(sides[0] - sides[1], scale), 1e-14 * abs(middle) / step
 
 
-def _mismatch(evaluate: Evaluate, values: Values, batch: Batch) -> tuple[NDArray, NDArray]:
+def differenced(values: Evaluate) -> Evaluate:
+    """With central differences as its gradient: infinite, and so not compared, at a kink or in noise."""
+
+    def evaluate(batch: Batch) -> Outcome:
+        with np.errstate(all="ignore"):
+            central, bend, rounding = _slopes(lambda moved, _: values(moved).value, batch, 1e-6)
+            trusted = bend + rounding <= _TOLERANCE / 4 * norm(central, scales(batch))
+        flat = (bend == 0) & ~central.any(1)
+        return Outcome(values(batch).value, np.where((trusted | flat)[:, None], central, np.inf))
+
+    return evaluate
+
+
+def _mismatch(evaluate: Evaluate, values: Values, batch: Batch, typical: Typical) -> tuple[NDArray, NDArray]:
     """Each pair's error over its tolerance, NaN where differences prove nothing; and the differences."""
     gradient, scale = evaluate(batch).gradient, scales(batch)
     gradient = np.zeros_like(scale) if gradient is None else gradient
     with np.errstate(all="ignore"):
         central, bend, rounding = _slopes(values, batch, 1e-6)
-        allowed = _TOLERANCE * np.maximum(0.01, norm(central, scale)) + rounding
+        allowed = _TOLERANCE * np.maximum(0.01 * typical.gradient, norm(central, scale)) + rounding
         shares = np.where(bend <= allowed, norm(gradient - central, scale) / allowed, np.nan)  # else a kink
         suspects = np.flatnonzero(shares > 1)
         if len(suspects):  # noise in the function, or a ripple, would change with the step
@@ -76,15 +89,18 @@ def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batc
         check.skipped = "every pair is degenerate"
         return check
     batch = batch._replace(pred=jittered(generator(seed, "differences"), batch.pred, 3e-3))
-    shares, _ = _mismatch(evaluate, values, batch)
+    typical = Typical.of(evaluate(batch), batch)
+    shares, _ = _mismatch(evaluate, values, batch, typical)
     judged, failed = ~np.isnan(shares), shares > 1
     if not judged.any():
         check.skipped = "it is not smooth or not finite at any pair"
         return check
-    check.absorb(Check("", "", int(judged.sum()), 0, float(shares[judged].max())))
+    worst = float(shares[judged].max())
+    differences = {"gradient": Difference(worst * _TOLERANCE, _TOLERANCE)}
+    check.absorb(Check("", "", int(judged.sum()), 0, worst, differences=differences))
     if failed.any():
-        pair = smallest(batch, failed, lambda pair: _mismatch(evaluate, values, pair)[0] > 1)
-        central, gradient = _mismatch(evaluate, values, pair)[1], evaluate(pair).gradient
+        pair = smallest(batch, failed, lambda pair: _mismatch(evaluate, values, pair, typical)[0] > 1)
+        central, gradient = _mismatch(evaluate, values, pair, typical)[1], evaluate(pair).gradient
         got = "no gradient" if gradient is None else written(gradient)
         failure = pair.failure(0, _WHAT, written(central), got)
         check.failures.append(counted(failure, batch, failed))

@@ -1,4 +1,4 @@
-"""Is someone's loss the same as one of ours? If not, does a convention explain it?"""
+"""Is someone's loss the same as its reference? If not, does a convention explain it?"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,10 +8,12 @@ from itertools import combinations
 import numpy as np
 
 from rotbench.boxes.families import Boxes, family
-from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, reference
-from rotbench.checks.records import Check
-from rotbench.checks.rule import TOLERANCES, compare, exemption
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, implementation
+from rotbench.checks.fused import own_rounding
+from rotbench.checks.probe import Probe
+from rotbench.checks.records import Check, Settings
+from rotbench.checks.reference import reference_of
+from rotbench.checks.rule import TOLERANCES, compare, exemption, require_rest
 
 Change = Callable[[Boxes, Boxes], tuple[Boxes, Boxes]]
 
@@ -40,8 +42,8 @@ def _relation(theirs: np.ndarray, ours: np.ndarray) -> list[str] | None:
         factor = float(np.median(np.nan_to_num(theirs / ours)))
     relations = [
         (ours, []),
-        (factor * ours, [f"it is ours times a constant factor of {factor:.5g}"]),
-        (1 - ours, ["it returns 1 minus ours: a similarity, not a loss"]),
+        (factor * ours, [f"it is the reference times a constant factor of {factor:.5g}"]),
+        (1 - ours, ["it returns 1 minus the reference: a similarity, not a loss"]),
     ]
     for expected, words in relations:
         if (
@@ -52,10 +54,10 @@ def _relation(theirs: np.ndarray, ours: np.ndarray) -> list[str] | None:
     return None
 
 
-def explain(values: Evaluate, like: LossUnderTest, dtype: str, seed: int) -> str:
+def explain(values: Evaluate, truth: Evaluate, dtype: str, seed: int) -> str:
     """The fewest conventions under which the values agree on ordinary pairs."""
     batch = Batch.of(*family("ordinary", 100, seed, "float32"))
-    ours = reference(like)(batch).value
+    ours = truth(batch).value
     for names in _combinations():
         pred, target = batch.astype("float64")[:2]
         for name in names:
@@ -69,13 +71,29 @@ def explain(values: Evaluate, like: LossUnderTest, dtype: str, seed: int) -> str
     return "No convention explains it."
 
 
-def check_equivalence(
-    loss: LossUnderTest, like: LossUnderTest, tested: Evaluate, values: Evaluate, batch: Batch, seed: int
-) -> Check:
+def check_equivalence(probe: Probe, batches: list[Batch], settings: Settings) -> Check:
     """By the float32 rule in any dtype, which leaves room for the small epsilons of other libraries."""
+    loss, like, tolerance = probe.loss, settings.like, TOLERANCES["float32"]
+    assert like
     check = Check(loss.label, f"like {like.label}")
-    compare(check, tested, reference(like), batch, exemption(like), TOLERANCES["float32"])
-    if check.failures:
-        first = check.failures[0]
-        first.hint = f"{first.hint} {explain(values, like, batch.pred.dtype.name, seed)}".strip()
+    reference = reference_of(like, settings.device)
+    gradient = probe.has_gradient and not settings.detached
+    tested = implementation(loss, settings.device, gradient=gradient)
+    noise = own_rounding(reference, "float32", settings.device) if reference.dtype == "float32" else None
+    for batch in batches:
+        if like.tsize:  # its reference is slow
+            batch = batch.take(slice(None, None, max(1, like.tsize**2 // 500)))
+        compare(check, tested, reference.truth, batch, exemption(like), tolerance, noise=noise)
+        if check.failures:
+            values, first = implementation(loss, settings.device, gradient=False), check.failures[0]
+            if first.what.startswith("wrong"):
+                convention = explain(values, reference.truth, batch.pred.dtype.name, settings.seed)
+                first.hint = f"{first.hint} {convention}".strip()
+            break
+        if gradient and like.declared.get("stationary"):
+            require_rest(check, tested, batch, exemption(like), tolerance)
+        if check.failures:
+            break
+    if "gradient" not in check.differences and not check.failures:
+        check.detail = "values only"
     return check

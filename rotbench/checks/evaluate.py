@@ -1,5 +1,6 @@
 """Running a loss on NumPy boxes: batches in, values and gradients out."""
 
+import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from rotbench.boxes.families import FAMILIES, PLACEMENTS, Boxes, family
 from rotbench.checks.records import Failure, Settings
 from rotbench.errors import describe_exception
 from rotbench.losses.calling import NotPerPair
+from rotbench.losses.source import users_line
 from rotbench.losses.under_test import LossUnderTest
 
 
@@ -57,6 +59,15 @@ class LossRaised(Exception):
         self.together = together  # only on several pairs at once, so no single one is to blame
 
 
+def raised_at(error: BaseException) -> str:
+    """The user's line. Triton's interpreter, like our own caller, wraps the exception that has it."""
+    lines = []
+    for cause in (error.__cause__, error):
+        frames = traceback.extract_tb(cause.__traceback__) if cause else []
+        lines.append(users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
+    return next((f"raised at {line}" for line in lines if line), "")
+
+
 def aspect_limit(loss: LossUnderTest) -> float:
     """A grid of pixels cannot resolve thinner boxes."""
     return 100 if loss.tsize else 1000
@@ -68,6 +79,7 @@ def draw(loss: LossUnderTest, settings: Settings, dtype: DTypeLike) -> Batch:
         min(settings.pairs, max(4, settings.pairs * 500 // loss.tsize**2)) if loss.tsize else settings.pairs
     )
     names = FAMILIES if settings.targets is None else tuple(PLACEMENTS)
+    names = tuple(name for name in names if name not in settings.waived)
     parts = [
         family(name, count, settings.seed, dtype, aspect_limit(loss), settings.targets) for name in names
     ]
@@ -132,6 +144,7 @@ def evaluator(
             failure = batch.failure(0, "its result has the wrong shape", "one value per pair", str(error))
         else:
             failure = batch.failure(0, "it raised an exception", "a value", describe_exception(error))
+            failure.where = raised_at(error)
             if middle:
                 failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}."
         failure.families = {str(batch.family[0]): 1}
@@ -177,5 +190,5 @@ def reference(loss: LossUnderTest) -> Evaluate:
 def implementation(
     loss: LossUnderTest, device: str, backend: str | None = None, gradient: bool = True
 ) -> Evaluate:
-    rows = 2**20 if loss.record else 1024  # a user's function may need megabytes a pair
+    rows = 2**20 if loss.has_backends else 1024  # a user's function may need megabytes a pair
     return evaluator(lambda p, t, a: loss(p, t, a, backend), device, gradient, rows)

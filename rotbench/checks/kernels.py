@@ -1,4 +1,4 @@
-"""Is a kernel right? Our own losses against their references, and the references against differences."""
+"""Is a kernel right? Kernels against their references, and our references against differences."""
 
 from dataclasses import replace
 
@@ -7,79 +7,34 @@ import torch
 from numpy.typing import NDArray
 
 import rotref
-from rotbench.boxes.families import Boxes, boxes, family, generator
+from rotbench.boxes.families import Boxes, family, generator
+from rotbench.checks import fused
 from rotbench.checks.differences import check_gradient
-from rotbench.checks.evaluate import Batch, array, draw, evaluator, implementation, reference, reference_rows
+from rotbench.checks.evaluate import (
+    Batch,
+    Evaluate,
+    draw,
+    evaluator,
+    implementation,
+    reference,
+    reference_rows,
+)
 from rotbench.checks.records import Check, Failure, Settings
-from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite
+from rotbench.checks.reference import reference_of
+from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite, require_rest
+from rotbench.checks.weights import anchored_pairs, check_weights
+from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest
 
-_RAGGED = 37  # rows: whole vectors and a part of one, and less than any block
 
+def _check_sum(check: Check, loss: LossUnderTest, batch: Batch, backend: str, device: str) -> None:
+    def total(pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        return loss.on_backend(pred, target, anchor=anchor, reduction="sum", backend=backend)[None]
 
-def _anchored(settings: Settings, dtype: str, count: int) -> Batch:
-    rng = generator(settings.seed, "anchors")
-    batch = Batch.of(*family("ordinary", count, settings.seed), "with anchors and weights")
-    return batch._replace(anchor=boxes(rng, count)).astype(dtype)
-
-
-def _check_weighted(check: Check, loss: LossUnderTest, backend: str, dtype: str, settings: Settings) -> None:
-    """The rest of the call: anchors, weights, dead rows full of NaN, the mean, and a ragged end."""
-    batch = _anchored(settings, dtype, 2 * _RAGGED)
-    weights = generator(settings.seed, "weights").choice([0.0, 0.5, 1.0, 2.0], len(batch.pred))
-    weights[_RAGGED - 1 :] = 1  # live rows lie beyond the end, for a kernel that reads too far
-
-    def call(
-        pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor, weight: torch.Tensor, reduction: str
-    ) -> torch.Tensor:
-        keywords = {"anchor": anchor, "weight": weight, "reduction": reduction, "backend": backend}
-        return loss.function(pred, target, **keywords, **loss.parameters)
-
-    def halved(pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
-        return 2 * call(pred, target, anchor, torch.full_like(pred[:, 0], 0.5), "none")
-
-    truth = reference(loss)
-    compare(check, evaluator(halved, settings.device), truth, batch, exemption(loss))
-
-    spoiled = np.where(weights[:, None] == 0, np.nan, batch.pred).astype(dtype)
-    start, target, anchor, weight = [
-        torch.tensor(x, device=settings.device)[:_RAGGED]
-        for x in (spoiled, batch.target, batch.anchor, weights.astype(dtype))
-    ]
-    results = {}
-    for reduction in ("none", "mean"):
-        pred = start.detach().requires_grad_()
-        value = call(pred, target, anchor, weight, reduction).sum()
-        results[reduction] = array(value), array(torch.autograd.grad(value, pred)[0])
-    dead = weights[:_RAGGED] == 0
-    expected = (truth(batch).value * weights)[:_RAGGED].mean()
-    mean, gradient = results["mean"]
-    plain = torch.tensor(batch.pred, device=settings.device)[:_RAGGED].requires_grad_()
-    total, each = (
-        array(loss.function(plain, target, reduction=name, backend=backend, **loss.parameters))
-        for name in ("sum", "none")
-    )
-    problems = {
-        "the plain sum": (np.isclose(total, each.sum(), rtol=1e-5, atol=0), each.sum(), total),
-        "the weighted mean": (
-            abs(mean - expected) <= 10 * TOLERANCES[dtype].value * max(1, abs(expected)),
-            expected,
-            mean,
-        ),
-        "the mean's gradient": (
-            np.allclose(gradient * _RAGGED, results["none"][1], rtol=1e-5, atol=1e-20),
-            results["none"][1][-1] / _RAGGED,
-            gradient[-1],
-        ),
-        "the gradient of rows with no weight": (
-            not gradient[dead].any(),
-            0,
-            abs(gradient[dead]).max(initial=0),
-        ),
-    }
-    for name, (right, wanted, got) in problems.items():
-        if not right and not check.failures:  # a wrong pair says more than a wrong mean
-            check.failures.append(Failure(f"{name} is wrong on {_RAGGED} rows", str(wanted), str(got)))
+    each = implementation(loss, device, backend, gradient=False)(batch).value
+    (got,) = evaluator(total, device, gradient=False)(batch).value
+    if abs(got - each.sum()) > 1e-5 * abs(each).sum() or np.isnan(got) != np.isnan(each.sum()):
+        check.failures.append(Failure(f"the sum of {len(each)} rows is wrong", str(each.sum()), str(got)))
 
 
 def _quads(settings: Settings, dtype: str) -> Batch:
@@ -94,16 +49,42 @@ def _quads(settings: Settings, dtype: str) -> Batch:
 def check_kernel(
     loss: LossUnderTest, backend: str, dtype: str, settings: Settings, whole_call: bool = True
 ) -> Check:
-    check = Check(loss.label, f"{backend} {dtype}")
-    truth, exempt, batch = reference(loss), exemption(loss), draw(loss, settings, dtype)
-    tested = implementation(loss, settings.device, backend)
-    compare(check, tested, truth, batch, exempt)
-    if whole_call and not check.failures:
-        value_only = implementation(loss, settings.device, backend, gradient=False)
-        compare(check, value_only, truth, batch.take(slice(None, None, 7)), exempt)
-        _check_weighted(check, loss, backend, dtype, settings)
+    """Of one of our losses, or of a fused one, whose reference is its own function."""
+    check, device = Check(loss.label, f"{backend} {dtype}"), settings.device
+    try:
+        truth = reference_of(loss, device)
+    except InputError:
+        return replace(check, skipped="the function itself fails on ordinary pairs")
+    exempt, batch = exemption(loss), draw(loss, settings, dtype)
+    tolerance = TOLERANCES[min(dtype, truth.dtype)]
+    noise = fused.own_rounding(truth, dtype, device) if loss.original else None
+    tested = implementation(loss, device, backend)
+
+    def judge(evaluate: Evaluate, batch: Batch) -> None:
+        if not check.failures:  # one fault would fail all that follows too
+            compare(check, evaluate, truth.truth, batch, exempt, tolerance, noise=noise)
+
+    def halved(pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        weight = torch.full_like(pred[:, 0], 0.5)
+        return 2 * loss.on_backend(
+            pred, target, anchor=anchor, weight=weight, reduction="none", backend=backend
+        )
+
+    judge(tested, batch)
+    if loss.declared.get("stationary") and not check.failures:
+        require_rest(check, tested, batch, exempt, tolerance)
+    if loss.original and not check.failures:
+        fused.check_keeps_nan(check, tested, truth, batch)
+    if whole_call:
+        judge(implementation(loss, device, backend, gradient=False), batch.take(slice(None, None, 7)))
+        judge(evaluator(halved, device), anchored_pairs(settings, dtype))
         if loss.record and loss.record.corners:
-            compare(check, tested, truth, _quads(settings, dtype), exempt)
+            judge(tested, _quads(settings, dtype))
+        if not check.failures:
+            check_weights(check, loss, settings, dtype, backend)
+            _check_sum(check, loss, anchored_pairs(settings, dtype), backend, device)
+    for failure in check.failures if loss.original else ():
+        failure.blame = fused.THEIRS if failure.what == "its reference failed" else fused.OURS
     return check
 
 

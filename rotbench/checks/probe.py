@@ -1,14 +1,16 @@
 """A loss as a plain function of NumPy boxes, for measuring how it behaves."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from rotbench.boxes.families import Boxes, generator
+from rotbench.boxes.families import Boxes, family, generator
 from rotbench.checks.evaluate import Batch, implementation
+from rotbench.checks.rule import Typical
 from rotbench.losses.under_test import LossUnderTest
 
 T = TypeVar("T")
@@ -16,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Probe:
-    subject: LossUnderTest
+    loss: LossUnderTest
     seed: int = 0
     device: str = "cpu"
     dtype: str = "float64"
@@ -25,17 +27,21 @@ class Probe:
     def rng(self, purpose: str) -> Generator:
         return generator(self.seed, purpose)
 
-    def by_precision(self, single: T, double: T) -> T:
+    def by_dtype(self, single: T, double: T) -> T:
         return single if self.dtype == "float32" else double
 
+    @cached_property
+    def typical(self) -> Typical:
+        """What the thresholds of its traits are relative to."""
+        batch = Batch.of(*family("ordinary", 100, self.seed, self.dtype))
+        return Typical.of(implementation(self.loss, self.device, gradient=self.has_gradient)(batch), batch)
+
     def values(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
-        evaluate = implementation(self.subject, self.device, gradient=False)
+        evaluate = implementation(self.loss, self.device, gradient=False)
         return evaluate(Batch.of(pred, target).astype(self.dtype)).value
 
     def gradients(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
-        gradient = implementation(self.subject, self.device)(
-            Batch.of(pred, target).astype(self.dtype)
-        ).gradient
+        gradient = implementation(self.loss, self.device)(Batch.of(pred, target).astype(self.dtype)).gradient
         return np.zeros(pred.shape) if gradient is None else gradient
 
 

@@ -1,12 +1,14 @@
 """The settings of a run of `verify`, and its results."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from rotbench.boxes.families import Boxes
 from rotbench.losses.traits import Traits
+from rotbench.losses.under_test import LossUnderTest
 
 QUANTITIES = ("value", "gradient")
+DEAD_ROWS = "dead rows"  # those of weight 0, which can be waived like a family
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,10 @@ class Settings:
     seed: int = 0
     device: str = "cpu"
     targets: Boxes | None = None  # the user's own
+    waived: tuple[str, ...] = ()  # families that are left out
+    like: LossUnderTest | None = None
+    expected: Traits = field(default_factory=dict)
+    detached: bool = False
 
 
 @dataclass
@@ -35,6 +41,7 @@ class Failure:
     pairs: int = 0  # that were compared
     where: str = ""  # the operation and the line of the user's code
     cure: str = ""
+    blame: str = ""  # of a fused loss: whether the function or its kernel is at fault
 
 
 class Difference(NamedTuple):
@@ -75,29 +82,3 @@ class Behaviour:
     traits: Traits = field(default_factory=dict)  # as measured; None where that needs a gradient
     figures: dict[str, float] = field(default_factory=dict)
     witnesses: dict[str, Failure] = field(default_factory=dict)  # for each trait, the pair least like it
-
-
-@dataclass
-class Report:
-    """All that `verify` found. It is true if nothing failed, so that a test can assert it."""
-
-    checks: list[Check]
-    behaviour: list[Behaviour]
-    environment: dict[str, Any]
-    options: dict[str, Any]  # the command-line options that repeat the run
-
-    @property
-    def failed(self) -> list[Check]:
-        return [check for check in self.checks if check.failures]
-
-    @property
-    def passed(self) -> bool:
-        return not self.failed
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __repr__(self) -> str:
-        from rotbench.checks.report import summary
-
-        return summary(self)

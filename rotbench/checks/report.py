@@ -1,89 +1,189 @@
-"""A report of `verify` as tables and text."""
+"""What `verify` found, and that as tables and text: the verdict first, and the failures last."""
 
 import math
-import shlex
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rotbench.checks import geometry
-from rotbench.checks.records import Behaviour, Check, Failure, Report
+from rotbench.boxes.families import Boxes
+from rotbench.checks import failures, geometry, repeat
+from rotbench.checks.records import QUANTITIES, Behaviour, Check
+from rotbench.losses.traits import OF_THE_GRADIENT, TRAITS
 from rotbench.output import environment
-from rotbench.output.tables import Cell, Document, Mark, Table
+from rotbench.output.tables import Cell, Document, Mark, Table, as_text, plain, wrapped
+from rotbench.output.wording import counted
 
-_COLUMNS = {
-    "reference": "reference",
-    "cpu float32": "cpu f32",
-    "cpu float64": "cpu f64",
-    "triton float32": "triton f32",
-    "triton float64": "triton f64",
-    "compile": "compiles",
+_KERNEL_COLUMNS = {"reference": "reference", "cpu": "CPU", "triton": "Triton", "compile": "compiles"}
+_ASKED = {
+    "runs": "no exception is raised",
+    "finite": "no NaN or infinity",
+    "gradient": "against finite differences",
+    "gradient, coarsely": "against differences in float32",
+    "downhill": "gradient steps raise IoU",
+    "float32 against float64": "digits lost to rounding",
+    "pair by pair": "repeatable, independent, inputs intact",
+    "weights": "weight, avg_factor and dead rows",
+    "like": "against that reference",
+    "traits": "those that --expect names",
+    "compile": "for sm_80, sm_90 and gfx942",
 }
-_DEFAULTS = {"tsize": 50, "pairs": 500, "device": "cpu"}
-_MOST_FAILURES = 8
+_FIGURES = {
+    "rank_correlation": ("rank correlation with 1 − IoU", ".3f"),
+    "downhill": ("gradient steps that raise IoU", ".0%"),
+}
+_MORE_FIGURES = {
+    "jump": ("largest jump", ".3g"),
+    "match": ("loss when the prediction equals the target", ".2g"),
+    "spread": ("RMS error of IoU estimated from the loss", ".3f"),
+    "near_match_gradient": ("largest gradient near a match", ".2g"),
+}
 
 
-def _verdict(check: Check) -> Mark:
-    if check.status != "pass":
-        return Mark("FAIL", "bad") if check.failures else Mark("skipped", "quiet")
-    return Mark(f"ok {check.detail}" if check.worst is None else f"ok {check.worst:.2f}", "good")
+@dataclass(repr=False)
+class Report:
+    """All that `verify` found. It is true if nothing failed, and prints as the command does."""
+
+    checks: list[Check]
+    behaviour: list[Behaviour]
+    environment: dict[str, Any]
+    options: dict[str, Any]  # the command-line options that repeat the run
+    specs: dict[str, str] = field(default_factory=dict)  # by label: what --loss takes, if anything does
+    named: list[str] = field(default_factory=list)  # the labels that were asked for; none in a full run
+    caller: str = ""  # what repeats the run where --loss cannot name the loss
+    targets: Boxes | None = None
+    verbose: bool = False
+
+    @property
+    def failed(self) -> list[Check]:
+        return [check for check in self.checks if check.failures]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failed
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return as_text(document(self))
+
+    def __repr__(self) -> str:
+        return "\n".join(map(plain, [*_verdict(self), *_failures(self)]))
+
+
+def repeat_command(report: Report, check: Check) -> str:
+    if not report.specs.get(check.loss):
+        return report.caller
+    if report.targets is not None and not report.options.get("boxes"):
+        report.options |= repeat.saved_boxes(report.targets)
+    return repeat.command(report.specs[check.loss], check.name, report.options)
+
+
+def _failures(report: Report) -> list[Cell]:
+    return failures.describe(report.failed, lambda check: repeat_command(report, check))
+
+
+def _verdict(report: Report) -> list[Cell]:
+    ran = [check for check in report.checks if check.status != "skipped"]
+    skipped = f", {len(report.checks) - len(ran)} skipped" * (len(ran) < len(report.checks))
+    lines: list[Cell] = [
+        Mark(f"PASS: {counted(len(ran), 'check')}{skipped}.", "good")
+        if report.passed
+        else Mark(f"FAIL: {len(report.failed)} of {counted(len(ran), 'check')}{skipped}.", "bad")
+    ]
+    for name in QUANTITIES:
+        if compared := [check for check in ran if name in check.differences]:
+            check = max(compared, key=lambda check: check.differences[name])
+            greatest, allowed = check.differences[name]
+            place = f"{check.loss}, " * (len(report.named) != 1) + check.name
+            sizes = f"{greatest:.2g} (up to {allowed:g} allowed)"
+            lines.append(wrapped(f"Greatest relative difference of a {name}: {sizes}, in {place}"))
+    if waived := report.options.get("waive"):
+        lines.append(wrapped(f"Waived, and so not checked: {', '.join(waived)}."))
+    return lines
+
+
+def _result(checks: list[Check]) -> Mark:
+    statuses = {check.status for check in checks}
+    if "fail" in statuses:
+        return Mark("FAIL", "bad")
+    return Mark("pass", "good") if "pass" in statuses else Mark("skipped" * bool(checks), "quiet")
+
+
+def _error(checks: list[Check], name: str) -> str:
+    sizes = [check.differences[name].greatest for check in checks if name in check.differences]
+    return f"{max(sizes):.1e}" if sizes else ""
+
+
+def _has_kernels(report: Report) -> set[str]:
+    return {check.loss for check in report.checks if check.name.split()[0] in ("cpu", "triton")}
 
 
 def _kernel_table(report: Report) -> list[Table]:
     """The settings that a full run adds are folded into their loss's row."""
-    rows: dict[str, dict[str, Check]] = defaultdict(dict)
-    named = {found.loss for found in report.behaviour} | {
-        check.loss for check in report.checks if check.name == "traits"
-    }
-    for check in report.checks:
-        if check.name in _COLUMNS:
-            label = check.loss if check.loss in named else check.loss.partition(":")[0]
-            cell = Check(label, check.name, skipped=check.skipped, detail=check.detail)
-            rows[label].setdefault(check.name, cell).absorb(check)
-    if not rows:
-        return []
-    columns = [name for name in _COLUMNS if any(name in row for row in rows.values())]
+    rows: dict[str, dict[str, list[Check]]] = defaultdict(lambda: defaultdict(list))
+    losses = _has_kernels(report)
+    shown = [
+        check for check in report.checks if check.loss in losses and check.name.split()[0] in _KERNEL_COLUMNS
+    ]
+    for check in shown:
+        rows[check.loss if report.named else check.loss.partition(":")[0]][check.name.split()[0]].append(
+            check
+        )
+    columns = [name for name in _KERNEL_COLUMNS if any(name in row for row in rows.values())]
     body: list[list[Cell]] = []
     for label, row in rows.items():
-        kernels = [check for name, check in row.items() if " " in name]
-        counts = (sum(check.pairs for check in kernels), sum(check.nudged for check in kernels))
-        body.append([label, *(_verdict(row[name]) for name in columns), *(f"{count:,}" for count in counts)])
-    note = "Figures: the most that a pair used of its allowed error. Nudged: pairs at a kink or near one."
+        errors = [_error(row["cpu"] + row["triton"], name) for name in QUANTITIES]
+        body.append([label, *(_result(row[name]) for name in columns), *errors])
+    notes = ["Errors are the greatest relative differences in float32 and float64, away from kinks."]
     if geometry.NAME in rows:
-        note += " Geometry: skew_iou, pairwise_skew_iou, order_corners and nms."
+        notes.append("The geometry row is exact IoU, corner order and NMS.")
     if "compile" in columns:
-        note += (
-            " No GPU was used: the Triton kernels ran in the interpreter,"
-            " and were compiled for sm_80, sm_90 and gfx942."
-        )
-    reasons = dict.fromkeys(
-        check.skipped for check in report.checks if check.name in _COLUMNS and check.skipped
-    )
-    note += "".join(f" Skipped: {reason}." for reason in reasons)
-    return [
-        Table("Is it right?", ["loss", *(_COLUMNS[name] for name in columns), "pairs", "nudged"], body, note)
-    ]
+        notes.append("With no GPU, Triton ran in its interpreter, and compiled for sm_80, sm_90 and gfx942.")
+    notes += dict.fromkeys(f"Skipped: {check.skipped}." for check in shown if check.skipped)
+    headings = ["loss", *(_KERNEL_COLUMNS[name] for name in columns), "value error", "gradient error"]
+    return [Table("Kernels against the float64 reference", headings, body, "\n".join(notes))] if rows else []
 
 
 def _audit_tables(report: Report) -> list[Table]:
     by_loss: dict[str, list[Check]] = defaultdict(list)
+    kernels = _has_kernels(report)
     for check in report.checks:
-        if check.name not in _COLUMNS and (check.name != "traits" or check.skipped):
+        in_kernel_table = check.loss in kernels and check.name.split()[0] in _KERNEL_COLUMNS
+        if not in_kernel_table and (check.name != "traits" or report.options["expect"] or check.skipped):
             by_loss[check.loss].append(check)
+    tables = []
+    for loss, checks in by_loss.items():
+        skipped: dict[str, list[str]] = defaultdict(list)
+        rows: list[list[Cell]] = []
+        for check in checks:
+            if check.status == "skipped":
+                skipped[check.skipped].append(check.name)
+                continue
+            asked = _ASKED["like" if check.name.startswith("like ") else check.name]
+            asked += f" ({check.detail})" * bool(check.detail and check.name != "compile")
+            rows.append([check.name, _result([check]), asked, *(_error([check], x) for x in QUANTITIES)])
+        notes = [f"Skipped {'; '.join(names)}: {reason}." for reason, names in skipped.items()]
+        names = {check.name: check.status for check in checks}
+        if names.get("compile", "skipped") != "skipped":
+            notes.append("With no GPU, its kernels ran in Triton's interpreter.")
+        title = f"{loss}, in plain PyTorch" if loss in kernels and "runs" in names else loss
+        columns = ["check", "result", "what is checked", "value error", "gradient error"]
+        tables.append(Table(f"Checks of {title}", columns, rows, "\n".join(notes), labels=3))
+    return tables
 
+
+def _details(report: Report) -> Table:
     def row(check: Check) -> list[Cell]:
-        where = dict.fromkeys(name for failure in check.failures for name in failure.families)
-        remarks = [f"{check.pairs:,} pairs", f"{check.nudged:,} nudged" * bool(check.nudged), check.detail]
-        return [
-            check.name,
-            _verdict(check),
-            check.skipped or ", ".join(where) or ", ".join(filter(None, remarks)),
-        ]
+        worst = "" if check.worst is None else f"{check.worst:.2g}"
+        counts = (f"{count:,}" if check.pairs else "" for count in (check.pairs, check.nudged))
+        return [check.loss, check.name, _result([check]), check.skipped or check.detail, *counts, worst]
 
-    return [
-        Table(f"Is {loss} right?", ["check", "result", ""], list(map(row, checks)), labels=3)
-        for loss, checks in by_loss.items()
-    ]
+    columns = ["loss", "check", "result", "", "pairs", "at a kink", "error / allowed"]
+    note = (
+        "A pair at a kink may also be off by 4 times what a rounding of its input changes in the reference."
+    )
+    return Table("Every check", columns, list(map(row, report.checks)), note, labels=4)
 
 
 def yes_no(holds: bool | None) -> Cell:
@@ -95,154 +195,91 @@ def figure(found: Behaviour, name: str, form: str) -> Cell:
     return Mark("n/a", "quiet") if math.isnan(number) else format(number, form)
 
 
-def _behaviour_tables(report: Report) -> list[Table | Cell]:
-    def shape(found: Behaviour) -> list[Cell]:
-        jump = (
-            "pole"
-            if not found.traits["bounded"]
-            else "none"
-            if found.traits["continuous"]
-            else figure(found, "jump", ".3g")
-        )
-        match = "0" if found.traits["zero"] else figure(found, "match", ".2g")
-        invariances = {"translation": "shift", "scale": "scale", "rotation": "turn", "rewriting": "rewrite"}
-        kept = " ".join(word for trait, word in invariances.items() if found.traits[trait]) or "none"
-        agreement = figure(found, "rank_correlation", ".3f"), figure(found, "spread", ".3f")
-        return [found.loss, kept, jump, *agreement, match, yes_no(found.traits["minimum"])]
-
-    def slope(found: Behaviour) -> list[Cell]:
-        traits = (yes_no(found.traits[trait]) for trait in ("smooth", "pulls", "squares"))
-        return [
-            found.loss,
-            figure(found, "downhill", ".0%"),
-            *traits,
-            figure(found, "near_match_gradient", ".2g"),
-        ]
-
-    if not report.behaviour:
+def _behaviour_tables(report: Report) -> list[Table]:
+    """A few losses are columns, beside what each trait means. Many are rows."""
+    losses, figures = report.behaviour, _FIGURES | (_MORE_FIGURES if report.verbose else {})
+    if not losses:
         return []
-    poles = [
-        f"{found.loss} has a pole: {found.figures['pole_distance']:g} rad from it, "
-        f"its value is {found.figures['near_pole']:.2g}"
-        + (
-            f" and its gradient {found.figures['boundary_gradient']:.2g}."
-            if "boundary_gradient" in found.figures
-            else "."
-        )
-        for found in report.behaviour
-        if not found.traits["bounded"]
-    ]
-    return [
-        Table(
-            "How does its value behave?",
-            ["loss", "invariant to", "jump", "rank", "spread", "match", "least"],
-            list(map(shape, report.behaviour)),
-            "Jump: the largest as a box turns or moves. Rank: correlation with 1 − IoU. "
-            "Spread: IoU left unexplained by a "
-            "monotone fit. Match: the cost of a perfect one. Least: nothing costs less.",
-            labels=2,
-        ),
-        *poles,
-        Table(
-            "How does its gradient behave?",
-            ["loss", "raises IoU", "no jump", "pulls disjoint", "turns squares", "near a match"],
-            list(map(slope, report.behaviour)),
-            "Raises IoU: the share of pairs where a small step downhill does. "
-            "Near a match: its largest norm there.",
-        ),
-    ]
-
-
-def repeat_command(report: Report, check: Check) -> str:
-    words = ["rotbench", "verify", "--loss", "skew_iou" if check.loss == geometry.NAME else check.loss]
-    backend = "triton" if check.name == "compile" else check.name.split()[0]
-    words += ["--backend", backend] if backend in ("cpu", "triton") else []
-    for name, value in report.options.items():
-        if name == "device" and backend == "cpu":
-            continue
-        if value is True:
-            words.append(f"--{name}")
-        elif name == "seed" or (value and value != _DEFAULTS.get(name)):
-            words += [f"--{name}", ",".join(value) if isinstance(value, list) else str(value)]
-    return shlex.join(words)
-
-
-def _failure_text(failure: Failure) -> str:
-    def extent(name: str) -> str:
-        error = failure.errors.get(name, math.nan)
-        size = f"{error:,.1%}" if "gradient" in failure.what else f"{error:.2g}"
-        return f"{name} ({failure.families[name]}{f', by up to {size}' * (0 < error < math.inf)})"
-
-    families = ", ".join(map(extent, failure.families))
-    fields = {"in": families, "pred": failure.pred, "target": failure.target, "anchor": failure.anchor}
-    fields |= {"expected": failure.expected, "got": failure.got, "note": failure.hint}
-    return "".join(f"  {name:<9}{value}\n" for name, value in fields.items() if value)
-
-
-def _ending(report: Report) -> list[Cell]:
-    failures = [(check, failure) for check in report.failed for failure in check.failures]
-    # One fault in a formula fails on every backend and dtype, so each kind is shown before any repeats.
-    seen: dict[tuple[str, str], int] = defaultdict(int)
-    ranked: list[tuple[int, int, Check, Failure]] = []
-    for check, failure in failures:
-        seen[check.loss, failure.what] += 1
-        ranked.append((seen[check.loss, failure.what], len(ranked), check, failure))
-    lines: list[Cell] = []
-    for _, _, check, failure in sorted(ranked)[:_MOST_FAILURES]:
-        lines.append(Mark(f"\nFAIL {check.loss}, {check.name}: {failure.what}", "bad"))
-        lines.append(f"{_failure_text(failure)}  repeat   {repeat_command(report, check)}")
-    if len(failures) > _MOST_FAILURES:
-        lines.append(f"\n{len(failures) - _MOST_FAILURES} more failures are in the --json output.")
-    counts = {
-        status: sum(check.status == status for check in report.checks)
-        for status in ("pass", "fail", "skipped")
-    }
-    skipped = f", {counts['skipped']} skipped" * bool(counts["skipped"])
-    if report.passed:
-        declared = any(check.name == "traits" and not check.skipped for check in report.checks)
+    if len(losses) <= 2:
+        rows = [
+            [trait, meaning, *(yes_no(x.traits[trait]) for x in losses)] for trait, meaning in TRAITS.items()
+        ]
+        rows += [
+            ["", words, *(figure(x, name, form) for x in losses)] for name, (words, form) in figures.items()
+        ]
         return [
-            Mark(
-                f"\nPASS: {counts['pass']} checks{skipped}{'; every trait is as expected' * declared}.",
-                "good",
+            Table(
+                "Traits, as --expect names them",
+                ["trait", "meaning", *(x.loss for x in losses)],
+                rows,
+                labels=2,
             )
         ]
+
+    def table(title: str, traits: list[str], figures: dict[str, tuple[str, str]]) -> Table:
+        rows = [
+            [x.loss, *(yes_no(x.traits[trait]) for trait in traits)]
+            + [figure(x, name, form) for name, (_, form) in figures.items()]
+            for x in losses
+        ]
+        note = "\n".join(f"{trait}: {TRAITS[trait]}" for trait in traits)
+        return Table(title, ["loss", *traits, *(words for words, _ in figures.values())], rows, note)
+
     return [
-        *lines,
-        Mark(f"\nFAIL: {counts['fail']} of {counts['pass'] + counts['fail']} checks{skipped}.", "bad"),
+        table(
+            "Traits of the value, as --expect names them", [x for x in TRAITS if x not in OF_THE_GRADIENT], {}
+        ),
+        table("Traits of the gradient, and agreement with IoU", list(OF_THE_GRADIENT), _FIGURES),
+        *([table("More figures", [], _MORE_FIGURES)] if report.verbose else []),
     ]
 
 
-def summary(report: Report) -> str:
-    return "\n".join(line.text if isinstance(line, Mark) else line for line in _ending(report)).strip()
+def _jumps(report: Report) -> list[Cell]:
+    """Of the losses that were asked for, unless a failure shows the same pair."""
+    failing = {
+        (check.loss, failure.what.partition(":")[0]) for check in report.failed for failure in check.failures
+    }
+    lines: list[Cell] = []
+    for found in report.behaviour:
+        trait = "continuous" if found.traits["bounded"] else "bounded"
+        asked = report.verbose or found.loss in report.named
+        if asked and not found.traits[trait] and (found.loss, trait) not in failing:
+            lines.append(f"\n{found.loss} is not {trait}. Here it has {found.witnesses[trait].got}:")
+            lines.append(failures.pair_text(found.witnesses[trait]))
+    return lines
 
 
 def document(report: Report) -> Document:
     def flat(check: Check) -> dict[str, Any]:
-        return {"loss": check.loss, "check": check.name, "status": check.status} | {
-            name: getattr(check, name) for name in ("pairs", "nudged", "worst", "skipped", "detail")
-        }
+        record = {"loss": check.loss, "check": check.name, "status": check.status}
+        record |= {name: getattr(check, name) for name in ("pairs", "nudged", "worst", "skipped", "detail")}
+        return record | {f"{name}_error": found.greatest for name, found in check.differences.items()}
 
     def full(check: Check) -> dict[str, Any]:
-        repeat = {"repeat": repeat_command(report, check)} if check.failures else {}
-        return flat(check) | {"failures": list(map(asdict, check.failures))} | repeat
+        again = {"repeat": repeat_command(report, check)} if check.failures else {}
+        return flat(check) | {"failures": list(map(asdict, check.failures))} | again
 
-    behaviour = [
-        {"loss": found.loss, "traits": found.traits, "figures": found.figures} for found in report.behaviour
-    ]
+    def traits(found: Behaviour) -> dict[str, Any]:
+        lacking = {name: asdict(pair) for name, pair in found.witnesses.items() if not found.traits[name]}
+        return {
+            "loss": found.loss,
+            "traits": found.traits,
+            "figures": found.figures,
+            "counterexamples": lacking,
+        }
+
     records = list(map(flat, report.checks))
-    records += [
-        {"loss": found.loss, "check": "behaviour", **found.traits, **found.figures}
-        for found in report.behaviour
-    ]
-    heading = f"{environment.headline(report.environment)}; seed {report.options['seed']}"
+    records += [{"loss": x.loss, "check": "behaviour", **x.traits, **x.figures} for x in report.behaviour]
     blocks = [
-        heading,
+        *_verdict(report),
         *_kernel_table(report),
         *_audit_tables(report),
+        *([_details(report)] if report.verbose else []),
         *_behaviour_tables(report),
-        *_ending(report),
+        *_jumps(report),
+        Mark(f"\n{environment.headline(report.environment)}; seed {report.options['seed']}", "quiet"),
+        *_failures(report),
     ]
     data = {"passed": report.passed, **report.environment, "options": report.options}
-    return Document(
-        "verify", blocks, records, data | {"checks": list(map(full, report.checks)), "behaviour": behaviour}
-    )
+    data |= {"checks": list(map(full, report.checks)), "behaviour": list(map(traits, report.behaviour))}
+    return Document("verify", blocks, records, data)

@@ -54,20 +54,23 @@ class Typical(NamedTuple):
 
     value: float = 1.0
     gradient: float = 1.0
+    tiny: float = 1.0  # both are this much smaller on tiny boxes, if the loss is measured in pixels
 
     @staticmethod
     def of(outcome: Outcome, batch: Batch) -> "Typical":
         """The medians over the batch's ordinary pairs, or over all if it has none."""
-        rows = batch.family == "ordinary" if (batch.family == "ordinary").any() else slice(None)
+        ordinary = batch.family == "ordinary"
+        usual = ordinary | ~ordinary.any()
 
-        def median(sizes: NDArray, otherwise: float) -> float:
-            sizes = sizes[rows][np.isfinite(sizes[rows]) & (sizes[rows] > 0)]
+        def median(sizes: NDArray, otherwise: float, rows: NDArray = usual) -> float:
+            sizes = sizes[rows & np.isfinite(sizes) & (sizes > 0)]
             return float(np.median(sizes)) if len(sizes) else otherwise
 
         value = median(abs(outcome.value), 1.0)
-        if outcome.gradient is None:
-            return Typical(value, value)
-        return Typical(value, median(norm(outcome.gradient, scales(batch)), value))
+        gradient = value if outcome.gradient is None else median(norm(outcome.gradient, scales(batch)), value)
+        # Terms in pixels vanish on tiny boxes, which is where an error in a small angle term shows.
+        tiny = median(abs(outcome.value), value, batch.family == "tiny") / value
+        return Typical(value, gradient, min(1.0, max(0.01, tiny)))
 
 
 def errors(got: Outcome, expected: Outcome, batch: Batch) -> NDArray[np.float64]:
@@ -83,8 +86,10 @@ def errors(got: Outcome, expected: Outcome, batch: Batch) -> NDArray[np.float64]
 def magnitudes(expected: Outcome, batch: Batch, typical: Typical) -> NDArray[np.float64]:
     """(N, 2): what those errors are relative to."""
     gradient = 0.0 if expected.gradient is None else norm(expected.gradient, scales(batch))
-    sizes = np.fmax(typical.value, abs(expected.value)), np.fmax(0.01 * typical.gradient, gradient)
-    return np.column_stack(np.broadcast_arrays(*sizes))
+    floors = np.outer(
+        np.where(batch.family == "tiny", typical.tiny, 1), [typical.value, 0.01 * typical.gradient]
+    )
+    return np.fmax(floors, np.column_stack(np.broadcast_arrays(abs(expected.value), gradient)))
 
 
 def allowances(
@@ -210,7 +215,7 @@ def written(numbers: NDArray | None) -> str:
 
 
 def counted(failure: Failure, batch: Batch, failed: NDArray[np.bool_]) -> Failure:
-    failure.families = dict(Counter(batch.family[failed].tolist()))
+    failure.families, failure.pairs = dict(Counter(batch.family[failed].tolist())), len(failed)
     return failure
 
 
@@ -230,11 +235,10 @@ def _mismatch(name: str, batch: Batch, verdicts: _Verdicts, judge: Callable[[Bat
     failure.errors = {
         family: float(sizes[failed & (batch.family == family)].max()) for family in failure.families
     }
-    worst = np.where(failed, sizes, -1).argmax()
-    allowed = verdicts.allowed[worst, column]
-    if column:
-        allowed /= magnitudes(verdicts.expected, batch, verdicts.typical)[worst, column]
-    failure.greatest, failure.allowed, failure.pairs = float(sizes[worst]), float(allowed), len(failed)
+    if (measured := failed & np.isfinite(sizes)).any():
+        worst = np.where(measured, sizes, -1).argmax()
+        unit = magnitudes(verdicts.expected, batch, verdicts.typical)[worst, column] if column else 1
+        failure.greatest, failure.allowed = float(sizes[worst]), float(verdicts.allowed[worst, column] / unit)
     return failure
 
 
@@ -255,7 +259,8 @@ def compare(
     except LossRaised as raised:
         check.failures.append(raised.failure)
         return check
-    greatest = np.nanmax(verdicts.relative[~verdicts.nudged], axis=0, initial=0)
+    unnudged = verdicts.relative[~verdicts.nudged]
+    greatest = np.where(np.isfinite(unnudged), unnudged, 0).max(0, initial=0)  # a NaN fails, but has no size
     has_gradient = verdicts.got.gradient is not None and verdicts.expected.gradient is not None
     differences = {
         name: Difference(float(greatest[i]), tolerance[i])
@@ -273,22 +278,41 @@ def compare(
     return check
 
 
+def require_rest(
+    check: Check, evaluate: Evaluate, batch: Batch, exempt: Exempt, tolerance: Tolerance
+) -> None:
+    """A perfect match has no gradient. It is a kink, where the nudges of `compare` would excuse any."""
+    outcome = evaluate(batch)
+    typical = Typical.of(outcome, batch)
+
+    def moves(batch: Batch, got: Outcome) -> NDArray[np.bool_]:
+        rest = Outcome(got.value, np.zeros(batch.pred.shape))
+        wrong = errors(got, rest, batch) > allowances(rest, batch, tolerance, typical)
+        return (wrong & ~exempt(batch, got.value))[:, 1] & (batch.pred == batch.target).all(1)
+
+    if (failed := moves(batch, outcome) & (batch.family == "identical")).any():
+        pair = smallest(batch, failed, lambda pair: moves(pair, evaluate(pair)))
+        what = "its gradient is not 0 when the prediction equals the target"
+        check.failures.append(
+            counted(pair.failure(0, what, "0", written(evaluate(pair).gradient)), batch, failed)
+        )
+
+
 def require_finite(check: Check, evaluate: Evaluate, batch: Batch) -> Check:
     """Add to `check` a failure for values, and one for gradients, that are NaN or infinite."""
     outcome = evaluate(batch)
     for column, name in enumerate(("value", "gradient")):
-        failed = ~finite(outcome)[:, column]
-        if failed.any():
+        failed = ~finite(outcome)[:, column] & (finite(outcome)[:, 0] | (column == 0))
+        # A side of 0 is a cause of its own, and must not hide another.
+        for part in (failed & (batch.family != "zero-sided"), failed & (batch.family == "zero-sided")):
+            if not part.any():
+                continue
 
             def fails(pair: Batch, column: int = column) -> NDArray[np.bool_]:
                 return ~finite(evaluate(pair))[:, column]
 
-            pair = smallest(batch, failed, fails)
-            got = (
-                written(evaluate(pair)[column])
-                if fails(pair)[0]
-                else "NaN or infinity, but only within its batch"
-            )
+            pair, alone = smallest(batch, part, fails), "NaN or infinity, but only within its batch"
+            got = written(evaluate(pair)[column]) if fails(pair)[0] else alone
             what = f"its {batch.pred.dtype.name} {name} is not finite"
-            check.failures.append(counted(pair.failure(0, what, "finite numbers", got), batch, failed))
+            check.failures.append(counted(pair.failure(0, what, "finite numbers", got), batch, part))
     return check

@@ -1,30 +1,38 @@
 """A whole run of `verify`: which checks there are, where each runs, and in what order."""
 
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from rotbench.checks import behaviour, geometry, tasks
-from rotbench.checks.audit import Audit
-from rotbench.checks.equivalence import check_equivalence
-from rotbench.checks.evaluate import LossRaised, draw, implementation
-from rotbench.checks.probe import Probe
-from rotbench.checks.records import Check, Report, Settings
-from rotbench.checks.tasks import Task
+from rotbench.annotations import read_boxes
+from rotbench.boxes.families import FAMILIES, Boxes
+from rotbench.checks import repeat, tasks
+from rotbench.checks.abilities import needs_gpu
+from rotbench.checks.records import DEAD_ROWS, Behaviour, Check, Settings
+from rotbench.checks.reference import reference_of
+from rotbench.checks.report import Report
+from rotbench.checks.tasks import EXAMINE, Findings, Task
 from rotbench.errors import InputError, unknown
+from rotbench.losses.loading import stop_if_being_loaded
+from rotbench.losses.preserving import preserved
 from rotbench.losses.traits import TRAITS, Traits
 from rotbench.losses.under_test import LossUnderTest, resolve, resolve_all
 from rotbench.output import environment
-from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
 
 MOST_PAIRS = 100_000
-Loss = str | Callable[..., torch.Tensor]
+Loss = str | Callable[..., Any]
+# Where a task runs: in this process, in a child with Triton's interpreter, or in a child with its compiler.
+_HERE, _INTERPRETER, _COMPILER = "here", "interpreter", "compiler"
+_LOCAL = "Triton needs a second process, which can import only what is defined at the top level of a file"
 
 
 def _expectations(words: Iterable[str]) -> Traits:
@@ -38,56 +46,105 @@ def _expectations(words: Iterable[str]) -> Traits:
     return expected
 
 
-def _tasks(ours: list[LossUnderTest], everything: bool, columns: list[str]) -> list[Task]:
-    rows = [(subject.label, False) for subject in ours]
-    if everything:
-        rows += [
-            (f"{s.record.name}:{setting}", True) for s in ours if s.record for setting in s.record.settings
-        ]
-    if everything or any(subject.record and subject.record.name == "skew_iou" for subject in ours):
-        rows.append((geometry.NAME, False))
-    return [Task(loss, column, brief) for loss, brief in rows for column in columns]
+def waived_families(names: str | Iterable[str]) -> tuple[str, ...]:
+    def key(name: str) -> str:
+        return re.sub(r"[\s_-]+", " ", name.strip().casefold())
+
+    known = {key(name): name for name in (*FAMILIES, DEAD_ROWS)}
+    wanted = [
+        name for name in (names if isinstance(names, str) else ",".join(names)).split(",") if name.strip()
+    ]
+    for name in wanted:
+        if key(name) == "ordinary":
+            raise InputError("the ordinary pairs cannot be waived")
+        if key(name) not in known:
+            raise unknown("family", name.strip(), list(known.values())[1:])
+    return tuple(dict.fromkeys(known[key(name)] for name in wanted))
 
 
-def _examine(
-    loss: LossUnderTest,
-    settings: Settings,
-    report: Report,
-    like: LossUnderTest | None,
-    expected: Traits,
-    detached: bool,
-) -> None:
-    """All but the checks of our own kernels."""
-    if loss.record:
-        probe = Probe(loss, settings.seed, settings.device)
-        batches = {"float32": draw(loss, settings, "float32")} if like else {}
-    else:
-        audit = Audit(loss, settings)
-        report.checks += audit.checks(detached)
-        probe, batches = audit.probe, audit.batches
-    if like and batches:
-        batch = next(iter(batches.values()))
-        if like.tsize:  # its reference is slow
-            batch = batch.take(slice(None, None, max(1, like.tsize**2 // 500)))
-        tested = implementation(loss, settings.device, gradient=probe.has_gradient and not detached)
-        values = implementation(loss, settings.device, gradient=False)
-        report.checks.append(check_equivalence(loss, like, tested, values, batch, settings.seed))
-    try:
-        found = behaviour.measure(probe)
-    except LossRaised as raised:
-        known = any(check.loss == loss.label for check in report.failed) and not expected
-        outcome = {"skipped": "it fails on these boxes too"} if known else {"failures": [raised.failure]}
-        report.checks.append(Check(loss.label, "traits", **outcome))  # type: ignore[arg-type]
-        return
-    report.behaviour.append(found)
-    if loss.declared or expected:
-        report.checks.append(behaviour.check_traits(found, loss.declared | expected))
+def _targets(boxes: Any) -> Boxes | None:
+    if isinstance(boxes, str | Path):
+        return read_boxes(Path(boxes)).boxes
+    if boxes is None:
+        return None
+    targets = np.asarray(boxes.detach().cpu() if isinstance(boxes, torch.Tensor) else boxes, dtype=np.float64)
+    if not (targets.shape[1:] == (5,) and len(targets) and np.isfinite(targets).all()):
+        raise InputError(f"boxes must be finite and of shape (N, 5), not {targets.shape}")
+    return targets
+
+
+def _kernel_tasks(losses: list[LossUnderTest], everything: bool, column: str) -> Iterator[Task]:
+    """A full run adds every other setting of each loss."""
+    yield from (
+        Task(loss, column) for loss in losses if loss.record or (loss.original and column != "reference")
+    )
+    for record in (loss.record for loss in losses if loss.record and everything):
+        yield from (Task(resolve(f"{record.name}:{setting}"), column, True) for setting in record.settings)
+    if everything or any(loss.record and loss.record.name == "skew_iou" for loss in losses):
+        yield Task(None, column)
+
+
+def _plan(
+    losses: list[LossUnderTest], everything: bool, backend: str | None, settings: Settings
+) -> Iterator[tuple[Task, str]]:
+    """Each task, and where it runs or else why it cannot."""
+    has_triton = find_spec("triton") is not None
+    offline = has_triton and settings.device == "cpu"
+    triton = "Triton is not installed" if not has_triton else _INTERPRETER if offline else _HERE
+    columns = {"reference": _HERE}
+    for name, place in (("cpu", _HERE), ("triton", triton)):
+        columns |= {f"{name} {dtype}": place for dtype in ("float32", "float64") if backend in (None, name)}
+    if offline and backend != "cpu":
+        columns["compile"] = _COMPILER
+    for column, place in columns.items():
+        for task in _kernel_tasks(losses, everything, column):
+            local = task.loss and not task.loss.spec and place in (_INTERPRETER, _COMPILER)
+            if local and backend == "triton":
+                raise InputError(f"cannot check {task.label}: {_LOCAL}")
+            yield task, _LOCAL if local else place
+    for loss in losses:
+        own_kernel = offline and not loss.has_backends and backend != "cpu"
+        if own_kernel and loss.spec and (backend == "triton" or needs_gpu(loss)):
+            if settings.like and not settings.like.spec:
+                raise InputError(f"cannot compare with {settings.like.label}: {_LOCAL}")
+            yield Task(loss, EXAMINE), _INTERPRETER
+            yield Task(loss, "compile"), _COMPILER
+        elif own_kernel and not loss.spec and needs_gpu(loss):
+            raise InputError(f"cannot check {loss.label}: {_LOCAL}")
+        else:
+            yield Task(loss, EXAMINE), _HERE
+
+
+def _carry_out(plan: list[tuple[Task, str]], settings: Settings, progress: Progress) -> Findings:
+    by_place: dict[str, list[Task]] = defaultdict(list)
+    for task, place in sorted(plan, key=lambda entry: entry[1] != _HERE):  # the children work meanwhile
+        by_place[place].append(task)
+    findings: Findings = []
+    steps = iter(range(len(plan)))
+    with ExitStack() as stack:
+        children = {
+            place: stack.enter_context(tasks.in_child(work, settings, place == _INTERPRETER))
+            for place, work in by_place.items()
+            if place in (_INTERPRETER, _COMPILER)
+        }
+        if children:  # threads that wait for a core taken by a child would slow everything
+            count = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 2))
+            stack.enter_context(environment.threads(count))
+        for place, work in by_place.items():
+            for task in work:
+                progress(f"{task.label}: {task.column}", next(steps), len(plan))
+                if place in children:
+                    findings += next(children[place])
+                else:
+                    findings += tasks.run(task, settings) if place == _HERE else task.ended(skipped=place)
+    return findings
 
 
 def verify(
     *losses: Loss,
-    like: str | None = None,
+    like: Loss | None = None,
     expect: str | Iterable[str] = (),
+    waive: str | Iterable[str] = (),
     detached: bool = False,
     boxes: Any = None,
     backend: str | None = None,
@@ -95,75 +152,57 @@ def verify(
     tsize: int = 50,
     pairs: int = 500,
     seed: int = 0,
+    verbose: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Check losses, as `rotbench verify` does; with none named, all of ours.
 
-    A loss is a function of (pred, target) that returns one value per pair, or anything that --loss
-    takes. `boxes` is an (N, 5) array of targets. The other arguments are the command's options.
+    A loss, and `like`, is a function of (pred, target) that returns one value per pair, a module, or anything
+    that --loss takes. `boxes` is an (N, 5) array of targets, or the path of annotations. The other arguments
+    are the command's options.
     """
+    stop_if_being_loaded()
     if not 1 <= pairs <= MOST_PAIRS:
         raise InputError(f"pairs must be from 1 to {MOST_PAIRS}, not {pairs}")
     if backend not in (None, "cpu", "triton"):
         raise unknown("backend", backend, ("cpu", "triton"))
-    has_triton = find_spec("triton") is not None
-    if backend == "triton" and not has_triton:
+    if backend == "triton" and not find_spec("triton"):
         raise InputError("the triton backend needs the triton package, which is not installed")
-    expect = [expect] if isinstance(expect, str) else list(expect)
-    expected, subjects = _expectations(expect), resolve_all(losses, tsize)
-    model = None if like is None else resolve(like, tsize)
-    if model and not model.record:
-        raise InputError(f"--like takes one of our losses, not {like}")
-    if model and not losses:
+    if like is not None and not losses:
         raise InputError("--like needs a --loss to compare")
-    targets = None if boxes is None else np.asarray(boxes, dtype=np.float64)
-    if targets is not None and not (
-        targets.shape[1:] == (5,) and len(targets) and np.isfinite(targets).all()
-    ):
-        raise InputError(f"boxes must be finite and of shape (N, 5), not {targets.shape}")
-    settings = Settings(pairs, seed, device, targets)
+    expect = [expect] if isinstance(expect, str) else list(expect)
+    expected, waived, targets = _expectations(expect), waived_families(waive), _targets(boxes)
+    with ExitStack() as stack:
+        if backend == "triton" and device == "cpu":  # a user's file may ask for the GPU as it is imported
+            from rotbench.checks.no_gpu import stand_in_driver
 
-    ours, everything = [loss for loss in subjects if loss.record], not losses
-    cpu, triton = (
-        [f"{name} {dtype}" for dtype in ("float32", "float64") if backend in (None, name)]
-        for name in ("cpu", "triton")
-    )
-    offline = has_triton and device == "cpu"
-    here = _tasks(ours, everything, ["reference", *cpu, *(triton if has_triton and not offline else [])])
-    elsewhere = {True: _tasks(ours, everything, triton), False: _tasks(ours, everything, ["compile"])}
-    elsewhere = elsewhere if offline and triton and ours else {}
+            stack.enter_context(stand_in_driver())
+        tested, model = resolve_all(losses, tsize), None if like is None else resolve(like, tsize)
+    settings = Settings(pairs, seed, device, targets, waived, model, expected, detached)
+    with preserved(loss.function for loss in (*tested, model) if loss):
+        if model:
+            reference_of(model, device)  # one that cannot serve is refused before any long work
+        plan = list(_plan(tested, not losses, backend, settings))
+        findings = _carry_out(plan, settings, progress)
 
-    options = {
+    options: dict[str, Any] = {
+        "backend": backend,
         "tsize": tsize,
         "pairs": pairs,
         "seed": seed,
         "device": device,
-        "like": like,
-        "expect": expect,
-        "detached": detached,
     }
-    report = Report([], [], environment.describe(device, seed), options)
-    total = len(here) + len(subjects) + sum(map(len, elsewhere.values()))
-    steps = iter(range(total))
-    with ExitStack() as stack:
-        children = [
-            (work, stack.enter_context(tasks.in_child(work, settings, interpret)))
-            for interpret, work in elsewhere.items()
-        ]
-        if children:  # threads that wait for a core taken by a child would slow everything
-            stack.enter_context(threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 2))))
-        for task in here:
-            progress(f"{task.loss}: {task.column}", next(steps), total)
-            report.checks.append(tasks.run(task, settings))
-        for loss in subjects:
-            progress(f"{loss.label}: behaviour", next(steps), total)
-            _examine(loss, settings, report, model, expected, detached)
-        for work, results in children:
-            for task in work:
-                progress(f"{task.loss}: {task.column}", next(steps), total)
-                report.checks.append(next(results))
-    if not has_triton:
-        report.checks += [
-            Check(*task[:2], skipped="Triton is not installed") for task in _tasks(ours, everything, triton)
-        ]
-    return report
+    options |= {"like": model and (model.spec or model.label), "expect": expect, "detached": detached}
+    options |= {"waive": list(waived)} | ({"boxes": str(boxes)} if isinstance(boxes, str | Path) else {})
+    nameable = not model or model.spec
+    return Report(
+        [found for found in findings if isinstance(found, Check)],
+        [found for found in findings if isinstance(found, Behaviour)],
+        environment.describe(device, seed),
+        options,
+        {task.label: task.loss.spec if task.loss else "skew_iou" for task, _ in plan if nameable},
+        [loss.label for loss in tested] if losses else [],
+        repeat.caller(options),
+        targets,
+        verbose,
+    )

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rotbench.boxes.families import Boxes, family
-from rotbench.checks.audit import Audit
+from rotbench.checks.abilities import for_boxes, why_no_gradient
 from rotbench.checks.evaluate import Batch, LossRaised, implementation
-from rotbench.checks.records import Failure, Settings
+from rotbench.checks.records import Failure
 from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest
 
@@ -52,7 +52,8 @@ def safe_evaluator(loss: LossUnderTest, device: str, gradient: bool) -> SafeEval
 
     A loss that can give nothing at all is refused here, before any long work.
     """
-    if gradient and not loss.record and (reason := Audit(loss, Settings(device=device)).no_gradient):
+    loss = for_boxes(loss, device)
+    if gradient and not loss.record and (reason := why_no_gradient(loss, device)):
         raise InputError(f"cannot descend on {loss.label}: {reason}")
     reasons = []
     for dtype in ("float32", "float64") if gradient else ("float64", "float32"):

@@ -1,4 +1,4 @@
-"""One cell of the correctness table as a task, run here or in a child process.
+"""One part of a run of `verify` as a task, run here or in a child process.
 
 Triton's interpreter and its compiler exclude each other, and are chosen before it is imported, so
 each gets a process. That also turns a kernel that crashes into a failed check.
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -21,33 +21,45 @@ import rotbench
 import rotloss
 import rotref
 from rotbench.checks import geometry, kernels
-from rotbench.checks.evaluate import LossRaised
-from rotbench.checks.records import Check, Failure, Settings
+from rotbench.checks.evaluate import LossRaised, raised_at
+from rotbench.checks.examine import examine
+from rotbench.checks.records import Behaviour, Check, Failure, Settings
 from rotbench.errors import describe_exception
-from rotbench.losses.under_test import resolve
+from rotbench.losses.under_test import LossUnderTest
+
+EXAMINE = "examine"
+Findings = list[Check | Behaviour]
 
 
 class Task(NamedTuple):
-    loss: str  # one of ours, or "geometry"
-    column: str  # "reference", "compile", or a backend and a dtype
+    loss: LossUnderTest | None  # None stands for the geometry
+    column: str  # "reference", "compile", EXAMINE, or a backend and a dtype
     brief: bool = False  # another setting of a loss, on fewer pairs
 
+    @property
+    def label(self) -> str:
+        return self.loss.label if self.loss else geometry.NAME
 
-def _run(task: Task, settings: Settings) -> Check:
-    column: Any = task.column.split()
+    def ended(self, *failures: Failure, skipped: str = "") -> Findings:
+        """What stands for its results if it has none."""
+        name = "runs" if self.column == EXAMINE else self.column
+        return [Check(self.label, name, failures=list(failures), skipped=skipped)]
+
+
+def _check(task: Task, settings: Settings) -> Check:
+    loss, column = task.loss, cast(Any, task.column.split())
     if task.column == "compile":
-        from rotbench.checks import compilation
+        from rotbench.checks import compilation  # it needs Triton
 
-        if task.loss == geometry.NAME:
-            return compilation.check_geometry_compiles()
-        return compilation.check_compiles(resolve(task.loss), not task.brief)
-    if task.loss == geometry.NAME:
         return (
-            geometry.check_oracle(settings)
-            if task.column == "reference"
-            else geometry.check_geometry(column[0], column[1], settings)
+            compilation.check_compiles(loss, not task.brief)
+            if loss
+            else compilation.check_geometry_compiles()
         )
-    loss = resolve(task.loss)
+    if not loss:
+        if task.column == "reference":
+            return geometry.check_oracle(settings)
+        return geometry.check_geometry(column[0], column[1], settings)
     if task.brief:
         settings = replace(settings, pairs=max(1, settings.pairs // 8))
     if task.column == "reference":
@@ -55,24 +67,24 @@ def _run(task: Task, settings: Settings) -> Check:
     return kernels.check_kernel(loss, column[0], column[1], settings, not task.brief)
 
 
-def run(task: Task, settings: Settings) -> Check:
+def run(task: Task, settings: Settings) -> Findings:
     if task.column.startswith("cpu"):
         settings = replace(settings, device="cpu")
     try:
-        return _run(task, settings)
+        return (
+            examine(task.loss, settings) if task.loss and task.column == EXAMINE else [_check(task, settings)]
+        )
     except LossRaised as raised:
-        return Check(task.loss, task.column, failures=[raised.failure])
-    except Exception as error:
-        return Check(
-            task.loss,
-            task.column,
-            failures=[Failure("it raised an exception", got=describe_exception(error))],
+        return task.ended(raised.failure)
+    except (Exception, SystemExit) as error:
+        return task.ended(
+            Failure("it raised an exception", got=describe_exception(error), where=raised_at(error))
         )
 
 
 def _environment(interpret: bool, folder: str) -> dict[str, str]:
     roots = [str(Path(package.__path__[0]).parent) for package in (rotbench, rotloss, rotref)]
-    paths = filter(None, [os.environ.get("PYTHONPATH"), *roots])
+    paths = dict.fromkeys(filter(None, [*sys.path, *roots]))  # so that a user's modules are found again
     environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": os.pathsep.join(paths)}
     if not os.access(os.environ.get("TRITON_HOME") or Path.home(), os.W_OK):
         environment.setdefault("TRITON_CACHE_DIR", folder)
@@ -80,30 +92,27 @@ def _environment(interpret: bool, folder: str) -> dict[str, str]:
 
 
 @contextmanager
-def in_child(tasks: list[Task], settings: Settings, interpret: bool) -> Iterator[Iterator[Check]]:
+def in_child(tasks: list[Task], settings: Settings, interpret: bool) -> Iterator[Iterator[Findings]]:
     """Start the tasks at once, and yield an iterator that waits for each result."""
     with tempfile.TemporaryDirectory() as folder:
         orders, log = Path(folder, "tasks"), Path(folder, "log")
-        orders.write_bytes(pickle.dumps((tasks, settings)))
+        like = settings.like if any(task.column == EXAMINE for task in tasks) else None
+        orders.write_bytes(pickle.dumps((tasks, replace(settings, like=like))))
         with log.open("wb") as errors:
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", str(orders)]
             child = subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=errors, env=_environment(interpret, folder)
             )
 
-        def results() -> Iterator[Check]:
+        def results() -> Iterator[Findings]:
             assert child.stdout
             for i, task in enumerate(tasks):
                 try:
                     yield pickle.load(child.stdout)
                 except (EOFError, pickle.UnpicklingError):
                     last_words = f"exit code {child.wait()}: {log.read_text(errors='replace').strip()[-400:]}"
-                    yield Check(
-                        task.loss, task.column, failures=[Failure("its process died", got=last_words)]
-                    )
-                    yield from (
-                        Check(*rest[:2], skipped="an earlier kernel crashed") for rest in tasks[i + 1 :]
-                    )
+                    yield task.ended(Failure("its process died", got=last_words))
+                    yield from (rest.ended(skipped="an earlier kernel crashed") for rest in tasks[i + 1 :])
                     return
 
         with child:
@@ -115,10 +124,13 @@ def in_child(tasks: list[Task], settings: Settings, interpret: bool) -> Iterator
 
 def serve() -> None:
     """The child's side of `in_child`."""
-    tasks, settings = pickle.loads(Path(sys.argv[1]).read_bytes())
+    from rotbench.checks import no_gpu
+
     torch.set_num_threads(1)
-    with os.fdopen(os.dup(1), "wb") as pipe:
-        os.dup2(2, 1)  # whatever a compiler prints must stay out of the results
+    no_gpu.prepare_process(interpret=os.environ["TRITON_INTERPRET"] == "1")
+    with os.fdopen(os.dup(1), "wb") as pipe, no_gpu.stand_in_driver():
+        os.dup2(2, 1)  # whatever a compiler or a user's file prints must stay out of the results
+        tasks, settings = pickle.loads(Path(sys.argv[1]).read_bytes())
         for task in tasks:
             pickle.dump(run(task, settings), pipe)
             pipe.flush()

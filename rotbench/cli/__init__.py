@@ -17,7 +17,7 @@ COMMANDS = ("verify", "speed", "gate", "train", "curves", "fit", "score", "list"
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [*COMMANDS]  # here `list` is the command's module, once that is imported
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 @options.tsize_option
 @click.option("--pairs", type=click.IntRange(1, 100_000), default=500, help="Pairs in each family of boxes.")
 @options.seed_option
-@click.option("--like", metavar="LOSS", help="Also compare with this loss of ours, such as kld:tau=1.")
+@click.option(
+    "--like",
+    metavar="LOSS",
+    help="Also compare with this reference: one of ours (kld:tau=1), or "
+    "your own in PyTorch or NumPy (file.py:fn).",
+)
 @click.option(
     "--expect",
     multiple=True,
@@ -29,6 +34,14 @@ if TYPE_CHECKING:
 @click.option(
     "--detached", is_flag=True, help="Your loss detaches on purpose: test only that its gradient raises IoU."
 )
+@click.option(
+    "--waive",
+    multiple=True,
+    metavar="FAMILY",
+    help="Leave out this family of pairs, such as zero-sided, tiny or 'dead rows'. "
+    "The report says so. Repeatable.",
+)
+@click.option("-v", "--verbose", is_flag=True, help="Also show every check's pairs, allowance and registers.")
 @reports
 @boxes_options
 def command(

@@ -41,7 +41,7 @@ class UserCall:
         self.takes_weight = "weight" in required or ("weight" in free and free["weight"].default is None)
         self.takes_avg_factor = "avg_factor" in free
         self.like_mmrotate = "reduction_override" in arguments
-        self.needs_anchor = "anchor" in required
+        self.takes_anchor, self.needs_anchor = "anchor" in free, "anchor" in required
         self._required = required
         self._decoded = {name: side for name, side in _DECODED.items() if name in free}
         self._calls = {
@@ -63,12 +63,12 @@ class UserCall:
             function.reduction = reduction  # type: ignore[assignment]
         return function, parameters
 
-    def __call__(self, reduction: str, pred: Any, target: Any, anchor: Any = None, **keywords: Any) -> Any:
+    def __call__(self, reduction: str, pred: Any, target: Any, **keywords: Any) -> Any:
         function, parameters = self._calls[reduction]
         for name, side in self._decoded.items():
             keywords[name] = (pred, target)[side]
-        if self.needs_anchor:
-            keywords["anchor"] = target if anchor is None else anchor
+        if self.needs_anchor and keywords.get("anchor") is None:
+            keywords["anchor"] = target
         if "weight" in self._required and "weight" not in keywords:
             keywords["weight"] = torch.ones_like(pred[..., 0])
         if "avg_factor" in self._required:
@@ -81,7 +81,9 @@ class UserCall:
             ) from error
 
     def per_pair(self, pred: Tensor, target: Tensor, **keywords: Any) -> Tensor:
-        out = self("none", pred, target, **keywords)
+        return self.one_per_pair(self("none", pred, target, **keywords), pred)
+
+    def one_per_pair(self, out: object, pred: Tensor) -> Tensor:
         if not isinstance(out, Tensor):
             raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor with one value per pair")
         shape = pred.shape[:-1]

@@ -1,5 +1,6 @@
 """From `FILE.py:NAME:alpha=2` to a user's function, and from a function back to such a name."""
 
+import ast
 import difflib
 import inspect
 import os
@@ -147,6 +148,20 @@ def _place(namespace: dict[str, Any]) -> str:
     return str(path.relative_to(Path.cwd()) if here else path)
 
 
+def _set_on_import(file: str, name: str) -> bool:
+    """A script's global may be a loop's variable, or be set only under `if __name__ == "__main__"`."""
+
+    def binds(node: ast.AST) -> bool:
+        stored = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name
+        return stored or (isinstance(node, ast.FunctionDef) and node.name == name)
+
+    body = ast.parse(Path(file).read_bytes()).body
+    places = [
+        x for x in body if binds(x) or (not isinstance(x, ast.FunctionDef) and any(map(binds, ast.walk(x))))
+    ]
+    return len(places) == 1 and isinstance(places[0], ast.FunctionDef | ast.Assign | ast.AnnAssign)
+
+
 def address_of(function: Callable[..., Any]) -> Address | None:
     """Where another process finds it: a global of its own module, or of one of the callers."""
     namespaces = [vars(module)] if (module := inspect.getmodule(function)) else []
@@ -158,7 +173,9 @@ def address_of(function: Callable[..., Any]) -> Address | None:
     for namespace in namespaces:
         names = [name for name, item in namespace.items() if item is function and name.isidentifier()]
         if names and (place := _place(namespace)):
-            return Address(place, own if own in names else names[0])
+            name = own if own in names else names[0]
+            if namespace["__name__"] != "__main__" or _set_on_import(namespace["__file__"], name):
+                return Address(place, name)
     if isinstance(function, partial) and not function.args and (inner := address_of(function.func)):
         plain = all(isinstance(value, int | float | str | None) for value in function.keywords.values())
         return inner._replace(settings=spelled_all(function.keywords)) if plain else None

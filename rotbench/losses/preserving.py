@@ -42,14 +42,14 @@ def preserved(functions: Iterable[Any]) -> Iterator[None]:
     restores: dict[int, Callable[[], None]] = {}
 
     def remember(module: Module, *_: Any) -> None:
-        for part in module.modules():
+        for part in () if torch.compiler.is_compiling() else module.modules():
             if id(part) not in restores:
                 restores[id(part)] = _snapshot(part)
 
     for function in functions:
         if isinstance(owner := getattr(function, "__self__", function), Module):
             remember(owner)
-    with register_module_forward_pre_hook(torch.compiler.disable(remember)), torch.random.fork_rng([]):
+    with register_module_forward_pre_hook(remember), torch.random.fork_rng([]):
         try:
             yield
         finally:

@@ -4,15 +4,17 @@
 Traits = dict[str, bool | None]
 
 TRAITS = {
-    "continuous": "its value does not jump",
-    "smooth": "its gradient does not jump at an angle boundary",
-    "bounded": "it has no pole",
-    "pulls": "it pulls disjoint boxes together",
-    "squares": "it gives squares an angle gradient",
-    "zero": "a perfect match costs 0",
-    "minimum": "nothing costs less than a perfect match",
-    "translation": "moving both boxes changes nothing",
-    "scale": "scaling both boxes changes nothing",
-    "rotation": "rotating both boxes changes nothing",
-    "rewriting": "writing a box another way changes nothing",
+    "continuous": "the value does not jump as a box turns, moves or grows",
+    "bounded": "the value has no pole",
+    "zero": "the loss is 0 when the prediction equals the target",
+    "minimum": "no prediction has a lower loss than the target itself",
+    "translation": "moving both boxes leaves the value unchanged",
+    "scale": "scaling both boxes leaves the value unchanged",
+    "rotation": "rotating both boxes leaves the value unchanged",
+    "rewriting": "(h, w, θ + π/2) gives the same value as (w, h, θ)",
+    "smooth": "the gradient does not jump at an angle boundary",
+    "pulls": "the gradient pulls disjoint boxes together",
+    "squares": "squares get an angle gradient",
+    "stationary": "the gradient is 0 when the prediction equals the target",
 }
+OF_THE_GRADIENT = ("smooth", "pulls", "squares", "stationary")

@@ -16,7 +16,7 @@ import rotref
 from rotbench.errors import InputError, unknown
 from rotbench.losses.calling import UserCall
 from rotbench.losses.catalogue import RECORDS, Record
-from rotbench.losses.loading import Address, address_of, load, signature_of, split_address
+from rotbench.losses.loading import Address, address_of, load, split_address
 from rotbench.losses.parameters import parse, spelled_all
 from rotbench.losses.traits import TRAITS, Traits
 from rotloss.conventions import convert
@@ -57,6 +57,10 @@ class LossUnderTest:
             spec = str(self.address or "")
         return f"{self.display_name}={spec}" if self.display_name and spec else spec
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads it anew, which is what lets Triton's interpreter take its kernels."""
+        return _reloaded, (self.spec, self.label)
+
     @cached_property
     def call(self) -> UserCall:
         return UserCall(self.label, self.function, self.parameters)
@@ -64,11 +68,10 @@ class LossUnderTest:
     @cached_property
     def original(self) -> "LossUnderTest | None":
         """Of a loss that `rotloss.fuse` made: the PyTorch function that it was made from."""
-        wrapped = None if self.record else getattr(self.function, "__wrapped__", None)
-        if not wrapped or "backend" not in signature_of(self.function) or "backend" in signature_of(wrapped):
+        if not isinstance(self.function, rotloss.FusedLoss):
             return None
         parameters = {key: value for key, value in self.parameters.items() if key not in _COMMON}
-        return replace(self, function=wrapped, parameters=parameters, address=None)
+        return replace(self, function=self.function.__wrapped__, parameters=parameters, address=None)
 
     @property
     def has_backends(self) -> bool:
@@ -86,17 +89,28 @@ class LossUnderTest:
         pred, target = (convert(box - origin, "radians", "corners") for box in (pred, target))
         return pred, target
 
+    def on_backend(self, pred: Tensor, target: Tensor, **keywords: Any) -> Tensor:
+        """One of ours or a fused loss, with any keywords of their common signature."""
+        if keywords.get("anchor") is None and self.original and self.original.call.needs_anchor:
+            keywords["anchor"] = target
+        given = {key: value for key, value in keywords.items() if value is not None}
+        return self.function(*self._boxes(pred, target), **self.parameters | given)
+
     def __call__(
         self, pred: Tensor, target: Tensor, anchor: Tensor | None = None, backend: str | None = None
     ) -> Tensor:
         """One value per pair. A plain function sees no `backend`, and `anchor` only if it requires one."""
-        pred, target = self._boxes(pred, target)
-        if self.original and self.original.call.needs_anchor and anchor is None:
-            anchor = target
         if self.has_backends:
-            keywords = self.parameters | {"anchor": anchor, "reduction": "none"}
-            return self.function(pred, target, **keywords | ({"backend": backend} if backend else {}))
-        return self.call.per_pair(pred, target, anchor=anchor)
+            return self.on_backend(pred, target, anchor=anchor, reduction="none", backend=backend)
+        needed = {"anchor": anchor} if self.call.needs_anchor else {}
+        pred, target = self._boxes(pred, target)
+        return self.call.per_pair(pred, target, **needed)
+
+    def with_anchor(self, pred: Tensor, target: Tensor, anchor: Tensor | None) -> Tensor:
+        """A plain function as `rotloss.fuse` calls it: with `anchor` if it names one."""
+        keywords = {"anchor": anchor} if self.call.takes_anchor and anchor is not None else {}
+        pred, target = self._boxes(pred, target)
+        return self.call.per_pair(pred, target, **keywords)
 
     def mean(
         self,
@@ -108,11 +122,13 @@ class LossUnderTest:
         backend: str | None = None,
     ) -> Tensor:
         """The scalar that a training loop gets. A loss that takes `weight` and `avg_factor` is given them."""
+        if self.has_backends:
+            return self.on_backend(
+                pred, target, anchor=anchor, weight=weight, avg_factor=avg_factor, backend=backend
+            )
+        needed = {"anchor": anchor} if self.call.needs_anchor else {}
         pred, target = self._boxes(pred, target)
-        if not self.has_backends:
-            return self.call.mean(pred, target, weight, avg_factor, anchor=anchor)
-        keywords = {"anchor": anchor, "weight": weight, "avg_factor": avg_factor, "backend": backend}
-        return self.function(pred, target, **keywords | self.parameters)
+        return self.call.mean(pred, target, weight, avg_factor, **needed)
 
     def reference(self, pred: Any, target: Any, **keywords: Any) -> Any:
         assert self.record, "only our own losses have a reference"
@@ -135,7 +151,8 @@ class LossUnderTest:
             return {}  # a trait that holds in principle may then be too faint to see
         lacks = self.record.lacks.split()
         usual: Traits = {trait: trait not in lacks for trait in TRAITS}
-        return usual | self.record.adjust(self.parameters)
+        traits = usual | self.record.adjust(self.parameters)
+        return traits | {"stationary": traits["minimum"] or None}  # a minimum must be a place of rest
 
 
 def built_in(name: str, **parameters: Any) -> LossUnderTest:
@@ -155,7 +172,8 @@ def built_in(name: str, **parameters: Any) -> LossUnderTest:
 def _users(
     label: str, function: Callable[..., Tensor], parameters: dict[str, Any], address: Address | None
 ) -> LossUnderTest:
-    loss = LossUnderTest(label, function, None, parameters, address)
+    corners = isinstance(function, rotloss.FusedLoss) and function.widths == (8, 8)
+    loss = LossUnderTest(label, function, None, parameters, address, takes_corners=corners)
     assert loss.call  # it refuses a function that lacks a parameter
     return loss
 
@@ -191,6 +209,10 @@ def resolve(loss: str | Callable[..., Tensor], tsize: int | None = None) -> Loss
         return _from_text(loss.strip(), tsize)
     name = named["name"].strip()
     return replace(_from_text(named["rest"].strip(), tsize), label=name, display_name=name)
+
+
+def _reloaded(spec: str, label: str) -> LossUnderTest:
+    return replace(resolve(spec), label=label)
 
 
 def resolve_all(

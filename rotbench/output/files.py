@@ -13,7 +13,7 @@ _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2, "/dev/fd/1": 1, "/dev/fd/2": 2}
 _LONGEST_NAME = 255  # bytes
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A device or a pipe is written to: there is nothing to replace."""
     return path.exists() and (not path.is_file() or str(path) in _STREAMS)
 
@@ -22,7 +22,7 @@ def check_writable(path: Path) -> None:
     """Raise now the OSError that writing would, so that a long run does not fail at its end."""
     with suppress(FileNotFoundError):
         path.stat()  # a name too long, a loop of links, a file where a folder should be
-    if _is_stream(path):
+    if is_stream(path):
         return
     final = path.resolve()
     if any(len(os.fsencode(part)) > _LONGEST_NAME for part in final.parts):  # in folders yet to be made
@@ -53,7 +53,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     """A file that is replaced keeps its permissions."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
-        if not _is_stream(path):
+        if not is_stream(path):
             _replace(path.resolve(), data)
             return
         known = str(path) in _STREAMS

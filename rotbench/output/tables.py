@@ -1,6 +1,8 @@
 """Results as plain tables, and how a terminal shows them."""
 
+import io
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -54,9 +56,14 @@ def _styled(cell: Cell) -> Text:
     return Text(plain(cell), style=_STYLES[cell.tone] if isinstance(cell, Mark) else "")
 
 
-def show(document: Document) -> None:
-    console = Console(highlight=False)
-    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+def wrapped(text: str, indent: str = "  ") -> str:
+    """Prose, in lines no wider than a table. Paths and names stay whole."""
+    return textwrap.fill(
+        text, WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _print(document: Document, console: Console) -> None:
     for block in document.blocks:
         if not isinstance(block, Table):
             console.print(_styled(block), soft_wrap=True)
@@ -74,3 +81,16 @@ def show(document: Document) -> None:
                 console.print(_styled(Mark(block.note, "quiet")))
         console.file.write(re.sub(r" +\n", "\n", capture.get()))
     console.file.flush()
+
+
+def show(document: Document) -> None:
+    console = Console(highlight=False)
+    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    _print(document, console)
+
+
+def as_text(document: Document) -> str:
+    """What `show` prints, without colour."""
+    text = io.StringIO()
+    _print(document, Console(file=text, width=WIDTH, highlight=False, color_system=None, force_jupyter=False))
+    return text.getvalue().rstrip()

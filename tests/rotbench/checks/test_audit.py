@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -10,6 +11,7 @@ import rotbench
 import rotloss
 import rotref
 from rotbench.checks.report import repeat_command
+from rotbench.errors import InputError
 from tests.support import ROOT, cli
 
 
@@ -203,7 +205,9 @@ def test_traits_fail_only_when_expected():
     assert not audit(squared).behaviour[0].traits["continuous"]
     report = audit(squared, expect="continuous,translation")
     assert [failure.what.split(":")[0] for failure in report.failed[0].failures] == ["continuous"]
-    assert "--expect continuous,translation" in repeat_command(report, report.failed[0])
+    assert "squared --pairs 100 --seed 0 --expect continuous,translation" in repeat_command(
+        report, report.failed[0]
+    )
     assert audit(kld, expect=["continuous", "not-squares"])
 
 
@@ -268,3 +272,81 @@ def test_known_faults_of_other_libraries_are_found(library, like, families):
     report = rotbench.verify(f"{ROOT}/examples/audit_{library}.py:loss", like=like)
     (check,) = (check for check in report.failed if check.name.startswith("like"))
     assert families <= check.failures[0].families.keys()
+
+
+@pytest.mark.parametrize("factor", [1e-8, 1e6])
+def test_a_constant_factor_changes_no_verdict(factor):
+    usual, times = audit(kld), audit(lambda p, t: factor * kld(p, t), like=lambda p, t: factor * kld(p, t))
+    assert times
+    assert times.behaviour[0].traits == usual.behaviour[0].traits
+    assert failing(audit(lambda p, t: factor * squared(Steeper.apply(p), t))) == {"gradient"}
+    assert failing(audit(lambda p, t: factor * cancelling(p, t))) == {"float32 against float64"}
+    flipped = audit(lambda p, t: -factor * kld(p, t), like=lambda p, t: factor * kld(p, t))
+    assert "factor of -1" in flipped.failed[0].failures[0].hint
+
+
+def in_pixels(p, t, share=1.0):
+    return ((p - t)[:, :4] ** 2).sum(1) + share * (p - t)[:, 4] ** 2
+
+
+def in_numpy(p, t):
+    return np.abs(p - t)[:, :4].sum(1) + np.square(np.sin(p[:, 4] - t[:, 4]))
+
+
+def test_like_takes_a_users_reference_and_sees_a_small_term():
+    assert audit(in_pixels, like=squared)
+    (check,) = audit(lambda p, t: in_pixels(p, t, 0.99), like=squared).failed
+    assert [failure.what for failure in check.failures] == ["wrong value", "wrong gradient"]
+
+
+def test_like_takes_numpy_and_differences_it():
+    report = audit(periodic, like=in_numpy)
+    assert report
+    assert report.checks[-1].differences["gradient"].greatest > 0
+    check = audit(lambda p, t: periodic(Steeper.apply(p), t), like=in_numpy).checks[-1]
+    assert [failure.what for failure in check.failures] == ["wrong gradient"]
+
+
+@pytest.mark.parametrize(
+    "useless", [lambda p, t: p.sum(), lambda p, t: p[:, 0] * math.nan, lambda p, t: 1 / 0]
+)
+def test_a_reference_that_could_fail_nothing_is_refused(useless):
+    with pytest.raises(InputError, match="cannot be a reference"):
+        audit(squared, like=useless)
+
+
+def test_a_gradient_at_a_perfect_match_is_seen():
+    def at_rest(p, t):
+        return rotloss.l1_loss(p, t, relative=False, reduction="none")
+
+    def one_sided(p, t):
+        return at_rest(p, t) + (p == t).all(1) * (p - p.detach())[:, 0]
+
+    options = {"like": "l1:relative=false", "expect": "stationary"}
+    assert audit(at_rest, **options)
+    assert failing(audit(one_sided, **options)) == {"like l1:relative=false", "traits"}
+
+
+def test_a_waived_family_is_left_out_and_named():
+    def of_sides(p, t):
+        return (p[:, 2] / t[:, 2]).log() ** 2
+
+    assert not audit(of_sides)
+    report = audit(of_sides, waive="Zero_Sided, far-from-the-origin")
+    assert report
+    assert "Waived, and so not checked: zero-sided, far from the origin." in str(report)
+
+
+def test_a_function_of_corners_is_given_corners():
+    report = audit(lambda p, t: (p - t).reshape(len(p), 4, 2).square().sum((1, 2)))
+    assert report
+    assert report.behaviour[0].traits["rotation"]
+
+
+def test_the_pair_of_a_jump_is_shown():
+    report = audit(squared)
+    pair = report.behaviour[0].witnesses["continuous"]
+    assert "squared is not continuous" in str(report)
+    assert str(pair.pred) in str(report)
+    before = float(squared(*torch.tensor([pair.pred, pair.target], dtype=torch.float64)))
+    assert f"from {before:.6g} to" in pair.got

@@ -7,14 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import rotbench
-from rotbench.boxes.families import family, in_convention
+from rotbench.boxes.families import family
 from rotbench.checks.agreement import monotone_spread, rank_correlation
+from rotbench.checks.continuity import BOUNDARIES
 from rotbench.checks.report import document
 from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.under_test import resolve
 from rotbench.output.formats import as_markdown
+from rotloss.conventions import convert
 from rotref import skew_iou
 from tests.support import cli, copy_of_the_source, python
 
@@ -22,7 +25,9 @@ from tests.support import cli, copy_of_the_source, python
 def test_the_default_run_passes(tmp_path):
     run = python("-m", "rotbench", "verify", "--device", "cpu", "--json", tmp_path / "out.json")
     assert run.returncode == 0, run.stdout + run.stderr
-    assert len(run.stdout.splitlines()) < 80
+    assert len(run.stdout.splitlines()) < 90
+    assert run.stdout.startswith("PASS")
+    assert max(map(len, run.stdout.splitlines())) <= 100
     saved = json.loads((tmp_path / "out.json").read_text())
     assert {"format_version", "versions", "hardware", "threads", "seed"} <= saved.keys()
     assert [found["loss"] for found in saved["behaviour"]] == list(RECORDS)
@@ -49,77 +54,94 @@ def test_a_row_of_pixels_on_a_kink_and_an_energy_that_dominates():
     assert rotbench.verify("piou:k=1,tsize=9", "eel:lam=10,tsize=20", backend="cpu", pairs=200)
 
 
+class Sloped(torch.autograd.Function):
+    """The identity, whose gradient is changed by a function."""
+
+    @staticmethod
+    def forward(ctx, boxes, change):
+        ctx.change = change
+        return boxes.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.change(gradient), None
+
+
+def with_gradient(change):
+    return lambda f, p, t, **k: f(Sloped.apply(p, lambda g: change(g, p, t)), t, **k)
+
+
+def restless(gradient, pred, target):
+    """What a kink allows, and so what the nudges would excuse."""
+    return gradient - 1e-3 * (pred == target).all(-1, keepdim=True) / pred[:, 2:4].amax(1, True).clamp(
+        min=1
+    ) * pred.new_tensor([0, 0, 1, 0, 0])
+
+
+def reads_too_far(f, p, t, **k):
+    scalar = k.get("reduction") != "none"
+    return f(p, t, **k) * (1 + (scalar and len(p) % 8 != 0) / len(p))
+
+
 FAULTS = {
-    "a flipped gradient sign": (
-        "eel",
-        "cpu",
-        "losses/eel.py",
-        "theta = factor * pq",
-        "theta = -factor * pq",
+    "a flipped sign": (
+        "eel:tsize=16",
+        with_gradient(lambda g, *_: g * g.new_tensor([1, 1, 1, 1, -1])),
         "wrong gradient",
     ),
-    "a gradient 1% too large": (
-        "gwd",
-        "cpu",
-        "losses/gwd.py",
-        "2 * of_root",
-        "2.02 * of_root",
-        "wrong gradient",
-    ),
-    "a dropped term": ("l1", "cpu", "losses/five_parameter.py", "w + h + turn,", "w + turn,", "wrong value"),
-    "a missing wrap": (
-        "modulated_5p",
-        "cpu",
-        "losses/five_parameter.py",
-        "turn.rest",
-        "(pred[4] - target[4])",
+    "a gradient 1% too large": ("gwd", with_gradient(lambda g, *_: 1.01 * g), "wrong gradient"),
+    "a gradient at a perfect match": ("l1", with_gradient(restless), "not 0 when the prediction equals"),
+    "a dropped term": (
+        "l1",
+        lambda f, p, t, **k: f(torch.cat([p[:, :4], t[:, 4:]], 1), t, **k),
         "wrong value",
     ),
-    "an ignored anchor": ("l1", "cpu", "losses/pair.py", "if anchor is None:", "if True:", "wrong value"),
-    "an unmasked last vector": (
-        "kfiou",
-        "cpu",
-        "cpu/rows.py",
-        "lanes.present(count,",
-        "lanes.present(block,",
-        "the plain sum",
-    ),
-    "unmasked last pixels": (
-        "eel",
-        "cpu",
-        "losses/grid.py",
-        "index < count",
-        "index < count + 99",
-        "wrong",
-    ),
-    "an unmasked last block": (
-        "l1",
-        "triton",
-        "gpu/kernels.py",
-        "present = rows < count",
-        "present = rows < count + 1",
-        ".",
-    ),
+    "an ignored anchor": ("l1", lambda f, p, t, anchor=None, **k: f(p, t, **k), "wrong value"),
+    "an ignored avg_factor": ("kld", lambda f, p, t, avg_factor=None, **k: f(p, t, **k), "avg_factor"),
+    "a dead row that is read": ("kld", lambda f, p, t, **k: f(p, t, **k) + 0 * p.sum(), "NaN in the rows"),
+    "an unmasked last vector": ("kfiou", reads_too_far, "the plain mean"),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault, tmp_path):
-    loss, backend, file, right, wrong, finding = FAULTS[fault]
-    if backend == "triton":
-        pytest.importorskip("triton")
-    source = copy_of_the_source(tmp_path) / "kernels" / "rotloss" / file
-    assert right in source.read_text()
-    source.write_text(source.read_text().replace(right, wrong))
-    options = ["--loss", loss, "--backend", backend, "--device", "cpu", "--pairs", "20", "--seed", "5"]
-    run = python("-m", "rotbench", "verify", *options, root=tmp_path)
+def test_a_planted_fault_is_caught_in_both_dtypes(fault):
+    name, spoil, finding = FAULTS[fault]
+    loss = resolve(name)
+    spoiled = replace(loss, function=lambda p, t, **k: spoil(loss.function, p, t, **k))
+    report = rotbench.verify(spoiled, backend="cpu", pairs=20, seed=5)
+    kernels = [check for check in report.failed if check.name.startswith("cpu")]
+    assert [finding in check.failures[0].what for check in kernels] == [True, True]
+    assert str(report).count(finding) == 1
+
+
+def test_a_fault_in_the_triton_kernels_alone_is_caught_and_repeated(tmp_path):
+    pytest.importorskip("triton")
+    with (copy_of_the_source(tmp_path) / "kernels/rotloss/__init__.py").open("a") as source:
+        source.write(
+            "import functools\n"
+            "right = l1_loss\n"
+            "l1_loss = functools.wraps(right)(\n"
+            "    lambda *a, **k: right(*a, **k) * (1.01 if k.get('backend') == 'triton' else 1))\n"
+        )
+    run = python("-m", "rotbench", "verify", "--loss", "l1", "--device", "cpu", "--pairs", 5, root=tmp_path)
     assert run.returncode == 1, run.stdout + run.stderr
-    assert re.search(f"FAIL {loss}, {backend} float32: {finding}", run.stdout), run.stdout
-    if fault == "a dropped term":
-        assert re.search(r"pred +\[.*\n +target +\[.*\n +expected \d.*\n +got +\d", run.stdout)
-        repeat = shlex.split(re.search(r"repeat +(.*)", run.stdout)[1])
-        again = python("-m", *repeat, root=tmp_path)
-        assert again.stdout.partition("FAIL l1")[2] == run.stdout.partition("FAIL l1")[2]
+    assert re.search(r"l1 +pass +pass +FAIL +pass", run.stdout)
+    assert "FAIL l1, triton float32: wrong value" in run.stdout
+    assert re.search(r"Greatest absolute difference: [\d.]+ \(up to [\d.e-]+ allowed\)", run.stdout)
+    assert re.search(r"pred +\[.*\n +target +\[.*\n +expected +\d.*\n +got +\d", run.stdout)
+    again = python("-m", *shlex.split(re.search(r"repeat +(.*)", run.stdout)[1]), root=tmp_path)
+    assert again.stdout.partition("FAIL l1")[2] == run.stdout.partition("FAIL l1")[2]
+
+
+def test_allowances_and_nudges_are_shown_on_request_and_always_saved(tmp_path):
+    words = ("verify", "--loss", "kld", "--backend", "cpu", "--pairs", 5, "--json", tmp_path / "out.json")
+    assert "error / allowed" in cli(*words, "--verbose").stdout
+    plain = cli(*words).stdout
+    assert "error / allowed" not in plain
+    assert re.match(r"PASS: 4 checks.\nGreatest relative difference of a value: \S+ \(up to", plain)
+    assert {"worst", "nudged", "value_error"} <= json.loads((tmp_path / "out.json").read_text())["checks"][
+        1
+    ].keys()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +159,7 @@ def test_a_false_declaration_fails_in_either_direction(name, lacks, monkeypatch)
 def test_a_pole_is_shown():
     report = rotbench.verify("smooth_l1:angle=tan", "smooth_l1", backend="cpu", pairs=5)
     assert [found.traits["bounded"] for found in report.behaviour] == [False, True]
-    assert "tan has a pole: 1e-09 rad from it, its value is 1e+09" in as_markdown(document(report))
+    assert "tan is not bounded. Here it has a value of 1e+09" in as_markdown(document(report))
 
 
 def test_own_boxes_are_the_targets(tmp_path):
@@ -172,14 +194,10 @@ def test_families_are_what_they_say(kind, low, high):
     assert (pred != target).any(1).all() == (kind != "identical")
 
 
-@pytest.mark.parametrize(
-    ("convention", "start", "length"), [("oc", 0, 0.5), ("le90", -0.5, 1), ("le135", -0.25, 1)]
-)
-def test_conventions_keep_the_box(convention, start, length):
-    box = family("large angle", 200).pred
-    written = in_convention(box, convention)[0]
-    np.testing.assert_allclose(skew_iou(box, written), 1, atol=1e-9)
-    assert start <= written[:, 4].min() / np.pi <= written[:, 4].max() / np.pi <= start + length
+@pytest.mark.parametrize("convention", ["oc", "le90", "le135"])
+def test_the_boundaries_are_those_of_the_library(convention):
+    either_side = np.array([[0, 0, 9, 4, BOUNDARIES[convention] + step] for step in (-1e-9, 1e-9)])
+    assert np.ptp(convert(either_side, "radians", convention)[:, 4]) > 1.5
 
 
 def test_agreement_figures():

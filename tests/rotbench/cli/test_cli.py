@@ -7,14 +7,15 @@ import math
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
-from rotbench.cli import COMMANDS
+from rotbench.cli import COMMANDS, main
 from rotbench.errors import InputError
 from rotbench.losses.catalogue import RECORDS
 from rotbench.output.files import write_atomically
 from rotbench.output.formats import as_csv, as_json, as_markdown
-from rotbench.output.tables import Document, Table, show
-from tests.support import cli, python
+from rotbench.output.tables import Document, Table, as_text, show
+from tests.support import ROOT, cli, python
 
 
 def test_help_loads_nothing_heavy():
@@ -53,6 +54,14 @@ def test_help_loads_nothing_heavy():
         ("verify --seed -1", ["--seed"]),
         ("verify --expect nice", ["nice", "continuous"]),
         ("verify --expect zero,not-zero", ["both"]),
+        ("verify --waive round", ["round", "zero-sided", "dead rows"]),
+        ("verify --waive ordinary", ["cannot be waived"]),
+        ("verify --loss A=kld --loss A=gwd", ["two losses", "A"]),
+        (f"verify --loss {'x' * 5000}.py:fn", ["no file"]),
+        (f"verify --boxes {'x' * 5000}", ["x"]),
+        (f"list --json {'x' * 5000}", ["too long"]),
+        (f"list --json new/{'x' * 300}", ["too long"]),
+        (f"list --json {ROOT}/pyproject.toml/out.json", ["cannot write"]),
         ("verify --like kld", ["--loss"]),
         ("verify --los kld", ["--los", "--loss"]),
         ("speed --tsize 50,600", ["600", "512"]),
@@ -65,6 +74,7 @@ def test_help_loads_nothing_heavy():
         ("list --json out --csv out", ["--json", "--csv"]),
         ("list --json .", ["directory"]),
     ],
+    ids=lambda words: words[:40] if isinstance(words, str) else "",
 )
 def test_a_mistake_gets_one_line_that_names_it(words, named):
     result = cli(*words.split())
@@ -92,6 +102,30 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space"):
         write_atomically(path, "new")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
+def test_a_replaced_file_keeps_its_permissions(mode, tmp_path):
+    path = tmp_path / ("x" * 255)
+    path.touch()
+    path.chmod(mode)
+    write_atomically(path, "new")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", mode)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_any_encoding_can_show_the_output(encoding):
+    for words in (["list"], ["--help"], *([command, "--help"] for command in COMMANDS)):
+        result = CliRunner(charset=encoding).invoke(main, words, catch_exceptions=False)
+        assert result.exit_code == 0
+        assert "\\" not in result.output  # each of our own symbols has a spelling in ASCII
+    assert "-ln IoU" in python("-m", "rotbench", "list", PYTHONIOENCODING=encoding).stdout
+
+
+def test_a_wide_table_is_folded_to_100_columns():
+    lines = as_text(Document("test", [Table("t", ["a", "b"], [["x" * 150, "y " * 80]])])).splitlines()
+    assert max(map(len, lines)) <= 100
+    assert sum(line.count("x") for line in lines) == 150
 
 
 def test_standard_output_is_written_to_and_not_replaced(capfd):

@@ -1,0 +1,182 @@
+"""Where a user's loss goes wrong, and its usual cure: a pair is run with each operation watched."""
+
+import re
+import traceback
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rotbench.boxes.families import Boxes, family
+from rotbench.checks.evaluate import differentiate
+from rotbench.checks.records import Failure
+from rotbench.errors import needs_gpu_driver
+from rotbench.losses.source import users_line
+from rotbench.losses.under_test import LossUnderTest
+
+_ROOTS = ("sqrt", "rsqrt", "pow", "norm", "linalg_vector_norm", "hypot")
+_PRODUCTS = ("mul", "pow", "bmm", "mm", "prod")
+_DETERMINANTS = ("linalg_det", "linalg_inv_ex", "linalg_slogdet", "linalg_solve_ex")
+_WITH_EPSILON = ("add", "clamp", "clamp_min")
+_CURES = {
+    "root": "A root has an infinite slope at 0 and no value below it. Clamp its argument first, "
+    "as in x.clamp(min=1e-12).sqrt(); clamping the result is too late.",
+    "determinant": "A determinant such as a*d - b*c cancels for thin boxes, to 0 or below. Take it from the "
+    "sides instead (a box's covariance has the determinant (w*h/4)**2), or compute it in float64.",
+    "epsilon": "This epsilon is too large for small boxes, such as those in normalised coordinates. "
+    "Divide both boxes by the target's size first, or make the epsilon relative to it.",
+    "zero side": "A side is 0. Clamp w and h from below before dividing by them or taking their logarithm, "
+    "or pass --waive zero-sided if your boxes never have one.",
+    "log": "A logarithm is infinite at 0 and has no value below it. Clamp its argument from below.",
+    "div": "A divisor is 0, or so small that the quotient overflows. Clamp it from below.",
+    "exp": "An exponential overflows above 88 in float32. Clamp its argument, or use softplus or sigmoid.",
+    "acos": "Its slope is infinite at -1 and 1. Clamp its argument inside those, or use atan2.",
+    "where": " torch.where does not help: the branch that is not taken still gives 0 * inf in the gradient.",
+}
+_CURES |= {"log1p": _CURES["log"], "reciprocal": _CURES["div"], "asin": _CURES["acos"]}
+
+
+class _Site(NamedTuple):
+    operation: str
+    line: str
+    backward: bool = False
+
+    def __str__(self) -> str:
+        return f"{'the backward of ' * self.backward}{self.operation}{f', at {self.line}' * bool(self.line)}"
+
+
+@dataclass
+class _History:
+    """Of a tensor: what made it, and what went wrong on the way to it."""
+
+    operation: str = ""
+    nonfinite: _Site | None = None  # where its NaN or infinity began
+    cancelled: _Site | None = None  # a determinant that it depends on, which lost its digits
+
+
+def _site(operation: str) -> _Site:
+    node: Any = torch._C._current_autograd_node()
+    if node is None:
+        return _Site(
+            operation, users_line([(x.f_code.co_filename, n) for x, n in traceback.walk_stack(None)])
+        )
+    places = re.findall(r'File "(.+?)", line (\d+)', "".join(node.metadata.get("traceback_", ())))
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", node.name())).lower()
+    return _Site(name, users_line([(file, int(line)) for file, line in reversed(places)]), backward=True)
+
+
+def _floats(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.histories: dict[int, _History] = {}  # by storage, which views and saved tensors share
+        self.kept: list[Tensor] = []  # so that no storage's address is used twice
+        self.epsilons: dict[_Site, float] = {}  # those that changed a number by 1% or more
+        self.used_where = False
+
+    def history(self, tensor: Tensor) -> _History:
+        return self.histories.get(tensor.untyped_storage().data_ptr(), _History())
+
+    def _cancels(self, operation: str, inputs: list[Tensor], out: Tensor) -> bool:
+        limit = 1e4 * torch.finfo(out.dtype).eps
+        if operation in _DETERMINANTS and inputs[0].shape[-1] == 2:
+            diagonal, other = (x.diagonal(0, -1, -2).prod(-1) for x in (inputs[0], inputs[0].flip(-1)))
+            return bool(((diagonal - other).abs() < limit * diagonal.abs()).any())
+        of_products = len(inputs) == 2 and all(self.history(x).operation in _PRODUCTS for x in inputs)
+        return operation == "sub" and of_products and bool((out.abs() < limit * inputs[0].abs()).any())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation = func.overloadpacket.__name__.strip("_")
+        inputs = _floats((args, kwargs))
+        broken = [self.history(x).nonfinite for x in inputs if not x.isfinite().all()]
+        forward = torch._C._current_autograd_node() is None
+        self.used_where |= forward and operation == "where"
+        if forward and operation in _WITH_EPSILON and inputs:
+            for number in (x for x in args[1:2] if isinstance(x, float) and 0 < x <= 1e-2):
+                if ((inputs[0] > 0) & (inputs[0] < 100 * number)).any():
+                    self.epsilons[_site(operation)] = number
+        result = func(*args, **kwargs or {})
+        for out in () if func.is_view else _floats(result):
+            cancelled = next(filter(None, (self.history(x).cancelled for x in inputs)), None)
+            if forward and not cancelled and inputs and self._cancels(operation, inputs, out):
+                cancelled = _site(operation)
+            history = _History(operation, None, cancelled)
+            if "empty" in operation:  # whatever shows up in it later was written by a kernel
+                history.nonfinite = _site("the kernel that fills the tensor made")._replace(backward=False)
+            elif not out.isfinite().all():
+                history.nonfinite = next(filter(None, broken), None) or _site(operation)
+            self.histories[out.untyped_storage().data_ptr()] = history
+            self.kept.append(out)
+        return result
+
+
+def _watched(
+    loss: LossUnderTest, pred: Boxes, target: Boxes, device: str, gradient: bool
+) -> tuple[_Watcher, Tensor]:
+    """Also returns the value, or the gradient."""
+    boxes, targets = torch.tensor(pred, device=device), torch.tensor(target, device=device)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.autograd.detect_anomaly(check_nan=False),  # so that each node keeps its forward's stack
+        torch.compiler.set_stance("force_eager"),
+        torch.inference_mode(False),
+        _Watcher() as watcher,
+    ):
+        out = differentiate(lambda p: loss(p, targets), boxes)[1] if gradient else loss(boxes, targets)
+    assert out is not None
+    return watcher, out
+
+
+def _explain_nonfinite(failure: Failure, loss: LossUnderTest, device: str) -> None:
+    pred, target = (np.array([box], failure.what.split()[1]) for box in (failure.pred, failure.target))
+    watcher, out = _watched(loss, pred, target, device, "gradient" in failure.what)
+    history = watcher.history(out)
+    if out.isfinite().all() or not (site := history.nonfinite):
+        return
+    failure.where = f"first made by {site}"
+    flat = not (pred[:, 2:4].all() and target[:, 2:4].all())
+    if flat and set(failure.families) <= {"zero-sided"}:
+        failure.cure = _CURES["zero side"]
+    elif history.cancelled and not flat and (pred != target).any():
+        failure.where += f"\nafter digits cancelled in {history.cancelled}"
+        failure.cure = _CURES["determinant"]
+    else:
+        failure.cure = _CURES.get("root" if site.operation in _ROOTS else site.operation, "")
+    if site.backward and watcher.used_where:
+        failure.cure = (failure.cure + _CURES["where"]).strip()
+
+
+def _explain_inexact(failure: Failure, loss: LossUnderTest, device: str) -> None:
+    """Each cause is sought in its own family, since the pair that is shown may be of another."""
+    found = []
+    if "tiny" in failure.families or failure.what.startswith("scale:"):
+        pred, target = family("tiny", 8, dtype="float32")
+        zooms = (np.array([zoom] * 4 + [1], np.float32) for zoom in (1, 1e5))
+        small, large = (_watched(loss, pred * x, target * x, device, False)[0].epsilons for x in zooms)
+        sites = [f"the epsilon {size:g} in {site}" for site, size in small.items() if site not in large]
+        found += [(site, _CURES["epsilon"]) for site in sites[:1]]
+    if "thin" in failure.families:
+        watcher, out = _watched(loss, *family("thin", 32, dtype="float32"), device, False)
+        if site := watcher.history(out).cancelled:
+            found.append((f"digits cancel in {site}", _CURES["determinant"]))
+    failure.where, failure.cure = ("\n".join(parts[i] for parts in found) for i in (0, 1))
+
+
+def diagnose(failure: Failure, loss: LossUnderTest, device: str) -> None:
+    """Fill in `where` and `cure`, if the cause is a known one."""
+    if needs_gpu_driver(failure.got):
+        failure.cure = "With no GPU, --backend triton runs a Triton kernel in the interpreter."
+    elif failure.pred and not failure.where:
+        # A function that cannot run under watch still has its failure reported.
+        with suppress(Exception):
+            explain = _explain_nonfinite if failure.what.endswith("is not finite") else _explain_inexact
+            explain(failure, loss, device)

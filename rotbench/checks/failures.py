@@ -1,0 +1,86 @@
+"""Failures as text: what is wrong, on which pair, where in the user's code, and what to do."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rotbench.checks.records import Check, Failure
+from rotbench.output.tables import Cell, Mark, wrapped
+
+_MOST = 8
+_INDENT = " " * 12
+_PROSE = ("families", "also in", "cure", "note", "fault")  # other fields are copied, and so stay on one line
+
+
+def _fields(fields: dict[str, Any]) -> str:
+    lines = []
+    for name, value in fields.items():
+        for i, line in enumerate(str(value).splitlines() if value else ()):
+            start = _INDENT if i else f"  {name:<10}"
+            lines.append(
+                wrapped(start + line, _INDENT) if name in _PROSE and line[:1] != "[" else start + line
+            )
+    return "\n".join(lines)
+
+
+def pair_text(failure: Failure) -> str:
+    return _fields({"pred": failure.pred, "target": failure.target, "note": failure.hint})
+
+
+def _extent(failure: Failure) -> list[str]:
+    """In the words of torch.testing."""
+    lines, count = [], sum(failure.families.values())
+    if failure.pairs:
+        lines.append(f"  Failing pairs: {count:,} / {failure.pairs:,} ({count / failure.pairs:.1%})")
+    if failure.greatest is not None:
+        kind = "relative" if "gradient" in failure.what else "absolute"
+        lines.append(
+            f"  Greatest {kind} difference: {failure.greatest:.3g} (up to {failure.allowed:.3g} allowed)"
+        )
+    return lines
+
+
+def _text(failure: Failure, others: list[str], again: str) -> str:
+    def family(name: str, count: int) -> str:
+        size = failure.errors.get(name, 0)
+        error = "" if not size else f", by up to {size:.2g}" if math.isfinite(size) else ", not finite"
+        return f"{name} ({count:,}{error})" if failure.pairs else name
+
+    fields = {"families": ", ".join(family(*item) for item in failure.families.items())}
+    pair = {"pred": failure.pred, "target": failure.target, "anchor": failure.anchor}
+    outcome = {"expected": failure.expected, "got": failure.got, "where": failure.where, "cure": failure.cure}
+    rest = {"note": failure.hint, "fault": failure.blame, "also in": "; ".join(others), "repeat": again}
+    return "\n".join([*_extent(failure), _fields(fields | pair | outcome | rest)])
+
+
+def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
+    """One fault fails on every backend and dtype, and one exception fails many checks. Each is told once."""
+    groups: dict[tuple[Any, ...], list[tuple[Check, Failure]]] = {}
+    for check in failed:
+        kind = "kernel" if check.name.split()[0] in ("cpu", "triton") else check.name
+        for failure in check.failures:
+            cause = (
+                (failure.got,)
+                if "raised" in failure.what
+                else (kind, set(failure.families) == {"zero-sided"})
+            )
+            groups.setdefault((check.loss, failure.what, *cause), []).append((check, failure))
+    lines: list[Cell] = []
+    said: set[str] = set()
+
+    def once(text: str) -> str:
+        new = text not in said
+        said.add(text)
+        return text * new
+
+    shown = list(groups.values())[:_MOST]
+    commands = [repeat(group[0][0]) for group in shown]
+    for i, ((check, failure), *others) in enumerate(shown):
+        lines.append(Mark("\n" + wrapped(f"FAIL {check.loss}, {check.name}: {failure.what}"), "bad"))
+        brief = replace(failure, cure=once(failure.cure))
+        again = commands[i] * (commands[i] not in commands[i + 1 :])
+        lines.append(_text(brief, [other.name for other, _ in others if other is not check], again))
+    if len(groups) > _MOST:
+        lines.append(f"\n{len(groups) - _MOST} more failures are in the --json output.")
+    return lines

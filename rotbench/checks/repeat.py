@@ -1,0 +1,48 @@
+"""The command that shows a failure again, also when the run was started from Python."""
+
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rotbench.boxes.families import Boxes
+
+_DEFAULTS = {"tsize": 50, "pairs": 500}
+
+
+def saved_boxes(boxes: Boxes) -> dict[str, str]:
+    """The options that name an array of boxes, which is put in a temporary file for that."""
+    with tempfile.NamedTemporaryFile(prefix="rotbench-boxes-", suffix=".npy", delete=False) as file:
+        np.save(file, boxes)
+    return {"boxes": file.name, "format": "radians"}
+
+
+def command(spec: str, check: str, options: Mapping[str, Any]) -> str:
+    """`check` is a check's name, which may begin with its backend."""
+    backend = "triton" if check == "compile" else check.split()[0]
+    options = dict(options) | ({"backend": backend} if backend in ("cpu", "triton") else {})
+    if (options["device"] == "cpu" and not torch.cuda.is_available()) or backend == "cpu":
+        del options["device"]
+    words = ["rotbench", "verify", "--loss", spec]
+    for name, value in options.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif name == "seed" or (value and value != _DEFAULTS.get(name)):
+            words += [f"--{name}", ",".join(value) if isinstance(value, list) else str(value)]
+    return shlex.join(words)
+
+
+def caller(options: Mapping[str, Any]) -> str:
+    """No command can name a lambda or a local function, so what called `verify` is to be run again."""
+    if test := os.environ.get("PYTEST_CURRENT_TEST"):
+        return shlex.join(["pytest", test.rpartition(" ")[0]])
+    script = hasattr(sys.modules["__main__"], "__file__") and "IPython" not in sys.modules
+    if script or "-c" in sys.argv[:1]:
+        return shlex.join(sys.orig_argv)
+    keywords = "".join(f", {name}={value!r}" for name, value in options.items() if value and name != "like")
+    return f"rotbench.verify(loss{', like=reference' * bool(options['like'])}{keywords})"

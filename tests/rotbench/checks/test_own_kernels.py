@@ -1,0 +1,106 @@
+"""A user's kernels, written in Triton or made by `rotloss.fuse`, against their own references."""
+
+import pytest
+
+import rotbench
+import rotloss
+from rotbench.checks import fused
+from rotbench.errors import InputError
+
+KERNEL = """
+import numpy as np, torch, triton, triton.language as tl
+from triton.language.extra import libdevice
+DEVICE = triton.runtime.driver.active.get_active_torch_device()
+
+@triton.autotune([triton.Config({"BLOCK": 1024}), triton.Config({"BLOCK": 2048})], key=[])
+@triton.jit
+def kernel(gap, value, gradient, count, share, FAULT: tl.constexpr, BLOCK: tl.constexpr):
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x, turn = tl.load(gap + 5 * rows, rows < count), tl.load(gap + 5 * rows + 4, rows < count)
+    if FAULT:
+        x = x * (lambda: 1.0)()  # Python that only the interpreter takes
+    tl.store(value + rows, libdevice.log1p(x * x) + share * turn * turn, rows < count)
+    tl.store(gradient + 5 * rows, 2 * x / (1 + x * x), rows < count)
+    tl.store(gradient + 5 * rows + 4, 2 * share * turn, rows < count)
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, gap, share, fault):
+        value, ctx.gradient = gap.new_empty(len(gap)), torch.zeros_like(gap)
+        grid = lambda meta: (triton.cdiv(len(gap), meta["BLOCK"]),)
+        kernel[grid](gap, value, ctx.gradient, len(gap), share, fault)
+        return value
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return ctx.gradient * upstream[:, None], None, None
+
+def loss(pred, target, share=1.0, fault=False):
+    return Fused.apply(pred - target, share, fault)
+
+def reference(pred, target):
+    return np.log1p((pred - target)[:, 0] ** 2) + (pred - target)[:, 4] ** 2
+"""
+
+
+def failing(report):
+    return {(check.loss, check.name.split()[0]) for check in report.failed}
+
+
+def test_a_triton_kernel_is_interpreted_and_compiled_with_no_gpu(tmp_path):
+    pytest.importorskip("triton")
+    (path := tmp_path / "kernel.py").write_text(KERNEL)
+    losses = [f"right={path}:loss", f"wrong={path}:loss:share=0.5,fault=true"]
+    report = rotbench.verify(*losses, like=f"{path}:reference", backend="triton", pairs=10)
+    assert failing(report) == {("wrong", "like"), ("wrong", "compile")}
+    assert [check.status for check in report.checks if check.loss == "right"] == ["pass"] * 7
+
+
+def relative(pred, target, anchor=None, alpha=1.0):
+    unit = (target if anchor is None else anchor)[:, 2:4].abs().sum(1, keepdim=True).clamp(min=1e-9)
+    return ((pred - target)[:, :4] / unit).square().sum(1) + alpha * (pred - target)[:, 4].sin().square()
+
+
+fused_loss = rotloss.fuse(relative)
+
+
+def test_a_fused_loss_is_held_against_its_function_on_every_backend():
+    pytest.importorskip("triton")
+    report = rotbench.verify(f"{__name__}:fused_loss:alpha=3", pairs=10)
+    assert report, str(report)
+    passed = {check.name for check in report.checks if check.status == "pass"}
+    assert {"cpu float32", "cpu float64", "triton float32", "triton float64", "compile", "gradient"} <= passed
+
+
+def test_the_functions_own_faults_are_not_blamed_on_its_kernel():
+    def cancelling(pred, target):
+        return (pred * pred - 2 * pred * target + target * target).sum(1).sqrt()
+
+    report = rotbench.verify(rotloss.fuse(cancelling), pairs=50, backend="cpu")
+    assert failing(report) == {("cancelling", "finite"), ("cancelling", "float32")}
+    assert {failure.blame for check in report.failed for failure in check.failures} == {fused.THEIRS}
+
+
+def logarithm(pred, target):
+    return (pred[:, 2] - target[:, 2]).log()
+
+
+@pytest.mark.parametrize(
+    ("function", "miscompiled", "finding"),
+    [
+        (relative, lambda p, t, anchor=None: relative(p, t, anchor, 1.01), "wrong value"),
+        (relative, lambda p, t, anchor=None: relative(p, t), "wrong value"),
+        (logarithm, lambda p, t: (p[:, 2] - t[:, 2]).abs().log(), "the function gives NaN"),
+    ],
+)
+def test_a_kernel_that_differs_from_its_function_is_our_fault(function, miscompiled, finding):
+    loss = rotloss.fuse(miscompiled)
+    loss.__wrapped__ = function
+    checks = [x for x in rotbench.verify(loss, pairs=10, backend="cpu").failed if x.name.startswith("cpu")]
+    assert [(finding in x.failures[0].what, x.failures[0].blame) for x in checks] == [(True, fused.OURS)] * 2
+
+
+def test_triton_needs_a_loss_that_another_process_can_import():
+    pytest.importorskip("triton")
+    with pytest.raises(InputError, match="top level"):
+        rotbench.verify(rotloss.fuse(lambda p, t: (p - t).abs().sum(1)), backend="triton")

@@ -1,0 +1,77 @@
+"""Modules with MMRotate's signature: they work as they are, and each fault of their weighting is found."""
+
+import pytest
+import torch
+
+import rotbench
+import rotloss.nn
+
+
+class Squared(torch.nn.Module):
+    def __init__(self, fault="", reduction="mean"):
+        super().__init__()
+        self.fault, self.reduction = fault, reduction
+
+    def forward(self, pred, target, weight=None, avg_factor=None, reduction_override=None, **kwargs):
+        if weight is None:
+            weight = torch.ones_like(pred[:, 0])
+        if weight.ndim == 2:
+            weight = weight.sum(1) if self.fault == "sums columns" else weight.mean(1)
+        live = weight > 0
+        gap = pred - target
+        gap = gap if self.fault in ("multiplies", "masks late") else torch.where(live[:, None], gap, 0)
+        values = gap.square().sum(1) * (live if self.fault == "masks only" else weight)
+        values = torch.where(live, values, 0) if self.fault == "masks late" else values
+        if (reduction_override or self.reduction) == "none":
+            return values
+        if self.fault == "NaN with no positives":
+            return values.sum() / (weight.sum() if avg_factor is None else avg_factor * live.any())
+        return (
+            values.mean()
+            if avg_factor is None or self.fault == "no avg_factor"
+            else values.sum() / avg_factor
+        )
+
+
+def weights_check(loss, **options):
+    report = rotbench.verify(loss, pairs=5, **options)
+    assert {check.name for check in report.failed} <= {"weights"}
+    return next(check for check in report.checks if check.name == "weights")
+
+
+def one_term_for_each_number(pred, target, weight=None, avg_factor=None, reduction="mean"):
+    weight = torch.ones_like(pred) if weight is None else weight
+    terms = torch.where(weight > 0, pred - target, 0).abs() * weight
+    return terms if reduction == "none" else terms.sum() / (avg_factor or terms.numel())
+
+
+@pytest.mark.parametrize(
+    "loss", [Squared(), Squared(reduction="sum"), one_term_for_each_number, rotloss.nn.KLDLoss()]
+)
+def test_a_loss_that_reduces_works_as_it_is(loss):
+    assert weights_check(loss).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [
+        ("masks only", "the weighted mean is wrong"),
+        ("no avg_factor", "the mean with avg_factor is wrong"),
+        ("sums columns", "weights of shape (N, 5)"),
+        ("multiplies", "the mean with NaN in the rows of weight 0 is wrong"),
+        ("masks late", "the gradient of the mean with NaN"),
+        ("NaN with no positives", "every weight 0"),
+    ],
+)
+def test_a_fault_of_weighting_is_found(fault, finding):
+    assert finding in weights_check(Squared(fault)).failures[0].what
+
+
+def test_dead_rows_can_be_waived():
+    assert weights_check(Squared("multiplies"), waive="dead rows").status == "pass"
+
+
+def test_a_weight_that_scales_the_loss_is_no_weight_for_each_pair():
+    report = rotbench.verify(lambda p, t, weight=2.0: weight * (p - t).abs().sum(1), pairs=5)
+    assert report
+    assert "weights" not in [check.name for check in report.checks]

@@ -35,6 +35,7 @@ __all__ = [
     "FuseError",
     "FusedLoss",
     "bcd_loss",
+    "cost_matrix",
     "eel_loss",
     "fuse",
     "gwd_loss",
@@ -59,7 +60,9 @@ __all__ = [
 ]
 
 # Last, since `nn` makes its classes from the names above.
+from rotloss import assignment as assignment
 from rotloss import conventions as conventions
 from rotloss import nn as nn
+from rotloss.assignment.costs import cost_matrix
 
-make_scriptable(globals()[name] for name in __all__)
+make_scriptable(globals()[name] for name in __all__ if name != "cost_matrix")  # it takes a function

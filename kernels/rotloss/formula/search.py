@@ -1,0 +1,62 @@
+"""A kernel as the programs that find the pairs whose value is above a threshold, without an N×M matrix."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import and_
+from typing import NamedTuple
+
+from rotloss.formula import op
+from rotloss.formula.elementary import nan_if_nonfinite
+from rotloss.formula.kernel import Kernel, Outline
+from rotloss.formula.op import Row, Value
+from rotloss.formula.pairwise import Split, indicator, reach, split
+from rotloss.formula.program import Program, record
+
+Interval = tuple[Value, Value]
+# (box, threshold) -> an interval along each axis: x, y, and any other by which pairs are ruled out
+Bounds = Callable[[Row, Value], Sequence[Interval]]
+
+
+class Search(NamedTuple):
+    """A pair is found if its bounds meet along every axis, and its value is above the threshold."""
+
+    kernel: Kernel  # with no parameters
+    first: Bounds
+    second: Bounds
+
+
+class Plan(NamedTuple):
+    first_bounds: Program  # (*box, threshold) -> (*lows, *highs), all NaN unless the box is finite
+    second_bounds: Program
+    meet: Program  # (*first bounds, *second bounds) -> 1 or 0
+    value: Split  # each box is followed by the threshold
+    exceeds: Program  # (value, threshold) -> 1 or 0
+
+
+def upright(outline: Outline) -> list[Interval]:
+    """The x and y intervals of an outline."""
+    dx, dy = reach(outline)
+    return [(outline.x - dx, outline.x + dx), (outline.y - dy, outline.y + dy)]
+
+
+def _bounds(bounds: Bounds, width: int, dtype: op.DType) -> Program:
+    *box, threshold = op.inputs(width + 1, dtype)
+    lows, highs = zip(*bounds(box, threshold), strict=True)
+    nan = nan_if_nonfinite(box)
+    return record([*box, threshold], [edge + nan for edge in (*lows, *highs)])
+
+
+def _meet(axes: int, dtype: op.DType) -> Program:
+    a, b = op.inputs(2 * axes, dtype), op.inputs(2 * axes, dtype)
+    tests = [(a[axis] <= b[axes + axis]) & (b[axis] <= a[axes + axis]) for axis in range(axes)]
+    return record([*a, *b], [indicator(reduce(and_, tests))])
+
+
+@cache
+def plan(search: Search) -> Plan:
+    kernel, dtype = search.kernel, search.kernel.dtype
+    first, second = (_bounds(f, width, dtype) for f, width in zip(search[1:], kernel.widths, strict=True))
+    values = split(lambda a, b, _: kernel(a, b, None, ()), dtype, kernel.widths, 1)
+    value, threshold = op.inputs(2, dtype)
+    exceeds = record([value, threshold], [indicator(value > threshold)])
+    return Plan(first, second, _meet(len(first.outputs) // 2, dtype), values, exceeds)

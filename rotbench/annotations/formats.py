@@ -1,20 +1,11 @@
-"""The table of formats, and how a file is given to one of them."""
+"""The table of formats."""
 
-import re
 from collections.abc import Callable
-from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from rotbench.annotations import columns, json_formats, lookalikes, task1, text_formats, xml_formats
-from rotbench.annotations.folders import File, pickle_refusal, reading
-from rotbench.annotations.json_formats import JsonFile
-from rotbench.annotations.lines import LineFile
-from rotbench.annotations.records import Image, NotLabels, Part
-from rotbench.annotations.shapes import is_plausible
-from rotbench.annotations.xml_formats import XmlFile
-from rotbench.errors import InputError, unknown
+from rotbench.annotations import columns, json_formats, task1, text_formats, xml_formats
+from rotbench.annotations.records import Part
+from rotbench.errors import unknown
 
 
 class Format(NamedTuple):
@@ -58,19 +49,6 @@ _OTHER_NAMES = {
     "hrsc": "hrsc2016",
     "x-anylabeling": "labelme",
 }
-MAX_MIB = {
-    "text": 2048,
-    "NumPy": 2048,
-    "JSON": 1024,
-    "XML": 256,
-}  # a tree takes several times its file's size
-ONE_IMAGE_FORMATS = ("dota", "yolo-obb")  # a file is an image, and nothing but its lines matters
-SMALL_BYTES = 2**16
-_FEW = 3  # so many implausible boxes may be all that a file holds, where its neighbours vouch for it
-
-
-class Unsettled(Exception):
-    """The file's content leaves its format open, and the other files of its folder may settle it."""
 
 
 def canonical(name: str) -> str:
@@ -79,167 +57,3 @@ def canonical(name: str) -> str:
     if name not in (*FORMATS, *ANGLE_UNITS):
         raise unknown("format", name, (*FORMATS, *ANGLE_UNITS))
     return name
-
-
-def _kind(file: File, start: bytes) -> str:
-    suffix = file.path.suffix.lower()
-    if start.startswith(b"\x93NUMPY") or suffix == ".npy":
-        return "NumPy"
-    if re.match(rb"\x80[\2-\5]", start):
-        raise pickle_refusal(file.path)
-    start = start.lstrip(b"\xef\xbb\xbf \t\r\n")
-    if start and (suffix == ".xml" or start.startswith(b"<")):
-        return "XML"
-    return "JSON" if start and (suffix == ".json" or re.match(rb'\{\s*"|\[\s*\{', start)) else "text"
-
-
-def _read(name: str, content: Any) -> Part:
-    part = FORMATS[name].read(content)
-    part.format = name
-    return part
-
-
-def _fitting(kind: str, content: Any) -> list[str]:
-    return [name for name, format in FORMATS.items() if format.kind == kind and format.fits(content)]
-
-
-def _implausible(part: Part) -> int:
-    return int(np.count_nonzero(~is_plausible(part.shapes)))
-
-
-def _read_tree(kind: str, tree: XmlFile | JsonFile, given: str | None) -> Part:
-    fitting = _fitting(kind, tree)
-    if given:
-        # The files of Pascal VOC's family look alike when they hold no rotated box.
-        if given not in fitting and not (fitting == ["rolabelimg"] and not _read("rolabelimg", tree)):
-            seen = f"; it is {fitting[0]}" if fitting else ""
-            raise NotLabels(f"{tree.path} does not fit --format {given}{seen}")
-        return _read(given if given in fitting else fitting[0], tree)
-    if len(fitting) > 1:
-        raise InputError(f"{tree.path} mixes the formats {' and '.join(fitting)}")
-    if not fitting:
-        root = tree.root
-        if isinstance(tree, XmlFile):
-            item = next(root.iter("object"), root)
-            seen = f"its <{item.tag}> holds {', '.join(dict.fromkeys(f'<{child.tag}>' for child in item))}"
-        else:
-            first = root[0] if isinstance(root, list) else root
-            seen = (
-                f"its keys are {', '.join(map(repr, first))}" if isinstance(first, dict) else "it has no keys"
-            )
-        is_labels = isinstance(tree, XmlFile) and root.tag == "annotation"
-        raise (InputError if is_labels else NotLabels)(
-            f"{tree.path} is in no known {kind} format: {seen[:200]}"
-        )
-    return _read(fitting[0], tree)
-
-
-def _claims(file: LineFile, fitting: list[str]) -> tuple[dict[str, Part], InputError | None]:
-    """The formats that read every line and find mostly plausible boxes, and why another did not."""
-    claims, refusal = {}, None
-    for name in fitting:
-        try:
-            part = _read(name, file)
-        except InputError as error:
-            refusal = refusal or error
-            continue
-        if 2 * (wrong := _implausible(part)) <= len(part):
-            claims[name] = part
-        elif not refusal:
-            refusal = InputError(
-                f"{file.path} has the layout of {name}, but read so, {wrong:,} of its {len(part):,} rows"
-                " are no plausible box; if the columns are in another order, add a header that names them"
-            )
-    return claims, refusal
-
-
-class Settings(NamedTuple):
-    format: str | None = None
-    prefer: str = "icdar2015"  # of formats that all give the same boxes
-    five_numbers: bool = False  # take a table of five numbers with no header as cx cy w h theta
-
-
-def _read_text(file: LineFile, settings: Settings, usual: str | None) -> Part:
-    fitting = _fitting("text", file)
-    # Over lines that are plainly labels, a title may list the fields and is still only a title.
-    plain = file.separator is None and bool(set(fitting) - {"csv"})
-    header = columns.find_header(file)
-    if header and not (plain and "dota" in fitting and header.columns == list(range(8))):
-        return _read("csv", file)
-    for name in fitting:
-        if (pattern := FORMATS[name].file_name) and re.match(pattern, file.path.name, re.IGNORECASE):
-            return _read(name, file)
-    if not plain:
-        columns.refuse_unknown_header(file)
-    if settings.five_numbers and lookalikes.has_five_numbers(file):
-        return _read("csv", file)
-    claims, refusal = _claims(file, fitting)
-    is_txt = file.path.suffix.lower() == ".txt"
-    # Among labels, a .txt of bare numbers is one of them with a field missing.
-    if len(claims) == 1 and not (is_txt and "csv" in claims):
-        return claims.popitem()[1]
-    if usual is None:
-        raise Unsettled
-    if usual and (is_txt or usual in fitting):
-        part = _read(usual, file)
-        if _implausible(part) <= max(_FEW, len(part) / 2):
-            return part
-    parts = list(claims.values())
-    if parts and all(np.array_equal(part.shapes, parts[0].shapes) for part in parts):
-        return claims.get(settings.prefer, parts[0])
-    where = file.at(next(file.rows())[0])
-    if claims:
-        raise InputError(
-            f"{where}: this fits {' and '.join(claims)}, which read it differently; give --format"
-        )
-    raise refusal or InputError(f"{where}: {lookalikes.describe(file)}")
-
-
-def read_file(file: File, settings: Settings, usual: str | None) -> Part:
-    """`usual` is the commonest text format in the file's folder: "" if none, None if not yet known."""
-    small = file.size <= SMALL_BYTES
-    data = file.read(None if small else 64)
-    kind, given = _kind(file, data[:64]), settings.format
-    if given in ANGLE_UNITS:
-        given = "npy" if kind == "NumPy" else "csv"
-    if given and FORMATS[given].kind != kind:
-        raise NotLabels(f"{file.path} is {kind}, which --format {settings.format} does not fit")
-    if file.size > MAX_MIB[kind] * 2**20:
-        raise InputError(f"{file.path} is larger than the limit of {MAX_MIB[kind]:,} MiB for one {kind} file")
-    if kind == "NumPy":
-        with reading(file.path):
-            return _read("npy", file.path)
-    data = data if small else file.read()
-    if kind != "text":
-        return _read_tree(
-            kind, XmlFile(file.path, data) if kind == "XML" else JsonFile(file.path, data), given
-        )
-    lines = LineFile(file.path, data)
-    if lines.empty:
-        return Part(file.path, np.empty((0, 8)))
-    return _read(given, lines) if given else _read_text(lines, settings, usual)
-
-
-def read_as_one(files: list[File], settings: Settings) -> Part | None:
-    """Small DOTA or YOLO files of one folder, joined: a file's own overhead is several times its parsing.
-
-    None if anything is unusual. They are then read one by one, which finds the file and the line.
-    """
-    lines = [file.read().splitlines() for file in files]
-    try:
-        joined = LineFile(files[0].path, b"\n".join(chain.from_iterable(lines)))
-        if joined.empty or next(joined.content())[0] <= joined.start:
-            return None
-        part = _read(settings.format, joined) if settings.format else _read_text(joined, settings, None)
-    except (InputError, Unsettled):
-        return None
-    if part.format not in ONE_IMAGE_FORMATS:
-        return None
-    part.image_of_box = np.searchsorted(np.cumsum(list(map(len, lines))), np.asarray(part.lines))
-    part.images, part.files = [Image(file.path.stem, file.path) for file in files], len(files)
-    boxes, wrong, in_pixels = (
-        np.bincount(part.image_of_box, weights)
-        for weights in (None, ~is_plausible(part.shapes), part.shapes.max(axis=1) > 2)
-    )
-    one_unit = part.in_fractions or in_pixels[boxes > 0].all()
-    return part if one_unit and (wrong <= np.maximum(_FEW, boxes / 2)).all() else None

@@ -12,18 +12,16 @@ import numpy as np
 
 from rotbench.annotations import columns, ultralytics
 from rotbench.annotations.folders import PICKLES, SUFFIXES, File, find_files, on_disk, pickle_refusal
-from rotbench.annotations.formats import (
-    ANGLE_UNITS,
-    FORMATS,
+from rotbench.annotations.formats import ANGLE_UNITS, FORMATS, canonical
+from rotbench.annotations.images import ImagesBeside
+from rotbench.annotations.recognise import (
     ONE_IMAGE_FORMATS,
     SMALL_BYTES,
     Settings,
     Unsettled,
-    canonical,
     read_as_one,
     read_file,
 )
-from rotbench.annotations.images import ImagesBeside
 from rotbench.annotations.records import MAX_VALUE, Annotations, Floats, Image, Names, NotLabels, Part, Size
 from rotbench.annotations.shapes import boxes_around, is_degenerate  # noqa: F401
 from rotbench.annotations.task1 import TASK1_NAME
@@ -34,7 +32,7 @@ _SHORTEST_RUN, _RUN = 20, 500  # files read as one
 
 
 @contextmanager
-def _no_garbage_collection() -> Iterator[None]:
+def no_garbage_collection() -> Iterator[None]:
     """A parsed file is millions of objects with no cycle. Searching them for one doubles the time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -160,7 +158,7 @@ def read_files(
     """As the files have it: corners in fractions of the image stay so, and there may be no box."""
     settings = settings._replace(format=settings.format and canonical(settings.format))
     unit = settings.format if settings.format in ANGLE_UNITS else None
-    with _no_garbage_collection():
+    with no_garbage_collection():
         parts, refused = _read_parts(files, settings)
     if path in refused:
         raise NotLabels(refused[path])

@@ -45,13 +45,16 @@ def command(results: Path, labels: Path, form: str, **options: Any) -> tuple["Do
 
     Results on tiles, named like P0001__1024__824___0, are merged if the labels are of whole images.
     """
-    from rotbench.scoring import read_task1, score
-    from rotbench.scoring.report import document
+    from rotbench.annotations.reader import no_garbage_collection
+
+    with no_garbage_collection():  # it takes a fifth of PyTorch's import
+        from rotbench.scoring import read_task1, score
+        from rotbench.scoring.report import document
 
     protect_data_set(labels, "'LABELS'")
     if options["classes"]:
         protect(Path(options["classes"]), "'--classes'")
-    with progress() as update:
+    with progress() as update, no_garbage_collection():
         task = read_task1(results, labels, **options)
         scores = score(task.detections, task.labels, form, update)
     return document(scores, task), True

@@ -11,7 +11,6 @@ import numpy as np
 
 from rotbench.annotations import ultralytics
 from rotbench.annotations.folders import File, walk
-from rotbench.annotations.formats import Settings, read_file
 from rotbench.annotations.images import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -21,7 +20,8 @@ from rotbench.annotations.images import (
     twin,
 )
 from rotbench.annotations.reader import no_boxes, read_path, read_splits
-from rotbench.annotations.records import Annotations, class_key
+from rotbench.annotations.recognise import Settings, read_file
+from rotbench.annotations.records import Annotations, Image, class_key
 from rotbench.annotations.report import object_notes, option_notes
 from rotbench.detector.images import ImageFile, check_images, result_names
 from rotbench.detector.samples import Objects
@@ -82,6 +82,28 @@ def _image_folder(labels: Path) -> Path:
     return next(filter(None, places), beside_labels)
 
 
+def _file_of(image: Image, files: list[Path], where: Path) -> Path:
+    """Of files with one name, the one beside the labels, or in the split that they are named after."""
+    files = [file for file in files if file.stem == image.name] or files
+    files = [file for file in files if file.parent == image.source.parent] or files
+    files = [file for file in files if file.parent.name in image.source.stem] or files
+    if not files:
+        raise InputError(f"{image.name!r} of {image.where} has no image in {where}")
+    if len(files) > 1:
+        raise InputError(f"two images are named {image.name!r}: {files[0]} and {files[1]}")
+    return files[0]
+
+
+def _splits_in(root: Path) -> tuple[Path, Path | None]:
+    """The training part of a folder with no YAML, and its validation part if it has one."""
+    train, val = (sorted(root.glob(f"annotations/*{name}*.json")) for name in ("train", "val"))
+    if len(train) == len(val) == 1 and train != val:
+        return train[0], val[0]
+    top = root / "labels" if (root / "labels" / "train").is_dir() else root
+    own = None if _child(top, IMAGE_FOLDERS) else _child(top, ("train",))
+    return own or root, _child(top, _HELD_OUT)
+
+
 class _Reader:
     """Reads the parts of one data set, and keeps what the report should say of them."""
 
@@ -96,15 +118,7 @@ class _Reader:
         images, image_of_box = labelled_images(found)
         index, paths = NameIndex(map(str, files)), []
         for image in images:
-            own = index.find(image.name)
-            own = [i for i in own if files[i].stem == image.name] or own
-            # Of images with one name, a label file means the one that lies with it.
-            own = [i for i in own if files[i].parent == image.source.parent] or own
-            if not own:
-                raise InputError(f"{image.name!r} of {image.where} has no image in {where}")
-            if len(own) > 1:
-                raise InputError(f"two images are named {image.name!r}: {files[own[0]]} and {files[own[1]]}")
-            paths.append(files[own[0]])
+            paths.append(_file_of(image, [files[i] for i in index.find(image.name)], where))
         for path, count in Counter(paths).items():
             if count > 1:
                 raise InputError(f"{path} is labelled twice in {found.path}")
@@ -141,27 +155,19 @@ class _Reader:
                 f"{path} is not in DOTA's layout or another that is known: there are no images in {folder}"
             )
         found, stems = read_path(labels, self.settings), {file.stem for file in files}
-        for (
-            other
-        ) in found.skipped_files:  # a reader passes over what is no label file; this says what is wrong
-            if (
-                other.suffix.lower() == ".txt"
-                and other.stem in stems
-                and other.is_file()
-                and not self.settings.format
-            ):
+        # A reader passes over what is no label file. If an image needs it, say what is wrong with it.
+        for other in found.skipped_files if self.settings.format is None else ():
+            if other.suffix.lower() == ".txt" and other.stem in stems and other.is_file():
                 read_file(File(other, other.stat().st_size), self.settings, "")
         return self._paired(found, files, folder)
 
     def splits(self, root: Path, val: Path | None) -> tuple[list[_Entry], list[_Entry] | None]:
         if (data_set := ultralytics.find_data_set(root)) and "train" in data_set.splits:
-            own = data_set.splits.get("val") not in (None, data_set.splits["train"])
-            return self.split(data_set, "train"), self.part(val) if val else self.split(
-                data_set, "val"
-            ) if own else None
-        top = root / "labels" if (root / "labels" / "train").is_dir() else root
-        train = root if _child(top, IMAGE_FOLDERS) else _child(top, ("train",)) or root
-        val = val or _child(top, _HELD_OUT)
+            if not val and data_set.splits.get("val") not in (None, data_set.splits["train"]):
+                val = root
+            return self.split(data_set, "train"), self.part(val) if val else None
+        train, own_val = _splits_in(root)
+        val = val or own_val
         return self.part(train), self.part(val) if val else None
 
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import rotref
-from rotbench.annotations import folders, formats, profile, read_boxes
+from rotbench.annotations import folders, profile, read_boxes, recognise
 from rotbench.errors import InputError
 from tests.rotbench.annotations.test_annotations import BOXES, DOTA, QUADS, SIZE, UCAS, YOLO, lines, write
 
@@ -239,6 +239,6 @@ def test_sizes_past_a_limit_are_refused_unread(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="unpacks to more than the limit"):
         read_boxes(tmp_path / "a.zip")
     with (tmp_path / "a.json").open("wb") as file:
-        file.truncate(formats.MAX_MIB["JSON"] * 2**20 + 1)
+        file.truncate(recognise.MAX_MIB["JSON"] * 2**20 + 1)
     with pytest.raises(InputError, match="larger than the limit of 1,024 MiB"):
         read_boxes(tmp_path / "a.json")

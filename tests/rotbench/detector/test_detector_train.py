@@ -135,6 +135,10 @@ def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch):
     train(*TINY, "--out", "whole")
     steps = interrupt_at_step_3(monkeypatch)
     train(*TINY, "--out", "parts", "--checkpoint-seconds", "0", code=130)
+    as_release_0_1_wrote_it = {
+        key: value for key, value in checkpoint("parts").items() if key != "loss_state"
+    }
+    torch.save(as_release_0_1_wrote_it, "parts/modulated_8p/seed0/checkpoint.pt")
     train(*TINY, "--out", "parts")
     assert steps == [0, 1, 2, 3, 3]
     whole, parts = checkpoint("whole"), checkpoint("parts")
@@ -268,7 +272,7 @@ def test_the_same_data_in_other_formats_is_the_same_run():
             shutil.copytree(image.parent, folder, dirs_exist_ok=True)
     Path("yolo/classes.txt").write_text("\n".join(names))
     output = train("--data", "dota", *SMALL, "--out", "run")
-    for data in ("yolo", "labelme", "coco/annotations/train.json --val coco/annotations/val.json"):
+    for data in ("yolo", "labelme", "coco", "coco/annotations/train.json --val coco/annotations/val.json"):
         assert train("--data", *data.split(), *SMALL, "--out", "run") == output
     Path("yolo/data.yaml").write_text(f"train: images/train\nval: images/val\nnames: {names}")
     assert train("--data", "yolo/data.yaml", *SMALL, "--out", "run") == output

@@ -1,17 +1,16 @@
 """What can be read from the GPU kernels without a GPU: launches, registers, spills and instructions."""
 
 import re
-from functools import partial
 
 import torch
 
 import rotloss
-from rotbench.checks.compilation import recorded_calls
 from rotbench.losses.catalogue import RECORDS
 from rotbench.output import environment
 from rotbench.output.formats import as_markdown
 from rotbench.output.tables import Document, Table
 from rotloss.gpu import offline
+from rotloss.gpu.calls import recording
 
 
 def _arithmetic_loop(sass: str) -> list[str]:
@@ -24,9 +23,8 @@ def _arithmetic_loop(sass: str) -> list[str]:
 
 def _row(name: str) -> list[str]:
     target = torch.ones(512, 5)
-    calls = recorded_calls(
-        partial(getattr(rotloss, f"{name}_loss"), target.clone().requires_grad_(), target, backend="triton")
-    )
+    with recording() as calls:
+        getattr(rotloss, f"{name}_loss")(target.clone().requires_grad_(), target, backend="triton")
     compiled = {gpu: offline.compile_call(calls[0], gpu) for gpu in offline.TARGETS}
     used = [offline.resources(kernel) for kernel in compiled.values()]
     loop = _arithmetic_loop(offline.inspect_cubin(compiled["sm_90"], "-sass"))

@@ -153,6 +153,21 @@ def test_a_damaged_triton_cache_is_replaced(pattern, tmp_path, monkeypatch):
     assert all(path.stat().st_size > 9 for path in tmp_path.rglob(pattern))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_calls_the_functions(tmp_path):
+    class Head(torch.nn.Module):
+        def forward(self, pred, target):
+            kept = rotloss.nms(pred, target[:, 0], 0.1, groups=target[:, 1] > 300)
+            near = rotloss.kld_loss(pred[kept], target[kept], avg_factor=3, tau=1.0, fun="sqrt")
+            return (
+                near + rotloss.l1_loss(pred, target, avg_factor=kept.sum()) + rotloss.skew_iou(pred, target)
+            )
+
+    torch.jit.script(Head()).save(tmp_path / "head.pt")
+    loaded = torch.jit.load(tmp_path / "head.pt")
+    assert_close(value_and_gradient(loaded, *pairs()), value_and_gradient(Head(), *pairs()))
+
+
 def test_triton_never_falls_back():
     pytest.importorskip("triton")
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET"):

@@ -119,9 +119,9 @@ def test_a_child_forked_while_another_thread_compiles(busy, tmp_path):
 
 
 LONG_CALLS = """
-import _thread, threading, torch, rotloss
+import _thread, signal, threading, torch, rotloss
 
-boxes = torch.tensor([0.0, 0, 1000, 1e-3, 0]).repeat(400_000, 1)
+boxes = torch.tensor([0.0, 0, 1000, 1e-3, 0]).repeat(600_000, 1)
 boxes[:, 4] = torch.arange(len(boxes)) * (3 / len(boxes))  # every pair crosses, so each call takes minutes
 fat = boxes + torch.tensor([0, 0, 0, 900, 0])
 for call in (
@@ -129,10 +129,12 @@ for call in (
     lambda n: rotloss.piou_loss(fat[:n], fat[:n], tsize=512),
 ):
     call(2)
+    signal.alarm(30)  # ends the process if the call runs on
     threading.Timer(0.5, _thread.interrupt_main).start()
     try:
         call(len(boxes))
     except KeyboardInterrupt:
+        signal.alarm(0)
         print("stopped")
 """
 

@@ -83,10 +83,8 @@ def _compiled(variant: Variant) -> tuple[Any, bool]:
                             if not height:
                                 continue
                             state = lanes.spread(lanes.part(states, 1, state_count), lane)
-                            y, sums = (
-                                lanes.counting(_COLUMNS, TILE_ROWS, 1, form),
-                                lanes.zeros(sum_count, form),
-                            )
+                            y = lanes.counting(_COLUMNS, TILE_ROWS, 1, form)
+                            sums = lanes.zeros(sum_count, form)
                             for _ in range(0, height, TILE_ROWS):
                                 started = lanes.apply(start_row, (y, state))
                                 row_state = lanes.part(started, 1, row_state_count)

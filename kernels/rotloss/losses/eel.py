@@ -3,6 +3,7 @@
 docs/eel-gradient.md derives the sums, in the letters that are used here.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -49,19 +50,14 @@ def _ellipse(box: Placed, radius: Value) -> _Ellipse:
     return _Ellipse(box, height, shear, radius * height / (box.a * box.b), radius / height)
 
 
-def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam: Value, beta: Value) -> Value:
-    pair = make_pair(pred, target)
-    own, goal, zoom = place(pair, tsize)
-    sharpness = k * LOG2_E  # a mask is 1 / (1 + 2^(s² + t² − sharpness))
-    gain = op.sqrt(sharpness)
-    cutoff = op.by_dtype(k, 24, 53)  # past that power, it is below the rounding of 1
-    ellipses = ellipse, _ = _ellipse(own, gain), _ellipse(goal, gain)
-    guess = op.minimum(pair.W * pair.H / (pair.w * pair.h), 1)
+def _sums(ellipses: Sequence[_Ellipse], tsize: Value, sharpness: Value, guess: Value) -> Row:
+    """Seven sums for the value, then each of five parts times the moments s, t, s², t² and st."""
+    cutoff = op.by_dtype(tsize, 24, 53)  # past that power, a mask is below the rounding of 1
 
     def terms(C: Value, T: Value, s: Value) -> Row:
         U = guess - T
         CU, DT, CD = C * U, T - C * T, C - C * C
-        for_value = (C, CU, DT, C * CU, C * DT, CU * CU, DT * DT)
+        for_value = (CU * CU, DT * DT, C, CU, DT, C * CU, C * DT)
         moments = (CD, CD * s, CD * s * s)
         parts = (CU * U - DT * T, CU, DT, C)  # with 1, what ∂E/∂C is made of
         return *for_value, *moments, *(part * moment for part in parts for moment in moments)
@@ -73,29 +69,34 @@ def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam:
             return *map(op.soft_step, powers), across[0]
 
         chords = [e.chord(row.y, sharpness + cutoff) for e in ellipses]
-        sums, t = row.sums(chords, sample, terms), ellipse.t(row.y)
+        sums, t = row.sums(chords, sample, terms), ellipses[0].t(row.y)
         by_part = zip(sums[7::3], sums[8::3], sums[9::3], strict=True)
-        return (
-            *sums[:5],
-            sums[5] + sums[6],
-            sums[7],
-            *(x for one, s, ss in by_part for x in (s, one * t, ss, one * (t * t), s * t)),
-        )
+        moments = [x for one, s, ss in by_part for x in (s, one * t, ss, one * (t * t), s * t)]
+        return sums[0] + sums[1], *sums[2:8], *moments
 
     grown = op.sqrt(1 + cutoff / sharpness)
-    heights = [(e.box.y, e.height * grown) for e in ellipses]
-    C, CU, DT, CCU, CDT, squares, CD, *sums = grid_sums(heights, tsize, along)
+    return grid_sums([(e.box.y, e.height * grown) for e in ellipses], tsize, along)
+
+
+def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam: Value, beta: Value) -> Value:
+    pair = make_pair(pred, target)
+    own, goal, zoom = place(pair, tsize)
+    sharpness = k * LOG2_E  # a mask is 1 / (1 + 2^(s² + t² − sharpness))
+    gain = op.sqrt(sharpness)
+    ellipse, guess = _ellipse(own, gain), op.minimum(pair.W * pair.H / (pair.w * pair.h), 1)
+    squares, C, CU, DT, CCU, CDT, CD, *sums = _sums((ellipse, _ellipse(goal, gain)), tsize, sharpness, guess)
+
     D = tsize * tsize - C
     CC, DD, DDT = C - CD, D - CD, DT - CDT
     per_inside, per_outside = 1 / (C + EMPTY), 1 / (D + EMPTY)
     m, c2 = (CU + guess * EMPTY) * per_inside, DT * per_outside
     energy = squares + m * (m * CC - 2 * CCU) + c2 * (c2 * DD - 2 * DDT)
 
-    # ∂E/∂C = 2C(m − U)² − 2D(T − c2)² + via_c1·(T − c1) + via_c2·(c2 − T), where T = gC − CU + DT.
-    via_c1, via_c2 = 2 * (CCU - m * CC) * per_inside, 2 * (c2 * DD - DDT) * per_outside
-    via = via_c1 - via_c2
-    of_one = via_c1 * (m - guess) + c2 * (via_c2 - 2 * c2)
-    coefficients = (of_one, 2, -4 * m - via, 4 * c2 + via, 2 * (m * m + c2 * c2) + via * guess)
+    # ∂E/∂C = 2C(m − U)² − 2D(T − c2)² + v1·(T − c1) + v2·(c2 − T), where T = gC − CU + DT.
+    v1, v2 = 2 * (CCU - m * CC) * per_inside, 2 * (c2 * DD - DDT) * per_outside
+    v = v1 - v2
+    of_one = v1 * (m - guess) + c2 * (v2 - 2 * c2)
+    coefficients = (of_one, 2, -4 * m - v, 4 * c2 + v, 2 * (m * m + c2 * c2) + v * guess)
     s, t, ss, tt, st = (total([sums[5 * i + j] * c for i, c in enumerate(coefficients)]) for j in range(5))
 
     # (p, q), along the box's own sides, is (s, t) turned by a fixed angle.

@@ -16,11 +16,13 @@ from torch import Tensor
 import rotloss
 import rotref
 from rotbench.boxes.families import Boxes, boxes, generator, jittered
+from rotbench.boxes.shapes import relisted, with_height
 from rotbench.checks.evaluate import array
+from rotbench.timing import score
 from rotbench.timing.cases import Case
 from rotbench.timing.workload import OURS, Workload, installed
 
-PACKAGES = ("ultralytics", "torchvision", "powerboxes", "opencv-python", "opencv-python-headless")
+PACKAGES = ("ultralytics", "torchvision", "powerboxes", "opencv-python", "opencv-python-headless", "hotcoco")
 NMS_THRESHOLD = 0.5
 
 
@@ -28,7 +30,7 @@ def _scene(case: Case, seed: int, device: str) -> tuple[Tensor, Tensor]:
     """Two sets of boxes for `pairwise`; boxes and scores for `nms`."""
     rng = generator(seed, "scene")
     first: Boxes
-    if case.call == "pairwise":
+    if case.call.startswith("pairwise"):
         spread = 1 if case.loss == "scattered" else 0.03
         first, second = (boxes(rng, case.batch) * [spread, spread, 1, 1, 1] for _ in range(2))
     else:  # a detector gives each object a cluster of boxes
@@ -41,6 +43,25 @@ def _scene(case: Case, seed: int, device: str) -> tuple[Tensor, Tensor]:
     return torch.tensor(first, dtype=torch.float32, device=device), torch.tensor(
         second, dtype=torch.float32, device=device
     )
+
+
+def _as_shapes(call: str, rectangles: Tensor, seed: int) -> Tensor:
+    """The same boxes as corners, or on one floor with one height. No kernel's time depends on their shape."""
+    rows = array(rectangles)
+    if call.endswith("quads"):
+        return rectangles.new_tensor(relisted(generator(seed, "corners"), rotref.box_corners(rows)))
+    if call.endswith("3d"):
+        return rectangles.new_tensor(with_height(rows, np.ones(len(rows)), np.full(len(rows), 2)))
+    return rectangles
+
+
+def _function(package: Any, call: str) -> Callable[..., Any]:
+    """Of rotloss or of rotref."""
+    if call.startswith("nms"):
+        return partial(package.nms, threshold=NMS_THRESHOLD)
+    if call.endswith("3d"):
+        return package.pairwise_skew_iou_3d
+    return partial(package.pairwise_skew_iou, mode="iof" if call.endswith("iof") else "iou")
 
 
 def _in_degrees(boxes: Tensor, sense: int = 1) -> Tensor:
@@ -79,9 +100,9 @@ def _nms_peers(boxes: Tensor, scores: Tensor, threshold: float) -> dict[str, Cal
 
 
 def _problem(case: Case, a: Tensor, b: Tensor, result: Tensor) -> str:
-    if case.call == "pairwise":
+    if case.call.startswith("pairwise"):
         rows = np.linspace(0, len(a) - 1, 4).astype(int)
-        error = abs(array(result[rows]) - rotref.pairwise_skew_iou(array(a[rows]), array(b))).max()
+        error = abs(array(result[rows]) - _function(rotref, case.call)(array(a[rows]), array(b))).max()
         return "" if error <= 1e-4 else f"off by {error:.2g} from the oracle"
     # Greedy means: a box is kept exactly if no kept box of a higher score overlaps it too much.
     boxes, scores, kept = array(a), array(b), result.cpu().numpy()
@@ -94,18 +115,22 @@ def _problem(case: Case, a: Tensor, b: Tensor, result: Tensor) -> str:
 
 def _agrees(case: Case, ours: Tensor, theirs: Any) -> bool:
     mine, other = array(ours), array(theirs) if isinstance(theirs, Tensor) else np.asarray(theirs)
-    if case.call == "nms":
+    if case.call.startswith("nms"):
         return len(np.setxor1d(mine, other)) <= len(mine) // 1000
     return np.isclose(other, mine, rtol=2e-3, atol=1e-3).mean() >= 0.999
 
 
 def prepare(case: Case, seed: int, device: str, backend: Any, baselines: Collection[str]) -> Workload:
-    a, b = _scene(case, seed, device)
-    calls: dict[str, Callable[[], Any]]
-    if case.call == "pairwise":
-        calls = {OURS: lambda: rotloss.pairwise_skew_iou(a, b, backend=backend)}
-        calls |= _pairwise_peers(a, b) if "peers" in baselines else {}
-    else:
-        calls = {OURS: lambda: rotloss.nms(a, b, NMS_THRESHOLD, backend=backend)}
-        calls |= _nms_peers(a, b, NMS_THRESHOLD) if "peers" in baselines else {}
+    if case.call == "score":
+        return score.prepare(case, seed, baselines)
+    plain, _, shape = case.call.partition("-")
+    rectangles = a, b = _scene(case, seed, device)
+    a, b = _as_shapes(case.call, a, seed), _as_shapes(case.call, b, seed + 1) if plain == "pairwise" else b
+    calls: dict[str, Callable[[], Any]] = {
+        OURS: partial(_function(rotloss, case.call), a, b, backend=backend)
+    }
+    if baselines and shape in ("quads", "3d"):
+        calls["rectangles"] = partial(_function(rotloss, plain), *rectangles, backend=backend)
+    if "peers" in baselines and not shape:
+        calls |= _pairwise_peers(a, b) if plain == "pairwise" else _nms_peers(a, b, NMS_THRESHOLD)
     return Workload(calls, partial(_problem, case, a, b), partial(_agrees, case))

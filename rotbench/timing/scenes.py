@@ -12,7 +12,17 @@ class Geometry(NamedTuple):
     power: int = 2  # a batch of N is N**power of those
 
 
+_MATRIX = Geometry("N×N exact IoU", ("scattered", "crowded"), (1000,), 20_000)
+_NMS = Geometry("Rotated NMS at IoU 0.5", ("scattered", "clustered"), (2000, 30_000), 10**6, "boxes", 1)
+
 GEOMETRY = {
-    "pairwise": Geometry("N×N exact IoU", ("scattered", "crowded"), (1000,), 20_000),
-    "nms": Geometry("Rotated NMS at IoU 0.5", ("scattered", "clustered"), (2000, 30_000), 10**6, "boxes", 1),
+    "pairwise": _MATRIX,
+    "pairwise-quads": _MATRIX._replace(title="N×N exact IoU of quadrilaterals"),
+    "pairwise-iof": _MATRIX._replace(title="N×N exact IoF"),
+    "pairwise-3d": _MATRIX._replace(title="N×N exact IoU of 3D boxes"),
+    "nms": _NMS,
+    "nms-quads": _NMS._replace(title="NMS of quadrilaterals at IoU 0.5"),
+    "score": Geometry(
+        "AP at ten thresholds", ("sparse", "dense", "diagonal"), (25_870,), 10**6, "detections", 1
+    ),
 }

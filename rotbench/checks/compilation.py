@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-import rotloss
 from rotbench.boxes.families import family
-from rotbench.checks import fused, no_gpu
+from rotbench.checks import fused, geometry, no_gpu
 from rotbench.checks.abilities import for_boxes
 from rotbench.checks.evaluate import differentiate, raised_at
-from rotbench.checks.geometry import NAME
 from rotbench.checks.records import Check, Failure
 from rotbench.losses.under_test import LossUnderTest
 from rotloss.gpu import calls, offline
@@ -69,12 +67,5 @@ def check_compiles(loss: LossUnderTest, whole_call: bool = True) -> Check:
     return check
 
 
-def check_geometry_compiles() -> Check:
-    def work() -> None:
-        for dtype in (torch.float32, torch.float64):
-            rotloss.pairwise_skew_iou(
-                torch.ones(64, 5, dtype=dtype), torch.ones(64, 5, dtype=dtype), backend="triton"
-            )
-        rotloss.order_corners(torch.ones(64, 8), backend="triton")
-
-    return _compile(NAME, work)
+def check_geometry_compiles(row: str) -> Check:
+    return _compile(row, lambda: geometry.launch_all(row))

@@ -1,51 +1,141 @@
-"""Is the geometry right? Exact IoU against the Shapely oracle, corner order and NMS against plain loops."""
+"""Is the geometry right? IoU and NMS against the Shapely oracle, and gradients against the reference's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 import rotloss
 import rotref
-from rotbench.boxes.families import boxes, generator
-from rotbench.checks.evaluate import Batch, Outcome, array, draw, evaluator
+from rotbench.boxes import shapes
+from rotbench.boxes.families import Boxes, around, boxes, generator
+from rotbench.checks.evaluate import Batch, Outcome, array, evaluator
 from rotbench.checks.records import Check, Failure, Settings
-from rotbench.checks.rule import TOLERANCES, Tolerance, compare, exemption, written
-from rotbench.losses.under_test import built_in
+from rotbench.checks.rule import FAINT_OVERLAP, TOLERANCES, Typical, compare, counted, written
 from rotloss.arguments import Backend
+from rotref.iou import clipped_iou
 
-NAME = "geometry"
 _SIDE = 45  # of the N×M matrices, so that their last vectors are part full
+_FAMILIES = {
+    5: (shapes.rectangle_family, shapes.RECTANGLE_FAMILIES),
+    7: (shapes.solid_family, shapes.SOLID_FAMILIES),
+    8: (shapes.quad_family, shapes.QUAD_FAMILIES),
+}
 
 
-def _oracle(batch: Batch) -> Outcome:
-    return Outcome(rotref.skew_iou(batch.pred, batch.target), None)
+class _Measure(NamedTuple):
+    width: int
+    mode: str = "iou"
+
+    def name(self, prefix: str = "") -> str:
+        return f"{prefix}skew_iou{'_3d' * (self.width == 7)}"
+
+    def function(self, package: Any, prefix: str = "", **keywords: Any) -> Callable[..., Any]:
+        """Of rotloss, or the oracle of the same name in rotref."""
+        keywords |= {} if self.width == 7 else {"mode": self.mode}
+        return partial(getattr(package, self.name(prefix)), **keywords)
 
 
-def _fewer(settings: Settings, dtype: str) -> Batch:
-    return draw(built_in("skew_iou"), settings, dtype).take(slice(None, None, 3))
+# The rows of verify's table.
+ROWS = {
+    "geometry": [_Measure(5)],
+    "quadrilaterals": [_Measure(8)],
+    "IoF": [_Measure(5, "iof"), _Measure(8, "iof")],
+    "3D": [_Measure(7)],
+}
 
 
-def check_oracle(settings: Settings) -> Check:
-    """Two algorithms that share nothing: Shapely's overlay, and the reference's clipping."""
-    clipped = evaluator(lambda a, b, _: 1 - rotref.skew_iou_loss(a, b, xp=torch), gradient=False)
-    exempt = exemption(built_in("skew_iou"))
-    return compare(Check(NAME, "reference"), clipped, _oracle, _fewer(settings, "float64"), exempt)
+def _as_width(width: int, rectangles: Boxes, rng: np.random.Generator) -> Boxes:
+    if width == 7:
+        return shapes.with_height(rectangles, *rng.uniform([[0], [20]], [[10], [40]], (2, len(rectangles))))
+    return shapes.as_quadrilaterals(rng, rectangles) if width == 8 else rectangles
 
 
-def _check_matrix(check: Check, batch: Batch, backend: Backend, device: str, tolerance: Tolerance) -> None:
+def _draw(width: int, count: int, settings: Settings, dtype: str) -> Batch:
+    """`count` pairs of every family, and of the user's boxes."""
+    family, names = _FAMILIES[width]
+    count = max(count, 1)
+    parts = {
+        name: tuple(family(name, count, settings.seed, dtype))
+        for name in names
+        if name not in settings.waived
+    }
+    if settings.targets is not None:
+        rng = generator(settings.seed, "shapes")
+        pairs = around(settings.targets, count, settings.seed)
+        parts["your boxes"] = tuple(_as_width(width, side, rng).astype(dtype) for side in pairs)
+    pred, target = (np.concatenate(side) for side in zip(*parts.values(), strict=True))
+    return Batch(pred, target, np.repeat(list(parts), count))
+
+
+@contextmanager
+def _failures_of(check: Check, name: str) -> Iterator[None]:
+    """Says which function the failures that are added meanwhile belong to."""
+    start = len(check.failures)
+    yield
+    for failure in check.failures[start:]:
+        failure.what = f"{name}: {failure.what}"
+
+
+def _none_exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:
+    return np.zeros((len(value), 2), bool)
+
+
+def _check_values(
+    check: Check, function: Callable[..., Tensor], measure: _Measure, batch: Batch, device: str
+) -> None:
+    """The tolerance is absolute. Only float64 gets nudges, for the oracle's own rounding."""
+    tolerance = TOLERANCES[batch.pred.dtype.name]
+    tolerance = tolerance._replace(nudge=0) if batch.pred.dtype == np.float32 else tolerance
+    tested = evaluator(lambda a, b, _: function(a, b), device, gradient=False)
+
+    def oracle(pairs: Batch) -> Outcome:
+        return Outcome(measure.function(rotref)(pairs.pred, pairs.target), None)
+
+    compare(check, tested, oracle, batch, _none_exempt, tolerance, Typical())
+
+
+def _check_gradient(
+    check: Check, tested: Callable[..., Tensor], reference: Callable[..., Tensor], batch: Batch, device: str
+) -> None:
+    """Of the first argument."""
+
+    def exempt(pairs: Batch, value: NDArray) -> NDArray[np.bool_]:
+        """The gradient of a shape with no area, and the logarithm of next to no overlap."""
+        faint = value > FAINT_OVERLAP
+        return np.column_stack([faint, faint | np.isin(pairs.family, ("zero-sided", "lines"))])
+
+    ours, truth = evaluator(lambda a, b, _: tested(a, b), device), evaluator(lambda a, b, _: reference(a, b))
+    compare(check, ours, lambda pairs: truth(pairs.astype(np.float64)), batch, exempt, typical=Typical())
+    # A perfect match is a kink, where the nudges would excuse any gradient.
+    same = batch.take(batch.family == "identical")
+    gradient = ours(same).gradient if len(same.pred) else None
+    if gradient is not None and (moves := gradient.any(1)).any():
+        row, what = int(moves.argmax()), "its gradient is not 0 for identical shapes"
+        check.failures.append(counted(same.failure(row, what, "0", written(gradient[[row]])), same, moves))
+
+
+def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backend, device: str) -> None:
     rows = np.linspace(0, len(batch.pred) - 1, _SIDE).astype(int)
     a, b = batch.pred[rows], batch.target[rows[:-2]]
-    got = array(
-        rotloss.pairwise_skew_iou(
-            torch.tensor(a, device=device), torch.tensor(b, device=device), backend=backend
-        )
+    matrix, rowwise = (measure.function(rotloss, prefix, backend=backend) for prefix in ("pairwise_", ""))
+    first, second = torch.tensor(a, device=device), torch.tensor(b, device=device)
+    got = array(matrix(first, second))
+    # The oracle's grid is too coarse for the float64 IoF of a speck in a large box.
+    expected = (
+        measure.function(rotref, "pairwise_")(a, b)
+        if a.dtype == np.float32
+        else array(rowwise(first[:, None].expand(-1, len(b), -1), second.expand(len(a), -1, -1)))
     )
-    expected = rotref.pairwise_skew_iou(a, b)
     check.pairs += got.size
-    for i, j in np.argwhere(~(abs(got - expected) <= tolerance.value))[:1]:
+    for i, j in np.argwhere(~(abs(got - expected) <= TOLERANCES[a.dtype.name].value))[:1]:
         pair = Batch.of(a[[i]], b[[j]])
-        check.failures.append(
-            pair.failure(0, "pairwise_skew_iou is wrong", written(expected[i, j]), written(got[i, j]))
-        )
+        check.failures.append(pair.failure(0, "wrong value", written(expected[i, j]), written(got[i, j])))
 
 
 def _check_order(check: Check, backend: Backend, dtype: str, settings: Settings) -> None:
@@ -60,9 +150,13 @@ def _check_order(check: Check, backend: Backend, dtype: str, settings: Settings)
         )
 
 
-def _check_suppression(check: Check, backend: Backend, dtype: str, settings: Settings) -> None:
+def _check_nms(check: Check, width: int, backend: Backend, dtype: str, settings: Settings) -> None:
     rng = generator(settings.seed, "nms")
-    crowd, scores = (boxes(rng, 100) * [0.2, 0.2, 1, 1, 1]).astype(dtype), rng.random(100)
+    crowd, scores = boxes(rng, 100) * [0.2, 0.2, 1, 1, 1], rng.random(100)
+    if width == 8:  # a third of them dented or crossed
+        crowd = _as_width(width, crowd, rng)
+        crowd[::3, :2] = crowd[::3, :2] + (crowd[::3, 4:6] - crowd[::3, :2]) * rng.uniform(0.5, 1.5, (34, 2))
+    crowd = crowd.astype(dtype)
     expected = rotref.nms(crowd, scores, 0.2).tolist()
     found, ranks = (torch.tensor(x, device=settings.device) for x in (crowd, scores))
     got = rotloss.nms(found, ranks, 0.2, backend=backend).tolist()
@@ -70,13 +164,56 @@ def _check_suppression(check: Check, backend: Backend, dtype: str, settings: Set
         check.failures.append(Failure("nms keeps the wrong boxes", str(expected), str(got)))
 
 
-def check_geometry(backend: Backend, dtype: str, settings: Settings) -> Check:
-    check, batch = Check(NAME, f"{backend} {dtype}"), _fewer(settings, dtype)
-    rowwise = evaluator(
-        lambda a, b, _: rotloss.skew_iou(a, b, backend=backend), settings.device, gradient=False
-    )
-    compare(check, rowwise, _oracle, batch, exemption(built_in("skew_iou")))
-    _check_matrix(check, batch, backend, settings.device, TOLERANCES[dtype])
-    _check_order(check, backend, dtype, settings)
-    _check_suppression(check, backend, dtype, settings)
+def check_oracle(row: str, settings: Settings) -> Check:
+    """Two algorithms that share nothing: Shapely's overlay, and the reference's clipping."""
+    check = Check(row, "reference")
+    for measure in ROWS[row]:
+        batch = _draw(measure.width, settings.pairs // 3, settings, "float64")
+        _check_values(check, partial(clipped_iou, mode=measure.mode, xp=torch), measure, batch, "cpu")
     return check
+
+
+def _exchanged(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda b, a: function(a, b)
+
+
+def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -> Check:
+    check, device = Check(row, f"{backend} {dtype}"), settings.device
+    for measure in ROWS[row]:
+        # The reference's gradient is slow, so it gets fewer pairs.
+        batch, few = (_draw(measure.width, settings.pairs // share, settings, dtype) for share in (3, 25))
+        ours, reference = (
+            measure.function(rotloss, backend=backend),
+            partial(clipped_iou, mode=measure.mode, xp=torch),
+        )
+        with _failures_of(check, measure.name()):
+            _check_values(check, ours, measure, batch, device)
+            _check_gradient(check, ours, reference, few, device)
+        with _failures_of(check, f"{measure.name()}(target, pred)"):
+            exchanged = few._replace(pred=few.target, target=few.pred)
+            _check_gradient(check, _exchanged(ours), _exchanged(reference), exchanged, device)
+        with _failures_of(check, measure.name("pairwise_")):
+            _check_matrix(check, measure, batch, backend, device)
+        if measure.mode == "iou" and measure.width != 7:
+            _check_nms(check, measure.width, backend, dtype, settings)
+    if row == "quadrilaterals":
+        _check_order(check, backend, dtype, settings)
+        for mode in ("linear", "square", "log") if dtype == "float32" else ("log",):
+            loss: Any = partial(rotloss.skew_iou_loss, reduction="none", backend=backend)
+            with _failures_of(check, f"skew_iou_loss:mode={mode}"):
+                reference = partial(rotref.skew_iou_loss, mode=mode, xp=torch)
+                _check_gradient(check, partial(loss, mode=mode), reference, few, device)
+    return check
+
+
+def launch_all(row: str) -> None:
+    """Asks Triton for each kind of kernel that the row stands for."""
+    for measure in ROWS[row]:
+        box = torch.ones(64, measure.width)
+        measure.function(rotloss, backend="triton")(box.clone().requires_grad_(), box)
+        for dtype in (torch.float32, torch.float64) if row == "geometry" else (torch.float32,):
+            measure.function(rotloss, "pairwise_", backend="triton")(box.to(dtype), box)
+        if measure.mode == "iou" and measure.width != 7:
+            rotloss.nms(box, box[:, 0], 0.5, backend="triton")
+    if row == "quadrilaterals":
+        rotloss.order_corners(torch.ones(64, 8), backend="triton")

@@ -72,11 +72,12 @@ class Report:
 
 
 def repeat_command(report: Report, check: Check) -> str:
-    if not report.specs.get(check.loss):
+    spec = "skew_iou" if check.loss in geometry.ROWS else report.specs.get(check.loss)
+    if not spec:
         return report.caller
     if report.targets is not None and not report.options.get("boxes"):
         report.options |= repeat.saved_boxes(report.targets)
-    return repeat.command(report.specs[check.loss], check.name, report.options)
+    return repeat.command(spec, check.name, report.options)
 
 
 def _failures(report: Report) -> list[Cell]:
@@ -136,8 +137,8 @@ def _kernel_table(report: Report) -> list[Table]:
         errors = [_error(row["cpu"] + row["triton"], name) for name in QUANTITIES]
         body.append([label, *(_result(row[name]) for name in columns), *errors])
     notes = ["Errors are the greatest relative differences in float32 and float64, away from kinks."]
-    if geometry.NAME in rows:
-        notes.append("The geometry row is exact IoU, corner order and NMS.")
+    if rows.keys() & geometry.ROWS:
+        notes.append("The last four rows are exact IoU and NMS, against Shapely; geometry is on rectangles.")
     if "compile" in columns:
         notes.append("With no GPU, Triton ran in its interpreter, and compiled for sm_80, sm_90 and gfx942.")
     notes += dict.fromkeys(f"Skipped: {check.skipped}." for check in shown if check.skipped)

@@ -39,6 +39,9 @@ def scales(batch: Batch) -> NDArray[np.float64]:
     pred, target, *_ = batch.astype(np.float64)
     if pred.shape[1] == 8:
         return np.repeat(np.ptp(target.reshape(-1, 4, 2), axis=1).max(1, keepdims=True), 8, axis=1)
+    if pred.shape[1] == 7:  # (cx, cy, cz, w, h, depth, θ)
+        flat = scales(Batch.of(*(np.delete(box, [2, 5], axis=1) for box in (pred, target))))
+        return np.insert(flat, [2, 4], abs(np.column_stack([target[:, 5], pred[:, 5]])), axis=1)
     short, long = np.sort(abs(target[:, 2:4]), axis=1).T
     slender = np.divide(short, long, out=np.ones(len(short)), where=long > 0)
     return np.column_stack([short, short, abs(pred[:, 2:4]), slender])
@@ -101,8 +104,8 @@ def allowances(
 
 def centred(batch: Batch) -> Batch:
     """With the target at the origin."""
-    origin = np.tile(batch.target[:, :2], 4) if batch.target.shape[1] == 8 else batch.target * [1, 1, 0, 0, 0]
-    origin = origin.astype(batch.target.dtype)
+    width = batch.target.shape[1]
+    origin = np.tile(batch.target[:, :2], 4) if width == 8 else batch.target * (np.arange(width) < width // 2)
     return batch._replace(pred=batch.pred - origin, target=batch.target - origin)
 
 
@@ -114,8 +117,10 @@ def movement(truth: Evaluate, batch: Batch, nudge: float, centre: bool = True) -
     if width == 8:
         sizes = np.repeat(abs(np.hstack([pred, target])).max(1, keepdims=True), 8, axis=1)
     else:
-        extent = abs(np.hstack([pred[:, :4], target[:, 2:4]])).max(1)
-        sizes = np.column_stack([extent, extent, pred[:, 2:4], np.maximum(1, abs(pred[:, 4] - target[:, 4]))])
+        axes = width // 2  # a centre and sides along two or three, then the angle
+        extent = abs(np.hstack([pred[:, :-1], target[:, axes:-1]])).max(1)
+        turn = np.maximum(1, abs(pred[:, -1] - target[:, -1]))
+        sizes = np.column_stack([*[extent] * axes, pred[:, axes:-1], turn])
     steps = np.vstack([np.zeros(width), np.eye(width), -np.eye(width)])[:, None] * sizes * nudge
     moved = batch._replace(held=pred).take(np.tile(np.arange(count), len(steps)))
     moved = moved._replace(pred=(pred + steps).reshape(-1, width))

@@ -32,13 +32,14 @@ Findings = list[Check | Behaviour]
 
 
 class Task(NamedTuple):
-    loss: LossUnderTest | None  # None stands for the geometry
+    loss: LossUnderTest | None  # None stands for a row of the geometry
     column: str  # "reference", "compile", EXAMINE, or a backend and a dtype
     brief: bool = False  # another setting of a loss, on fewer pairs
+    row: str = ""  # one of geometry.ROWS
 
     @property
     def label(self) -> str:
-        return self.loss.label if self.loss else geometry.NAME
+        return self.loss.label if self.loss else self.row
 
     def ended(self, *failures: Failure, skipped: str = "") -> Findings:
         """What stands for its results if it has none."""
@@ -54,12 +55,12 @@ def _check(task: Task, settings: Settings) -> Check:
         return (
             compilation.check_compiles(loss, not task.brief)
             if loss
-            else compilation.check_geometry_compiles()
+            else compilation.check_geometry_compiles(task.row)
         )
     if not loss:
         if task.column == "reference":
-            return geometry.check_oracle(settings)
-        return geometry.check_geometry(column[0], column[1], settings)
+            return geometry.check_oracle(task.row, settings)
+        return geometry.check_geometry(task.row, column[0], column[1], settings)
     if task.brief:
         settings = replace(settings, pairs=max(1, settings.pairs // 8))
     if task.column == "reference":

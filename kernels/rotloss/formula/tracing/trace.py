@@ -1,6 +1,7 @@
 """From a function to its formula: trace it, and check that it treats every pair alike and on its own."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -40,7 +41,8 @@ class Recorded:
     finite = False
 
     def __init__(self, name: str, inputs: Row, outputs: Row) -> None:
-        self.__name__, self._inputs, self._outputs = name, inputs, outputs
+        self.__name__ = re.sub(r"\W", "_", name, flags=re.ASCII)  # a GPU kernel takes this name
+        self._inputs, self._outputs = inputs, outputs
 
     def __call__(self, pred: Row, target: Row, anchor: Row | None, *parameters: Value) -> Value:
         inputs = zip(self._inputs, [*pred, *target, *(anchor or ()), *parameters], strict=True)

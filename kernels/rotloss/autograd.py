@@ -82,7 +82,7 @@ def _chain(grads: Tensor, upstream: Tensor, pred: Tensor) -> Tensor:
     return _NoSecondDerivative.apply(gradient, pred) if torch.is_grad_enabled() else gradient
 
 
-class Eager(torch.autograd.Function):
+class _Eager(torch.autograd.Function):
     """A fraction of the cost of a custom operator, which matters at a few hundred boxes."""
 
     @staticmethod
@@ -108,6 +108,10 @@ class Eager(torch.autograd.Function):
         if grads.is_cuda and pred.dtype is not grads.dtype:  # one launch for the product and the cast
             return torch.mul(grads, upstream, out=torch.empty_like(grads, dtype=pred.dtype)), None
         return grads.mul_(upstream), None
+
+
+# `Function.apply` spends microseconds on the transforms of torch.func, which have been refused by now.
+eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
 @torch.library.custom_op("rotloss::evaluate", mutates_args=())

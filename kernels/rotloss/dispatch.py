@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import choice
-from rotloss.autograd import Eager, describe, evaluate, trace
+from rotloss.autograd import describe, eager, evaluate, trace
 from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite, saturate
 from rotloss.formula.gradients import gradient
@@ -94,7 +94,7 @@ def run_loss(
     if traced:
         out = trace(*arguments, with_gradient)
     elif with_gradient:
-        out = Eager.apply(pred, arguments)
+        out = eager(pred, arguments)
     else:
         out = evaluate(*arguments, False)[0]
     return out if home is None else out.to(home)

@@ -62,6 +62,7 @@ class FusedLoss:
         self._required = {name for name in self._known if own[name].default is Parameter.empty}
         # Numbers are passed even at their defaults, so that another value finds the same kernel.
         self._defaults = {name: p.default for name, p in own.items() if type(p.default) in (int, float)}
+        self._usual = split(self._defaults)
         common = list(inspect.signature(self.__call__).parameters.values())[:-1]
         self.__signature__ = inspect.Signature([*common, *own.values()], return_annotation=Tensor)
         self.widths = self._first_trace()
@@ -106,12 +107,12 @@ class FusedLoss:
         backend: Backend | None = None,
         **parameters: Any,
     ) -> Tensor:
-        parameters, anchor = self._checked(parameters), anchor if self.takes_anchor else None
+        anchor = anchor if self.takes_anchor else None
         if tracer.active():  # inside another fused function, whose kernel it joins
-            parameters |= {} if anchor is None else {"anchor": anchor}
+            parameters = self._checked(parameters) | ({} if anchor is None else {"anchor": anchor})
             values = self._function(pred, target, **parameters).reshape(pred.shape[:-1])
             return weigh_in_trace(self.__name__, values, weight, reduction)
-        options, numbers = split(parameters)
+        options, numbers = split(self._checked(parameters)) if parameters or self._required else self._usual
         return run_loss(
             self._traced,
             numbers,

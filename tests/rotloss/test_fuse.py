@@ -174,6 +174,15 @@ def test_our_losses_join_the_kernel(on):
     agrees(fused, *(x.to(on.device) for x in nearby_pairs(9)), on.backend, lam=0.01, tsize=20)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_helper_keeps_its_gradient():
+    @torch.jit.script
+    def wave(x):
+        return 2 * x.sin() + x
+
+    agrees(fuse(lambda pred, target: wave(pred - target).sum(-1)), *nearby_pairs(5))
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, g: -g)

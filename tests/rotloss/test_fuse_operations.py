@@ -15,7 +15,7 @@ from tests.pairs import value_and_gradient
 
 UNARY = """neg abs reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p cos sin tan asin acos atan
 cosh sinh tanh asinh acosh atanh sigmoid relu floor ceil trunc round frac sign sgn nan_to_num
-isnan isinf isfinite signbit square"""
+isnan isinf isfinite signbit square erf"""
 REDUCTIONS = "sum mean prod amax amin argmax argmin var std logsumexp softmax log_softmax cumsum cumprod"
 BINARY = """add sub rsub mul div pow hypot logaddexp atan2 maximum minimum fmax fmin copysign fmod remainder
 lt le gt ge eq ne clamp clamp_min clamp_max logical_and logical_or logical_xor"""
@@ -83,6 +83,9 @@ ALONG_AXES = {
     "any, all": lambda p, t: (p > 1).any(-1) + 2.0 * (p > -1).all(-1) + (p > 0).sum(-1),
     "sort": lambda p, t: sum(p[:, :4].sort(descending=True)),
     "topk, kthvalue": lambda p, t: sum(p[:, :4].topk(2)) + p[:, :4].kthvalue(2, keepdim=True)[0],
+    "median": lambda p, t: p[:, :4].median(1).values,
+    "cross": lambda p, t: torch.linalg.cross(p[:, :3], p[:, 3:6]),
+    "order_corners": lambda p, t: rotloss.order_corners(p),
     "gather": by_angle,
     "index by two": lambda p, t: p.view(-1, 2, 4)[
         torch.arange(len(p)), (t[:, 1] > 0).long(), -p[:, :4].argmax(1)
@@ -161,12 +164,17 @@ def test_elementwise_operations_over_the_whole_range(dtype, on):
     ordinary &= (target[:, [2, 4]] == 1).all(1)
     wrong = []
     for name, value, gradient, truth, true_gradient in by_case(ELEMENTWISE, elementwise(), pred, target, on):
-        rtol = (100 if name in ("pow", "exp2") or "**" in name else 4) * info.eps * (1 if single else 20)
+        rtol = (
+            (100 if name in ("pow", "exp2", "erf") or "**" in name else 4) * info.eps * (1 if single else 20)
+        )
         close = torch.isclose(
             value, truth, rtol=rtol, atol=1e-24 if name in ("sin", "tan") else info.tiny, equal_nan=True
         )
         if name in ("floor", "ceil"):  # a GPU takes a subnormal number for 0 here
             close |= (pred[:, 0] != 0) & (pred[:, 0].abs() < info.tiny) & (on.backend == "triton")
+        if name in ("sin", "cos", "tan") and single:  # a huge angle is first rounded to one in [−π, π]
+            allowed = 2 * info.eps * (1 + truth**2 if name == "tan" else 1)
+            close |= (pred[:, 0].abs() > 4096) & ((value - truth).abs() < allowed)
         if name == "logaddexp":  # a sum of two terms near 1, which may cancel
             close |= (value - truth).abs() < info.eps
         if name in ("fmod", "remainder"):  # exact, up to the stated quotient

@@ -5,7 +5,7 @@ multiply-adds are allowed: other fast-maths flags would drop NaNs and undo caref
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -103,9 +103,42 @@ def _instruction(
     return getattr(builder, f"f{name}")(*operands, flags=() if step.literal else _FLAGS)
 
 
+def _branches(program: Program) -> dict[int, int | None]:
+    """For a step that only the slow side of one `rarely` needs, the position of that; otherwise None."""
+    branch: dict[int, int | None] = dict.fromkeys(program.outputs)
+    for i, step in reversed(list(enumerate(program.steps))):
+        branch.setdefault(i, None)
+        for place, operand in enumerate(step.operands):
+            needed_in = i if step.name == "rarely" and place == 1 else branch[i]
+            branch[operand] = needed_in if branch.get(operand, needed_in) == needed_in else None
+    return branch
+
+
+def _rarely(builder: ir.IRBuilder, test: ir.Value, slow: Callable[[], ir.Value], usual: ir.Value) -> ir.Value:
+    mask, before = builder.bitcast(test, ir.IntType(test.type.count)), builder.block
+    with builder.if_then(builder.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
+        mixed, inside = builder.select(test, slow(), usual), builder.block
+    result = builder.phi(usual.type)
+    result.add_incoming(usual, before)
+    result.add_incoming(mixed, inside)
+    return result
+
+
 def emit(builder: ir.IRBuilder, program: Program, inputs: Sequence[ir.Value]) -> list[ir.Value]:
-    values = list(inputs)
-    for step in program.steps[len(inputs) :]:
-        vector = ir.VectorType(SCALARS[step.dtype], inputs[0].type.count)
-        values.append(_instruction(builder, step, vector, [values[i] for i in step.operands]))
+    values = dict(enumerate(inputs))
+
+    def value(i: int) -> ir.Value:
+        if i not in values:
+            step = program.steps[i]
+            if step.name == "rarely":
+                test, slow, usual = step.operands
+                values[i] = _rarely(builder, value(test), lambda: value(slow), value(usual))
+            else:
+                vector = ir.VectorType(SCALARS[step.dtype], inputs[0].type.count)
+                values[i] = _instruction(builder, step, vector, [value(j) for j in step.operands])
+        return values[i]
+
+    for i, branch in sorted(_branches(program).items()):
+        if branch is None:
+            value(i)
     return [values[i] for i in program.outputs]

@@ -109,6 +109,12 @@ class Angle(NamedTuple):
     def odd(self) -> Value:
         return op.equal(self.quarters & 1, 1)
 
+    def cos_sin(self) -> tuple[Value, Value]:
+        cos, sin = small_cos_sin(self.rest)
+        cos, sin = op.where(self.odd, -sin, cos), op.where(self.odd, cos, sin)
+        opposite = op.equal(self.quarters & 2, 2)
+        return op.where(opposite, -cos, cos), op.where(opposite, -sin, sin)
+
 
 def split_angle(angle: Value, dtype: op.DType) -> Angle:
     """In float64 whatever the input, because a float32 remainder of a large angle has no digits left."""
@@ -136,11 +142,7 @@ def small_cos_sin(x: Value) -> tuple[Value, Value]:
 
 
 def cos_sin(angle: Value, dtype: op.DType | None = None) -> tuple[Value, Value]:
-    split = split_angle(angle, dtype or angle.dtype)
-    cos, sin = small_cos_sin(split.rest)
-    cos, sin = op.where(split.odd, -sin, cos), op.where(split.odd, cos, sin)
-    opposite = op.equal(split.quarters & 2, 2)
-    return _with_turn(op.where(opposite, -cos, cos), op.where(opposite, -sin, sin), angle)
+    return _with_turn(*split_angle(angle, dtype or angle.dtype).cos_sin(), angle)
 
 
 def into_axes(x: Value, y: Value, cos: Value, sin: Value) -> tuple[Value, Value]:

@@ -9,12 +9,14 @@ from fractions import Fraction
 from functools import reduce
 
 from rotloss.formula import elementary, op
-from rotloss.formula.elementary import LOG2_E, log_ratio, polynomial, signed, total, unit_for
+from rotloss.formula.elementary import LOG2_E, Angle, log_ratio, polynomial, signed, total, unit_for
 from rotloss.formula.op import Number, Row, Value
 
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
-_TWO_OVER_PI = Fraction(0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041, 2**192)
+# π/2 in four parts, for the same reason.
+_QUARTER_PARTS = (1.57080078125, -4.453584551811218e-06, -8.706138032721356e-10, 6.223372171896613e-14)
+_TURNS_A_RADIAN = Fraction(0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041, 2**194)
 
 
 def like(number: float, x: Value) -> Value:
@@ -195,11 +197,11 @@ def hypot(a: Value, b: Value) -> Value:
     return op.with_grads(y, [a, b], [a / y, b / y])
 
 
-def _quarter_turns(x: Value) -> Value:
-    """x·2/π in float64, less a multiple of 4. A large float32 needs only the later digits of 2/π."""
+def _folded(x: Value) -> Value:
+    """Any float32 angle, as one in [−π, π]. The larger it is, the later the digits of 1/2π that count."""
 
     def digits(exponent: int) -> Row:
-        kept = _TWO_OVER_PI % Fraction(2) ** (25 - exponent)
+        kept = _TURNS_A_RADIAN % Fraction(2) ** (23 - exponent)
         # 29 bits, so that the product with a float32 is exact.
         (high,) = struct.unpack("<d", bytes(3) + struct.pack("<d", kept)[3:])
         return op.constant(high, "float64"), op.constant(float(kept - Fraction(high)), "float64")
@@ -207,15 +209,25 @@ def _quarter_turns(x: Value) -> Value:
     wide, parts = op.wide(x), digits(0)
     for exponent in (50, 76, 102):
         parts = elementary.pick(abs(wide) >= 2.0**exponent, digits(exponent), parts)
-    turns = wide * parts[0]
-    return turns - 4 * round_half_even(0.25 * turns) + wide * parts[1]
+    turns = wide * parts[0] - op.floor(wide * parts[0]) + wide * parts[1]
+    return op.cast((turns - op.floor(turns + 0.5)) * math.tau, x.dtype)
+
+
+def _split_float32(x: Value) -> Angle:
+    """With no float64 for an angle of ordinary size."""
+    rest = op.rarely(abs(x) > 4096, _folded(x), x)
+    rounded = rest * (2 / math.pi) + 1.5 * 2.0**23
+    for part in _QUARTER_PARTS:
+        rest = rest - (rounded - 1.5 * 2.0**23) * part
+    return Angle(rest, op.bits(rounded))
 
 
 def cos_sin(x: Value) -> tuple[Value, Value]:
     """NaN for a float64 above 2⁵¹, where neighbouring numbers are half a radian apart."""
-    angle = _quarter_turns(x) * (math.pi / 2) if x.dtype == "float32" else x
-    valid = abs(x) < op.by_dtype(x, math.inf, 2.0**51)
-    cos, sin = (op.where(valid, y, math.nan) for y in elementary.cos_sin(angle, x.dtype))
+    if x.dtype == "float32":
+        cos, sin = _split_float32(x).cos_sin()
+    else:
+        cos, sin = (op.where(abs(x) < 2.0**51, y, math.nan) for y in elementary.cos_sin(x))
     return op.with_grads(cos, [x], [-sin]), op.with_grads(sin, [x], [cos])
 
 

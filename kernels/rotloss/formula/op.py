@@ -108,6 +108,11 @@ def where(test: Value, a: Number, b: Number) -> Value:
     return Value("where", operands[0].dtype, test, *operands)
 
 
+def rarely(test: Value, slow: Value, usual: Value) -> Value:
+    """`where`, for a test that is seldom true. A CPU computes `slow` only then. It has no gradient."""
+    return Value("rarely", usual.dtype, test, slow, usual)
+
+
 def minimum(first: Value, *rest: Number) -> Value:
     """NaN need not survive this or `maximum`: the row contract restores it."""
     return reduce(_operator("min"), rest, first)

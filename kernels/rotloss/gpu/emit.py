@@ -35,6 +35,7 @@ _EXPRESSIONS = {
     "exp2": "tl.exp2({0})",
     "soft_step": "1 / (1 + tl.exp2({0}))",
     "where": "tl.where({0}, {1}, {2})",
+    "rarely": "tl.where({0}, {1}, {2})",
     "cast": "{0}.to(tl.{dtype})",
     "bits": "{0}.to(tl.{dtype}, bitcast=True)",
 }

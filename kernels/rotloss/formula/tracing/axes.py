@@ -129,6 +129,13 @@ def _ranks(x: Array, dim: int, ranks: Sequence[int], descending: bool = False) -
     return [part.take(ranks, dim) for part in _sort(x, dim, descending)]
 
 
+def _median(x: Array, dim: int | None = None, **_: Any) -> list[Array]:
+    x, dim = (x.ravel(), 0) if dim is None else (x, dim)
+    values, indices = _ranks(x, dim, [(x.shape[dim] - 1) // 2])
+    last = _ranks(x, dim, [-1])[0]  # NaN, if there is any
+    return [np.frompyfunc(lambda y, z: op.where(ieee.is_nan(z), z, y), 2, 1)(values, last), indices]
+
+
 def _matmul(a: Array, b: Array) -> Array:
     return reduced(total, np.frompyfunc(multiply, 2, 1)(a[..., None], b[..., None, :, :]), -2)
 
@@ -209,6 +216,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "cumprod": lambda x, dim, **_: _along(x, dim, lambda line: list(accumulate(line, multiply))),
     "sort": _sort,
     "topk": lambda x, k, dim, largest, **_: _ranks(x, dim, range(k), largest),
+    "median": _median,
     "kthvalue": lambda x, k, dim, **_: _ranks(x, dim, [k - 1]),
     "mm": lambda x, mat2, **_: _matmul(x, mat2),
     "bmm": lambda x, mat2, **_: _matmul(x, mat2),

@@ -14,7 +14,7 @@ from torch import Tensor
 from rotloss.formula import ieee, op
 from rotloss.formula.op import Value
 from rotloss.formula.tracing.axes import Array
-from rotloss.formula.tracing.symbols import Source, Usage
+from rotloss.formula.tracing.symbols import Source, Usage, read_tensors
 
 MOST_ELEMENTS = 512  # in one tensor, for one pair
 _NEVER_LIFTED = (0, 0.5, 1, 2, 3, 4)
@@ -79,6 +79,9 @@ class Memory:
     def varies(self, tensor: Tensor) -> bool:
         return _address(tensor) in self._values
 
+    def carries_gradient(self, tensor: Tensor) -> bool:
+        return _address(tensor) in self._differentiable
+
     def adopt(self, tensor: Tensor) -> None:
         self._own[_address(tensor)] = tensor
 
@@ -96,8 +99,8 @@ class Memory:
         if tensor.untyped_storage().nbytes() > MOST_ELEMENTS * tensor.itemsize:
             raise NotImplementedError(f"it reads a tensor of over {MOST_ELEMENTS} numbers from outside")
         if not tensor.is_floating_point():  # probably indices, which must be known
-            numbers = tensor.tolist()
-            self.usage.guards.append(lambda _: tensor.tolist() == numbers)
+            places, known = self.usage.extend(tensor), read_tensors([tensor])
+            self.usage.guards.append(lambda numbers: numbers[places.start : places.stop] == known)
         elif None in (view := self._view(tensor)):
             self.usage.guards.append(lambda _, old=tensor.requires_grad: tensor.requires_grad == old)  # type: ignore[misc]
             sources = (lambda numbers, at=at: numbers[at] for at in self.usage.extend(tensor))
@@ -122,15 +125,10 @@ class Memory:
         values = (
             values.reshape(tensor.shape) if values.size == view.size else np.broadcast_to(values, view.shape)
         )
-        if _address(tensor) in self._differentiable:
-            if not differentiable:  # autograd goes on as if nothing had changed
-                values = each(lambda new, old: op.with_grads(new, [old], [1]), values, view)
-            elif tensor.grad_fn is None:
-                raise NotImplementedError(
-                    "it writes into a detached alias of another tensor; clone that first"
-                )
-        elif differentiable and tensor.is_floating_point():
+        if differentiable and tensor.is_floating_point():
             self._differentiable.add(_address(tensor))
+        elif self.carries_gradient(tensor):  # autograd goes on as if nothing had changed
+            values = each(lambda new, old: op.with_grads(new, [old], [1]), values, view)
         view[...] = values
 
 

@@ -16,6 +16,9 @@ MOST_NUMBERS = 64  # in one tensor
 
 
 def _describe(name: str, value: Any, numbers: list[Any]) -> Any:
+    if type(value) is float:  # the usual case, quickly
+        numbers.append(value)
+        return ("float",)
     if value is None or isinstance(value, (bool, str)):
         return "fixed", value
     if isinstance(value, (int, float, Real)):

@@ -90,6 +90,31 @@ def _nan_to_num(x: Value, nan: Value | None, high: Value | None, low: Value | No
     return op.where(ieee.is_nan(x), 0 if nan is None else nan, y)
 
 
+def _erf(x: Value) -> Value:
+    """By the series that has no negative term. Past the limit, the result rounds to ±1."""
+    limit, terms = op.by_dtype(x, (4, 50), (6, 110))
+    near = clamp(x, -limit, limit)
+    squared, series = multiply(near, near), like(1, x)
+    for n in range(terms, 0, -1):
+        series = 1 + series * (squared * (2 / (2 * n + 1)))
+    y = clamp(2 / math.sqrt(math.pi) * exp(-squared) * near * series, -1, 1)
+    y = op.where(abs(x) >= limit, ieee.sign(x), y)
+    return op.with_grads(y, [x], [2 / math.sqrt(math.pi) * exp(-(x * x))])
+
+
+def _shifted(x: Value, places: Value) -> Value:
+    if places.name != "constant":
+        raise NotImplementedError("it shifts by a number that varies")
+    return op.floor(x * 0.5 ** (places.literal or 0))
+
+
+def _low_bits(x: Value, mask: Value) -> Value:
+    period = (mask.literal or 0) + 1
+    if mask.name != "constant" or period < 1 or not math.log2(period).is_integer():
+        raise NotImplementedError("of whole numbers, only the lowest bits can be taken")
+    return x - period * op.floor(x * (1 / period))
+
+
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
     step = end - start
     return op.where(abs(weight) < 0.5, start + multiply(weight, step), end - multiply(step, 1 - weight))
@@ -133,6 +158,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "asinh": _asinh,
     "acosh": _acosh,
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
+    "erf": _erf,
     "sigmoid": ieee.sigmoid,
     "softplus": _softplus,
     "relu": lambda x: op.where(x <= 0, 0, x),
@@ -169,6 +195,8 @@ RULES: dict[str, Callable[..., Value]] = {
     "ge": operator.ge,
     "eq": op.equal,
     "ne": lambda a, b: ~op.equal(a, b),
+    "rshift": _shifted,
+    "bitwise_and": _low_bits,
     "isnan": ieee.is_nan,
     "isinf": lambda x: op.equal(abs(x), math.inf),
     "signbit": ieee.sign_bit,

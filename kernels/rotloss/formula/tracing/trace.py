@@ -90,6 +90,7 @@ def _plain_pytorch() -> Iterator[None]:
         _disable_current_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.jit.optimized_execution(False),
         torch._C._DisableAutocast(),
         torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
         torch._C._EnableTorchFunction(),

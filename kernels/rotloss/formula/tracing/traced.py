@@ -30,6 +30,7 @@ class Traced:
         """`like` gives the name by which a compiled or exported program finds this again."""
         self.function, self._lift = function, False
         self._state = State(function)
+        self._last: tuple[Any, Any] = None, None
         self._traces: dict[Signature, list[tuple[Trace, Kernel]]] = {}
         module, name = getattr(like, "__module__", "__main__"), getattr(like, "__qualname__", name_of(like))
         keys = ((module, f"{name}#{i}") for i in count())
@@ -38,9 +39,14 @@ class Traced:
     def kernel(self, call: Signature, numbers: tuple[float, ...]) -> tuple[Kernel, tuple[float, ...]]:
         """The kernel for a call, and its parameters."""
         if self._state.changed():
-            self._traces, self._lift = {}, True
+            self._traces, self._lift, self._last = {}, True, (None, None)
+        last_call, last_result = self._last
+        if last_call == (call, numbers):
+            return last_result
         for found, kernel in self._traces.get(call, ()):
             if (parameters := found.parameters(numbers)) is not None:
+                if not found.tensors:
+                    self._last = (call, numbers), (kernel, parameters)
                 return kernel, parameters
         with _tracing:
             found = trace(self.function, call, numbers, self._lift)

@@ -3,6 +3,8 @@
 The function runs on real tensors, so shapes, types and what autograd records are PyTorch's own.
 """
 
+import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,6 +69,8 @@ class Tracer(TorchDispatchMode):
         self.memory, self.pairs, self.calling = memory, pairs, ""
         self.log: list[tuple[Place, Row]] = []  # what each operator computed
         self._decomposing = False
+        # The function may call a compiled one, and Dynamo would then go on to compile this class.
+        self._handle = torch.compiler.disable(self._apply) if "torch._dynamo" in sys.modules else self._apply
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -98,6 +102,9 @@ class Tracer(TorchDispatchMode):
         return each(lambda x: x if x.name == "constant" else op.detach(x), values)
 
     def store(self, tensor: Tensor, values: Any, differentiable: bool) -> None:
+        alias = tensor.grad_fn is None and self.memory.carries_gradient(tensor)
+        if alias and differentiable and not self._decomposing:
+            raise NotImplementedError("it writes into a detached alias of another tensor; clone that first")
         self.memory.write(tensor, values, differentiable)
         if values is not None:
             self.log.append((here(self.calling), list(self.memory.read(tensor).flat)))
@@ -105,22 +112,26 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             with torch._C.DisableTorchFunction():
-                return self._apply(function, args, kwargs or {})
+                return self._handle(function, args, kwargs or {})
         except NotImplementedError as error:
             raise here(self.calling).refusal(str(error)) from None
 
     def check_gradient(self, tensor: Tensor) -> None:
-        if isinstance(tensor.grad_fn, BackwardCFunction):
-            name = type(tensor.grad_fn).__name__.removesuffix("Backward")
-            raise here(name).refusal("an autograd.Function's backward would be lost; write it with detach()")
-        if tensor.requires_grad and not self.memory.owns(tensor):
+        node, memory = tensor.grad_fn, self.memory
+        unseen = node and memory.varies(tensor) and not memory.carries_gradient(tensor)
+        if isinstance(node, BackwardCFunction) or (node and unseen):
+            name = node.name().removesuffix("Backward")
+            raise here(name).refusal(
+                "its own backward would be lost; write it in plain PyTorch, with detach()"
+            )
+        if tensor.requires_grad and not memory.owns(tensor):
             raise here(self.calling).refusal(
                 "it uses a learnable tensor, but only pred gets a gradient; detach it, or apply it later"
             )
 
     def _apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         memory, schema = self.memory, function._schema
-        name = function.overloadpacket.__name__.removesuffix("_")
+        name = re.sub("^__|_+$", "", function.overloadpacket.__name__)  # in place or not
         if name == "lift_fresh":  # from torch.tensor(...)
             memory.adopt(args[0])
         if torch.Tag.nondeterministic_seeded in function.tags:
@@ -254,5 +265,7 @@ class Tracer(TorchDispatchMode):
 
 def active() -> Tracer | None:
     """The tracer that is following this thread, if any."""
-    mode = None if torch.compiler.is_dynamo_compiling() else _get_current_dispatch_mode()
+    if torch.compiler.is_dynamo_compiling() or not torch._C._len_torch_dispatch_stack():
+        return None
+    mode = _get_current_dispatch_mode()
     return mode if isinstance(mode, Tracer) else None

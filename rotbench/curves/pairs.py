@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import rotref
-from rotbench.annotations.reader import is_degenerate
-from rotbench.boxes.families import Boxes, around, generator, in_convention, jittered, shifted
+from rotbench.annotations.shapes import is_degenerate
+from rotbench.boxes.families import Boxes, around, generator, jittered, shifted
 from rotbench.checks.agreement import overlapping
 from rotbench.errors import InputError
+from rotloss.conventions import convert
 
 DEFAULT_TARGET = (0.0, 0.0, 80.0, 20.0, 0.3)
 SCATTER = "scatter"
@@ -76,7 +77,7 @@ def sweeps(box: Boxes) -> list[Series]:
     behind = np.array([0, 0, 0, 0, _LAG])
     degrees = 90 + 30 * ramp
     crossing = changed(target, [4], np.radians(degrees - 90 * tall))
-    trailing, leading = (in_convention(boxes, "le90")[0] for boxes in (crossing - behind, crossing))
+    trailing, leading = (convert(boxes, "radians", "le90") for boxes in (crossing - behind, crossing))
     return [
         series("angle", "prediction turned (degrees)", 180 * ramp, turned),
         series("offset", "centre moved (long sides)", 1.5 * ramp, moved),
@@ -94,6 +95,6 @@ def scattered(seed: int, boxes: Boxes | None = None) -> Series:
     else:
         rng, target = generator(seed, SCATTER), around(boxes, _SCATTERED, seed).target
         pred = jittered(rng, target, rng.uniform(0.01, 0.9, _SCATTERED))
-        pred, target = (in_convention(box, "le90")[0] for box in (pred, target))
+        pred, target = (convert(box, "radians", "le90") for box in (pred, target))
         iou = rotref.skew_iou(pred, target)
     return Series(SCATTER, "IoU", iou, pred, target, iou)

@@ -26,12 +26,11 @@ def _table(series: list[Series], curves: list[Curves]) -> Table:
         ranks = ("n/a" if math.isnan(rank) else f"{rank:.3f}" for rank in map(found.agreement, scatter))
         return [found.loss, *(_peak(found.values[one.name]) for one in series), *ranks]
 
-    note = "Rank: the correlation with 1 − IoU over the scatter. " * len(scatter)
-    note += "Gaps: pairs with no finite value." * any(
+    note = "Gaps: pairs with no finite value." * any(
         not np.isfinite(row).all() for found in curves for row in found.values.values()
     )
-    columns = ["loss", *(one.name for one in series), *["rank"] * len(scatter)]
-    return Table("The largest value of each loss", columns, list(map(row, curves)), note.strip())
+    columns = ["loss", *(one.name for one in series), *["rank correlation\nwith 1 − IoU"] * len(scatter)]
+    return Table("The largest value of each loss in each picture", columns, list(map(row, curves)), note)
 
 
 def _records(series: list[Series], curves: list[Curves], masks: Masks | None) -> list[dict[str, Any]]:

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from rotbench.annotations.reader import is_degenerate
 from rotbench.annotations.report import NEAR_SQUARE_ASPECT
-from rotbench.boxes.families import Boxes, apart, boxes, generator, in_convention
+from rotbench.annotations.shapes import is_degenerate
+from rotbench.boxes.families import Boxes, apart, boxes, generator
 from rotbench.errors import InputError
+from rotloss.conventions import convert
 
 CASES = ("ordinary", "boundary", "square", "thin", "disjoint")
 DEGENERATE = "degenerate"  # a user's boxes with a side of about 0, or less: run, but left out of every IoU
@@ -43,7 +44,7 @@ def classify(target: Boxes) -> NDArray[np.str_]:
 
 def _built_in(rng: Generator, case: str, count: int) -> Boxes:
     aspect = {"square": (1, 1), "thin": (THIN_ASPECT, 50)}.get(case, (1.5, 6))
-    target = in_convention(boxes(rng, count, aspect), "le90")[0]
+    target = convert(boxes(rng, count, aspect), "radians", "le90")
     if case == "boundary":
         target[:, 4] = np.sign(target[:, 4]) * (math.pi / 2 - rng.uniform(0, BOUNDARY, count))
     elif case == "ordinary":

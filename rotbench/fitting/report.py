@@ -12,6 +12,8 @@ from rotbench.output import environment
 from rotbench.output.tables import Cell, Document, Mark, Table
 from rotbench.output.wording import counted
 
+_TITLES = {"boundary": "angle boundary"}
+
 
 def _iou(figures: Figures) -> Cell:
     return f"{figures.mean_iou:.3f}"
@@ -28,7 +30,7 @@ def _steps(figures: Figures) -> Cell:
 
 def _failures(figures: Figures) -> Cell:
     if figures.broken:
-        return Mark(f"{figures.failures} ({figures.broken} broke)", "bad")
+        return Mark(f"{figures.failures} ({figures.broken} NaN or error)", "bad")
     return str(figures.failures)
 
 
@@ -39,38 +41,49 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
     def overall(fit: Fit) -> list[Cell]:
         found = fit.figures[OVERALL]
         shares = _share(found.above_75), _share(found.above_90)
-        return [fit.loss, _iou(found), *shares, _steps(found), _failures(found), f"{fit.step_size:g}"]
+        return [fit.loss, _iou(found), *shares, _failures(found), _steps(found), f"{fit.step_size:g}"]
 
     def by_case(title: str, cell: Callable[[Figures], Cell], note: str = "") -> Table:
         rows: list[list[Cell]] = [[fit.loss, *(cell(fit.figures[case]) for case in cases)] for fit in fits]
-        return Table(title, ["loss", *cases], rows, note)
+        return Table(title, ["loss", *(_TITLES.get(case, case) for case in cases)], rows, note)
 
-    starts = ", ".join(f"{first[case].pairs:,} {case} at {first[case].start_iou:.2f}" for case in cases)
+    starts = ", ".join(
+        f"{case} {first[case].start_iou:.2f} ({counted(first[case].pairs, 'box', 'boxes')})" for case in cases
+    )
     absent = " or ".join(case for case in CASES if case not in cases)
     return [
         Table(
             f"{counted(first[OVERALL].pairs, 'box', 'boxes')} after"
             f" {counted(options['steps'], 'step')} of {optimiser.name}",
-            ["loss", "mean IoU", "above 0.75", "above 0.9", "steps to 0.9", "failures", "step size"],
+            [
+                "loss",
+                "mean IoU",
+                "IoU > 0.75",
+                "IoU > 0.9",
+                "boxes < 0.5",
+                "steps to IoU 0.9",
+                "learning rate",
+            ],
             list(map(overall, fits)),
-            "Steps to 0.9: until half of the boxes have reached it. Failures: boxes that end below 0.5. "
-            f"Step size: the best of {', '.join(f'{size:g}' for size in optimiser.step_sizes)}.",
+            "Steps are the median over the boxes. Each loss has the best learning rate of "
+            f"{', '.join(f'{size:g}' for size in optimiser.step_sizes)}.",
         ),
         by_case(
-            "Mean IoU",
+            "Mean IoU at the end, by kind of target",
             _iou,
-            f"The anchors start from: {starts}." + f" None of the boxes is {absent}." * bool(absent),
+            f"At the start: {starts}." + f" None of the boxes is {absent}." * bool(absent),
         ),
         by_case(
-            "Shares above 0.75 / 0.9", lambda found: f"{_share(found.above_75)} / {_share(found.above_90)}"
+            "Share of the boxes that end above IoU 0.75 / 0.9",
+            lambda found: f"{_share(found.above_75)} / {_share(found.above_90)}",
         ),
         by_case(
-            "Steps to 0.9",
+            "Median steps to reach IoU 0.9",
             _steps,
             "Each box moves on its own, so a loss that jumps at the boundary may still arrive,"
             " the long way round. A network, whose boxes share weights, pays more for that.",
         ),
-        by_case("Failures", _failures),
+        by_case("Boxes that end below IoU 0.5", _failures),
     ]
 
 
@@ -80,12 +93,12 @@ def _remarks(fits: list[Fit]) -> list[Cell]:
         broke = ", ".join(f"{fit.loss} on {fit.degenerate_broken}" for fit in fits if fit.degenerate_broken)
         remarks.append(
             f"\nLeft out of the figures: {counted(fits[0].degenerate, 'degenerate target')}. "
-            + (f"Losses that broke there: {broke}." if broke else "No loss broke there.")
+            + (f"A NaN or an error came from: {broke}." if broke else "No loss gave a NaN or an error there.")
         )
     for fit in fits:
         if fit.fault:
             counts = fit.figures[OVERALL].broken or fit.degenerate_broken
-            aside = "" if counts else ". Nothing broke at the step size chosen."
+            aside = "" if counts else ". That did not happen at the learning rate shown."
             remarks.append(
                 Mark(f"\n{describe_fault(fit.loss, fit.fault)}{aside}", "bad" if counts else "quiet")
             )

@@ -1,85 +1,93 @@
-"""How often the gate is right: on unchanged code and on a planted 1.5× slowdown, quiet and with a core busy.
+"""How often the gate is right, with one core kept busy: python tools/gate_trials.py > results/gate-trials.md
 
 Each trial is a new process, and the baseline is recorded anew every five trials.
 """
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rotbench.output import environment
 from rotbench.output.formats import as_markdown
 from rotbench.output.tables import Document, Table
 
-TRIALS = 20
+SLOWDOWN = 1.25
 _OWN_LOSS = "def loss(pred, target):\n    return (pred - target).square().sum(1).log1p()\n"
-_CASES = ["--loss", "kld", "--loss", "eel", "--loss", "own.py:loss", "--batch", "512,16384", "--tsize", "16"]
-# The gate, with every call of one case made half as long again.
+_CASES = ["--loss", "kld", "--loss", "eel", "--loss", "own.py:loss", "--batch", "2048", "--tsize", "16"]
+_NAMES = ["kld gradient 2048", "eel tsize=16 gradient 2048", "own.py:loss gradient 2048"]
+# The gate, with every timed call of one case drawn out.
 _SLOWED = """
-import time
+from time import perf_counter
 from rotbench.cli import main
 from rotbench.timing.gate import judge
 
-def slowed(work):
-    def call():
-        start = time.perf_counter()
-        result = work()
-        end = start + 1.5 * (time.perf_counter() - start)
-        while time.perf_counter() < end:
+def time_slowed(verdict, work, *rest, real=judge._time):
+    def slowed():
+        start = perf_counter()
+        work()
+        end = start + {factor} * (perf_counter() - start)
+        while perf_counter() < end:
             pass
-        return result
-    return call
+    real(verdict, slowed if verdict.recorded.case.name == {victim!r} else work, *rest)
 
-def prepare(case, setup, real=judge.prepare):
-    prepared = real(case, setup)
-    if case.name == {victim!r}:
-        prepared.providers[judge.OURS] = slowed(prepared.providers[judge.OURS])
-    return prepared
-
-judge.prepare = prepare
+judge._time = time_slowed
 main()
 """
 
 
-def _python(folder: str, *words: str) -> int:
+def _python(folder: Path, *words: str) -> int:
     return subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, check=False).returncode
 
 
-def _trials(folder: str) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for trial in range(TRIALS):
+def _verdicts(folder: Path, trials: int, threshold: str, factor: float) -> Iterator[list[dict[str, Any]]]:
+    """Of each trial: all the verdicts, or with a slowdown that of the slowed case."""
+    for trial in range(trials):
         if trial % 5 == 0:
-            _python(folder, "-m", "rotbench", "speed", *_CASES, "--against", "none", "--json", "base.json")
-        counts["false alarms"] += _python(folder, "-m", "rotbench", "gate", "base.json") != 0
-        names = sorted(
-            {entry["group"] for entry in json.loads(Path(folder, "base.json").read_bytes())["benchmarks"]}
-        )
-        victim = names[trial % len(names)]
-        _python(folder, "-c", _SLOWED.format(victim=victim), "gate", "base.json", "--json", "out.json")
-        verdicts = json.loads(Path(folder, "out.json").read_bytes())["verdicts"]
-        counts["caught"] += [verdict["case"] for verdict in verdicts if verdict["status"] == "slower"] == [
-            victim
-        ]
-        Path(folder, "out.json").unlink()
-        print(trial, victim, dict(counts), file=sys.stderr)
-    return counts
+            assert not _python(
+                folder, "-m", "rotbench", "speed", *_CASES, "--against=none", "--json=base.json"
+            )
+        victim = _NAMES[trial % len(_NAMES)] if factor > 1 else None
+        program = ["-c", _SLOWED.format(victim=victim, factor=factor)] if victim else ["-m", "rotbench"]
+        _python(folder, *program, "gate", "base.json", "--threshold", threshold, "--json", "out.json")
+        verdicts = json.loads((folder / "out.json").read_bytes())["verdicts"]
+        (folder / "out.json").unlink()
+        print(trial, victim, [(x["status"], round(x["ratio"] or 0, 2)) for x in verdicts], file=sys.stderr)
+        yield [verdict for verdict in verdicts if victim in (None, verdict["case"])]
+
+
+def _row(folder: Path, trials: int, threshold: str, factor: float) -> list[str]:
+    runs = list(_verdicts(folder, trials, threshold, factor))
+    failed = sum(any(verdict["status"] not in ("ok", "faster") for verdict in run) for run in runs)
+    ratios = [verdict["ratio"] for run in runs for verdict in run if verdict["ratio"]]
+    change = f"one case {factor}× slower" if factor > 1 else "none"
+    return [change, threshold, f"{failed} of {trials}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
 
 
 if __name__ == "__main__":
-    rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "own.py").write_text(_OWN_LOSS)
-        for machine, neighbour in (("quiet", "pass"), ("one core busy", "while True: pass")):
-            with subprocess.Popen([sys.executable, "-c", neighbour]) as busy:
-                try:
-                    found = _trials(scratch)
-                finally:
-                    busy.kill()
-            rows.append([machine, *(f"{found[key]} of {TRIALS}" for key in ("false alarms", "caught"))])
-    table = Table(
-        "Six cases, of which each is slowed in turn", ["machine", "false alarms", "slowdowns caught"], rows
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--unchanged", type=int, default=100, help="trials on unchanged code")
+    parser.add_argument("--slowed", type=int, default=20, help="trials with a slowdown")
+    counts = parser.parse_args()
+    plans = [(counts.unchanged, "25%", 1), (counts.slowed, "10%", SLOWDOWN)]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour,
+    ):
+        try:
+            Path(scratch, "own.py").write_text(_OWN_LOSS)
+            rows = [_row(Path(scratch), *plan) for plan in plans if plan[0]]
+        finally:
+            neighbour.kill()
+    columns = ["change", "threshold", "runs that the gate failed", "time over the baseline's"]
+    note = (
+        f"The cases are {', '.join(_NAMES)}. Each is slowed in turn. One process spun throughout, "
+        f"and the load average of the last 15 minutes was {os.getloadavg()[2]:.1f} on {os.cpu_count()} cores."
     )
+    table = Table("With a core busy", columns, rows, note)
     print(as_markdown(Document("gate trials", [environment.headline(environment.describe()), table])), end="")

@@ -1,8 +1,11 @@
 # Copy to .github/workflows/ and edit the two lines under `env`.
 # The baseline is recorded from the base commit in this same job, so both runs share one machine.
+# To accept a deliberate change of a loss's values, give the pull request the label `accept-values`.
 name: Loss gate
 
-on: pull_request
+on:
+  pull_request:
+    types: [opened, reopened, synchronize, labeled, unlabeled]
 
 permissions:
   contents: read
@@ -35,9 +38,12 @@ jobs:
           git worktree add --detach "$RUNNER_TEMP/base" "$BASE"
           cd "$RUNNER_TEMP/base"
           read -ra cases <<< "$CASES"
-          rotbench speed "${cases[@]}" --against none --json "$RUNNER_TEMP/baseline.json"
+          # A loss that this pull request adds, or repairs, has no baseline yet.
+          rotbench speed "${cases[@]}" --allow-missing --against none --json "$RUNNER_TEMP/baseline.json"
       - name: Gate this change
-        run: rotbench gate "$RUNNER_TEMP/baseline.json" --junit gate.xml --markdown gate.md
+        env:
+          ACCEPT: ${{ contains(github.event.pull_request.labels.*.name, 'accept-values') && '--accept-values' || '' }}
+        run: rotbench gate "$RUNNER_TEMP/baseline.json" $ACCEPT --junit gate.xml --markdown gate.md
       - name: Show the summary
         if: always() && hashFiles('gate.md') != ''
         run: cat gate.md >> "$GITHUB_STEP_SUMMARY"

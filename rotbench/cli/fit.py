@@ -46,7 +46,7 @@ def command(plot: Path | None, annotations: "Annotations | None", **settings: An
     """Regress boxes onto targets from upright anchors with each loss, and report the IoU that they reach.
 
     The cases are ordinary, boundary, square, thin and disjoint. Every loss gets the same search over
-    step sizes.
+    learning rates.
     """
     from rotbench.fitting import report, run
 

@@ -12,20 +12,38 @@ from rotbench.errors import InputError
 from rotbench.timing.cases import (
     BASELINES,
     CALLS,
-    GEOMETRY,
     MOST_ROWS,
     USUAL_BASELINES,
     largest_batch,
     make_cases,
 )
+from rotbench.timing.scenes import GEOMETRY
 
 if TYPE_CHECKING:
     from rotbench.annotations import Annotations
     from rotbench.output.tables import Document
 
 
+def _unloadable(losses: tuple[str, ...]) -> dict[str, str]:
+    from rotbench.losses.under_test import resolve
+
+    reasons = {}
+    for loss in losses:
+        try:
+            resolve(loss)
+        except InputError as error:
+            reasons[loss] = str(error)
+    return reasons
+
+
 @click.command("speed")
 @options.loss_option
+@click.option(
+    "--like",
+    metavar="REFERENCE",
+    help="Check your loss against this, and time the two: your own reference in PyTorch or NumPy "
+    "(file.py:fn), or one of ours.",
+)
 @options.backend_option
 @options.device_option
 @click.option(
@@ -42,14 +60,20 @@ if TYPE_CHECKING:
     "calls",
     type=options.Names((*CALLS, *GEOMETRY)),
     default="gradient",
-    help="How to call each loss; or pairwise or nms, to time those.",
+    help="How to call each loss, or which work on boxes to time instead.",
 )
 @click.option(
     "--against",
     "baselines",
     type=options.Names((*BASELINES, "none")),
     default=",".join(USUAL_BASELINES),
-    help="Baselines. compile is torch.compile; peers are the other libraries that are installed.",
+    help="What to compare with: the reference in eager PyTorch, in NumPy or under torch.compile, the other "
+    "libraries that are installed (peers), or a loss that does nothing (floor).",
+)
+@click.option(
+    "--allow-missing",
+    is_flag=True,
+    help="Do not fail on a loss that cannot be loaded or is wrong. The gate then takes it for a new loss.",
 )
 @options.seed_option
 @click.option(
@@ -59,12 +83,14 @@ if TYPE_CHECKING:
 @boxes_options
 def command(
     losses: tuple[str, ...],
+    like: str | None,
     backend: str | None,
     device: str | None,
     tsizes: tuple[int, ...],
     batches: tuple[int, ...] | None,
     calls: tuple[str, ...],
     baselines: tuple[str, ...],
+    allow_missing: bool,
     seed: int,
     plot: Path | None,
     annotations: "Annotations | None",
@@ -76,9 +102,11 @@ def command(
     for call in calls:
         if max(batches or [0]) > largest_batch(call):
             raise InputError(f"--call {call} takes a --batch of at most {largest_batch(call)}")
+    from rotbench.checks.reference import load_reference
+    from rotbench.losses.under_test import resolve
     from rotbench.output import environment
-    from rotbench.timing import geometry, peers, report
-    from rotbench.timing.measure import Setup, measure
+    from rotbench.timing import calibration, geometry, peers, report
+    from rotbench.timing.measure import Measurement, Setup, measure
 
     device = options.pick_device(device, backend)
     if (backend == "triton" and device == "cpu") or (
@@ -87,20 +115,41 @@ def command(
         raise InputError(
             "the triton backend is timed only on a GPU, never in the interpreter; choose --backend cpu"
         )
-    cases = make_cases(losses, calls, batches or (), tsizes)
-    setup = Setup(device, backend, seed, annotations.boxes if annotations else None)
+    # Both come before any user's file is imported, which might change the threads or the environment.
+    calibration.start(device)
+    where = environment.describe(device, seed, (peers.PACKAGES + geometry.PACKAGES) * ("peers" in baselines))
+    missing = _unloadable(losses) if allow_missing else {}
+    losses = tuple(loss for loss in losses if loss not in missing)
+    cases = make_cases(losses, calls, batches or (), tsizes, missing)
+    if like and not missing and all(resolve(loss).record for loss in losses):
+        raise InputError("--like names the reference of your own loss: add --loss FILE.py:FUNCTION")
+    setup = Setup(
+        device,
+        backend,
+        seed,
+        annotations.boxes if annotations else None,
+        like=load_reference(like, tsizes[0], device) if like else None,
+        rivals=[case for case in cases if case.loss not in missing],
+        for_gate=bool(click.get_current_context().params["json_path"]),
+    )
     measurements = []
     with progress() as update:
         for done, case in enumerate(cases):
             update(case.name, done, len(cases))
-            measurements.append(measure(case, setup, baselines))
-    where = environment.describe(
-        device, seed, peers.PACKAGES + geometry.PACKAGES if "peers" in baselines else ()
-    )
+            if case.loss in missing:
+                found = Measurement(case, problem=missing[case.loss])
+            else:
+                found = measure(case, setup, [name for name in baselines if name != "none"])
+            found.excused = allow_missing
+            measurements.append(found)
     if plot:
         from rotbench.output import canvas
         from rotbench.timing.plot import draw
 
         canvas.save(draw(measurements, environment.headline(where)), plot)
-    document = report.document(measurements, where | {"options": {"backend": backend} | boxes_given()})
-    return with_profile(document, annotations), not any(found.problem for found in measurements)
+    document = report.document(
+        measurements, where | {"options": {"backend": backend, "like": like} | boxes_given()}
+    )
+    return with_profile(document, annotations), allow_missing or not any(
+        found.problem for found in measurements
+    )

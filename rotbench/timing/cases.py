@@ -1,24 +1,27 @@
 """What can be timed. The command line, the gate and the pytest benchmarks share this list."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from rotbench.losses.catalogue import RECORDS
 from rotbench.timing.scenes import GEOMETRY
+
+if TYPE_CHECKING:
+    from rotbench.losses.under_test import LossUnderTest
 
 MOST_ROWS = 2**24
 
-# Ways to call a loss.
+# Ways to call a loss, and their tables' titles.
 CALLS = {
-    "gradient": "value and gradient of the mean",
-    "forward": "the value alone",
-    "weighted": "value and gradient, with a weight and an anchor for each row",
-    "sparse": "value and gradient, with (N, 5) weights of which 0.1% are live",
-    "float16": "value and gradient, for a float16 prediction",
-    "strided": "value and gradient, for columns of wider tensors",
+    "gradient": "Value and gradient of the mean",
+    "forward": "The mean, with no gradient",
+    "weighted": "Value and gradient, with weights, avg_factor and anchors",
+    "sparse": "Value and gradient, with a weight of 0 on 99.9% of the rows",
+    "float16": "Value and gradient, for a float16 prediction",
+    "strided": "Value and gradient, for columns of wider tensors",
 }
 BASELINES = ("eager", "numpy", "compile", "peers", "floor")
-USUAL_BASELINES = ("eager", "numpy", "floor")
+USUAL_BASELINES = ("eager", "numpy")
 
 
 class Case(NamedTuple):
@@ -26,11 +29,15 @@ class Case(NamedTuple):
     call: str
     batch: int
     tsize: int | None = None
+    display_name: str = ""
+
+    @property
+    def label(self) -> str:
+        return (self.display_name or self.loss) + (f" tsize={self.tsize}" if self.tsize else "")
 
     @property
     def name(self) -> str:
-        size = f" tsize={self.tsize}" if self.tsize else ""
-        return f"{self.loss}{size} {self.call} {self.batch}"
+        return f"{self.label} {self.call} {self.batch}"
 
     @property
     def items(self) -> int:
@@ -41,13 +48,13 @@ def largest_batch(call: str) -> int:
     return GEOMETRY[call].largest_batch if call in GEOMETRY else MOST_ROWS
 
 
-def _usual_batches(call: str, loss: str, tsize: int | None) -> Sequence[int]:
-    if call in GEOMETRY:
-        return GEOMETRY[call].batches
+def _usual_batches(call: str, loss: "LossUnderTest | None") -> Sequence[int]:
     if call == "sparse":
         return (294_912,)  # RetinaNet's finest level, on two 1024-pixel images
-    # A user's function may need as much as a pixel grid does.
-    return (512, 2048, 8192) if tsize or loss.partition(":")[0] not in RECORDS else (512, 16_384, 262_144)
+    if loss and loss.record and not loss.tsize:
+        return (512, 16_384, 262_144)
+    # A user's function may need as much memory as a pixel grid does.
+    return (512, 2048, 16_384) if loss and loss.original else (512, 2048, 8192)
 
 
 def make_cases(
@@ -55,25 +62,24 @@ def make_cases(
     calls: Sequence[str] = ("gradient",),
     batches: Sequence[int] = (),
     tsizes: Sequence[int] = (50,),
+    missing: Iterable[str] = (),
 ) -> list[Case]:
-    from rotbench.losses.under_test import built_in, resolve_all
+    """Those that are `missing` cannot be loaded, and get the cases of a user's loss."""
+    from rotbench.losses.under_test import defaults, resolve_all
 
-    named: dict[tuple[str, int | None], None] = {}
-    for tsize in tsizes:
-        for subject in resolve_all(losses, tsize):
-            label = subject.label
-            if subject.record and subject.tsize:
-                rest = {key: value for key, value in subject.parameters.items() if key != "tsize"}
-                label = built_in(subject.record.name, **rest).label
-            named[label, subject.tsize] = None
-    order = [label for label, _ in named]
-    return [
-        Case(loss, call, batch, tsize)
-        for call in dict.fromkeys(calls)
-        for loss, tsize in (
-            [(scene, None) for scene in GEOMETRY[call].scenes]
-            if call in GEOMETRY
-            else sorted(named, key=lambda pair: order.index(pair[0]))
-        )
-        for batch in dict.fromkeys(batches or _usual_batches(call, loss, tsize))
-    ]
+    losses, missing = list(losses), list(missing)
+    named: dict[tuple[str, int | None], LossUnderTest | None] = {(spec, None): None for spec in missing}
+    if losses or not missing:
+        for loss in (loss for tsize in tsizes for loss in resolve_all(losses, tsize)):
+            usual = {"tsize": defaults(loss.record.name)["tsize"]} if loss.record and loss.tsize else {}
+            named[replace(loss, parameters=loss.parameters | usual).spec, loss.tsize] = loss
+    order = [spec for spec, _ in named]
+    cases = []
+    for call in calls:
+        if work := GEOMETRY.get(call):
+            cases += [Case(scene, call, size) for scene in work.scenes for size in batches or work.batches]
+            continue
+        for (spec, tsize), found in sorted(named.items(), key=lambda item: order.index(item[0][0])):
+            name = found.display_name if found else ""
+            cases += [Case(spec, call, size, tsize, name) for size in batches or _usual_batches(call, found)]
+    return list(dict.fromkeys(cases))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rotbench.losses.under_test import LossUnderTest
 from rotbench.timing.clock import Samples, interleave
-from rotbench.timing.workloads import Inputs
+from rotbench.timing.inputs import Inputs
 
 KERNEL, COPY = "kernel", "copy"
 _MOST_COPIES = 256
@@ -28,16 +28,16 @@ def _captured(step: Callable[[int], Tensor], copies: int) -> Callable[[], object
 
 
 def time_kernel(loss: LossUnderTest, inputs: Inputs, seconds: float) -> dict[str, Samples]:
-    """Seconds per launch: of the kernel, and of a device copy that moves as many bytes."""
+    """Seconds per launch: of the mean and its gradient, and of a device copy that moves as many bytes."""
     pred, target = inputs[:2]
-    moved = 3 * pred.nbytes + 4 * len(pred)  # two boxes in; a gradient and a value out
+    moved = 3 * pred.nbytes  # two boxes in, and a gradient out
     with torch.cuda.device(pred.device):
         cache = torch.cuda.get_device_properties(pred.device).L2_cache_size
         copies = min(_MOST_COPIES, 2 * cache // moved + 2)
         pairs = [(pred.detach().clone().requires_grad_(), target.clone()) for _ in range(copies)]
         sources = [pred.new_zeros(moved // 8) for _ in range(copies)]
         works = {
-            KERNEL: _captured(lambda i: loss(*pairs[i]), copies),
+            KERNEL: _captured(lambda i: loss.mean(*pairs[i]), copies),
             COPY: _captured(lambda i: sources[i].clone(), copies),
         }
         samples = interleave(works, seconds, str(pred.device))

@@ -1,23 +1,29 @@
 """Checking and timing one case."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 
-from rotbench.boxes.families import Boxes
+from rotbench.boxes.families import Boxes, Pairs
+from rotbench.checks.abilities import for_boxes
+from rotbench.checks.reference import Reference, load_reference
 from rotbench.errors import describe_exception
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
-from rotbench.timing import geometry, graphs, memory, precheck, workloads
-from rotbench.timing.calibration import calibration, cores_are_free
-from rotbench.timing.cases import GEOMETRY, Case
-from rotbench.timing.clock import Samples, Work, interleave
-from rotbench.timing.workloads import OURS, Inputs, Providers, Result
+from rotbench.timing import baselines, fingerprint, geometry, graphs, memory, precheck
+from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
+from rotbench.timing.calls import Caller, why_it_failed
+from rotbench.timing.cases import Case
+from rotbench.timing.clock import Samples, interleave
+from rotbench.timing.fingerprint import Fingerprint
+from rotbench.timing.inputs import Inputs, make_inputs, timed_pairs
+from rotbench.timing.scenes import GEOMETRY
+from rotbench.timing.workload import OURS, Workload
 
 SERIAL = "rotloss, one thread"
+RIVAL = "loss "  # and its label: another loss of the run, timed beside a user's
 _PILOT = 256  # rows, from which a large case's memory is estimated
 
 
@@ -28,6 +34,9 @@ class Setup:
     seed: int = 0
     targets: Boxes | None = None
     seconds: float = 0.5  # for each case
+    like: Reference | None = None  # the reference of users' losses
+    rivals: Sequence[Case] = ()  # the run's cases, if a user's loss is to be timed beside the others
+    for_gate: bool = False  # record what users' losses give
 
 
 @dataclass
@@ -43,57 +52,74 @@ class Measurement:
     timings: dict[str, Timing] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # provider: why
     problem: str = ""  # why the loss was not timed
-    calibration: float = 0.0  # its best time, in the same rounds
-    fingerprint: dict[str, Any] | None = None
+    excused: bool = False  # that problem does not fail the run
+    like: str = ""  # the reference that the user named
+    calibration: Calibrated | None = None
+    fingerprint: Fingerprint = field(default_factory=list)
+    unsteady: str = ""  # why there is no fingerprint
+    passes_weights: bool = False
     disturbed: bool = False  # other work held some of the cores
 
     def speedup(self, baseline: str) -> float:
         return self.timings[baseline].samples.median / self.timings[OURS].samples.median
 
 
-class Prepared(NamedTuple):
-    providers: Providers
-    inputs: Inputs | None
-    problem: Callable[[Result], str]
-    agrees: Callable[[Result, Result], bool]
+class Trial:
+    """A loss's case: the pairs, and the way in which it is called on them."""
 
+    def __init__(
+        self, case: Case, setup: Setup, pairs: Pairs | None = None, withhold_weights: bool = False
+    ) -> None:
+        self.case, self.setup = case, setup
+        self.loss = for_boxes(resolve(case.loss, case.tsize), setup.device)
+        self.caller = Caller(self.loss, setup.backend, withhold_weights)
+        self.pairs = pairs or timed_pairs(case.call, case.batch, setup.seed, setup.targets)
+        self.like = load_reference(case.loss, case.tsize) if self.loss.record else setup.like
 
-def prepare(case: Case, setup: Setup, baselines: Collection[str] = ()) -> Prepared:
-    if case.call in GEOMETRY:
-        providers, problem, agrees = geometry.prepare(
-            case, setup.seed, setup.device, setup.backend, baselines
+    def inputs(self) -> Inputs:
+        """New ones each time: a loss that overwrites them may change nothing the second time."""
+        return make_inputs(self.case.call, self.case.batch, self.pairs, self.setup.device)
+
+    def workload(self, against: Collection[str] = ()) -> Workload:
+        inputs = self.inputs()
+        providers = {OURS: self.caller.work(inputs)}
+        providers |= baselines.providers(self.loss, self.like, inputs, against)
+        for other in self.setup.rivals if against and not self.loss.record else ():
+            name = RIVAL + other.label
+            if other.call == self.case.call and other.label != self.case.label and name not in providers:
+                providers[name] = Trial(other, self.setup).caller.work(self.inputs())
+        return Workload(
+            providers,
+            lambda _: precheck.problem(self.caller, self.inputs(), self.like),
+            partial(precheck.agrees, inputs),
         )
-        return Prepared(providers, None, problem, agrees)
-    loss = resolve(case.loss, case.tsize)
-    inputs = workloads.loss_inputs(case, setup.seed, setup.device, setup.targets)
-    providers = workloads.loss_providers(loss, inputs, baselines, setup.backend)
-    return Prepared(
-        providers,
-        inputs,
-        lambda result: precheck.loss_problem(loss, inputs, result, setup.backend),
-        partial(precheck.agrees, inputs),
-    )
 
 
-def _too_large(case: Case, setup: Setup, baselines: Collection[str]) -> dict[str, str]:
+def prepare(case: Case, setup: Setup, against: Collection[str] = ()) -> Workload:
+    if case.call in GEOMETRY:
+        return geometry.prepare(case, setup.seed, setup.device, setup.backend, against)
+    return Trial(case, setup).workload(against)
+
+
+def _too_large(case: Case, setup: Setup, against: Collection[str]) -> dict[str, str]:
     """The providers that would not fit, judged from a small batch."""
     pilot = case._replace(batch=8 if case.tsize else _PILOT)
     if case.batch <= pilot.batch or case.call == "sparse":
         return {}
+    providers = prepare(pilot, setup, {"eager" if name == "compile" else name for name in against}).providers
+    if case.call in GEOMETRY:  # only these hold an N×N matrix of their own
+        providers = {name: work for name, work in providers.items() if name in ("ultralytics", "torchvision")}
+    elif resolve(case.loss).has_backends:
+        del providers[OURS]
     growth = (case.batch / pilot.batch) ** (2 if case.call in GEOMETRY else 1)
     needs = {}
-    for name, work in prepare(
-        pilot, setup, {"eager" if name == "compile" else name for name in baselines}
-    ).providers.items():
-        if name in ("eager", "numpy", "mmrotate", "ultralytics", "torchvision") or (
-            name == OURS and not _is_ours(case)
-        ):
-            try:
-                work()
-            except Exception:  # the full run will raise it again, and report it
-                continue
-            needs[name] = memory.peak_bytes(work, setup.device) * growth
-    if "compile" in baselines:  # it keeps at most what eager does
+    for name, work in providers.items():
+        try:
+            work()
+        except Exception:  # the full run will raise it again, and report it
+            continue
+        needs[name] = memory.peak_bytes(work, setup.device) * growth
+    if "compile" in against:  # it keeps at most what eager does
         needs["compile"] = needs.get("eager", needs.get(OURS, 0))
     return {
         name: f"needs about {size / 2**30:.0f} GiB"
@@ -102,59 +128,66 @@ def _too_large(case: Case, setup: Setup, baselines: Collection[str]) -> dict[str
     }
 
 
-def _is_ours(case: Case) -> bool:
-    return case.call in GEOMETRY or resolve(case.loss).record is not None
+def _record(found: Measurement, trial: Trial) -> None:
+    setup = trial.setup
+    found.unsteady = precheck.unsteady(trial.caller, trial.inputs())
+    if not found.unsteady:
+        found.fingerprint = fingerprint.record(
+            trial.caller, trial.case, trial.pairs, setup.device, setup.seed, setup.targets
+        )
 
 
-def against_calibration(work: Work, setup: Setup, seconds: float) -> tuple[Samples, float]:
-    """On one thread, which a busy neighbour disturbs least; and the calibration's best time meanwhile."""
+def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None:
+    case = found.case
     with threads(1):
-        samples = interleave({"work": work, "calibration": calibration(setup.device)}, seconds, setup.device)
-    return samples["work"], samples["calibration"].best
-
-
-def measure(case: Case, setup: Setup, baselines: Collection[str]) -> Measurement:
-    with threads(1):
-        found = Measurement(case, skipped=_too_large(case, setup, baselines))
+        too_large = _too_large(case, setup, against)
+    providers, problem, agrees = prepare(case, setup, against)
+    found.skipped = {name: why for name, why in too_large.items() if name in providers}
     if OURS in found.skipped:
-        return found
-    providers, inputs, problem, agrees = prepare(case, setup, baselines)
-    found.skipped = {name: why for name, why in found.skipped.items() if name in providers}
-    try:
-        before = inputs.target.clone() if inputs else None
-        ours = providers[OURS]()
-        with threads(1):
-            found.problem = problem(ours)
-        if inputs and before is not None and not torch.equal(inputs.target, before):
-            found.problem = "it overwrites its target"
-        if inputs and not _is_ours(case):
-            found.fingerprint = precheck.fingerprint(resolve(case.loss), inputs)
-    except Exception as error:
-        found.problem = f"it raised {describe_exception(error)}"
-        if any(words in str(error) for words in ("does not require grad", "allow_unused")):  # autograd's
-            found.problem = "it has no gradient"
-        if "grad" in found.problem:
-            found.problem += "; time its value alone with --call forward"
-    if found.problem:
-        return found
+        return
+    ours = providers[OURS]()
+    trial = None if case.call in GEOMETRY else Trial(case, setup)
+    with threads(1):
+        found.problem = problem(ours)
+        if found.problem:
+            return
+        if trial and not trial.loss.record:
+            found.like, found.passes_weights = (
+                setup.like.loss.label if setup.like else "",
+                trial.caller.passes_weights,
+            )
+            if setup.for_gate:
+                _record(found, trial)
 
     works, agreement, peaks = {}, {}, {}
     for name, work in providers.items():
         if name not in found.skipped:
             try:
-                agreement[name] = name in (OURS, "floor") or agrees(ours, work())
+                theirs = ours if name == OURS else work()
+                agreement[name] = name in (OURS, "floor") or name.startswith(RIVAL) or agrees(ours, theirs)
                 peaks[name], works[name] = memory.peak_bytes(work, setup.device), work
-            except KeyboardInterrupt:
-                raise
             except BaseException as error:  # a panic in a peer's Rust is no Exception
+                if name == OURS or isinstance(error, KeyboardInterrupt):
+                    raise
                 found.skipped[name] = describe_exception(error)
+    # First, since it waits for the calibration's process, which takes a core while it starts.
+    found.calibration = calibrated(works[OURS], setup.seconds * (2 if setup.for_gate else 0.25), setup.device)
     for name, samples in interleave(works, setup.seconds, setup.device).items():
-        found.timings[name] = Timing(samples, peaks[name], agreement[name])
+        found.timings[name] = Timing(samples, peaks[name], bool(agreement[name]))
+    found.timings[SERIAL] = Timing(found.calibration.samples)
     found.disturbed = setup.device == "cpu" and not (cores_are_free() or cores_are_free())
-    serial, found.calibration = against_calibration(works[OURS], setup, setup.seconds / 2)
-    found.timings[SERIAL] = Timing(serial)
-    if inputs and setup.device != "cpu" and case.call == "gradient" and _is_ours(case):
-        alone = graphs.time_kernel(resolve(case.loss, case.tsize), inputs, setup.seconds / 2)
+    if trial and setup.device != "cpu" and case.call == "gradient" and trial.loss.has_backends:
+        alone = graphs.time_kernel(trial.loss, trial.inputs(), setup.seconds / 2)
         found.timings |= {name: Timing(samples) for name, samples in alone.items()}
         torch.cuda.empty_cache()
+
+
+def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
+    found = Measurement(case)
+    try:
+        _measure(found, setup, against)
+    except (Exception, SystemExit) as error:  # a backward hook can exit too
+        found = Measurement(case, problem=why_it_failed(error))
+        if "grad" in found.problem:
+            found.problem += "; time its value alone with --call forward"
     return found

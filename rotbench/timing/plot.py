@@ -9,14 +9,14 @@ from rotbench.losses.plot import Style, styles
 from rotbench.output import canvas
 from rotbench.timing.cases import Case
 from rotbench.timing.measure import Measurement
-from rotbench.timing.workloads import OURS
+from rotbench.timing.workload import OURS
 
 _PROVIDERS = (OURS, "eager")
 Lines = dict[str, list[tuple[int, float]]]
 
 
 def _label(case: Case) -> str:
-    return case.loss + ("" if case.call == "gradient" else f" ({case.call})")
+    return (case.display_name or case.loss) + ("" if case.call == "gradient" else f" ({case.call})")
 
 
 def _lines(measurements: list[Measurement], provider: str, along: str) -> Lines:

@@ -1,99 +1,93 @@
-"""A result is checked before it is timed: a fast wrong answer is worth nothing."""
-
-from typing import Any
+"""A result is checked before it is timed, by verify's rule: a fast wrong answer is worth nothing."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rotbench.checks.evaluate import Batch, Outcome, array, implementation, reference
+from rotbench.checks import rule
+from rotbench.checks.evaluate import Batch, Outcome, array, implementation
 from rotbench.checks.records import Check
-from rotbench.checks.rule import compare, exemption, norm, scales
-from rotbench.losses.under_test import LossUnderTest
-from rotbench.timing.workloads import Inputs, Result
+from rotbench.checks.reference import Reference
+from rotbench.timing.calls import Caller, Observed, Result
+from rotbench.timing.inputs import DISTINCT, Inputs
 
-_SAMPLE = 64
-_PROBES = 16
-
-
-def _spaced(rows: Tensor, count: int) -> Tensor:
-    return rows[np.unique(np.linspace(0, len(rows) - 1, count).astype(int))]
+TOLERANCE = rule.TOLERANCES["float32"]
 
 
-def _gradients_agree(got: np.ndarray, expected: np.ndarray, batch: Batch) -> bool:
-    """On nearly all rows: the rest may sit at a kink."""
-    scale = scales(batch)
-    wrong = ~(norm(got - expected, scale) <= 0.02 * np.maximum(0.01, norm(expected, scale)))
-    return wrong.sum() <= len(wrong) // 10
+def _spaced(count: int, wanted: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, wanted).astype(int))
 
 
-def loss_problem(loss: LossUnderTest, inputs: Inputs, result: Result, backend: str | None) -> str:
-    """What is wrong with the result of the call under test, or nothing."""
-    value, gradient = result
-    if not (value.isfinite() and (gradient is None or gradient.isfinite().all())):
-        return "its value or gradient is not finite"
-    if not loss.record:
+def _differing(got: Outcome, expected: Outcome, batch: Batch) -> np.ndarray:
+    """(N, 2), for value and gradient. With no allowance for kinks, so a few right rows may be among them."""
+    allowed = rule.allowances(expected, batch, TOLERANCE, rule.Typical.of(expected, batch))
+    return ~(rule.errors(got, expected, batch) <= allowed)
+
+
+def _against_reference(caller: Caller, like: Reference, inputs: Inputs, seen: Observed) -> str:
+    rows = _spaced(len(seen.values), 8 if (like.loss.tsize or 0) > 100 else 64)
+    batch = inputs.batch(inputs.live_rows()[rows])
+    alone = implementation(caller.loss, str(inputs.pred.device), caller.backend, seen.gradient is not None)
+    check = rule.compare(
+        Check(caller.loss.label, "speed"),
+        lambda pairs: seen.outcome(rows) if pairs is batch else alone(pairs),
+        like.truth,
+        batch,
+        rule.exemption(like.loss),
+    )
+    if not check.failures:
         return ""
-    live, device = inputs.live_rows(), str(inputs.pred.device)
-    batch = inputs.batch(_spaced(live, 8 if loss.tsize and loss.tsize > 100 else _SAMPLE))
-    tested = implementation(loss, device, backend, gradient is not None)
-    check = compare(Check(loss.label, "speed"), tested, reference(loss), batch, exemption(loss))
-    if check.failures:
-        return f"{check.failures[0].what}: expected {check.failures[0].expected}, got {check.failures[0].got}"
-    # Those pairs are right alone. The timed call must say the same of them, and average all rightly.
-    rows = _spaced(live, _SAMPLE)
-    weights, batch = inputs.row_weights() / len(inputs.pred), inputs.batch(rows)
-    pred, target, anchor = (None if x is None else x.detach()[live] for x in inputs[:3])
-    assert pred is not None
-    assert target is not None
-    mean = (loss(pred, target, anchor, backend).double() * weights[live]).sum()
-    if not torch.isclose(value.double(), mean, rtol=1e-4, atol=1e-9):
-        return f"wrong mean: expected {mean:.7g}, got {value:.7g}"
-    if gradient is not None and gradient.dtype is torch.float32:  # float16 underflows without a scaler
-        expected = tested(batch).gradient
-        assert expected is not None
-        if not _gradients_agree(array(gradient[rows] / weights[rows, None]), expected, batch):
-            return "wrong gradient of the mean"
+    found = check.failures[0]
+    return (
+        f"{found.what} at pred {found.pred}, target {found.target}: "
+        f"its reference gives {found.expected}, and it gives {found.got}"
+    )
+
+
+def problem(caller: Caller, inputs: Inputs, like: Reference | None) -> str:
+    """What is wrong with the timed call, or nothing."""
+    seen = caller.observe(inputs)
+    if not seen.finite:
+        return "its value or gradient is not finite"
+    if like and (wrong := _against_reference(caller, like, inputs, seen)):
+        return wrong
+    if caller.loss.has_backends:  # a user's loss may define its own mean
+        terms = seen.values.double() * inputs.shares()[inputs.live_rows()]
+        if abs(seen.mean - terms.sum()) > TOLERANCE.value * terms.abs().sum():
+            return f"wrong mean: expected {terms.sum():.7g}, got {seen.mean:.7g}"
+        if seen.dead_rows_move:
+            return "rows of weight 0 have a gradient"
+    return ""
+
+
+def unsteady(caller: Caller, inputs: Inputs) -> str:
+    """Why a pair's result cannot be recorded, or nothing.
+
+    The rows are turned over within the same tensors, which also shows up a cache that has gone stale.
+    """
+    first, second = caller.observe(inputs), caller.observe(inputs)
+    rows = _spaced(len(first.values), 16 * DISTINCT)
+    batch, expected = inputs.batch(inputs.live_rows()[rows]), first.outcome(rows)
+    if _differing(second.outcome(rows), expected, batch).any():
+        return "its result changes from call to call, as with dropout or a running mean"
+    with torch.no_grad():
+        for tensor in inputs.tensors.values():
+            tensor.copy_(tensor.flip(0))
+    turned = caller.observe(inputs).outcome(len(first.values) - 1 - rows)
+    # The last few rows of a vectorised loop may round differently.
+    if _differing(turned, expected, batch).any(1).sum() > max(64, len(rows) / 10):
+        return "a pair's result depends on its place in the batch, or on an earlier call"
     return ""
 
 
 def agrees(inputs: Inputs, ours: Result, theirs: Result) -> bool:
-    """Whether a baseline did the same work."""
-    mine, other = (
-        array(torch.as_tensor(np.asarray(x) if isinstance(x, tuple | list) else x))
-        for x in (ours[0], theirs[0])
-    )
-    if np.isclose(other, mine, rtol=2e-3, atol=0).mean() < 0.999:
-        return False
-    if theirs[1] is None or ours[1] is None or ours[1].dtype is not torch.float32:
-        return True
-    rows = _spaced(inputs.live_rows(), _SAMPLE)
-    got, expected = (array(gradient[rows]) * len(inputs.pred) for gradient in (theirs[1], ours[1]))
-    return _gradients_agree(got, expected, inputs.batch(rows))
+    """Whether a baseline did the same work: the same mean, and on nine rows in ten the same gradient."""
+    live = inputs.live_rows()
+    rows = live[_spaced(len(live), 64)]
 
+    def outcome(mean: Tensor, gradient: Tensor | None) -> Outcome:
+        usable = gradient is not None and gradient.dtype is torch.float32
+        scaled = array(gradient[rows] / inputs.shares()[rows, None]) if usable else None  # type: ignore[index]
+        return Outcome(np.full(len(rows), mean.item()), scaled)
 
-def fingerprint(loss: LossUnderTest, inputs: Inputs) -> dict[str, Any]:
-    """What a user's loss says of a few pairs, for the gate to hold it to. It has no reference."""
-    batch = inputs.batch(_spaced(inputs.live_rows(), _PROBES))
-    value, gradient = implementation(loss, str(inputs.pred.device), gradient=inputs.pred.requires_grad)(batch)
-    fields = {"pred": batch.pred, "target": batch.target, "value": value, "gradient": gradient}
-    return {name: numbers.tolist() for name, numbers in fields.items() if numbers is not None}
-
-
-def change_since(loss: LossUnderTest, recorded: dict[str, Any], device: str) -> str:
-    batch = Batch.of(np.array(recorded["pred"]), np.array(recorded["target"])).astype("float32")
-    then = Outcome(
-        np.array(recorded["value"]), np.array(recorded["gradient"]) if "gradient" in recorded else None
-    )
-    now = implementation(loss, device, gradient=then.gradient is not None)
-    check = compare(
-        Check(loss.label, "gate"),
-        now,
-        lambda pairs: then if pairs is batch else now(pairs),
-        batch,
-        exemption(loss),
-    )
-    if not check.failures:
-        return ""
-    failure = check.failures[0]
-    return f"its {failure.what.removeprefix('wrong ')} has changed from {failure.expected} to {failure.got}"
+    return _differing(outcome(*theirs), outcome(*ours), inputs.batch(rows)).any(1).mean() <= 0.1

@@ -1,24 +1,32 @@
 """The measurements of `speed` as tables."""
 
+import math
 from itertools import groupby
 from typing import Any
 
 from rotbench.output import environment
 from rotbench.output.tables import Cell, Document, Mark, Table
 from rotbench.timing import saved
-from rotbench.timing.cases import CALLS, GEOMETRY
+from rotbench.timing.cases import CALLS
+from rotbench.timing.clock import Samples
 from rotbench.timing.graphs import COPY, KERNEL
-from rotbench.timing.measure import SERIAL, Measurement
-from rotbench.timing.workloads import OURS
+from rotbench.timing.measure import RIVAL, SERIAL, Measurement
+from rotbench.timing.scenes import GEOMETRY
+from rotbench.timing.workload import OURS
 
-_TITLES = CALLS | {call: work.title for call, work in GEOMETRY.items()}
-_NOTES = {
-    "eager": "Eager: the reference in PyTorch.",
-    "numpy": "NumPy: the reference in float64, value only.",
-    "compile": "Compile: eager under torch.compile.",
-    "floor": "Floor: an autograd.Function that moves the same bytes and computes nothing.",
-    KERNEL: "Kernel: alone, in a CUDA graph. Of copy: its share of a device copy's bandwidth.",
+_NAMES = {
+    "eager": "eager PyTorch",
+    "compile": "torch.compile",
+    "numpy": "NumPy, value only",
+    "floor": "a loss that does nothing",
+    "mmrotate": "MMRotate",
+    "ultralytics": "Ultralytics",
+    "opencv": "OpenCV",
 }
+
+
+def provider_name(provider: str) -> str:
+    return _NAMES.get(provider, provider.removeprefix(RIVAL))
 
 
 def _scaled(number: float, units: tuple[str, ...], step: float = 1000) -> str:
@@ -36,63 +44,84 @@ def _size(count: int | None) -> str:
     return "" if count is None else _scaled(count / 1024, (" KiB", " MiB", " GiB"), 1024)
 
 
-def _ratio(found: Measurement, name: str) -> Cell:
-    if name in found.skipped:
-        return Mark("skipped", "quiet")
-    if name not in found.timings:
-        return ""
-    ratio = found.speedup(name)
-    digits = 2 if ratio < 1 else 1 if ratio < 100 else 0
-    figure = "<0.01" if ratio < 0.01 else f"{ratio:.{digits}f}"
-    return f"{figure}×{'' if found.timings[name].agrees else '*'}"
+def comparison(ours: Samples, theirs: Samples) -> str:
+    """As in "4.2 ± 0.1× faster". The two uncertainties add in quadrature."""
+    ratio = theirs.median / ours.median
+    factor = max(ratio, 1 / ratio)
+    error = factor * math.hypot(ours.spread, theirs.spread) / 2
+    digits = 2 if factor < 2 else 1 if factor < 100 else 0
+    if error >= factor - 1:
+        return "as fast, within noise"
+    shown = f"{factor:,.{digits}f} ± {max(error, 10**-digits):,.{digits}f}×"
+    return f"{shown} {'faster' if ratio >= 1 else 'slower'}"
+
+
+def _rows(found: Measurement) -> list[list[Cell]]:
+    case, timings = found.case, found.timings
+
+    def figures(provider: str) -> list[Cell]:
+        samples = timings[provider].samples
+        rate = _scaled(case.items / samples.median, ("", "k", "M", "G"))
+        return [
+            duration(samples.median),
+            f"{samples.spread / 2:.0%}",
+            rate,
+            _size(timings[provider].peak_bytes),
+        ]
+
+    head: list[Cell] = [case.label, f"{case.batch:,}"]
+    if OURS not in timings:
+        wrong = found.problem and not found.excused
+        return [[*head, Mark("WRONG", "bad") if wrong else Mark("skipped", "quiet")]]
+    rows = [[*head, *figures(OURS)]]
+    if KERNEL in timings:
+        share = timings[COPY].samples.median / timings[KERNEL].samples.median
+        rows.append(["  its kernel alone", "", *figures(KERNEL), f"{share:.0%} of a copy's speed"])
+    for provider in (*timings, *found.skipped):
+        if provider in (OURS, SERIAL, KERNEL, COPY):
+            continue
+        name = f"  vs {provider_name(provider)}"
+        if provider in found.skipped:
+            rows.append([name, "", Mark("skipped", "quiet")])
+        else:
+            ratio = comparison(timings[OURS].samples, timings[provider].samples)
+            rows.append([name + " *" * (not timings[provider].agrees), "", *figures(provider), ratio])
+    return rows
 
 
 def _table(call: str, group: list[Measurement]) -> Table:
-    names = dict.fromkeys(name for found in group for name in (*found.timings, *found.skipped))
-    baselines = sorted(
-        names.keys() - {OURS, SERIAL, KERNEL, COPY}, key=lambda name: (name == "floor", name != "eager", name)
+    work = GEOMETRY.get(call)
+    columns = ["scene", "boxes"] if work else ["loss", "pairs"]
+    columns += ["time", "±", f"{work.unit if work else 'pairs'}/s", "memory"]
+    rows = [row for found in group for row in _rows(found)]
+    if any(len(row) > len(columns) for row in rows):
+        columns.append("rotloss is" if work else "the loss is")
+    notes = dict.fromkeys(
+        f"The baselines of {found.case.label} run {found.like}." for found in group if found.like
     )
-    columns = [
-        "loss" if call in CALLS else "boxes",
-        "batch",
-        "time",
-        "±",
-        f"{GEOMETRY[call].unit}/s" if call in GEOMETRY else "pairs/s",
-        "memory",
-    ]
-    columns += [
-        *baselines,
-        *["eager memory"] * ("eager" in names),
-        *["kernel", "of copy"] * (KERNEL in names),
-    ]
-    rows = []
-    for found in group:
-        case, timings = found.case, found.timings
-        row: list[Cell] = [case.loss + (f" {case.tsize}²" if case.tsize else ""), f"{case.batch:,}"]
-        if OURS in timings:
-            samples = timings[OURS].samples
-            row += [
-                duration(samples.median),
-                f"{samples.spread:.0%}",
-                _scaled(case.items / samples.median, ("", "k", "M", "G")),
-            ]
-            row += [_size(timings[OURS].peak_bytes), *(_ratio(found, name) for name in baselines)]
-            row += [_size(timings["eager"].peak_bytes) if "eager" in timings else ""] * ("eager" in names)
-            if KERNEL in timings:
-                kernel = timings[KERNEL].samples.median
-                row += [duration(kernel), f"{timings[COPY].samples.median / kernel:.0%}"]
-        else:
-            row.append(Mark("WRONG", "bad") if found.problem else Mark("skipped", "quiet"))
-        rows.append(row + [""] * (len(columns) - len(row)))
-    notes = [
-        "Time: the median of a whole call; ±: its interquartile range. "
-        "A ratio is that baseline's time over this one."
-    ]
-    notes += [note for name, note in _NOTES.items() if name in names]
-    notes += ["*: its result is not the same."] * any(
-        not t.agrees for found in group for t in found.timings.values()
-    )
-    return Table(_TITLES[call][0].upper() + _TITLES[call][1:], columns, rows, " ".join(notes))
+    if any(not timing.agrees for found in group for timing in found.timings.values()):
+        notes["* It gives a different result."] = None
+    rows = [row + [""] * (len(columns) - len(row)) for row in rows]
+    return Table(work.title if work else CALLS[call], columns, rows, " ".join(notes))
+
+
+def _remarks(measurements: list[Measurement]) -> list[Cell]:
+    """Each is said once, however many batch sizes it holds for."""
+    remarks: list[Cell] = []
+    for found in measurements:
+        case = found.case
+        for provider, why in found.skipped.items():
+            what = case.name if provider == OURS else f"{provider_name(provider)} for {case.name}"
+            remarks.append(Mark(f"Skipped {what}: {why}.", "quiet"))
+        if found.problem:
+            tone: Any = "quiet" if found.excused else "bad"
+            remarks.append(Mark(f"Did not time {case.label}: {found.problem}.", tone))
+        if found.unsteady:
+            remarks.append(Mark(f"The gate will fail {case.label}: {found.unsteady}.", "bad"))
+    if disturbed := sum(found.disturbed for found in measurements):
+        warning = f"Other work held some of the cores during {disturbed} of {len(measurements)} cases,"
+        remarks.append(Mark(f"{warning} which inflates times and ratios.", "bad"))
+    return list(dict.fromkeys(remarks))
 
 
 def document(measurements: list[Measurement], where: dict[str, Any]) -> Document:
@@ -100,18 +129,6 @@ def document(measurements: list[Measurement], where: dict[str, Any]) -> Document
     blocks += [
         _table(call, list(group)) for call, group in groupby(measurements, lambda found: found.case.call)
     ]
-    for found in measurements:
-        blocks += [
-            Mark(f"Skipped {name} for {found.case.name}: {why}.", "quiet")
-            for name, why in found.skipped.items()
-        ]
-    blocks += [
-        Mark(f"Not timed, {found.case.name}: {found.problem}.", "bad")
-        for found in measurements
-        if found.problem
-    ]
-    if disturbed := sum(found.disturbed for found in measurements):
-        warning = f"Other work held some of the cores during {disturbed} of {len(measurements)} cases,"
-        blocks.append(Mark(f"{warning} which inflates times and ratios.", "bad"))
+    blocks.append(Mark("\nTimes are medians of one call, ± half the interquartile range.", "quiet"))
     records = [row for found in measurements for row in saved.rows(found)]
-    return Document("speed", blocks, records, saved.layout(measurements, where))
+    return Document("speed", blocks + _remarks(measurements), records, saved.layout(measurements, where))

@@ -10,11 +10,13 @@ import numpy as np
 
 from rotbench.errors import InputError
 from rotbench.output.formats import FORMAT_VERSION
-from rotbench.timing import calibration
-from rotbench.timing.cases import CALLS, GEOMETRY, Case, largest_batch
+from rotbench.timing import calibration, fingerprint
+from rotbench.timing.cases import CALLS, Case, largest_batch
 from rotbench.timing.clock import Samples
+from rotbench.timing.fingerprint import Fingerprint
 from rotbench.timing.measure import SERIAL, Measurement
-from rotbench.timing.workloads import OURS
+from rotbench.timing.scenes import GEOMETRY
+from rotbench.timing.workload import OURS
 
 _LARGEST_FILE = 2**28
 
@@ -40,7 +42,8 @@ def _stats(samples: Samples) -> dict[str, Any]:
 def rows(found: Measurement) -> list[dict[str, Any]]:
     """One flat record for each provider."""
     case = found.case._asdict()
-    records = [case | {"provider": OURS, "status": "wrong", "reason": found.problem}] if found.problem else []
+    status = "missing" if found.excused else "wrong"
+    records = [case | {"provider": OURS, "status": status, "reason": found.problem}] if found.problem else []
     for name, timing in found.timings.items():
         median = timing.samples.median
         figures = {
@@ -67,10 +70,12 @@ def layout(measurements: list[Measurement], environment: dict[str, Any]) -> dict
                 f"{found.case.name} [{provider}]",
                 found.case._asdict() | {"provider": provider},
             )
-            if provider == OURS:
+            if provider == OURS and found.calibration:
                 row |= {
-                    "yardstick_seconds": found.calibration,
-                    "fingerprint": found.fingerprint,
+                    "yardstick_seconds": found.calibration.best,
+                    "relative_mean": found.calibration.relative_mean,
+                    "passes_weights": found.passes_weights,
+                    "fingerprint": fingerprint.as_json(found.fingerprint) or None,
                     "disturbed": found.disturbed,
                 }
             names = {"group": found.case.name, "name": name, "fullname": name, "param": provider}
@@ -98,10 +103,13 @@ class Recorded(NamedTuple):
     """One case of a baseline. Times are the best of its rounds."""
 
     case: Case
-    seconds: float
-    serial_seconds: float
-    calibration: float
-    fingerprint: dict[str, Any] | None
+    seconds: float = math.nan
+    serial_seconds: float = math.nan
+    calibration: float = math.nan
+    relative_mean: float | None = None  # its mean time over the calibration's
+    fingerprint: Fingerprint = []  # noqa: RUF012
+    passes_weights: bool = False
+    absent: str = ""  # why it has no times
 
 
 class Baseline(NamedTuple):
@@ -125,33 +133,37 @@ def _time(value: Any) -> float:
 
 
 def _case(parameters: dict[str, Any]) -> Case:
-    loss, call, batch, tsize = (parameters[name] for name in Case._fields)
+    loss, call, batch, tsize = (parameters[name] for name in ("loss", "call", "batch", "tsize"))
     if not isinstance(loss, str) or not (
-        call in CALLS or (call in GEOMETRY and loss in GEOMETRY[call].scenes)
+        loss in GEOMETRY[call].scenes if call in GEOMETRY else call in CALLS
     ):
         raise ValueError(f"there is no case {loss!r}, {call!r}")
-    return Case(loss, call, _whole(batch, 1, largest_batch(call)), tsize and _whole(tsize, 8, 512))
+    batch, tsize = _whole(batch, 1, largest_batch(call)), tsize and _whole(tsize, 8, 512)
+    return Case(loss, call, batch, tsize, str(parameters.get("display_name", "")))
 
 
-def _fingerprint(recorded: dict[str, Any] | None) -> dict[str, Any] | None:
-    if recorded is not None:
-        count = len(recorded["value"])
-        for name in {"pred", "target", "value", *recorded}:
-            if np.array(recorded[name], float).shape != ((count,) if name == "value" else (count, 5)):
-                raise ValueError(f"a fingerprint's {name} has the wrong shape")
-    return recorded
+def _recorded(case: Case, ours: dict[str, Any], serial: dict[str, Any]) -> Recorded:
+    extra = ours["extra_info"]
+    return Recorded(
+        case,
+        _time(ours["stats"]["min"]),
+        _time(serial["stats"]["min"]),
+        _time(extra["yardstick_seconds"]),
+        _time(extra["relative_mean"]) if extra.get("relative_mean") is not None else None,
+        fingerprint.from_json(extra["fingerprint"]),
+        bool(extra.get("passes_weights")),
+    )
 
 
 def _baseline(data: dict[str, Any]) -> Baseline:
+    entries = {(_case(entry["params"]), entry["params"]["provider"]): entry for entry in data["benchmarks"]}
+    timed = dict.fromkeys(case for case, _ in entries)
+    cases = [_recorded(case, entries[case, OURS], entries[case, SERIAL]) for case in timed]
     for row in data["untimed"]:
         if row["status"] == "wrong":
             raise ValueError(f"{_case(row).name} was already wrong in it ({row['reason']})")
-    entries = {(_case(entry["params"]), entry["params"]["provider"]): entry for entry in data["benchmarks"]}
-    cases = []
-    for case in dict.fromkeys(case for case, _ in entries):
-        ours, serial = entries[case, OURS], entries[case, SERIAL]
-        times = ours["stats"]["min"], serial["stats"]["min"], ours["extra_info"]["yardstick_seconds"]
-        cases.append(Recorded(case, *map(_time, times), _fingerprint(ours["extra_info"]["fingerprint"])))  # type: ignore[call-arg,arg-type]
+        if row["status"] == "missing":
+            cases.append(Recorded(_case(row), absent=str(row["reason"]) or "missing"))
     boxes = {
         name: data["options"][name] and str(data["options"][name])
         for name in ("boxes", "format", "image-size")
@@ -182,6 +194,6 @@ def read_baseline(path: Path) -> Baseline:
             raise ValueError("it holds no timed case")
     except KeyError as error:
         raise InputError(f"{path} is not a usable baseline: it lacks {error}") from error
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not a usable baseline: {error}") from error
     return baseline

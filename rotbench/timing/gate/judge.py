@@ -6,57 +6,65 @@ while every one of them has a core, since a parallel loop waits for its slowest 
 """
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from rotbench.errors import InputError, describe_exception
+from rotbench.errors import InputError
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
-from rotbench.timing import precheck
-from rotbench.timing.calibration import cores_are_free
-from rotbench.timing.cases import GEOMETRY
-from rotbench.timing.clock import interleave
-from rotbench.timing.measure import Setup, against_calibration, prepare
+from rotbench.output.wording import counted
+from rotbench.timing import fingerprint, precheck
+from rotbench.timing.calibration import calibrated, cores_are_free
+from rotbench.timing.calls import why_it_failed
+from rotbench.timing.clock import Work, interleave
+from rotbench.timing.measure import Setup, Trial, prepare
 from rotbench.timing.saved import Baseline, Recorded
-from rotbench.timing.workloads import OURS
+from rotbench.timing.scenes import GEOMETRY
+from rotbench.timing.workload import OURS, Workload
 
 # Seconds for the first look at a case, and for each further look at a suspect.
-LOOKS = (0.2, 0.6, 1.2, 2.0)
-Status = Literal["ok", "faster", "slower", "wrong", "missing"]
+LOOKS = (0.4, 0.8, 1.2, 2.0)
+# The best time cannot see a stall in one call of many, and the mean can. It is noisier, by up to this factor.
+_MEAN_NOISE = 1.5
+Status = Literal["ok", "faster", "new", "slower", "wrong", "missing", "unfinished"]
 
 
 @dataclass
 class Verdict:
     recorded: Recorded
-    status: Status = "ok"
-    reason: str = ""
+    status: Status = "unfinished"
+    reason: str = "the gate ended before it had judged this case"
+    accepted: str = ""  # a change of values that the user allowed
     looks: int = 0
     # The best times so far. On all threads, only those taken while the cores were free.
     seconds: float = math.inf
     serial_seconds: float = math.inf
     calibration: float = math.inf
+    relative_mean: float = math.inf
     free_looks: int = 0
 
     @property
     def failed(self) -> bool:
-        return self.status not in ("ok", "faster")
+        return self.status not in ("ok", "faster", "new")
 
     @property
     def serial_ratio(self) -> float:
-        return (
-            self.serial_seconds / self.recorded.serial_seconds * self.recorded.calibration / self.calibration
-        )
+        then = self.recorded
+        return self.serial_seconds / then.serial_seconds * then.calibration / self.calibration
 
     @property
     def parallel_ratio(self) -> float | None:
-        return (
-            self.seconds / self.recorded.seconds * self.recorded.calibration / self.calibration
-            if self.free_looks
-            else None
-        )
+        then = self.recorded
+        return self.seconds / then.seconds * then.calibration / self.calibration if self.free_looks else None
+
+    @property
+    def mean_ratio(self) -> float | None:
+        then = self.recorded.relative_mean
+        return self.relative_mean / then if then and self.relative_mean < math.inf else None
 
 
 def check_comparable(baseline: Baseline, device: str) -> None:
@@ -65,77 +73,128 @@ def check_comparable(baseline: Baseline, device: str) -> None:
         raise InputError(f"the baseline was made on {baseline.gpu or 'a CPU'}, and this is {gpu or 'a CPU'}")
     if gpu is None and baseline.threads != torch.get_num_threads():
         raise InputError(
-            f"the baseline was made on {baseline.threads} threads, "
+            f"the baseline was made on {counted(baseline.threads, 'thread')}, "
             f"and this run has {torch.get_num_threads()}: "
             f"set OMP_NUM_THREADS={baseline.threads}, or record it again"
         )
 
 
-def _decide(verdict: Verdict, threshold: float, threaded: bool) -> None:
-    serial, parallel, limit = verdict.serial_ratio, verdict.parallel_ratio, 1 + threshold
-    looks = f"{verdict.looks} measurement{'s' * (verdict.looks > 1)}"
+def _process_settings() -> set[str]:
+    """Those that a user's file might change, and that slow every loss."""
+    settings = {
+        "torch.autograd.set_detect_anomaly(True)": torch.is_anomaly_enabled(),
+        "torch.use_deterministic_algorithms(True)": torch.are_deterministic_algorithms_enabled(),
+        f"torch.set_num_threads({torch.get_num_threads()})": True,
+        "a profiler or a debugger": sys.gettrace() or sys.getprofile() or torch.autograd._profiler_enabled(),
+    }
+    return {name for name, on in settings.items() if on}
+
+
+def _decide(verdict: Verdict, threshold: float) -> None:
+    serial, parallel, mean = verdict.serial_ratio, verdict.parallel_ratio, verdict.mean_ratio
+    limit, looks = 1 + threshold, counted(verdict.looks, "measurement")
+    verdict.status = "slower"
     if serial > limit:
-        verdict.status, verdict.reason = "slower", f"{serial - 1:.0%} slower at its best in {looks}"
+        verdict.reason = f"{serial - 1:.0%} slower at its best in {looks}"
     elif parallel and parallel > limit and verdict.free_looks == verdict.looks:
-        verdict.status, verdict.reason = (
-            "slower",
-            f"{parallel - 1:.0%} slower on all threads in {looks}, though not on one",
-        )
-    else:
-        verdict.status = "faster" if serial < 1 / limit else "ok"
+        verdict.reason = f"{parallel - 1:.0%} slower on all threads in {looks}, though not on one"
+    elif mean and mean > limit * _MEAN_NOISE:
         verdict.reason = (
-            "consider a new baseline" if verdict.status == "faster" else f"within {threshold:.0%}"
+            f"{mean - 1:.0%} slower on average in {looks}, though not at its best: some calls stall"
         )
-        verdict.reason += f", after {looks}" * (verdict.looks > 1)
-        verdict.reason += "; one thread only, as cores were busy" * (
-            threaded and verdict.free_looks < verdict.looks
-        )
+    elif serial < 1 / limit:
+        verdict.status, verdict.reason = "faster", "consider a new baseline"
+    else:
+        verdict.status, verdict.reason = "ok", f"within {threshold:.0%}"
 
 
-def _look(verdict: Verdict, setup: Setup, threshold: float) -> None:
-    case, fingerprint = verdict.recorded.case, verdict.recorded.fingerprint
-    providers, _, problem, _ = prepare(case, setup)
-    work = providers[OURS]
-    result = work()
-    if not verdict.looks:
-        with threads(1):
-            reason = problem(result)
-        if fingerprint and not reason:
-            reason = precheck.change_since(resolve(case.loss), fingerprint, setup.device)
-        if reason:
-            verdict.status, verdict.reason = "wrong", reason
-            return
+def _time(verdict: Verdict, work: Work, device: str, threaded: bool) -> None:
     seconds = LOOKS[verdict.looks]
     verdict.looks += 1
-    serial, calibration = against_calibration(work, setup, seconds)
-    verdict.serial_seconds, verdict.calibration = (
-        min(verdict.serial_seconds, serial.best),
-        min(verdict.calibration, calibration),
-    )
-    threaded = setup.device == "cpu" and torch.get_num_threads() > 1
+    found = calibrated(work, seconds, device)
+    verdict.serial_seconds = min(verdict.serial_seconds, found.samples.best)
+    verdict.calibration = min(verdict.calibration, found.best)
+    verdict.relative_mean = min(verdict.relative_mean, found.relative_mean or math.inf)
     if threaded and cores_are_free():
         best = interleave({OURS: work}, seconds / 2)[OURS].best
         if cores_are_free():
             verdict.seconds, verdict.free_looks = min(verdict.seconds, best), verdict.free_looks + 1
-    _decide(verdict, threshold, threaded)
 
 
-def judge(baseline: Baseline, setup: Setup, threshold: float, progress: Progress = silent) -> list[Verdict]:
+def _users_trial(recorded: Recorded, setup: Setup) -> Trial | None:
+    """On the very pairs that were timed, and called in the same way."""
+    if recorded.case.call in GEOMETRY or resolve(recorded.case.loss).record:
+        return None
+    timed = [then.probe.pairs for then in recorded.fingerprint if then.probe.name == fingerprint.TIMED]
+    return Trial(recorded.case, setup, timed[0] if timed else None, not recorded.passes_weights)
+
+
+def _fault(verdict: Verdict, workload: Workload, trial: Trial | None, accept_values: bool) -> str:
+    if reason := workload.problem(workload.providers[OURS]()):
+        return reason
+    if not trial:
+        return ""
+    if reason := precheck.unsteady(trial.caller, trial.inputs()):
+        return reason
+    change = fingerprint.compare(trial.caller, verdict.recorded.fingerprint, trial.setup.device)
+    if change and change.only_values and accept_values:
+        verdict.accepted = change.reason
+        return ""
+    return (
+        change.reason + "\n  If you meant that, pass --accept-values." * change.only_values if change else ""
+    )
+
+
+def _look(verdict: Verdict, setup: Setup, threshold: float, accept_values: bool, threaded: bool) -> None:
+    recorded = verdict.recorded
+    trial = _users_trial(recorded, setup)
+    workload = trial.workload() if trial else prepare(recorded.case, setup)
+    work = workload.providers[OURS]
+    work()
+    first = not verdict.looks
+    fault = _fault(verdict, workload, trial, accept_values) if first else ""
+    if not fault and not recorded.absent:
+        _time(verdict, work, setup.device, threaded)
+        if trial and first:  # it may go wrong only after many calls
+            with threads(1):
+                fault = _fault(verdict, workload, trial, accept_values)
+    if fault:
+        verdict.status, verdict.reason = "wrong", fault
+    elif recorded.absent:
+        verdict.status, verdict.reason = "new", f"it runs, and the baseline lacks it ({recorded.absent})"
+    else:
+        _decide(verdict, threshold)
+
+
+def judge(
+    baseline: Baseline,
+    setup: Setup,
+    threshold: float,
+    accept_values: bool = False,
+    progress: Progress = silent,
+) -> list[Verdict]:
     """Suspects are measured again only after all the others, by when a passing disturbance is over."""
-    verdicts = [Verdict(recorded) for recorded in baseline.cases]
-    for verdict in verdicts:
+    verdicts, settings = [Verdict(recorded) for recorded in baseline.cases], _process_settings()
+    for done, verdict in enumerate(verdicts):
+        case = verdict.recorded.case
+        progress(f"loading {case.label}", done, len(verdicts))
         try:
-            if verdict.recorded.case.call not in GEOMETRY:
-                resolve(verdict.recorded.case.loss, verdict.recorded.case.tsize)
+            if case.call not in GEOMETRY:
+                resolve(case.loss, case.tsize)
         except InputError as error:
             verdict.status, verdict.reason = "missing", str(error)
-    waiting = [verdict for verdict in verdicts if not verdict.failed]
+    waiting = [verdict for verdict in verdicts if verdict.status != "missing"]
     for look in range(len(LOOKS)):
         for done, verdict in enumerate(waiting):
             progress(verdict.recorded.case.name + ", again" * bool(look), done, len(waiting))
             try:
-                _look(verdict, setup, threshold)
-            except Exception as error:
-                verdict.status, verdict.reason = "wrong", f"it raised {describe_exception(error)}"
+                _look(
+                    verdict, setup, threshold, accept_values, setup.device == "cpu" and baseline.threads > 1
+                )
+            except (Exception, SystemExit) as error:
+                verdict.status, verdict.reason = "wrong", why_it_failed(error)
         waiting = [verdict for verdict in waiting if verdict.status == "slower"]
+    if changed := sorted(_process_settings() - settings):
+        for verdict in waiting:
+            verdict.reason += f"\n  A loss or its file has set {' and '.join(changed)}"
     return verdicts

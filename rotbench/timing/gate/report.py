@@ -6,50 +6,73 @@ from xml.etree import ElementTree
 
 from rotbench.output import environment
 from rotbench.output.tables import Cell, Document, Mark, Table
+from rotbench.output.wording import counted
 from rotbench.timing.gate.judge import Verdict
 from rotbench.timing.report import duration
 
 
 def _record(verdict: Verdict) -> dict[str, Any]:
-    timed = verdict.status not in ("wrong", "missing")
+    timed = verdict.status in ("ok", "faster", "slower")
     return verdict.recorded.case._asdict() | {
         "case": verdict.recorded.case.name,
         "status": verdict.status,
         "reason": verdict.reason,
-        "baseline_seconds": verdict.recorded.serial_seconds,
+        "accepted": verdict.accepted,
+        "baseline_seconds": None if verdict.recorded.absent else verdict.recorded.serial_seconds,
         "seconds": verdict.serial_seconds if timed else None,
         "ratio": verdict.serial_ratio if timed else None,
         "ratio_on_all_threads": verdict.parallel_ratio if timed else None,
+        "ratio_of_means": verdict.mean_ratio if timed else None,
         "measurements": verdict.looks,
     }
 
 
+def _table(verdicts: list[Verdict], threshold: float, threads: int) -> Table:
+    rows: list[list[Cell]] = []
+    for verdict in verdicts:
+        case, record = verdict.recorded.case, _record(verdict)
+        word = "pass" if verdict.status == "ok" else verdict.status
+        status = Mark(word.upper(), "bad") if verdict.failed else Mark(word, "good")
+        before, ratio, parallel = (
+            record[key] for key in ("baseline_seconds", "ratio", "ratio_on_all_threads")
+        )
+        row = [status, case.label, case.call, f"{case.batch:,}", duration(before) if before else ""]
+        row += [duration(before * ratio), f"{ratio - 1:+.0%}"] if ratio else ["", ""]
+        if threads > 1:
+            row.append(f"{parallel - 1:+.0%}" if parallel else Mark("cores busy" * bool(ratio), "quiet"))
+        rows.append(row)
+    columns = ["result", "loss", "call", "batch", "baseline", "now", "change"]
+    title = f"Best time on one thread, corrected for the machine's speed (up to {threshold:+.0%} passes)"
+    return Table(title, columns + [f"on {threads} threads"] * (threads > 1), rows, labels=3)
+
+
+def _reasons(verdicts: list[Verdict]) -> list[Cell]:
+    """Where several cases of a loss went wrong, the first tells of all."""
+    lines: dict[object, Cell] = {}
+    for verdict in verdicts:
+        case = verdict.recorded.case
+        if verdict.status == "slower":
+            lines[case] = Mark(f"{case.label}, {case.call}, batch {case.batch:,}: {verdict.reason}", "bad")
+        elif verdict.failed or verdict.status == "new":
+            line = Mark(f"{case.label}: {verdict.reason}", "bad" if verdict.failed else "quiet")
+            lines.setdefault((case.label, verdict.reason.partition(", at row")[0]), line)
+        if verdict.accepted:
+            lines.setdefault(case.label, f"Accepted for {case.label}: {verdict.accepted}")
+    if any(len(verdict.recorded.fingerprint) == 1 for verdict in verdicts):
+        lines["old"] = Mark(
+            "This baseline holds only 16 of a loss's results. A new one holds thousands.", "quiet"
+        )
+    return list(lines.values())
+
+
 def document(verdicts: list[Verdict], threshold: float, where: dict[str, Any]) -> Document:
     records = list(map(_record, verdicts))
-    rows: list[list[Cell]] = []
-    for verdict, record in zip(verdicts, records, strict=True):
-        status = Mark(verdict.status.upper(), "bad") if verdict.failed else Mark(verdict.status, "good")
-        times = [duration(record[key]) if record[key] else "" for key in ("baseline_seconds", "seconds")]
-        changes = [
-            f"{record[key] - 1:+.0%}" if record[key] else "" for key in ("ratio", "ratio_on_all_threads")
-        ]
-        rows.append([verdict.recorded.case.name, status, verdict.reason, *times, *changes])
-    note = "Times are the best on one thread. Changes are relative to a calibration timed in the same rounds."
-    table = Table(
-        "Against the baseline",
-        ["case", "verdict", "reason", "was", "now", "change", "all threads"],
-        rows,
-        note,
-        labels=3,
-    )
-    failed = sum(verdict.failed for verdict in verdicts)
-    ending = (
-        Mark(f"\nFAIL: {failed} of {len(verdicts)} cases.", "bad")
-        if failed
-        else Mark(f"\nPASS: {len(verdicts)} cases.", "good")
-    )
+    table = _table(verdicts, threshold, where["threads"] if where["device"] == "cpu" else 1)
+    failed, cases = sum(verdict.failed for verdict in verdicts), counted(len(verdicts), "case")
+    ending = Mark(f"FAIL: {failed} of {cases}.", "bad") if failed else Mark(f"PASS: {cases}.", "good")
     data = {"passed": not failed, "threshold": threshold, **where, "verdicts": records}
-    return Document("gate", [environment.headline(where), table, ending], records, data)
+    blocks = [environment.headline(where), table, "", *_reasons(verdicts), ending]
+    return Document("gate", blocks, records, data)
 
 
 def junit(verdicts: list[Verdict]) -> bytes:

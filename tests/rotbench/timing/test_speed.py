@@ -1,25 +1,30 @@
-"""`speed` and `gate`. Nothing here asserts a speed: slowdowns are planted in the clock or the baseline."""
+"""`speed`. Nothing here asserts a speed."""
 
-import json
-import shutil
-from xml.etree import ElementTree
+import csv
+import re
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 import rotloss
-from rotbench.output.environment import threads
-from rotbench.timing import memory
-from rotbench.timing.cases import CALLS, GEOMETRY, Case, make_cases
+from rotbench.losses.under_test import resolve
+from rotbench.timing import calibration, memory, report
+from rotbench.timing.cases import CALLS, Case, make_cases
 from rotbench.timing.clock import Samples
-from rotbench.timing.gate import judge
 from rotbench.timing.measure import Setup, measure
-from rotbench.timing.saved import Baseline, Recorded, read_baseline
-from rotbench.timing.workloads import OURS
-from tests.support import ROOT, cli, python
+from rotbench.timing.workload import OURS
+from tests.support import cli, python
 
 QUICK = Setup(seconds=0.01)
 LOSS = "def loss(pred, target):\n    return ((pred - target) ** 2).sum(1)\n"
+
+
+@pytest.fixture(autouse=True)
+def _quickly_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("rotbench.timing.measure.Setup", partial(Setup, seconds=0.01))
 
 
 def test_lists_multiply_only_what_they_apply_to():
@@ -32,12 +37,12 @@ def test_lists_multiply_only_what_they_apply_to():
     ]
 
 
-@pytest.mark.parametrize("call", [*CALLS, *GEOMETRY])
+@pytest.mark.parametrize("call", CALLS)
 def test_every_baseline_does_the_same_work(call):
     found = measure(make_cases(["kfiou"], [call], [300])[0], QUICK, ("eager", "numpy", "floor"))
     assert not found.problem
     assert not found.skipped
-    assert ("eager" in found.timings) == (call in CALLS)
+    assert "eager" in found.timings
     assert all(timing.agrees and len(timing.samples.seconds) >= 3 for timing in found.timings.values())
 
 
@@ -58,7 +63,7 @@ def test_a_baseline_that_would_not_fit_is_shown_as_skipped(monkeypatch):
     monkeypatch.setattr(memory, "budget", lambda device: 2**20)
     result = cli("speed", "--loss", "eel", "--batch", 64, "--device", "cpu")
     assert result.exit_code == 0
-    assert "Skipped eager for eel tsize=50 gradient 64: needs about" in result.stdout
+    assert "Skipped eager PyTorch for eel tsize=50 gradient 64: needs about" in result.stdout
 
 
 @pytest.mark.parametrize("spoil", [lambda loss: loss * 1.01, lambda loss: loss if loss.ndim else loss + 1])
@@ -72,134 +77,6 @@ def test_a_wrong_result_is_not_timed(spoil, monkeypatch):
     assert "×" not in result.stdout
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("saved")
-    (folder / "mine.py").write_text(LOSS)
-    words = [
-        "-m",
-        "rotbench",
-        "speed",
-        "--device",
-        "cpu",
-        "--loss",
-        "eel",
-        "--loss",
-        f"{folder}/mine.py:loss",
-        "--batch",
-        32,
-    ]
-    run = python(*words, "--tsize", "8,12", "--json", folder / "base.json", "--plot", folder / "plot.svg")
-    assert run.returncode == 0, run.stderr
-    return folder
-
-
-@pytest.fixture
-def gate(saved, tmp_path, monkeypatch):
-    """Runs the gate on an edited copy of the baseline, beside a copy of the user's loss."""
-    monkeypatch.setattr(judge, "LOOKS", (0.01, 0.01))
-    shutil.copy(saved / "mine.py", tmp_path)
-
-    def run(edit=lambda data: None, *options):
-        data = json.loads((saved / "base.json").read_text().replace(str(saved), str(tmp_path)))
-        data["threads"] = torch.get_num_threads()
-        edit(data)
-        (tmp_path / "base.json").write_text(json.dumps(data))
-        return cli("gate", tmp_path / "base.json", *options)
-
-    return run
-
-
-def scale_times(factor):
-    def edit(data):
-        for entry in data["benchmarks"]:
-            entry["stats"]["min"] *= factor
-
-    return edit
-
-
-def test_pytest_benchmark_reads_our_json(saved):
-    run = python("-m", "pytest_benchmark", "compare", saved / "base.json")
-    assert "eel tsize=12 gradient 32 [eager]" in run.stdout, run.stderr
-    assert "tsize" in (saved / "plot.svg").read_text()
-
-
-def test_format_1_still_opens():
-    assert len(read_baseline(ROOT / "tests" / "data" / "speed_format_1.json").cases) == 2
-
-
-def test_the_gate_passes_and_fails_and_writes_its_reports(gate, tmp_path):
-    assert gate(scale_times(1000)).exit_code == 0
-    result = gate(scale_times(0.001), "--junit", tmp_path / "out.xml", "--markdown", tmp_path / "out.md")
-    assert result.exit_code == 1
-    failures = ElementTree.parse(tmp_path / "out.xml").findall("testsuite/testcase/failure")
-    assert [failure.get("type") for failure in failures] == ["slower"] * 3
-    assert (tmp_path / "out.md").read_text().count("in 2 measurements") == 3
-
-
-@pytest.mark.parametrize(
-    ("source", "verdict"),
-    [
-        (LOSS.replace("** 2", "** 2 * 1.01"), "value has changed"),
-        (LOSS.replace("** 2", "* (pred - target).detach()"), "gradient has changed"),
-        (LOSS.replace("** 2", "/ 0"), "not finite"),
-        (LOSS.replace("sum(1)", "sum(9)"), "IndexError"),
-        (LOSS.replace("def loss", "def renamed"), "MISSING"),
-    ],
-)
-def test_a_users_loss_that_is_wrong_or_missing_fails(source, verdict, gate, tmp_path):
-    (tmp_path / "mine.py").write_text(source)
-    result = gate(scale_times(1000))
-    assert (result.exit_code, result.stdout.splitlines()[-1]) == (1, "FAIL: 1 of 3 cases.")
-    assert verdict in " ".join(result.stdout.split())
-
-
-@pytest.mark.parametrize(
-    ("edit", "cause"),
-    [
-        (lambda data: data.update(threads=999), "999 threads"),
-        (lambda data: data["hardware"].update(gpu="Imaginary GPU"), "Imaginary GPU"),
-        (lambda data: data.update(format_version=99), "format 99"),
-        (lambda data: data.update(command="verify"), "speed --json"),
-        (lambda data: data.update(benchmarks=[]), "no timed case"),
-        (lambda data: data.update(benchmarks=7), "not a usable"),
-        (lambda data: data["benchmarks"][0].pop("stats"), "lacks 'stats'"),
-        (lambda data: data["benchmarks"][0]["params"].update(batch=10**12), "whole number"),
-        (
-            lambda data: data["untimed"].append(
-                data["benchmarks"][0]["extra_info"] | {"status": "wrong", "reason": "x"}
-            ),
-            "already wrong",
-        ),
-        (scale_times(0), "not a time"),
-        (scale_times(float("nan")), "not a time"),
-    ],
-)
-def test_an_unusable_baseline_is_bad_usage(edit, cause, gate):
-    result = gate(edit)
-    assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
-    assert cause in result.stderr
-
-
-def test_a_truncated_baseline_is_bad_usage_and_is_never_overwritten(saved, tmp_path):
-    (path := tmp_path / "cut.json").write_text((saved / "base.json").read_text()[:500])
-    assert cli("gate", path).exit_code == 2
-    assert "both name" in cli("gate", path, "--json", path).stderr
-
-
-def test_what_a_baseline_names_is_never_overwritten(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    inputs = {"kept_loss.py": LOSS, "boxes.csv": "50,50,40,10,0.3\n"}
-    for name, text in inputs.items():
-        (tmp_path / name).write_text(text)
-    speed = ["speed", "--loss", "kept_loss:loss", "--batch", 16, "--boxes", "boxes.csv", "--against", "none"]
-    assert cli(*speed, "--json", "base.json").exit_code == 0
-    for name, text in inputs.items():
-        for words in ([*speed, "--csv"], ["gate", "base.json", "--csv"], ["gate", "base.json", "--junit"]):
-            assert cli(*words, name).exit_code == 2
-            assert (tmp_path / name).read_text() == text
-
-
 @pytest.mark.parametrize("value", ["pred.detach().sum(1)", "torch.ones(len(pred), requires_grad=True)"])
 def test_a_loss_with_no_gradient_is_pointed_to_the_forward_call(value, tmp_path):
     (path := tmp_path / "flat.py").write_text(f"import torch\nloss = lambda pred, target: {value}\n")
@@ -207,31 +84,103 @@ def test_a_loss_with_no_gradient_is_pointed_to_the_forward_call(value, tmp_path)
     assert problem == "it has no gradient; time its value alone with --call forward"
 
 
+def speed(source, *words, loss="mine.py:loss"):
+    """Runs it on a user's file, and returns its result and the rows of its CSV by provider."""
+    Path("mine.py").write_text("import sys, numpy, torch, rotloss\n" + source)
+    result = cli("speed", "--loss", loss, "--batch", 64, "--device", "cpu", "--csv", "out.csv", *words)
+    rows = csv.DictReader(Path("out.csv").read_text().splitlines())
+    return result, {row["provider"]: row for row in rows}
+
+
+WEIGHTED = """
+calls = []
+def loss(pred, target, weight=None, avg_factor=None, reduction="mean"):
+    calls.append((None if weight is None else tuple(weight.shape), avg_factor))
+    values = (pred - target).square().sum(1) * (1 if weight is None else weight)
+    return values if reduction == "none" else values.sum() / (avg_factor or len(values))
+"""
+
+
+@pytest.mark.parametrize(("call", "avg_factor"), [("weighted", pytest.approx(35, abs=1)), ("sparse", 1)])
+def test_weights_are_passed_to_a_loss_that_takes_them(call, avg_factor):
+    result, _ = speed(WEIGHTED, "--call", call)
+    assert result.exit_code == 0, result.output
+    assert resolve("mine.py:loss").function.__globals__["calls"][-1] == ((64,), avg_factor)
+
+
+IN_NUMPY = "def reference(pred, target):\n    return numpy.square(pred - target).sum(axis=1)\n"
+
+
 @pytest.mark.parametrize(
-    ("looks", "free", "status"),
+    ("reference", "baseline"), [(LOSS.replace("loss", "reference"), "eager"), (IN_NUMPY, "numpy")]
+)
+def test_a_loss_is_timed_beside_its_reference(reference, baseline):
+    result, rows = speed(LOSS + reference, "--like", "mine.py:reference")
+    assert (result.exit_code, rows[baseline]["status"]) == (0, "ok")
+    assert "The baselines of mine.py:loss run mine.py:reference." in result.stdout
+
+
+def test_a_loss_that_is_unlike_its_reference_is_not_timed():
+    result, rows = speed(LOSS.replace("** 2", "** 2 * 1.01") + IN_NUMPY, "--like", "mine.py:reference")
+    assert (result.exit_code, list(rows)) == (1, [OURS])
+    assert "wrong value at pred" in result.stdout
+
+
+def test_a_fused_loss_is_timed_beside_its_source():
+    result, rows = speed("@rotloss.fuse\n" + LOSS)
+    assert (result.exit_code, rows["eager"]["status"]) == (0, "ok")
+
+
+def test_a_users_loss_is_compared_with_the_others_within_100_columns():
+    result, _ = speed(LOSS, "--loss", "l1", loss="Mine=mine.py:loss")
+    lines = result.stdout.splitlines()
+    first = next(i for i, line in enumerate(lines) if line.startswith("Mine "))
+    assert re.fullmatch(r"  vs l1 .* (\S+ ± \S+× (faster|slower)|as fast, within noise)", lines[first + 1])
+    assert max(map(len, lines)) <= 100
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
     [
-        ([(1.2, 1, 1)], True, "ok"),
-        ([(1.5, 1, 1.5)] * 4, True, "slower"),
-        ([(2, 2, 2)], True, "ok"),  # the whole machine is slow
-        ([(3, 1, 1), (1.5, 1, 1), (1, 1, 1)], True, "ok"),  # a disturbance passes
-        ([(1, 1, 2)] * 4, True, "slower"),  # it has stopped using its threads
-        ([(1, 1, 2)], False, "ok"),
-        ([(0.5, 1, 0.5)], True, "faster"),
+        ("sys.exit()", "sys.exit"),
+        ("target[:, 2].clamp_(min=30)", "overwrites its target"),
+        ("pred.data.round_()", "overwrites its pred"),
     ],
 )
-def test_verdicts(looks, free, status, monkeypatch):
-    """Each look is the time on one thread, the calibration's, and the time on all; each was 1 before."""
-    remaining, now = list(looks), []
+def test_a_loss_that_misbehaves_is_not_timed(body, reason):
+    result, rows = speed(LOSS.replace("    return", f"    {body}\n    return"))
+    assert result.exit_code == 1
+    assert reason in rows[OURS]["reason"]
 
-    def look(*_):
-        now[:] = remaining.pop(0)
-        return Samples([now[0]], 1), now[1]
 
-    monkeypatch.setattr(judge, "against_calibration", look)
-    monkeypatch.setattr(judge, "interleave", lambda *_: {OURS: Samples([now[2]], 1)})
-    monkeypatch.setattr(judge, "cores_are_free", lambda: free)
-    with threads(2):
-        (verdict,) = judge.judge(
-            Baseline([Recorded(Case("l1", "gradient", 8), 1, 1, 1, None)], None, 2, 0, {}), QUICK, 0.25
-        )
-    assert (verdict.status, remaining) == (status, [])
+def test_a_random_loss_is_timed_with_a_warning():
+    result, rows = speed(LOSS.replace("** 2", "* torch.rand(5)"), "--json", "base.json")
+    assert (result.exit_code, rows[OURS]["status"]) == (0, "ok")
+    assert "The gate will fail mine.py:loss: its result changes from call to call" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [
+        ([36, 40, 44], "4.0 ± 0.2× faster"),
+        ([8, 8, 8], "1.25 ± 0.01× slower"),
+        ([2e4] * 3, "2,000 ± 1× faster"),
+    ],
+)
+def test_a_ratio_reads_as_faster_or_slower(theirs, words):
+    assert report.comparison(Samples([10, 10, 10], 1), Samples(theirs, 1)) == words
+
+
+def test_the_calibration_shares_no_state_with_the_loss():
+    with torch.profiler.profile() as profile:
+        found = calibration.calibrated(lambda: None, 0.01, "cpu")
+    assert found.best > 0
+    assert not [event for event in profile.events() if "sigmoid" in event.name]
+
+
+def test_pytest_benchmark_reads_our_json():
+    words = ["--loss", "eel", "--batch", 32, "--tsize", "8,12", "--json", "base.json", "--plot", "plot.svg"]
+    assert cli("speed", *words).exit_code == 0
+    run = python("-m", "pytest_benchmark", "compare", Path("base.json").absolute())
+    assert "eel tsize=12 gradient 32 [eager]" in run.stdout, run.stderr
+    assert "tsize" in Path("plot.svg").read_text()

@@ -1,0 +1,323 @@
+"""`gate`. Nothing here asserts a speed: slowdowns are planted in the clock or the baseline."""
+
+import json
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from rotbench.output.environment import threads
+from rotbench.timing.calibration import Calibrated
+from rotbench.timing.cases import Case
+from rotbench.timing.clock import Samples
+from rotbench.timing.gate import judge
+from rotbench.timing.measure import Setup
+from rotbench.timing.saved import Baseline, Recorded, read_baseline
+from rotbench.timing.workload import OURS
+from tests.support import ROOT, cli, python
+
+DATA = ROOT / "tests" / "data"
+# Version 0.1.0 made speed_format_1_own_loss.json from this, too.
+LOSS = """
+import os, sys, torch
+memory = {}
+
+def loss(pred, target):
+    turn = torch.remainder(pred[:, 4] - target[:, 4] + torch.pi / 2, torch.pi) - torch.pi / 2
+    offset = (pred[:, :4] - target[:, :4]) / target[:, 2:4].sum(1, keepdim=True).clamp(min=1e-6)
+    value = (offset.square().sum(1) + turn.square() + 1e-9).sqrt()
+    return value * 1e-6
+"""
+
+
+def ending(*lines):
+    return LOSS.replace("return value * 1e-6", "\n    ".join([*lines, "return value * 1e-6"]))
+
+
+def scale_times(factor):
+    def edit(data):
+        for entry in data["benchmarks"]:
+            entry["stats"]["min"] *= factor
+            if entry["extra_info"].get("relative_mean"):
+                entry["extra_info"]["relative_mean"] *= factor
+
+    return edit
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quickly():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(judge, "LOOKS", (0.01, 0.01))
+        patch.setattr("rotbench.timing.measure.Setup", partial(Setup, seconds=0.01))
+        yield
+
+
+def record(folder, source, *words):
+    folder.mkdir(exist_ok=True)
+    (folder / "mine.py").write_text(source)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        words = "--loss", "mine.py:loss", "--batch", 2048, "--device", "cpu", "--against", "none", *words
+        result = cli("speed", *words, "--json", "base.json")
+    assert result.exit_code == 0, result.output
+    return folder / "base.json"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("saved"), LOSS, "--loss", "l1")
+
+
+@pytest.fixture
+def stage(saved, tmp_path, monkeypatch):
+    """Puts a loss and a baseline in the working folder. By default no time could be too slow for it."""
+    monkeypatch.chdir(tmp_path)
+
+    def put(source=LOSS, edit=None, baseline=saved):
+        data = json.loads(baseline.read_text()) | {"threads": torch.get_num_threads()}
+        (edit or scale_times(1000))(data)
+        Path("base.json").write_text(json.dumps(data))
+        Path("mine.py").write_text(source)
+
+    return put
+
+
+@pytest.fixture
+def gate(stage):
+    def run(source=LOSS, *options, **staging):
+        stage(source, **staging)
+        return cli("gate", "base.json", *options)
+
+    return run
+
+
+def said(result):
+    return " ".join(result.stdout.split())
+
+
+def test_unchanged_code_passes(gate):
+    result = gate()
+    assert (result.exit_code, result.stdout.splitlines()[-1]) == (0, "PASS: 2 cases.")
+    assert max(map(len, result.stdout.splitlines())) <= 100
+
+
+def test_rearranged_arithmetic_passes(gate):
+    source = LOSS.replace("(pred[:, :4] - target[:, :4]) /", "(pred[:, :4] * 3 - target[:, :4] * 3) / 3 /")
+    result = gate(source.replace(".sqrt()", ".log().mul(0.5).exp()"))
+    assert result.exit_code == 0, result.output
+
+
+def test_a_slower_case_fails_in_every_report(gate):
+    result = gate(LOSS, "--junit", "out.xml", "--markdown", "out.md", edit=scale_times(0.001))
+    assert result.exit_code == 1
+    failures = ElementTree.parse("out.xml").findall("testsuite/testcase/failure")
+    assert [failure.get("type") for failure in failures] == ["slower"] * 2
+    assert Path("out.md").read_text().count("in 2 measurements") == 2
+
+
+CHANGED = {
+    "no angle wrap": (LOSS.replace("torch.remainder(", "(lambda x, _: x)("), "value has changed"),
+    "sign of a tiny loss": (LOSS.replace("* 1e-6", "* -1e-6"), "value has changed in the timed call"),
+    "one per cent": (ending("value = value * 1.01"), "value has changed"),
+    "detached": (LOSS.replace("turn.square()", "turn * turn.detach()"), "gradient has changed"),
+    "capped": (ending("value = value.clamp(max=4)"), "has changed"),
+    "epsilon": (LOSS.replace("min=1e-6", "min=1e-2"), 'the "tiny" pairs'),
+    "last row": (ending("value = value * (torch.arange(len(value)) != 2047)"), "row 2,047"),
+    "steady noise": (ending("value = value + 0.01 * (1e9 * pred[:, 0].detach()).sin()"), "value has changed"),
+}
+BROKEN = {
+    "NaN at a match": (LOSS.replace(" + 1e-9", ""), 'gradient is no longer finite in the "identical" pairs'),
+    "NaN": (ending("value = value / 0"), "not finite"),
+    "dropout": (ending("value = torch.nn.functional.dropout(value, 0.01)"), "from call to call"),
+    "later rows": (ending("value = value * (torch.arange(len(value)) < 1024)"), "its place in the batch"),
+    "stale cache": (
+        ending("value = value * memory.setdefault(target.data_ptr(), (target, 1 / target[:, 2]))[1]"),
+        "earlier call",
+    ),
+    "overwrites": (ending("target.data.mul_(1.5)"), "overwrites its target"),
+    "overwrites rarely": (ending("target.data[:, 2].clamp_(min=1)"), "overwrites its target, in"),
+    "exits": (ending("sys.exit()"), "sys.exit()"),
+    "exits backwards": (ending("value.register_hook(lambda _: sys.exit(0))"), "SystemExit"),
+    "exits on import": (LOSS + "sys.exit(0)", "cannot import"),
+    "raises on no pairs": (ending("value.max()"), "in a batch of 0"),
+    "wears out": (ending("memory[0] = memory.get(0, 0) + 1", "assert memory[0] < 100"), "AssertionError"),
+    "renamed": (LOSS.replace("def loss", "def renamed"), "MISSING"),
+}
+
+
+@pytest.mark.parametrize(("source", "reason"), CHANGED.values(), ids=CHANGED)
+def test_changed_values_fail(source, reason, gate):
+    result = gate(source)
+    assert (result.exit_code, result.stdout.splitlines()[-1]) == (1, "FAIL: 1 of 2 cases.")
+    assert reason in said(result)
+    assert "--accept-values" in said(result)
+
+
+def test_an_accepted_change_is_shown_and_still_timed(gate):
+    result = gate(CHANGED["one per cent"][0], "--accept-values")
+    assert result.exit_code == 0
+    assert "Accepted for mine.py:loss: its value has changed" in result.stdout
+    assert gate(CHANGED["one per cent"][0], "--accept-values", edit=scale_times(0.001)).exit_code == 1
+
+
+@pytest.mark.parametrize(("source", "reason"), BROKEN.values(), ids=BROKEN)
+def test_a_broken_loss_cannot_be_accepted(source, reason, gate):
+    result = gate(source, "--accept-values")
+    assert (result.exit_code, result.stdout.splitlines()[-1]) == (1, "FAIL: 1 of 2 cases.")
+    assert reason in said(result)
+
+
+MASKED = """
+def loss(pred, target, weight=None, avg_factor=None, reduction="mean"):
+    rows = slice(None) if weight is None else weight > 0
+    values = (pred[rows] - target[rows]).square().sum(1) * (1 if weight is None else weight[rows])
+    return values if reduction == "none" else values.sum() / (avg_factor or max(len(values), 1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("", "", "PASS"),
+        ("avg_factor or ", "", "has changed in a weighted call"),
+        ("weight > 0", "weight >= 0", "a call with NaN in rows of weight 0"),
+    ],
+)
+def test_the_handling_of_weights_is_held_too(old, new, reason, gate, tmp_path):
+    baseline = record(tmp_path / "before", MASKED, "--batch", 64)
+    assert reason in said(gate(MASKED.replace(old, new), baseline=baseline))
+
+
+def test_a_loss_that_looks_at_its_whole_batch_passes(gate, tmp_path):
+    source = ending("value = value / value.detach().mean()")
+    assert gate(source, baseline=record(tmp_path / "before", source, "--batch", 5000)).exit_code == 0
+
+
+def test_rows_that_repeat_the_recorded_pairs_are_compared(gate, tmp_path):
+    baseline = record(tmp_path / "before", LOSS, "--batch", 10_000)
+    source = ending("value = value * (torch.arange(len(value)) != 9000)")
+    assert "row 9,000" in said(gate(source, baseline=baseline))
+
+
+def test_a_slowdown_names_what_the_file_turned_on(gate):
+    with torch.autograd.set_detect_anomaly(False):
+        result = gate(LOSS + "torch.autograd.set_detect_anomaly(True)", edit=scale_times(0.001))
+    assert "has set torch.autograd.set_detect_anomaly(True)" in said(result)
+
+
+def test_a_crash_leaves_no_report_of_a_pass(stage, tmp_path):
+    stage(ending("os._exit(0)"))
+    Path("out.md").write_text("PASS")
+    program = f"import os; os.chdir({str(tmp_path)!r}); from rotbench.cli import main; main()"
+    run = python("-c", program, "gate", "base.json", "--markdown", "out.md", "--junit", "out.xml")
+    assert run.returncode == 1
+    assert "mine.py:loss" in run.stderr
+    assert "FAIL" in Path("out.md").read_text()
+    assert ElementTree.parse("out.xml").find("testsuite/testcase/failure").get("type") == "unfinished"
+
+
+@pytest.mark.parametrize("before", ["", BROKEN["NaN"][0]], ids=["added", "repaired"])
+@pytest.mark.parametrize("status", ["new", "missing", "wrong"])
+def test_a_loss_that_the_base_lacks(before, status, gate, tmp_path):
+    now = {"new": LOSS, "missing": "", "wrong": BROKEN["NaN"][0]}[status]
+    result = gate(now, "--json", "out.json", baseline=record(tmp_path / "before", before, "--allow-missing"))
+    assert [verdict["status"] for verdict in json.loads(Path("out.json").read_text())["verdicts"]] == [status]
+    assert result.exit_code == (status != "new")
+
+
+def test_format_1_still_opens():
+    assert len(read_baseline(DATA / "speed_format_1.json").cases) == 2
+
+
+@pytest.mark.parametrize(
+    "change", ["none", "sign of a tiny loss", "steady noise", "dropout", "later rows", "overwrites"]
+)
+def test_a_baseline_of_the_first_release_still_gates(change, gate):
+    source = (CHANGED | BROKEN).get(change, [LOSS])[0]
+    result = gate(source, baseline=DATA / "speed_format_1_own_loss.json")
+    assert result.exit_code == (change != "none"), result.output
+
+
+def first_recording(data):
+    return data["benchmarks"][0]["extra_info"]["fingerprint"][0]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda data: data.update(threads=999), "999 threads"),
+        (lambda data: data["hardware"].update(gpu="Imaginary GPU"), "Imaginary GPU"),
+        (lambda data: data.update(format_version=99), "format 99"),
+        (lambda data: data.update(command="verify"), "speed --json"),
+        (lambda data: data.update(benchmarks=[]), "no timed case"),
+        (lambda data: data.update(benchmarks=7), "not a usable"),
+        (lambda data: data["benchmarks"][0].pop("stats"), "lacks 'stats'"),
+        (lambda data: data["benchmarks"][0]["params"].update(batch=10**12), "whole number"),
+        (
+            lambda data: data["untimed"].append(
+                data["benchmarks"][0]["extra_info"] | {"status": "wrong", "reason": "x"}
+            ),
+            "already wrong",
+        ),
+        (lambda data: first_recording(data).update(rows="AAAA"), "not a usable"),
+        (lambda data: first_recording(data).update(batch=3), "2048 rows"),
+        (scale_times(0), "not a time"),
+        (scale_times(float("nan")), "not a time"),
+    ],
+)
+def test_an_unusable_baseline_is_bad_usage(edit, cause, gate):
+    result = gate(edit=edit)
+    assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
+    assert cause in result.stderr
+
+
+def test_a_truncated_baseline_is_bad_usage_and_is_never_overwritten(saved, tmp_path):
+    (path := tmp_path / "cut.json").write_text(saved.read_text()[:500])
+    assert cli("gate", path).exit_code == 2
+    assert "both name" in cli("gate", path, "--json", path).stderr
+
+
+def test_what_a_baseline_names_is_never_overwritten(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    inputs = {"kept_loss.py": LOSS, "boxes.csv": "cx,cy,w,h,radians\n50,50,40,10,0.3\n"}
+    for name, text in inputs.items():
+        (tmp_path / name).write_text(text)
+    speed = ["speed", "--loss", "kept_loss:loss", "--batch", 16, "--boxes", "boxes.csv", "--against", "none"]
+    assert cli(*speed, "--json", "base.json").exit_code == 0
+    for name, text in inputs.items():
+        for words in ([*speed, "--csv"], ["gate", "base.json", "--csv"], ["gate", "base.json", "--junit"]):
+            assert cli(*words, name).exit_code == 2
+            assert (tmp_path / name).read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("looks", "free", "status"),
+    [
+        ([(1.2, 1, 1, 1)], True, "ok"),
+        ([(1.5, 1, 1.5, 1.5)] * 4, True, "slower"),
+        ([(2, 2, 2, 2)], True, "ok"),  # the whole machine is slow
+        ([(3, 1, 1, 3), (1.5, 1, 1, 3), (1, 1, 1, 1)], True, "ok"),  # a disturbance passes
+        ([(1, 1, 2, 1)] * 4, True, "slower"),  # it has stopped using its threads
+        ([(1, 1, 2, 1)], False, "ok"),
+        ([(1, 1, 1, 2)] * 4, True, "slower"),  # some calls stall
+        ([(0.5, 1, 0.5, 0.5)], True, "faster"),
+    ],
+)
+def test_verdicts(looks, free, status, monkeypatch):
+    """A look is four times: the best on one thread, the calibration's, the best on all, the mean on one."""
+    remaining, now = list(looks), []
+
+    def look(*_):
+        now[:] = remaining.pop(0)
+        return Calibrated(Samples([now[0]], 1), now[1], now[3] / now[1])
+
+    monkeypatch.setattr(judge, "LOOKS", (1, 1, 1, 1))
+    monkeypatch.setattr(judge, "calibrated", look)
+    monkeypatch.setattr(judge, "interleave", lambda *_: {OURS: Samples([now[2]], 1)})
+    monkeypatch.setattr(judge, "cores_are_free", lambda: free)
+    baseline = Baseline([Recorded(Case("l1", "gradient", 8), 1, 1, 1, 1)], None, 2, 0, {})
+    with threads(2):
+        (verdict,) = judge.judge(baseline, Setup(), 0.25)
+    assert (verdict.status, remaining) == (status, [])

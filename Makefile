@@ -6,6 +6,7 @@ READY := $(VENV)/.ready
 CHECKOUT := PYTHONPATH=.:kernels:reference$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 OUT ?= results
 GPU_TESTS := tests/rotloss tests/rotbench/checks tests/rotbench/timing
+PARALLEL := -q -n auto --maxprocesses 4
 saved = --json $(OUT)/$(1).json --markdown $(OUT)/$(1).md
 
 .PHONY: verify test lint integrations gate results gpu
@@ -14,8 +15,12 @@ verify: $(READY)
 	$(BIN)/rotbench verify
 	$(BIN)/rotbench speed --tsize 50
 
+# Triton chooses its interpreter when it is imported, so the tests of its kernels need a run of their own.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) --dist worksteal
+ifeq ($(shell uname),Linux)
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(BIN)/pytest $(PARALLEL) --dist worksteal -k interpreter tests/rotloss
+endif
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,15 +29,13 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 integrations: $(READY)
-	tests/rotloss/integrations/run
+	OMP_NUM_THREADS=1 tests/rotloss/integrations/run $(PARALLEL) --dist loadfile
 
 gate: $(READY)
 	.ci/gate $(BASE)
 
 results: $(READY)
-	$(BIN)/rotbench verify $(call saved,verify)
-	$(BIN)/rotbench speed --tsize 50 $(call saved,speed)
-	$(BIN)/python tools/choosing.py
+	tools/results
 
 gpu:
 	@$(CHECKOUT) -c "import click, numba, pytest, rich, shapely, torch, triton" 2>&1 | tail -n 1 | \

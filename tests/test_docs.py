@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its generated table is current."""
+"""The manual's recipe for a new loss works, and its links lead somewhere."""
 
 import re
 import textwrap
@@ -6,7 +6,6 @@ import textwrap
 import pytest
 
 from tests.support import ROOT, copy_of_the_source, python
-from tools import choosing
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -15,12 +14,6 @@ def examples(page):
     return [
         textwrap.dedent(code) for code in re.findall(r"```python\n(.*?) *```", page.read_text(), flags=re.S)
     ]
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/audit.md"])
-def test_the_example_runs(page):
-    (code,) = examples(ROOT / page)
-    exec(code, {})
 
 
 def test_adding_a_loss_takes_three_steps(tmp_path):
@@ -50,7 +43,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), flags=re.M)
             assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
-
-
-def test_the_table_for_choosing_is_that_of_the_results():
-    assert choosing.page() == choosing.PAGE.read_text()

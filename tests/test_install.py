@@ -85,6 +85,18 @@ def test_the_wheel_holds_the_three_typed_packages(wheel):
     assert {f"{package}/py.typed" for package in packages} <= set(names)
 
 
+def test_the_wheel_leaves_the_choice_of_triton_to_torch(wheel):
+    archive = zipfile.ZipFile(wheel)
+    (metadata,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
+    lines = archive.read(metadata).decode().splitlines()
+    requirements = [
+        Requirement(line.partition(": ")[2]) for line in lines if line.startswith("Requires-Dist")
+    ]
+    always = {x.name for x in requirements if not x.marker or x.marker.evaluate({"extra": ""})}
+    assert "torch" in always
+    assert not always & {"triton", "torchvision"}
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_verify_passes(origin, wheel, repository, tmp_path):
     environment = Environment(tmp_path, wheel if origin == "wheel" else f"git+{repository.as_uri()}")

@@ -1,0 +1,109 @@
+"""Rewrite the manual's tables from results/.
+
+A page marks the place of one with the lines `<!-- figures: NAME -->` and `<!-- end -->`.
+"""
+
+import csv
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from rotbench.output.formats import markdown_table
+from rotbench.output.tables import Table
+from rotbench.timing.report import duration, provider_name
+from rotbench.timing.workload import OURS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
+# The README's rows: their words, their file in results/, and their case in it.
+_HEADLINES = [
+    ("`eel`, 2,048 pairs, `tsize` 50", "headline-eel", "eel", "gradient"),
+    ("`kld`, 16,384 pairs", "headline-kld", "kld", "gradient"),
+    ("A [fused](examples/fused_loss.py) loss, 16,384 pairs", "headline-fused", "", "gradient"),
+    ("2,000 × 2,000 exact IoUs, scattered", "headline-geometry", "scattered", "pairwise"),
+    ("Rotated NMS, 2,000 clustered boxes", "headline-geometry", "clustered", "nms"),
+]
+_SHOWN_BY_VERIFY = ("eel", "modulated_5p", "smooth_l1", "skew_iou", "kld")
+
+
+def _text(name: str) -> str:
+    return (ROOT / "results" / name).read_text(encoding="utf-8")
+
+
+def _json(name: str) -> Any:
+    return json.loads(_text(f"{name}.json"))
+
+
+def _factor(ratio: float) -> str:
+    return f"{ratio:,.{1 if ratio < 10 else 0}f}×"
+
+
+def _headline(words: str, file: str, loss: str, call: str) -> str:
+    rows = [
+        row
+        for row in csv.DictReader(_text(f"{file}.csv").splitlines())
+        if loss in (row["loss"], "") and row["call"] == call and row["status"] in ("ok", "differs")
+    ]
+    (ours,) = (row for row in rows if row["provider"] == OURS)
+    others = [
+        f"{provider_name(row['provider'])} {_factor(float(row['time_over_ours']))}"
+        + "\\*" * (row["status"] == "differs")
+        for row in rows
+        if not row["provider"].startswith(OURS)
+    ]
+    return (
+        f"| {words} | [{duration(float(ours['median_seconds']))}](results/{file}.md) | {', '.join(others)} |"
+    )
+
+
+def speed() -> str:
+    rows = [_headline(*row) for row in _HEADLINES]
+    (machine,) = {_text(f"{file}.md").splitlines()[2].rstrip("\\") for _, file, _, _ in _HEADLINES}
+    note = f"Measured by `make results` on an {machine}. A loss's time is for its value and gradient. "
+    note += "The figures in a row come from one run."
+    note += " \\* It gives a different result." * any("\\*" in row for row in rows)
+    return "\n".join(["| Work | Time | Faster than |", "| --- | ---: | --- |", *rows, "", note])
+
+
+def verify() -> str:
+    """The first table of its report, for a few losses, and its last line."""
+    text = _text("verify.md")
+    head, rule, *rows = re.findall(r"(?:^\|.*\n)+", text, flags=re.M)[0].splitlines()
+    shown = [row for row in rows if row.split("|")[1].strip() in _SHOWN_BY_VERIFY]
+    return "\n".join(
+        [head, rule, *shown, "", *re.findall(r"^(?:\*\*)?(?:PASS|FAIL).*", text, flags=re.M)[-1:]]
+    )
+
+
+def choosing() -> str:
+    timed = [entry["extra_info"] for entry in _json("speed")["benchmarks"]]
+    largest = [row for row in sorted(timed, key=lambda row: row["batch"]) if row["provider"] == OURS]
+    rates = {row["loss"]: row["pairs_per_second"] for row in largest}
+    fitted = {found["loss"]: found for found in _json("fit")["losses"]}
+    rows = []
+    for found in sorted(_json("verify")["behaviour"], key=lambda found: found["figures"]["spread"]):
+        loss, traits, figures = found["loss"], found["traits"], found["figures"]
+        jumps = "none" if traits["smooth"] else "in its gradient"
+        row = [loss, jumps if traits["continuous"] else f"of {figures['jump']:.1f}"]
+        row += ["yes" if traits[name] else "no" for name in ("squares", "pulls")]
+        row += [f"{figures['rank_correlation']:.3f}", f"{figures['spread']:.3f}"]
+        row += [
+            f"{part['mean_iou']:.3f}" for part in (fitted[loss]["cases"]["ordinary"], fitted[loss]["overall"])
+        ]
+        rows.append([*row, f"{1e9 / rates[loss]:,.{0 if rates[loss] < 1e7 else 1}f} ns"])
+    columns = ["loss", "jump at an angle boundary", "sees a square's angle", "pulls disjoint boxes"]
+    columns += ["rank correlation with 1 − IoU", "spread about 1 − IoU"]
+    columns += ["IoU reached, ordinary boxes", "IoU reached, all boxes", "time a pair"]
+    return markdown_table(Table("", columns, rows, labels=4))
+
+
+def refreshed(page: Path) -> str:
+    tables = {"speed": speed, "verify": verify, "choosing": choosing}
+    return _BLOCK.sub(lambda found: f"{found[1]}{tables[found[2]]()}\n{found[3]}", page.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(refreshed(page), encoding="utf-8")

@@ -126,7 +126,9 @@ class LineFile:
             )
         # Files that were joined end to end have byte-order marks in the middle.
         text = data.decode(errors="backslashreplace").replace("\ufeff", "").replace("−", "-")
-        self.text = text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        self.text = text = text.rstrip("\n")
         if text.count("\n") >= MAX_LINES:
             raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines")
         self._lines = text.split("\n")

@@ -23,7 +23,7 @@ from rotbench.annotations.recognise import (
     read_file,
 )
 from rotbench.annotations.records import MAX_VALUE, Annotations, Floats, Image, Names, NotLabels, Part, Size
-from rotbench.annotations.shapes import boxes_around, is_degenerate  # noqa: F401
+from rotbench.annotations.shapes import boxes_around
 from rotbench.annotations.task1 import TASK1_NAME
 from rotbench.errors import InputError
 from rotbench.output.wording import counted

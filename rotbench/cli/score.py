@@ -1,5 +1,6 @@
 """rotbench score"""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,14 +48,14 @@ def command(results: Path, labels: Path, form: str, **options: Any) -> tuple["Do
     """
     from rotbench.annotations.reader import no_garbage_collection
 
-    with no_garbage_collection():  # it takes a fifth of PyTorch's import
-        from rotbench.scoring import read_task1, score
-        from rotbench.scoring.report import document
-
     protect_data_set(labels, "'LABELS'")
     if options["classes"]:
         protect(Path(options["classes"]), "'--classes'")
     with progress() as update, no_garbage_collection():
+        from rotbench.scoring import read_task1, score
+        from rotbench.scoring.report import document
+
         task = read_task1(results, labels, **options)
         scores = score(task.detections, task.labels, form, update)
+        gc.freeze()  # or PyTorch's objects are searched for cycles now and at exit, a tenth of the time
     return document(scores, task), True

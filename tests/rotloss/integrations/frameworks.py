@@ -2,15 +2,13 @@
 
 import os
 import shutil
-import sys
 import tempfile
-import types
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-import rotloss
+from rotloss.integrations.mmcv import install
 
 
 def require(package):
@@ -20,23 +18,9 @@ def require(package):
         )
 
 
-class _Operators(types.ModuleType):
-    """A double for `mmcv._ext`. The assigners need one of its operators."""
-
-    @staticmethod
-    def box_iou_rotated(a, b, out, mode_flag, aligned):
-        assert mode_flag == 0
-        out.copy_((rotloss.skew_iou if aligned else rotloss.pairwise_skew_iou)(a, b).flatten())
-
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return lambda *arguments, **keywords: pytest.fail(f"mmcv's {name} is not compiled")
-
-
 def prepare_mmrotate():
     require("mmrotate")
-    sys.modules["mmcv._ext"] = _Operators("mmcv._ext")
+    install()
     from mmrotate.utils import register_all_modules
 
     register_all_modules()

@@ -9,23 +9,25 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import array_api_compat.torch
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import rotloss
-import rotref
 from tests.pairs import nearby_pairs, value_and_gradient
 from tests.rotloss.integrations.frameworks import prepare_mmrotate
 
 prepare_mmrotate()
 
 import mmdet.registry  # noqa: E402
+from mmdet.structures import DetDataSample  # noqa: E402
+from mmdet.structures.bbox import HorizontalBoxes  # noqa: E402
 from mmengine import Config  # noqa: E402
 from mmengine.structures import InstanceData  # noqa: E402
-from mmrotate.models.losses import rotated_iou_loss  # noqa: E402
 from mmrotate.registry import MODELS  # noqa: E402
 from mmrotate.structures import RotatedBoxes  # noqa: E402
+
+from rotloss.integrations.mmrotate import BoxLoss  # noqa: E402
 
 ROOT = Path(__file__).parents[3]
 SHIPPED = Path(find_spec("mmrotate").origin).parent / ".mim/configs"
@@ -79,16 +81,6 @@ def assert_same(actual, expected):
     assert expected[0] > 0
     torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=1e-4 * min(1, expected[0].item()))
     assert (actual[1] - expected[1]).norm() < 1e-3 * expected[1].norm()
-
-
-@pytest.fixture(autouse=True)
-def exact_iou_for_rotated_iou_loss(monkeypatch):
-    """mmcv's differentiable IoU runs on CUDA alone, so the reference stands in for it."""
-
-    def iou(a, b):
-        return 1 - rotref.skew_iou_loss(a[0].double(), b[0].double(), xp=array_api_compat.torch).float()[None]
-
-    monkeypatch.setattr(rotated_iou_loss, "diff_iou_rotated_2d", iou)
 
 
 def table():
@@ -282,41 +274,66 @@ def test_a_config_needs_no_import():
     assert "tsize=50" in subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
 
 
-def detector_losses(config, monkeypatch):
-    """One step of the whole detector, from images."""
-    from mmdet.structures import DetDataSample
-    from mmrotate.models.dense_heads.r3_head import R3RefineHead
-
-    monkeypatch.setattr(R3RefineHead, "feature_refine", lambda self, x, rois: x)  # a compiled operator
+def run_detector(config):
+    """One step of the whole detector and a prediction, from images. Returns it with its box losses."""
     torch.manual_seed(0)
+    config.model.test_cfg.get("rcnn", config.model.test_cfg).score_thr = 0
     detector = MODELS.build(config.model)
+    images = torch.randn(2, 3, SIZE, SIZE) / 100
     samples = [DetDataSample(metainfo=IMAGES[0], gt_instances=gt) for gt in labels(config.angle_version)]
-    losses = detector.loss(torch.randn(2, 3, SIZE, SIZE) / 100, samples)
+    losses = detector.loss(images, samples)
     detector.parse_losses(losses)[0].backward()
     assert all(p.grad.isfinite().all() for p in detector.parameters() if p.grad is not None)
-    modules = [
-        module.loss for module in detector.modules() if type(module).__module__.endswith("ions.mmrotate")
+    with torch.no_grad():
+        found = detector.eval().predict(images[:1], samples[:1])[0].pred_instances
+    assert len(found)
+    assert found.bboxes.isfinite().all()
+    box_losses = [
+        detector.parse_losses({key: parts})[0] for key, parts in losses.items() if "loss_bbox" in key
     ]
-    return modules, [sum(parts) for key, parts in losses.items() if "loss_bbox" in key]
+    assert all(0 < loss < float("inf") for loss in box_losses)
+    return detector, box_losses
+
+
+def our_losses(detector):
+    return [module.loss for module in detector.modules() if isinstance(module, BoxLoss)]
 
 
 @pytest.mark.parametrize(("detector", "stages"), [("retinanet", 1), ("r3det", 2)])
 @pytest.mark.parametrize(
     ("data", "lam", "epochs", "classes"), [("dota", 1 / 1000, 12, 15), ("hrsc", 1 / 2000, 72, 1)]
 )
-def test_the_paper_s_configs(detector, stages, data, lam, epochs, classes, monkeypatch):
+def test_the_paper_s_configs(detector, stages, data, lam, epochs, classes):
     config = Config.fromfile(ROOT / f"configs/eel_{detector}_{data}.py")
     assert config.train_dataloader.dataset.type == f"{data.upper()}Dataset"
     assert (config.train_cfg.max_epochs, config.train_dataloader.batch_size) == (epochs, 2)
     assert re.findall(r"num_classes=(\d+)", config.pretty_text) == [str(classes)] * stages
-    modules, losses = detector_losses(config, monkeypatch)
-    assert [(loss.name, loss.k, loss.lam) for loss in modules] == [("eel", 10, lam)] * stages
-    assert [0 < loss < float("inf") for loss in losses] == [True] * stages
+    model, losses = run_detector(config)
+    assert [(loss.name, loss.k, loss.lam) for loss in our_losses(model)] == [("eel", 10, lam)] * stages
+    assert len(losses) == stages
+    if detector == "r3det":  # this layer reaches the loss only through the feature alignment
+        assert model.bbox_head_refine[0].feat_refine_module.conv_1_1.weight.grad.any()
 
 
-def test_the_example(monkeypatch):
+def test_rsdet_s_two_stage_config():
+    config = Config.fromfile(ROOT / "configs/modulated_5p_faster_rcnn_dota.py")
+    config.model.train_cfg.rcnn.sampler.num = config.model.test_cfg.rpn.max_per_img = 64
+    detector, _ = run_detector(config)
+    assert [loss.name for loss in our_losses(detector)] == ["modulated_5p"]
+
+    # Its head gives the paper's loss, with the proposal as the anchor.
+    head, (anchor, target) = detector.roi_head.bbox_head, nearby_pairs(20)
+    proposals = HorizontalBoxes(anchor[:, :4], in_mode="cxcywh")
+    rois, deltas = pad(proposals.tensor, (1, 0)), 0.2 * torch.randn(20, 5)
+    wanted = head.bbox_coder.encode(proposals, RotatedBoxes(target))
+    actual = head.loss(None, deltas, rois, torch.zeros(20).long(), None, wanted, torch.ones(20, 5))
+    pred = head.bbox_coder.decode(proposals, deltas).tensor
+    expected = rotloss.modulated_5p_loss(pred, target, anchor=anchor)
+    torch.testing.assert_close(actual["loss_bbox"], expected)
+
+
+def test_the_example():
     example = ROOT / "examples/mmrotate_rtmdet_kld.py"
     assert example.read_text() in (ROOT / "docs/mmrotate.md").read_text()
-    (module,), (loss,) = detector_losses(Config.fromfile(example), monkeypatch)
-    assert (module.name, module.sqrt) == ("kld", False)
-    assert 0 < loss < float("inf")
+    (loss,) = our_losses(run_detector(Config.fromfile(example))[0])
+    assert (loss.name, loss.sqrt) == ("kld", False)

@@ -1,0 +1,119 @@
+"""The operators of mmcv that MMRotate's common detectors need, each with the signature of mmcv's own."""
+
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+import rotloss
+from rotloss.tensors import working_dtype
+
+
+def _torchvision(operator: str) -> ModuleType:
+    try:
+        import torchvision.ops
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"rotloss takes mmcv's {operator} from torchvision: install it") from error
+    return torchvision.ops
+
+
+def _iou(width: int, a: Tensor, b: Tensor, out: Tensor, mode_flag: int, aligned: bool) -> None:
+    if out.numel():
+        iou = rotloss.skew_iou if aligned else rotloss.pairwise_skew_iou
+        # DOTAMetric leaves the score in a further column.
+        values = iou(a.detach()[:, :width], b.detach()[:, :width], "iof" if mode_flag else "iou")
+        out.set_(values.flatten().to(out.dtype))  # type: ignore[call-overload]
+
+
+# mmcv appends the labels to the boxes, and then suppresses across labels all the same.
+def _nms_rotated(
+    boxes: Tensor, scores: Tensor, order: Tensor, ranked: Tensor, labels: Tensor, threshold: float, _: bool
+) -> Tensor:
+    return rotloss.nms(boxes[:, :5], scores, threshold)
+
+
+def _nms_quadri(
+    boxes: Tensor, scores: Tensor, order: Tensor, ranked: Tensor, threshold: float, _: bool
+) -> Tensor:
+    return rotloss.nms(boxes[:, :8], scores, threshold)
+
+
+def _nms_upright(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    dtype = working_dtype(boxes, scores)
+    boxes = torch.cat([boxes[:, :2].to(dtype), boxes[:, 2:].to(dtype) + offset], 1)
+    return _torchvision("nms").nms(boxes, scores.to(dtype), iou_threshold)
+
+
+def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
+    return rotloss.skew_iou(box1, box2)
+
+
+def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
+    return rotloss.skew_iou_3d(box3d1, box3d2)
+
+
+def roi_align(
+    features: Tensor,
+    rois: Tensor,
+    output_size: int | tuple[int, int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    pool_mode: str = "avg",
+    aligned: bool = True,
+) -> Tensor:
+    if pool_mode != "avg":
+        raise NotImplementedError(
+            f"mmcv's roi_align with pool_mode={pool_mode!r} is not compiled, and rotloss serves only 'avg'"
+        )
+    dtype = working_dtype(features, rois)
+    pooled = _torchvision("roi_align").roi_align(
+        features.to(dtype), rois.detach().to(dtype), output_size, spatial_scale, sampling_ratio, aligned
+    )
+    return pooled.to(features.dtype)
+
+
+def rotated_feature_align(
+    features: Tensor, best_rbboxes: Tensor, spatial_scale: float = 1 / 8, points: int = 1
+) -> Tensor:
+    """R3Det's feature alignment (Yang et al. 2021): each cell gains the features under its own box.
+
+    They are read at the box's centre, and with points=5 at its corners too.
+    """
+    if points not in (1, 5):
+        raise ValueError(f"points must be 1 or 5, not {points!r}")
+    images, _, height, width = features.shape
+    dtype = working_dtype(features, best_rbboxes)
+    boxes = best_rbboxes.detach().to(dtype).reshape(images, height, width, 5)
+    # mmcv takes a box's first number for the row, not the column. Its trained weights depend on that.
+    row, column, w, h = (boxes[..., :4] * spatial_scale).unbind(-1)
+    cos, sin = boxes[..., 4].cos(), boxes[..., 4].sin()
+    total = source = features.to(dtype)
+    for along, across in [(0, 0), (0.5, 0.5), (-0.5, 0.5), (-0.5, -0.5), (0.5, -0.5)][:points]:
+        x = column + along * w * cos - across * h * sin
+        y = row + along * w * sin + across * h * cos
+        # The map's edge reaches one cell further, and beyond that a point reads nothing.
+        inside = ((x >= -1) & (x <= width) & (y >= -1) & (y <= height))[..., None]
+        grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1).where(inside, 0)
+        read = grid_sample(source, grid, padding_mode="border", align_corners=False)
+        total = torch.addcmul(total, read, inside.movedim(-1, 1).to(dtype))
+    return total.to(features.dtype)
+
+
+# Functions of the compiled module `mmcv._ext`, which mmcv's Python code goes on wrapping.
+COMPILED = {
+    "box_iou_rotated": partial(_iou, 5),
+    "box_iou_quadri": partial(_iou, 8),
+    "nms_rotated": _nms_rotated,
+    "nms_quadri": _nms_quadri,
+    "nms": _nms_upright,
+    "get_compiler_version": lambda: "none (operators from rotloss)",
+    "get_compiling_cuda_version": lambda: "none (operators from rotloss)",
+}
+# Those with a gradient replace the Python function too, by the module of `mmcv.ops` that holds it.
+DIFFERENTIABLE = {
+    "diff_iou_rotated": [diff_iou_rotated_2d, diff_iou_rotated_3d],
+    "roi_align": [roi_align],
+    "rotated_feature_align": [rotated_feature_align],
+}

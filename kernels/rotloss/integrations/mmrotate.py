@@ -18,6 +18,10 @@ except ModuleNotFoundError as error:
 
 # A child of the root registry is found from both MMRotate's and MMDetection's.
 MODELS = mmengine.Registry("model", parent=mmengine.MODELS, scope="rotloss")
+# The assigners import MMRotate's models, so they are loaded only when a config names one.
+TASK_UTILS = mmengine.Registry(
+    "task util", parent=mmengine.TASK_UTILS, scope="rotloss", locations=[f"{__name__}_assigners"]
+)
 
 # The losses that add a centre term to the rest, and its coefficient.
 _CENTRE_SHARE = {"eel": 0.5, "kfiou": 1.0, "l1": 1.0, "modulated_5p": 1.0, "smooth_l1": 1.0}

@@ -1,0 +1,247 @@
+"""The label assigners of RetinaNet and RTMDet on lists of nearby pairs, in place of N×M matrices.
+
+Each takes the settings of its MMDetection namesake, and makes the same assignments.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mmdet.models.task_modules import assigners as stock
+from mmdet.structures.bbox import HorizontalBoxes, get_box_tensor
+from mmengine.structures import InstanceData
+from mmrotate.structures import QuadriBoxes, RotatedBoxes
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from rotloss import skew_iou
+from rotloss.arguments import number
+from rotloss.assignment import overlapping_pairs, points_in_boxes, rank_in_groups
+from rotloss.integrations.mmrotate import TASK_UTILS
+
+_PAIRS_AT_A_TIME = 1 << 16
+
+
+def _rotated(boxes: Tensor) -> Tensor:
+    """Within the limits that MMRotate sets before it takes an IoU."""
+    least, most = (-1e7, -1e7, 1e-3, 1e-3, -torch.inf), (1e7, 1e7, *[torch.inf] * 3)
+    boxes = boxes[:, :5].float()
+    return boxes.clamp(boxes.new_tensor(least), boxes.new_tensor(most))
+
+
+def _bounding(boxes: Tensor) -> Tensor:
+    kind = QuadriBoxes if boxes.shape[1] >= 8 else RotatedBoxes
+    return kind(boxes[:, : kind.box_dim], clone=False).convert_to("hbox").tensor
+
+
+def _bounding_rotated(boxes: Tensor) -> Tensor:
+    return _rotated(HorizontalBoxes(_bounding(boxes), clone=False).convert_to("rbox").tensor)
+
+
+def _upright(boxes: Tensor) -> Tensor:
+    return boxes[:, :4]
+
+
+# What each of MMRotate's IoU calculators makes of its two sets of boxes.
+_CALCULATORS = {
+    "RBboxOverlaps2D": (_rotated, _rotated),
+    "FakeRBboxOverlaps2D": (_bounding_rotated, _bounding_rotated),
+    "RBbox2HBboxOverlaps2D": (_bounding, _upright),
+    "QBbox2HBboxOverlaps2D": (_bounding, _upright),
+}
+
+
+def _check_calculator(assigner: Any, known: list[str]) -> None:
+    calculator, name = assigner.iou_calculator, type(assigner).__name__
+    if type(calculator).__name__ not in known or getattr(calculator, "dtype", None):
+        raise ValueError(
+            f"rotloss.{name} cannot stand in for iou_calculator={calculator!r}: "
+            f"use {' or '.join(known)} with no dtype, or keep mmdet.{name}"
+        )
+
+
+def _result(objects: InstanceData, chosen: Tensor, overlaps: Tensor) -> Any:
+    """`chosen` counts objects from 1. It is 0 for background, and −1 for a prior that is left out."""
+    labels = torch.cat([chosen.new_full((2,), -1), objects.labels.long()])
+    return stock.AssignResult(len(objects), chosen, overlaps, labels.index_select(0, chosen + 1))
+
+
+def _largest(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Of each group's values, or 0 if it has none."""
+    return values.new_zeros(count).scatter_reduce_(0, groups, values, "amax")
+
+
+@TASK_UTILS.register_module()
+class MaxIoUAssigner(stock.MaxIoUAssigner):
+    """RetinaNet's: an anchor takes the object that it overlaps most, and each object its best anchors."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        _check_calculator(self, list(_CALCULATORS))
+        if self.perm_repeat_gt_cfg is not None:
+            raise ValueError("rotloss.MaxIoUAssigner has no perm_repeat_gt_cfg: keep mmdet.MaxIoUAssigner")
+
+    def _pairs(self, a: Any, b: Any, mode: Any = "iou") -> tuple[Tensor, ...]:
+        first, second = _CALCULATORS[type(self.iou_calculator).__name__]
+        return overlapping_pairs(first(get_box_tensor(a)), second(get_box_tensor(b)), mode=mode)
+
+    def _ignored(self, anchors: Any, regions: InstanceData | None) -> Tensor | None:
+        if self.ignore_iof_thr <= 0 or regions is None or not len(regions.bboxes):
+            return None
+        if self.ignore_wrt_candidates:
+            anchor, _, share = self._pairs(anchors, regions.bboxes, "iof")
+        else:
+            _, anchor, share = self._pairs(regions.bboxes, anchors, "iof")
+        return _largest(share, anchor, len(anchors)) > self.ignore_iof_thr
+
+    def assign(
+        self,
+        pred_instances: InstanceData,
+        gt_instances: InstanceData,
+        gt_instances_ignore: InstanceData | None = None,
+        **_: Any,
+    ) -> Any:
+        anchors, count = pred_instances.priors, len(gt_instances.bboxes)
+        if not (count and len(anchors)):
+            return super().assign(pred_instances, gt_instances)
+        obj, anchor, iou = self._pairs(gt_instances.bboxes, anchors)
+        overlaps = _largest(iou, anchor, len(anchors))
+        if (ignored := self._ignored(anchors, gt_instances_ignore)) is not None:
+            overlaps.masked_fill_(ignored, -1)
+            kept = (~ignored[anchor]).nonzero()[:, 0]
+            obj, anchor, iou = obj[kept], anchor[kept], iou[kept]
+
+        chosen = torch.full_like(overlaps, -1, dtype=torch.long)
+        if isinstance(self.neg_iou_thr, float | tuple):  # the stock assigner passes over any other type
+            low, high = self.neg_iou_thr if isinstance(self.neg_iou_thr, tuple) else (0, self.neg_iou_thr)
+            chosen.masked_fill_((overlaps >= low) & (overlaps < high), 0)
+        chosen.masked_fill_(overlaps >= self.pos_iou_thr, 1)  # with a threshold of 0, even without overlap
+        good = (iou >= self.pos_iou_thr).nonzero()[:, 0]
+        good = good[iou[good] == overlaps[anchor[good]]]
+        chosen.scatter_reduce_(0, anchor[good], obj[good] + 1, "amin", include_self=False)
+        if self.match_low_quality:
+            claims = self._claims(obj, anchor, iou, count, overlaps >= 0)
+            chosen = claims.where(claims > 0, chosen)
+        return _result(gt_instances, chosen, overlaps)
+
+    def _claims(self, obj: Tensor, anchor: Tensor, iou: Tensor, count: int, usable: Tensor) -> Tensor:
+        """For each anchor, the last object that has no better one, counted from 1."""
+        best = _largest(iou, obj, count)
+        top = (iou == best.index_select(0, obj)).nonzero()[:, 0]
+        top = top[iou[top] >= self.min_pos_iou]
+        if not self.gt_max_assign_all:
+            top = top[rank_in_groups(iou[top], obj[top]) == 0]
+        claims = _largest(obj[top] + 1, anchor[top], len(usable))
+        if self.min_pos_iou <= 0:
+            # To an object that overlaps nothing, all anchors are the best. The stock assigner gives it them.
+            last = (torch.arange(1, count + 1, device=best.device) * (best == 0)).max()
+            taken = usable if self.gt_max_assign_all else usable & (usable.cumsum(0) == 1)
+            claims = claims.maximum(last * taken)
+        return claims
+
+
+def _cheapest(
+    cost_of: Callable[[Tensor, Tensor], Tensor],
+    near: tuple[Tensor, Tensor, Tensor],
+    beyond: float,
+    wanted: Tensor,
+    columns: int,
+) -> tuple[Tensor, Tensor]:
+    """(row, column) of the wanted[row] cheapest cells in each row of a matrix that is never built.
+
+    `near` lists (row, column, cost) of some cells, and all others cost more than `beyond`.
+    Only a row with too few cells below that is searched whole.
+    """
+    row, column, cost = near
+    keep = (rank_in_groups(-cost, row) < wanted[row]) & (cost < beyond)
+    short = torch.zeros_like(wanted).index_add_(0, row, keep.long()) < wanted
+    found = [torch.stack([row, column])[:, keep & ~short[row]]]
+    left, step = short.nonzero()[:, 0], max(1, _PAIRS_AT_A_TIME // columns)
+    for start in range(0, len(left), step):
+        cells = torch.cartesian_prod(left[start : start + step], torch.arange(columns, device=row.device)).T
+        row, column = cells.contiguous()
+        found.append(cells[:, rank_in_groups(-cost_of(row, column), row) < wanted[row]])
+    row, column = torch.cat(found, 1)
+    return row, column
+
+
+def _quality_focal(logits: Tensor, target: Tensor) -> Tensor:
+    entropy = binary_cross_entropy_with_logits(logits.float(), target, reduction="none")
+    return entropy * (target - logits.sigmoid()).square()
+
+
+def _inside_any(objects: RotatedBoxes, points: Tensor) -> Tensor:
+    """The indices of the points in some object. MMRotate's own test decides those near an edge."""
+    boxes = objects.tensor
+    obj, point = points_in_boxes(boxes * boxes.new_tensor([1, 1, 1.05, 1.05, 1]), points)
+    return point[objects[obj].find_inside_points(points[point], is_aligned=True)].unique()
+
+
+@TASK_UTILS.register_module()
+class DynamicSoftLabelAssigner(stock.DynamicSoftLabelAssigner):
+    """RTMDet's (Lyu et al. 2022): each object takes its k cheapest priors, and k is a sum of its best IoUs.
+
+    A pair's cost grows tenfold with each stride between their centres, so near pairs settle almost all.
+    """
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        _check_calculator(self, ["RBboxOverlaps2D"])
+        number("iou_weight", self.iou_weight)
+
+    def assign(
+        self,
+        pred_instances: InstanceData,
+        gt_instances: InstanceData,
+        gt_instances_ignore: InstanceData | None = None,
+        **_: Any,
+    ) -> Any:
+        objects, everywhere = gt_instances.bboxes, pred_instances.priors
+        if not isinstance(objects, RotatedBoxes) or "masks" in gt_instances:
+            raise ValueError(
+                "rotloss.DynamicSoftLabelAssigner needs labels that are RotatedBoxes, with no masks: "
+                "set boxtype2tensor=False on the data preprocessor, or keep mmdet.DynamicSoftLabelAssigner"
+            )
+        chosen = everywhere.new_zeros(len(everywhere), dtype=torch.long)
+        overlaps = torch.zeros_like(chosen, dtype=torch.float32)
+        valid = _inside_any(objects, everywhere[:, :2])
+        if len(valid):
+            pred, truth = _rotated(get_box_tensor(pred_instances.bboxes)[valid]), _rotated(objects.tensor)
+            logits = pred_instances.scores[valid]
+            obj, prior = self._match(truth, gt_instances.labels.long(), pred, logits, everywhere[valid])
+            chosen[valid[prior]] = obj + 1
+            overlaps.fill_(-1e8)[valid[prior]] = skew_iou(pred[prior], truth[obj])
+        return _result(gt_instances, chosen, overlaps)
+
+    def _match(
+        self, truth: Tensor, labels: Tensor, pred: Tensor, logits: Tensor, priors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """(object, prior) of the positives. A prior is (x, y, stride, stride)."""
+        as_background = _quality_focal(logits, torch.zeros_like(logits, dtype=torch.float32))
+
+        def cost_of(obj: Tensor, prior: Tensor) -> Tensor:
+            box, place, label = truth.index_select(0, obj), priors.index_select(0, prior), labels[obj]
+            iou = skew_iou(pred.index_select(0, prior), box)
+            own_class = _quality_focal(logits[prior, label], iou)
+            classes = as_background.index_select(0, prior).scatter_(1, label[:, None], own_class[:, None])
+            strides = (place[:, :2] - box[:, :2]).square().sum(1).sqrt() / place[:, 2]
+            distance = 10 ** (strides - self.soft_center_radius)
+            return classes.sum(1) - self.iou_weight * (iou + 1e-7).log() + distance
+
+        obj, _, iou = overlapping_pairs(truth, pred)
+        best = iou * (rank_in_groups(iou, obj) < self.topk)
+        k = best.new_zeros(len(truth)).index_add_(0, obj, best).long().clamp(min=1)
+
+        # Two strides past the radius, the distance alone costs 100: twice what no overlap costs by default.
+        side, beyond = 2 * max(self.soft_center_radius + 2, 0) * priors[:, 2:3].float(), 99.0
+        prior, obj = points_in_boxes(torch.cat([priors[:, :2], side, side, 0 * side], 1), truth[:, :2])
+        cost = cost_of(obj, prior)
+        taker, taken = _cheapest(cost_of, (obj, prior, cost), beyond, k, len(priors))
+
+        # A prior that several objects took goes to its cheapest object, even if that is none of them.
+        contested = taken.bincount(minlength=len(priors)) > 1
+        won, winner = _cheapest(
+            lambda prior, obj: cost_of(obj, prior), (prior, obj, cost), beyond, contested.long(), len(truth)
+        )
+        alone = ~contested[taken]
+        return torch.cat([taker[alone], winner]), torch.cat([taken[alone], won])

@@ -35,7 +35,7 @@ gate: $(READY)
 	.ci/gate $(BASE)
 
 results: $(READY)
-	tools/results
+	tools/results $(PARTS)
 
 gpu:
 	@$(CHECKOUT) -c "import click, numba, pytest, rich, shapely, torch, triton" 2>&1 | tail -n 1 | \

@@ -67,6 +67,10 @@ def speed() -> str:
     return "\n".join(["| Work | Time | Faster than |", "| --- | ---: | --- |", *rows, "", note])
 
 
+def step() -> str:
+    return _text("training-step.md").strip()
+
+
 def verify() -> str:
     """The first table of its report, for a few losses, and its last line."""
     text = _text("verify.md")
@@ -100,7 +104,7 @@ def choosing() -> str:
 
 
 def refreshed(page: Path) -> str:
-    tables = {"speed": speed, "verify": verify, "choosing": choosing}
+    tables = {"step": step, "speed": speed, "verify": verify, "choosing": choosing}
     return _BLOCK.sub(lambda found: f"{found[1]}{tables[found[2]]()}\n{found[3]}", page.read_text("utf-8"))
 
 

@@ -73,11 +73,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--unchanged", type=int, default=100, help="trials on unchanged code")
     parser.add_argument("--slowed", type=int, default=20, help="trials with a slowdown")
+    parser.add_argument("--no-spinner", action="store_true", help="other work already keeps the cores busy")
     counts = parser.parse_args()
     plans = [(counts.unchanged, "25%", 1), (counts.slowed, "10%", SLOWDOWN)]
     with (
         tempfile.TemporaryDirectory() as scratch,
-        subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour,
+        subprocess.Popen(
+            [sys.executable, "-c", "" if counts.no_spinner else "while True: pass"]
+        ) as neighbour,
     ):
         try:
             Path(scratch, "own.py").write_text(_OWN_LOSS)
@@ -85,8 +88,9 @@ if __name__ == "__main__":
         finally:
             neighbour.kill()
     columns = ["change", "threshold", "runs that the gate failed", "time over the baseline's"]
+    busy = "Other work ran throughout" if counts.no_spinner else "One process spun throughout"
     note = (
-        f"The cases are {', '.join(_NAMES)}. Each is slowed in turn. One process spun throughout, "
+        f"The cases are {', '.join(_NAMES)}. Each is slowed in turn. {busy}, "
         f"and the load average of the last 15 minutes was {os.getloadavg()[2]:.1f} on {os.cpu_count()} cores."
     )
     table = Table("With a core busy", columns, rows, note)

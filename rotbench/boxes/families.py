@@ -234,14 +234,3 @@ def around(targets: Boxes, count: int, seed: int = 0, dtype: DTypeLike = np.floa
     rng = generator(seed, "boxes")
     target = targets[rng.choice(len(targets), count, replace=count > len(targets))]
     return Pairs(jittered(rng, target).astype(dtype), target.astype(dtype))
-
-
-def in_convention(box: Boxes, convention: str) -> tuple[Boxes, NDArray]:
-    """The boxes as `oc`, `le90` or `le135` writes them, and the quarter turns that took."""
-    if convention == "oc":
-        turns = 1 - np.ceil(box[:, 4] / (math.pi / 2))
-    else:
-        tall = box[:, 2] < box[:, 3]
-        start = -math.pi / 2 if convention == "le90" else -math.pi / 4
-        turns = tall - 2 * np.floor((box[:, 4] + tall * (math.pi / 2) - start) / math.pi)
-    return rewritten(box, turns), turns

@@ -15,7 +15,7 @@ from rotbench.losses.under_test import LossUnderTest
 
 @dataclass
 class SafeEvaluator:
-    subject: LossUnderTest
+    loss: LossUnderTest
     device: str
     dtype: str
     gradient: bool
@@ -30,7 +30,7 @@ class SafeEvaluator:
         count = len(batch.pred)
         rows = np.zeros((count, 6 if self.gradient else 1))
         try:
-            value, gradient = implementation(self.subject, self.device, gradient=self.gradient)(batch)
+            value, gradient = implementation(self.loss, self.device, gradient=self.gradient)(batch)
         except LossRaised as raised:
             self.fault = self.fault or raised.failure
             if count == 1 or raised.together:

@@ -96,15 +96,15 @@ def command(
     if pred and not (masks or everything):
         raise InputError("--pred is the prediction of the masks: add --masks FILE")
     device = settings["device"] = options.pick_device(settings["device"])
-    subjects, boxes = resolve_all(losses, settings["tsize"]), annotations.boxes if annotations else None
+    resolved, boxes = resolve_all(losses, settings["tsize"]), annotations.boxes if annotations else None
     true = np.array(target or (pairs.DEFAULT_TARGET if boxes is None else pairs.typical(boxes)))
     guess = np.array(pred or pairs.near_miss(true))
 
     sweeps = pairs.sweeps(true) if plot or everything else []
     series = [*sweeps, pairs.scattered(settings["seed"], boxes)] if scatter or everything else sweeps
     with progress() as update:
-        curves = measure.measure(subjects, series, device, update)
-    eels = [loss for loss in subjects if loss.record and loss.record.name == "eel"]
+        curves = measure.measure(resolved, series, device, update)
+    eels = [loss for loss in resolved if loss.record and loss.record.name == "eel"]
     eel = eels[0] if eels else resolve("eel", settings["tsize"])
     seen = measure.masks(eel, guess, true) if masks or everything else None
 

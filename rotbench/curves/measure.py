@@ -33,12 +33,12 @@ def measure(
     losses: list[LossUnderTest], series: list[Series], device: str = "cpu", progress: Progress = silent
 ) -> list[Curves]:
     found = []
-    for i, loss in enumerate([safe_evaluator(subject, device, gradient=False) for subject in losses]):
-        progress(loss.subject.label, i, len(losses))
-        values = {one.name: loss(one.pred, one.target)[:, 0] for one in series}
+    for i, evaluate in enumerate([safe_evaluator(loss, device, gradient=False) for loss in losses]):
+        progress(evaluate.loss.label, i, len(losses))
+        values = {one.name: evaluate(one.pred, one.target)[:, 0] for one in series}
         for row in values.values():  # an axis that long would overflow
             row[abs(row) > 1e300] *= np.inf
-        found.append(Curves(loss.subject.label, values, loss.fault))
+        found.append(Curves(evaluate.loss.label, values, evaluate.fault))
     return found
 
 

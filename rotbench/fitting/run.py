@@ -52,7 +52,7 @@ def _half_reached(reached: NDArray) -> int | None:
 
 
 def _fit(
-    loss: SafeEvaluator, tasks: Problems, optimiser: Optimiser, steps: int, tell: Callable[[int], None]
+    evaluate: SafeEvaluator, tasks: Problems, optimiser: Optimiser, steps: int, tell: Callable[[int], None]
 ) -> Fit:
     degenerate = tasks.case == DEGENERATE
     groups = {OVERALL: ~degenerate} | {
@@ -60,7 +60,7 @@ def _fit(
     }
     means = np.empty((len(optimiser.step_sizes), len(groups), steps + 1))
     reached = np.full((len(means), len(tasks.case)), np.inf)
-    for step, state in enumerate(descend(loss, tasks, optimiser, steps)):
+    for step, state in enumerate(descend(evaluate, tasks, optimiser, steps)):
         if step % 20 == 0:
             tell(step)
         means[..., step] = np.transpose([state.iou[:, rows].mean(1) for rows in groups.values()])
@@ -84,14 +84,14 @@ def _fit(
         for name, rows in groups.items()
     }
     return Fit(
-        loss.subject.label,
+        evaluate.loss.label,
         optimiser.step_sizes[best],
         dict(zip(optimiser.step_sizes, final.tolist(), strict=True)),
         figures,
         dict(zip(groups, means[best].tolist(), strict=True)),
         int(degenerate.sum()),
         int(broken[degenerate].sum()),
-        loss.fault,
+        evaluate.fault,
     )
 
 
@@ -110,10 +110,10 @@ def fit(
     if optimiser not in OPTIMISERS:
         raise unknown("optimiser", optimiser, OPTIMISERS)
     tasks = problems(pairs, seed, boxes)
-    runnable = [safe_evaluator(subject, device, gradient=True) for subject in resolve_all(losses, tsize)]
+    runnable = [safe_evaluator(loss, device, gradient=True) for loss in resolve_all(losses, tsize)]
 
     def tell(i: int, step: int) -> None:
-        progress(runnable[i].subject.label, i * steps + step, len(runnable) * steps)
+        progress(runnable[i].loss.label, i * steps + step, len(runnable) * steps)
 
     return [
         _fit(loss, tasks, OPTIMISERS[optimiser], steps, partial(tell, i)) for i, loss in enumerate(runnable)

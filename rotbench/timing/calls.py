@@ -29,7 +29,7 @@ def why_it_failed(error: BaseException) -> str:
 def mean_of(per_pair: Callable[..., Tensor], inputs: Inputs) -> Callable[[], Tensor]:
     """The weighted mean as a careful user would write it: with sparse weights, of the live rows only."""
     pred, target, anchor, weight, avg_factor = inputs
-    if weight is None:
+    if weight is None or avg_factor is None:
         return lambda: per_pair(pred.to(target.dtype), target, anchor).mean()
     if weight.ndim == 1:
         return lambda: (per_pair(pred, target, anchor) * weight).sum() / avg_factor

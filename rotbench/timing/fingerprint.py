@@ -117,7 +117,9 @@ def record(
             continue
         batch, outcome = Batch.of(*probe.pairs), seen.outcome(slice(len(probe.pairs.pred)))
         typical = typical or rule.Typical.of(outcome, batch)
-        allowed = rule.allowances(outcome, batch, TOLERANCE, typical)
+        # A loss that is measured in pixels is as small as the boxes are.
+        floors = rule.Typical.of(outcome, batch) if "tiny" in probe.name else typical
+        allowed = rule.allowances(outcome, batch, TOLERANCE, floors)
         if probe.batch:
             with np.errstate(over="ignore"):
                 allowed += 4 * _movement(probe, caller, device)
@@ -145,11 +147,12 @@ def _changes(then: Recording, seen: Observed) -> Iterator[Change]:
         moved = compared & (rule.errors(got, then.outcome, batch) > then.allowed)
         for failed, what in ((broken, "is no longer finite"), (moved, "has changed")):
             for column, row in np.argwhere(failed.T)[:1]:
-                yield Change(change(row, column, got, what, start), failed is moved)
+                # Where some pairs already gave NaN, any rewrite changes which ones do.
+                yield Change(change(row, column, got, what, start), failed is moved or not compared.all())
     if seen.dead_rows_move and not then.dead_rows_move:
         yield Change(f"rows of weight 0 now get a gradient, in {probe.name}", False)
     if math.isfinite(then.mean) and not math.isfinite(seen.mean):
-        yield Change(f"its mean is no longer finite in {probe.name}", False)
+        yield Change(f"its mean is no longer finite in {probe.name}", not compared.all())
     elif count and abs(seen.mean - then.mean) > then.allowed[:, 0].mean() + TOLERANCE.value * abs(then.mean):
         yield Change(f"its mean has changed in {probe.name}, from {then.mean:.7g} to {seen.mean:.7g}", True)
 

@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
         """What each row's loss is multiplied by in the mean."""
         if self.weight is None:
             return torch.ones(len(self.pred), device=self.pred.device) / len(self.pred)
-        return (self.weight if self.weight.ndim == 1 else self.weight.mean(1)) / self.avg_factor
+        return (self.weight if self.weight.ndim == 1 else self.weight.mean(1)) / (self.avg_factor or 1)
 
     def live_rows(self) -> Tensor:
         return self.shares().nonzero()[:, 0]

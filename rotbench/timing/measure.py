@@ -16,7 +16,7 @@ from rotbench.timing import baselines, fingerprint, geometry, graphs, memory, pr
 from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
 from rotbench.timing.calls import Caller, why_it_failed
 from rotbench.timing.cases import Case
-from rotbench.timing.clock import Samples, interleave
+from rotbench.timing.clock import Samples, Work, interleave
 from rotbench.timing.fingerprint import Fingerprint
 from rotbench.timing.inputs import Inputs, make_inputs, timed_pairs
 from rotbench.timing.scenes import GEOMETRY
@@ -82,7 +82,7 @@ class Trial:
 
     def workload(self, against: Collection[str] = ()) -> Workload:
         inputs = self.inputs()
-        providers = {OURS: self.caller.work(inputs)}
+        providers: dict[str, Work] = {OURS: self.caller.work(inputs)}
         providers |= baselines.providers(self.loss, self.like, inputs, against)
         for other in self.setup.rivals if against and not self.loss.record else ():
             name = RIVAL + other.label

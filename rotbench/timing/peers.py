@@ -31,14 +31,14 @@ def _mmrotate(name: str, parameters: dict[str, Any]) -> Callable[..., Tensor] | 
     return lambda pred, target, anchor: gaussian(pred, target)
 
 
-def losses(subject: LossUnderTest) -> dict[str, Callable[..., Tensor]]:
+def losses(loss: LossUnderTest) -> dict[str, Callable[..., Tensor]]:
     """Functions of (pred, target, anchor) with one value per pair."""
-    name = subject.record.name if subject.record else None
-    if name in ("gwd", "kld", "kfiou") and (loss := _mmrotate(name, dict(subject.parameters))):
-        return {"mmrotate": loss}
+    name = loss.record.name if loss.record else None
+    if name in ("gwd", "kld", "kfiou") and (theirs := _mmrotate(name, dict(loss.parameters))):
+        return {"mmrotate": theirs}
     if (
         name == "probiou"
-        and not subject.parameters["floor"]
+        and not loss.parameters["floor"]
         and (metrics := installed("ultralytics.utils.metrics"))
     ):
         return {"ultralytics": lambda pred, target, anchor: 1 - metrics.probiou(pred, target)[:, 0]}

@@ -50,8 +50,6 @@ def comparison(ours: Samples, theirs: Samples) -> str:
     factor = max(ratio, 1 / ratio)
     error = factor * math.hypot(ours.spread, theirs.spread) / 2
     digits = 2 if factor < 2 else 1 if factor < 100 else 0
-    if error >= factor - 1:
-        return "as fast, within noise"
     shown = f"{factor:,.{digits}f} ± {max(error, 10**-digits):,.{digits}f}×"
     return f"{shown} {'faster' if ratio >= 1 else 'slower'}"
 

@@ -36,7 +36,13 @@ def _table(verdicts: list[Verdict], threshold: float, threads: int) -> Table:
         before, ratio, parallel = (
             record[key] for key in ("baseline_seconds", "ratio", "ratio_on_all_threads")
         )
-        row = [status, case.label, case.call, f"{case.batch:,}", duration(before) if before else ""]
+        row: list[Cell] = [
+            status,
+            case.label,
+            case.call,
+            f"{case.batch:,}",
+            duration(before) if before else "",
+        ]
         row += [duration(before * ratio), f"{ratio - 1:+.0%}"] if ratio else ["", ""]
         if threads > 1:
             row.append(f"{parallel - 1:+.0%}" if parallel else Mark("cores busy" * bool(ratio), "quiet"))

@@ -169,6 +169,14 @@ def test_a_broken_loss_cannot_be_accepted(source, reason, gate):
     assert reason in said(result)
 
 
+def test_one_more_nan_among_many_can_be_accepted(gate, tmp_path):
+    before = ending("value = value * (target[:, 2] / target[:, 2])")
+    baseline = record(tmp_path / "before", before, "--batch", 64)
+    now = before.replace("target[:, 2] / target[:, 2]", "target[:, 2:4].prod(1) / target[:, 2:4].prod(1)")
+    assert 'no longer finite in the "zero-sided" pairs' in said(gate(now, baseline=baseline))
+    assert gate(now, "--accept-values", baseline=baseline).exit_code == 0
+
+
 MASKED = """
 def loss(pred, target, weight=None, avg_factor=None, reduction="mean"):
     rows = slice(None) if weight is None else weight > 0

@@ -14,6 +14,7 @@ from rotbench.timing import calibration, memory, report
 from rotbench.timing.cases import CALLS, Case, make_cases
 from rotbench.timing.clock import Samples
 from rotbench.timing.measure import Setup, measure
+from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
 from tests.support import cli, python
 
@@ -37,12 +38,12 @@ def test_lists_multiply_only_what_they_apply_to():
     ]
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", [*CALLS, *GEOMETRY])
 def test_every_baseline_does_the_same_work(call):
     found = measure(make_cases(["kfiou"], [call], [300])[0], QUICK, ("eager", "numpy", "floor"))
     assert not found.problem
     assert not found.skipped
-    assert "eager" in found.timings
+    assert ("eager" in found.timings) == (call in CALLS)
     assert all(timing.agrees and len(timing.samples.seconds) >= 3 for timing in found.timings.values())
 
 
@@ -135,7 +136,7 @@ def test_a_users_loss_is_compared_with_the_others_within_100_columns():
     result, _ = speed(LOSS, "--loss", "l1", loss="Mine=mine.py:loss")
     lines = result.stdout.splitlines()
     first = next(i for i, line in enumerate(lines) if line.startswith("Mine "))
-    assert re.fullmatch(r"  vs l1 .* (\S+ ± \S+× (faster|slower)|as fast, within noise)", lines[first + 1])
+    assert re.fullmatch(r"  vs l1 .* \S+ ± \S+× (faster|slower)", lines[first + 1])
     assert max(map(len, lines)) <= 100
 
 

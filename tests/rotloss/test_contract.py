@@ -47,6 +47,17 @@ def test_finite_on_any_finite_numbers(name, dtype, on):
 
 
 @every_loss
+def test_large_angles_count_up_to_1e9_and_stay_finite_beyond(name, on):
+    pred, target = (x.detach() for x in pairs(8, device=on.device))
+    pred[:, 4], target[:, 4] = on.tensor([1e3, -1e5, 1e7, -1e9, 1e15, 1e17, 1e30, 3e38]), 0.3
+    value, gradient = rows(on, name, pred, target)
+    assert value.isfinite().all()
+    assert gradient.isfinite().all()
+    expected = getattr(rotref, f"{name}_loss")(pred[:4].cpu().numpy(), target[:4].cpu().numpy())
+    assert_close(value[:4].cpu(), torch.tensor(expected).float(), rtol=1e-4, atol=1e-4)
+
+
+@every_loss
 def test_nan_or_infinity_in_a_live_row_gives_nan(name, on):
     pred, target = (x.detach() for x in pairs(31, device=on.device))
     for row, (box, column, bad) in enumerate(

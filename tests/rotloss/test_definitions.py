@@ -135,6 +135,14 @@ def test_identical_flat_boxes_enclose_nothing(on):
     assert both(on, "skew_iou", flat, flat, mode="giou") == [1, 1]
 
 
+def test_mgiou_of_boxes_and_of_their_corners(on):
+    # Along x the intervals are [5, 7] and [−1, 1], with a GIoU of −1/2; along y it is 1/2.
+    assert both(on, "mgiou", [6, 0, 2, 2, 0], [0, 0, 2, 4, 0]) == pytest.approx([0.5] * 2)
+    pred, target = [3, 1, 20, 9, 0.4], [0, 0, 24, 7, 2.1]
+    corners = rotref.box_corners([pred, target]).tolist()
+    assert both(on, "mgiou", *corners) == pytest.approx(both(on, "mgiou", pred, target))
+
+
 def test_tangent_variant(on):
     assert both(on, "smooth_l1", [0, 0, 4, 2, 1.0], [0, 0, 4, 2, 0.2], angle="tan") == pytest.approx(
         [math.tan(1) - math.tan(0.2) - 1 / 18] * 2

@@ -10,38 +10,13 @@ from torch import Tensor
 from rotloss import backends, tensors
 from rotloss.arguments import choice
 from rotloss.autograd import describe, eager, evaluate, trace
-from rotloss.formula import op
-from rotloss.formula.elementary import nan_if_nonfinite, saturate
-from rotloss.formula.gradients import gradient
 from rotloss.formula.kernel import Formula, Kernel
-from rotloss.formula.op import DType, Row, Value
+from rotloss.formula.op import DType
 from rotloss.formula.tracing import tracer
-from rotloss.formula.tracing.errors import here
+from rotloss.formula.tracing.inline import inlined, weigh_in_trace
 from rotloss.formula.tracing.traced import Traced
 
 _DESCRIBE: Any = object()  # as a backend, it makes a loss return its kernel and not run it
-
-
-def _inlined(
-    formula: Formula, options: tuple[Any, ...], pred: Row, target: Row, anchor: Row | None, numbers: Row
-) -> Value:
-    """A loss inside a fused function gives what its own kernel would, and its gradient goes to pred alone."""
-    own = [op.detach(number) for number in pred]
-    value = formula(own, target, anchor, *numbers, *options)
-    nan = nan_if_nonfinite([*pred, *target, *(anchor or ())])
-    if anchor:
-        nan = op.where((anchor[2] > 0) & (anchor[3] > 0), nan, float("nan"))
-    return op.with_grads(saturate(value) + nan, pred, [saturate(grad) + nan for grad in gradient(value, own)])
-
-
-def weigh_in_trace(name: str, values: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
-    """The rest of a call to a loss from inside a fused function."""
-    if reduction != "none":
-        raise here(name).refusal(f'its {reduction} mixes different pairs; pass reduction="none"')
-    if weight is None:
-        return values
-    weight = weight.mean(-1) if weight.ndim > values.ndim else weight
-    return torch.where(weight == 0, 0, values * weight)
 
 
 def run_loss(
@@ -80,7 +55,7 @@ def run_loss(
     if traced and (following := tracer.active()):
         assert not isinstance(formula, Traced)
         name = f"rotloss's {formula.__name__}"
-        values = following.call(name, partial(_inlined, formula, options), numbers, pred, target, anchor)
+        values = following.call(name, partial(inlined, formula, options), numbers, pred, target, anchor)
         return weigh_in_trace(name, values, weight, reduction)
 
     backend = backends.choose(backend, pred)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from rotloss.arguments import Backend, Reduction
-from rotloss.dispatch import kernel_of, run_loss, weigh_in_trace
+from rotloss.dispatch import kernel_of, run_loss
 from rotloss.formula.tracing import tracer
 from rotloss.formula.tracing.errors import FuseError
+from rotloss.formula.tracing.inline import weigh_in_trace
 from rotloss.formula.tracing.parameters import split
 from rotloss.formula.tracing.trace import name_of
 from rotloss.formula.tracing.traced import Traced

@@ -79,11 +79,11 @@ def test_scheduled_parameters(compiler):
     assert compilations(loss, calls(), compiler) == 2
 
 
-@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize("kind", [int, float, torch.tensor])
 def test_a_fused_loss_with_a_scheduled_number(kind, compiler):
     # Its first trace is made from inside the compiled program.
     fused = rotloss.fuse(lambda p, t, power: ((p - t) * p.detach()).norm(dim=-1) ** power)
-    calls = [(*nearby_pairs(n), kind(1 / n)) for n in SIZES]
+    calls = [(*nearby_pairs(n), kind(2 + n % 4)) for n in SIZES]
     assert compilations(lambda p, t, power: 2 * fused(p, t, power=power), calls, compiler) == 2
     assert compilations(nn.Loss(fused, power=0.5), map(nearby_pairs, SIZES), compiler, dynamic=True) == 1
 

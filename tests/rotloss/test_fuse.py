@@ -221,6 +221,17 @@ def test_a_refusal_comes_at_once_with_the_line(reason, function):
     assert f"{__file__}, line {function.__code__.co_firstlineno}\n" in str(refusal.value)
 
 
+def test_a_refusal_cannot_be_caught_by_the_function():
+    def careful(pred, target):
+        try:
+            return pred[:, 2].lgamma()
+        except Exception:
+            return pred[:, 2]
+
+    with pytest.raises(FuseError, match="lgamma"):
+        fuse(careful)
+
+
 def test_a_parameter_cannot_shadow_a_common_one():
     with pytest.raises(FuseError, match="weight"):
         fuse(lambda pred, target, weight=2.0: weight * pred[:, 0])

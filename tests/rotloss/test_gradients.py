@@ -14,7 +14,9 @@ from tests.pairs import value_and_gradient
 def every_rule(pred, target, anchor):
     a, b, c, d, e = pred
     chosen = op.where(a < b, op.minimum(c, d), op.maximum(c, e))
-    return op.cast(op.wide(a * b) - op.wide(c * c), a.dtype) + op.sqrt(abs(-d)) / e + op.exp2(chosen) * (1 / a)
+    return (
+        op.cast(op.wide(a * b) - op.wide(c * c), a.dtype) + op.sqrt(abs(-d)) / e + op.exp2(chosen) * (1 / a)
+    )
 
 
 def hooks(pred, target, anchor):

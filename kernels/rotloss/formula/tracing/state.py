@@ -89,7 +89,7 @@ class State:
             for base in thing.__mro__:
                 if not _in_library(base.__module__):
                     self._named(vars(base), depth)
-        elif hasattr(thing, "__dict__"):
+        elif hasattr(thing, "__dict__") or hasattr(thing, "__slots__"):
             self._attributes(thing, depth)
 
     def _attributes(self, thing: Any, depth: int) -> None:
@@ -99,5 +99,7 @@ class State:
                 self._names.update(thing._modules, thing._parameters, thing._buffers)
             for space in (thing._parameters, thing._buffers, thing._modules):
                 self._named(space, depth)
-        self._named(vars(thing), depth)
+        for name in self._names.intersection(getattr(thing, "__slots__", ())):
+            self._watch(thing, name, depth, lambda owner, name: getattr(owner, name, None))
+        self._named(getattr(thing, "__dict__", {}), depth)
         self._visit(type(thing), depth + 1)

@@ -6,7 +6,7 @@ The function runs on real tensors, so shapes, types and what autograd records ar
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from rotloss.formula.op import Row, Value
 from rotloss.formula.program import ancestry
 from rotloss.formula.tracing import axes, moves, pointwise
 from rotloss.formula.tracing.axes import Array
-from rotloss.formula.tracing.errors import Place, here
+from rotloss.formula.tracing.errors import FuseError, Place, here
 from rotloss.formula.tracing.memory import MOST_ELEMENTS, Memory, convert, each, to_whole
 
 # These take only a shape from a tensor. Those of the second kind fill it with the argument named.
@@ -69,6 +69,7 @@ class Tracer(TorchDispatchMode):
         self.memory, self.pairs, self.calling = memory, pairs, ""
         self.log: list[tuple[Place, Row]] = []  # what each operator computed
         self._decomposing = False
+        self._refusal: FuseError | None = None
         # The function may call a compiled one, and Dynamo would then go on to compile this class.
         self._handle = torch.compiler.disable(self._apply) if "torch._dynamo" in sys.modules else self._apply
 
@@ -79,7 +80,14 @@ class Tracer(TorchDispatchMode):
     def run(self, function: Callable[[], Any]) -> Any:
         pointwise.tie_shares()  # now, since it needs autograd
         with _Calls(self), self:
-            return function()
+            out = function()
+        if self._refusal:  # the function caught it, and so took a path that it would not take in PyTorch
+            raise self._refusal
+        return out
+
+    def refuse(self, reason: str, operation: str = "") -> NoReturn:
+        self._refusal = here(operation or self.calling).refusal(reason)
+        raise self._refusal from None
 
     def leave(self, tensor: Tensor, reason: str) -> None:
         """Python is about to read a tensor. That is allowed if it depends on no box."""
@@ -89,7 +97,7 @@ class Tracer(TorchDispatchMode):
             if self.memory.varies(tensor):
                 inputs = {x for x in ancestry(self.memory.read(tensor).flat) if x.name == "input"}
                 if not inputs <= self.memory.sources.keys():
-                    raise here(self.calling).refusal(reason)
+                    self.refuse(reason)
                 self.memory.usage.pinned += [self.memory.sources[x] for x in inputs]
 
     def differentiable(self, tensor: Tensor) -> bool:
@@ -114,18 +122,16 @@ class Tracer(TorchDispatchMode):
             with torch._C.DisableTorchFunction():
                 return self._handle(function, args, kwargs or {})
         except NotImplementedError as error:
-            raise here(self.calling).refusal(str(error)) from None
+            self.refuse(str(error))
 
     def check_gradient(self, tensor: Tensor) -> None:
         node, memory = tensor.grad_fn, self.memory
         unseen = node and memory.varies(tensor) and not memory.carries_gradient(tensor)
         if isinstance(node, BackwardCFunction) or (node and unseen):
             name = node.name().removesuffix("Backward")
-            raise here(name).refusal(
-                "its own backward would be lost; write it in plain PyTorch, with detach()"
-            )
+            self.refuse("its own backward would be lost; write it in plain PyTorch, with detach()", name)
         if tensor.requires_grad and not memory.owns(tensor):
-            raise here(self.calling).refusal(
+            self.refuse(
                 "it uses a learnable tensor, but only pred gets a gradient; detach it, or apply it later"
             )
 

@@ -24,7 +24,7 @@ def _checked(values: Tensor, groups: Tensor) -> Tensor:
 
 
 def _order(values: Tensor, groups: Tensor) -> Tensor:
-    """By group, then by falling value, then by position."""
+    """The indices by group, then by falling value, then by position. No value is NaN."""
     if values.is_cpu and values.dtype is not torch.float64 and len(values) and not tensors.is_traced():
         # NumPy sorts plain integers with vector instructions, ten times as fast as PyTorch's two sorts.
         numbers, shift = groups.numpy(), len(values).bit_length()

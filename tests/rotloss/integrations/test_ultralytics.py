@@ -1,5 +1,6 @@
 """Our losses in real, short Ultralytics training runs."""
 
+import logging
 import pickle
 import runpy
 import sys
@@ -14,13 +15,14 @@ from rotloss import autograd
 from rotloss.conventions import convert
 from tests.pairs import nearby_pairs
 from tests.rotloss.integrations.frameworks import prepare_ultralytics
+from tests.support import cli, python
 
 HOME = prepare_ultralytics()
 
 from PIL import Image, ImageDraw  # noqa: E402
 from ultralytics import YOLO  # noqa: E402
 from ultralytics.models.yolo.obb import OBBValidator  # noqa: E402
-from ultralytics.utils import SETTINGS  # noqa: E402
+from ultralytics.utils import LOGGER, SETTINGS  # noqa: E402
 
 from rotloss.integrations.ultralytics import use_exact_iou, use_loss  # noqa: E402
 
@@ -163,6 +165,86 @@ def test_a_fused_loss_trains_and_resumes(options, launches, monkeypatch):
     resumed.train(resume=True)
     assert launches == [("squared", True), ("squared", False)] * 2
     assert resumed.model.rotloss["settings"] == {"gain": 1e-3}
+
+
+def test_the_stock_trainer_refuses_to_resume_but_predicts(options):
+    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "kld"), options | {"box": 3.5})
+    program = f"""
+import sys, torch
+sys.modules["rotloss"] = None
+from ultralytics import YOLO
+print("found", len(YOLO({str(last)!r}).predict(torch.zeros(1, 3, 32, 32))))
+YOLO({str(last)!r}).train(resume=True)
+"""
+    run = python("-c", program)
+    assert "found 1" in run.stdout
+    assert "this run uses the loss kld" in run.stderr.splitlines()[-1]
+
+    assert cli("yolo", "train", "resume", f"model={last}").exit_code == 0
+    finished = torch.load(last, weights_only=False)
+    assert finished["train_args"]["box"] == 3.5
+    assert finished["train_results"]["epoch"] == [1, 2]
+    assert finished["model"].rotloss["name"] == "kld"
+
+
+def test_a_run_of_the_first_release_resumes(options, launches):
+    """Its gain is a plain number."""
+    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "kld"), options)
+    checkpoint = torch.load(last, weights_only=False)
+    checkpoint["train_args"]["box"] = 7.5
+    torch.save(checkpoint, last)
+    YOLO(last).train(resume=True)
+    assert launches == [("kld", True), ("kld", False)] * 2
+
+
+def test_tuning_uses_the_loss(options, launches, tmp_path):
+    use_loss(YOLO("yolo11n-obb.yaml"), "kld").tune(iterations=1, **options)
+    assert launches == [("kld", True), ("kld", False)]
+    assert YOLO(tmp_path / "tune/weights/best.pt").model.rotloss["name"] == "kld"
+
+
+def test_a_distilled_model_keeps_its_record(options, trained, launches):
+    student = use_loss(YOLO("yolo26n-obb.yaml"), "kld")
+    resumed = YOLO(interrupted(student, options | {"distill_model": str(trained[0].best)}))
+    resumed.train(resume=True)
+    assert launches.count(("kld", True)) == 4
+    assert YOLO(resumed.trainer.best).model.rotloss == {"name": "kld", "settings": {}, "exact_iou": False}
+
+
+def test_a_reloaded_model_validates_as_recorded_and_says_so(options, caplog, monkeypatch):
+    model = use_exact_iou(YOLO("yolo11n-obb.yaml"))
+    model.train(**options)
+    monkeypatch.setattr(LOGGER, "propagate", True)
+    for reloaded, metric in [
+        (YOLO(model.trainer.best), "by exact IoU, as the checkpoint records"),
+        (use_exact_iou(YOLO(model.trainer.best), False), "by ProbIoU"),
+    ]:
+        exact = []
+        reloaded.add_callback("on_val_end", lambda v, exact=exact: exact.append("update_metrics" in vars(v)))
+        with caplog.at_level(logging.INFO, LOGGER.name):
+            reloaded.val(**{key: options[key] for key in ("data", "project", "plots")})
+        assert metric in caplog.text
+        assert exact == ["exact" in metric]
+
+
+def test_the_command_line(options, launches, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    file = tmp_path / "my_box_loss.py"
+    file.write_text("def gap(pred, target, gain=1.0):\n    return gain * (pred - target).abs().sum(-1)\n")
+    words = ["train", "model=yolo11n-obb.yaml", *(f"{key}={value}" for key, value in options.items())]
+    assert cli("yolo", "--loss", f"{file}:gap:gain=0.5", "--exact-iou", *words).exit_code == 0
+    assert launches == [("gap", True), ("gap", False)]
+    record = {"name": "my_box_loss:gap", "settings": {"gain": 0.5}, "exact_iou": True}
+    assert YOLO(tmp_path / "train/weights/best.pt").model.rotloss == record
+    for bad, message in [
+        (["--loss", "kl", *words], "unknown loss 'kl'"),
+        (["train", "model=yolo11n.yaml"], "must be an OBB model"),
+        (["train"], "name an OBB model"),
+        ([*words, "epoks=2"], "not a valid YOLO argument"),
+    ]:
+        result = cli("yolo", *bad)
+        assert result.exit_code == 2
+        assert message in result.output
 
 
 def test_a_stock_run_resumes_with_the_stock_loss(options, launches):

@@ -1,0 +1,52 @@
+"""Standing in for a function that Ultralytics calls by its global name."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import ultralytics
+
+Function = Callable[..., Any]
+
+
+@contextmanager
+def replacing(module: ModuleType, name: str, replacement: Function) -> Iterator[None]:
+    """Within this, calls go to `replacement(stock, ...)`. Other threads see no change."""
+    stock = getattr(module, name)
+    if not hasattr(stock, "rotloss_replacement"):
+        current: ContextVar[Function | None] = ContextVar(name, default=None)
+
+        @wraps(stock)
+        def switch(*arguments: Any, **keywords: Any) -> Any:
+            if other := current.get():
+                return other(stock, *arguments, **keywords)
+            return stock(*arguments, **keywords)
+
+        vars(switch)["rotloss_replacement"] = current
+        setattr(module, name, switch)
+    variable = getattr(module, name).rotloss_replacement
+    token = variable.set(replacement)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def agrees(part: str, check: Callable[[], None]) -> bool:
+    """Whether a comparison with the stock code passes. Another version of it may raise anything."""
+    try:
+        check()
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        warnings.warn(
+            f"rotloss leaves the {part} of Ultralytics {ultralytics.__version__} in place, "
+            f"since its own does not give the same result here ({reason})",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    return True

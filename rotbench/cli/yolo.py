@@ -1,0 +1,87 @@
+"""`rotbench yolo`: Ultralytics' own command, with our losses and faster assignment and NMS."""
+
+import sys
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import click
+
+from rotbench.errors import InputError
+
+
+def _loss(text: str) -> tuple[Any, dict[str, Any]]:
+    """What `use_loss` takes: a name or a fused loss, and only the parameters that were given."""
+    import rotloss
+    from rotbench.losses.loading import load, split_address
+    from rotbench.losses.parameters import parse
+    from rotbench.losses.under_test import defaults, resolve
+
+    loss = resolve(text)
+    if loss.record:
+        name = loss.record.name
+        return name, parse(name, text.lower().partition(":")[2], defaults(name))
+    address = split_address(text)
+    if address and address.place.endswith(".py"):
+        # Checkpoints and DDP's workers know a loss by its module, so it is imported under its plain name.
+        path = Path(address.place).expanduser().resolve()
+        function, parameters = load(address._replace(place=path.stem))
+        if Path(sys.modules[path.stem].__file__ or "").resolve() != path:
+            raise InputError(f"another module is called {path.stem} too: rename {address.place}")
+        return rotloss.fuse(function), parameters
+    return rotloss.fuse(loss.function), loss.parameters
+
+
+@click.command("yolo", context_settings={"ignore_unknown_options": True}, no_args_is_help=True)
+@click.option(
+    "--loss", metavar="LOSS", help="The box loss: kld, kld:tau=2, or FILE.py:FUNCTION, which is fused."
+)
+@click.option(
+    "--exact-iou/--no-exact-iou",
+    default=None,
+    help="Validate by exact IoU, or by ProbIoU.  [default: as the checkpoint records, else ProbIoU]",
+)
+@click.option(
+    "--accelerate/--no-accelerate", default=True, help="Faster assignment and NMS, with the same results."
+)
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="MODE [KEY=VALUE]...")
+def command(loss: str | None, exact_iou: bool | None, accelerate: bool, words: tuple[str, ...]) -> None:
+    """Run Ultralytics' yolo command on an OBB model, faster and with any loss.
+
+    \b
+    rotbench yolo --loss kld train model=yolo11n-obb.pt data=DOTAv1.yaml
+    rotbench yolo train resume model=runs/obb/train/weights/last.pt
+    """
+    try:
+        from rotloss.integrations import ultralytics as ours
+    except ModuleNotFoundError as error:
+        raise InputError("this command needs Ultralytics: install rotbench's ultralytics extra") from error
+    import ultralytics
+    from ultralytics.cfg import entrypoint
+
+    stock = ultralytics.YOLO
+    if not any(word.startswith(("model=", "cfg=")) or word in ("obb", "task=obb") for word in words):
+        raise InputError("name an OBB model, as in model=yolo11n-obb.pt")
+
+    def prepared(*arguments: Any, **keywords: Any) -> Any:
+        ultralytics.YOLO = stock  # only the command's own model, and none that it makes along the way
+        model = stock(*arguments, **keywords)
+        try:
+            if loss:
+                name, parameters = _loss(loss)
+                ours.use_loss(model, name, **parameters)
+            if exact_iou is not None:
+                ours.use_exact_iou(model, exact_iou)
+            return ours.accelerate(model) if accelerate else model
+        except (TypeError, ValueError) as error:
+            raise InputError(str(error)) from error
+
+    # Ultralytics holds this very list, and saves predictions only if the program is called yolo.
+    before, sys.argv[:] = sys.argv[:], ["yolo", *words]
+    try:
+        with patch.object(ultralytics, "YOLO", prepared), patch("ultralytics.cfg.ARGV", sys.argv):
+            entrypoint()
+    except (SyntaxError, FileNotFoundError, ours.checkpoints.LossNotGivenError) as error:
+        raise InputError(str(error).strip()) from error
+    finally:
+        sys.argv[:] = before

@@ -124,7 +124,16 @@ def _rarely(builder: ir.IRBuilder, test: ir.Value, slow: Callable[[], ir.Value],
     return result
 
 
+def _opaque(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Hide where a vector came from. LLVM would shuffle its rows again after a branch, element by element."""
+    slot = cgutils.alloca_once_value(builder, vector)
+    builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r,~{memory}", [slot], side_effect=True)
+    return builder.load(slot)
+
+
 def emit(builder: ir.IRBuilder, program: Program, inputs: Sequence[ir.Value]) -> list[ir.Value]:
+    if any(step.name == "rarely" for step in program.steps):
+        inputs = [_opaque(builder, vector) for vector in inputs]
     values = dict(enumerate(inputs))
 
     def value(i: int) -> ir.Value:

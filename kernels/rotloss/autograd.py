@@ -47,8 +47,9 @@ def evaluate(
     gradient: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The values, or their sum over `divisor`, and on request the gradient of that in `pred`'s shape."""
-    shape, dtype = pred.shape, working_dtype(pred, target)
-    if not pred.numel():
+    shape = pred.shape
+    if 0 in shape:
+        dtype = working_dtype(pred, target)
         out = pred.new_zeros(shape[:-1] if divisor is None else (), dtype=dtype)
         return out, pred.new_zeros(shape, dtype=dtype) if gradient else None
     if weight is not None and weight.ndim < len(shape):

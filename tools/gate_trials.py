@@ -1,6 +1,6 @@
 """How often the gate is right, with one core kept busy: python tools/gate_trials.py > results/gate-trials.md
 
-Each trial is a new process, and the baseline is recorded anew every five trials.
+Each trial is a new process, and the baseline is recorded anew every ten trials.
 """
 
 import argparse
@@ -9,7 +9,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,18 @@ SLOWDOWN = 1.25
 _OWN_LOSS = "def loss(pred, target):\n    return (pred - target).square().sum(1).log1p()\n"
 _CASES = ["--loss", "kld", "--loss", "eel", "--loss", "own.py:loss", "--batch", "2048", "--tsize", "16"]
 _NAMES = ["kld gradient 2048", "eel tsize=16 gradient 2048", "own.py:loss gradient 2048"]
-# The gate, with every timed call of one case drawn out.
+# The gate, with every timed call of one case made to use more processor time.
 _SLOWED = """
-from time import perf_counter
+from time import thread_time
 from rotbench.cli import main
 from rotbench.timing.gate import judge
 
 def time_slowed(verdict, work, *rest, real=judge._time):
     def slowed():
-        start = perf_counter()
+        start = thread_time()
         work()
-        end = start + {factor} * (perf_counter() - start)
-        while perf_counter() < end:
+        end = start + {factor} * (thread_time() - start)
+        while thread_time() < end:
             pass
     real(verdict, slowed if verdict.recorded.case.name == {victim!r} else work, *rest)
 
@@ -45,24 +46,28 @@ def _python(folder: Path, *words: str) -> int:
     return subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, check=False).returncode
 
 
-def _verdicts(folder: Path, trials: int, threshold: str, factor: float) -> Iterator[list[dict[str, Any]]]:
-    """Of each trial: all the verdicts, or with a slowdown that of the slowed case."""
-    for trial in range(trials):
-        if trial % 5 == 0:
-            assert not _python(
-                folder, "-m", "rotbench", "speed", *_CASES, "--against=none", "--json=base.json"
+def _series(threshold: str, factor: float, trials: range) -> list[list[dict[str, Any]]]:
+    """Trials against one baseline. Of each: all the verdicts, or with a slowdown that of the slowed case."""
+    runs = []
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("own.py").write_text(_OWN_LOSS)
+        assert not _python(folder, "-m", "rotbench", "speed", *_CASES, "--against=none", "--json=base.json")
+        for trial in trials:
+            victim = _NAMES[trial % len(_NAMES)] if factor > 1 else None
+            program = ["-c", _SLOWED.format(victim=victim, factor=factor)] if victim else ["-m", "rotbench"]
+            _python(folder, *program, "gate", "base.json", "--threshold", threshold, f"--json={trial}.json")
+            verdicts = json.loads((folder / f"{trial}.json").read_bytes())["verdicts"]
+            print(
+                trial, victim, [(x["status"], round(x["ratio"] or 0, 2)) for x in verdicts], file=sys.stderr
             )
-        victim = _NAMES[trial % len(_NAMES)] if factor > 1 else None
-        program = ["-c", _SLOWED.format(victim=victim, factor=factor)] if victim else ["-m", "rotbench"]
-        _python(folder, *program, "gate", "base.json", "--threshold", threshold, "--json", "out.json")
-        verdicts = json.loads((folder / "out.json").read_bytes())["verdicts"]
-        (folder / "out.json").unlink()
-        print(trial, victim, [(x["status"], round(x["ratio"] or 0, 2)) for x in verdicts], file=sys.stderr)
-        yield [verdict for verdict in verdicts if victim in (None, verdict["case"])]
+            runs.append([verdict for verdict in verdicts if victim in (None, verdict["case"])])
+    return runs
 
 
-def _row(folder: Path, trials: int, threshold: str, factor: float) -> list[str]:
-    runs = list(_verdicts(folder, trials, threshold, factor))
+def _row(jobs: int, trials: int, threshold: str, factor: float) -> list[str]:
+    parts = [range(trials)[start : start + 10] for start in range(0, trials, 10)]
+    with ThreadPoolExecutor(jobs) as pool:
+        runs = [run for series in pool.map(partial(_series, threshold, factor), parts) for run in series]
     failed = sum(any(verdict["status"] not in ("ok", "faster") for verdict in run) for run in runs)
     ratios = [verdict["ratio"] for run in runs for verdict in run if verdict["ratio"]]
     change = f"one case {factor}× slower" if factor > 1 else "none"
@@ -73,22 +78,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--unchanged", type=int, default=100, help="trials on unchanged code")
     parser.add_argument("--slowed", type=int, default=20, help="trials with a slowdown")
-    parser.add_argument("--no-spinner", action="store_true", help="other work already keeps the cores busy")
-    counts = parser.parse_args()
-    plans = [(counts.unchanged, "25%", 1), (counts.slowed, "10%", SLOWDOWN)]
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        subprocess.Popen(
-            [sys.executable, "-c", "" if counts.no_spinner else "while True: pass"]
-        ) as neighbour,
-    ):
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="trials at once, in place of the spinning process"
+    )
+    given = parser.parse_args()
+    plans = [(given.slowed, "10%", SLOWDOWN), (given.unchanged, "25%", 1)]
+    with subprocess.Popen([sys.executable, "-c", "while True: pass" * (given.jobs == 1)]) as neighbour:
         try:
-            Path(scratch, "own.py").write_text(_OWN_LOSS)
-            rows = [_row(Path(scratch), *plan) for plan in plans if plan[0]]
+            rows = [_row(given.jobs, *plan) for plan in plans if plan[0]]
         finally:
             neighbour.kill()
     columns = ["change", "threshold", "runs that the gate failed", "time over the baseline's"]
-    busy = "Other work ran throughout" if counts.no_spinner else "One process spun throughout"
+    busy = f"Up to {given.jobs} trials ran at once" if given.jobs > 1 else "One process spun throughout"
     note = (
         f"The cases are {', '.join(_NAMES)}. Each is slowed in turn. {busy}, "
         f"and the load average of the last 15 minutes was {os.getloadavg()[2]:.1f} on {os.cpu_count()} cores."

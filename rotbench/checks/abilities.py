@@ -31,16 +31,15 @@ def _attempt(evaluate: Evaluate, batch: Batch) -> Outcome | str:
     """The outcome on a few easy pairs, or why there is none. One pair that raises does not count."""
     for rows in (slice(None), slice(2), slice(-2, None)):
         try:
-            return evaluate(batch.take(rows))
+            with warnings.catch_warnings(action="ignore"):  # these calls may well be the wrong kind
+                return evaluate(batch.take(rows))
         except LossRaised as raised:
             reason = str(raised)
     return reason
 
 
 def why_no_gradient(loss: LossUnderTest, device: str) -> str:
-    with warnings.catch_warnings():  # PyTorch's own word for what is reported below
-        warnings.filterwarnings("ignore", ".*an autograd kernel was not registered")
-        outcome = _attempt(implementation(loss, device), _easy())
+    outcome = _attempt(implementation(loss, device), _easy())
     if isinstance(outcome, str):  # any other exception is a finding
         absent = any(words in outcome for words in ("requires grad", "is not implemented", "no autograd"))
         return f"it has no gradient ({outcome})" if absent else ""

@@ -11,7 +11,7 @@ from rotbench.checks.agreement import downhill_gains
 from rotbench.checks.differences import check_gradient, check_gradient_coarsely
 from rotbench.checks.evaluate import Batch, LossRaised, draw, implementation
 from rotbench.checks.probe import Probe
-from rotbench.checks.purity import check_purity
+from rotbench.checks.purity import RANDOM, check_purity
 from rotbench.checks.records import Check, Settings
 from rotbench.checks.rule import compare, exemption, finite, require_finite
 from rotbench.checks.weights import check_weights
@@ -110,28 +110,29 @@ class Audit:
         if not check_weights(check, self.loss, self.settings, gradient=not self.no_gradient):
             check.skipped = "it is not finite on ordinary pairs"
 
+    def _run(self, name: str, method: Callable[[Check], None], skipped: str = "") -> Check:
+        check = Check(self.loss.label, name, skipped=skipped if self.batches else "it raises an exception")
+        try:
+            if not check.skipped:
+                method(check)
+        except LossRaised as raised:
+            check.failures.append(raised.failure)
+        return check
+
     def checks(self, weights: bool) -> Iterator[Check]:
-        detached = self.settings.detached
         yield self._check_runs()
-        methods: dict[str, Callable[[Check], None]] = {"finite": self._check_finite}
-        methods |= {"downhill": self._check_downhill} if detached else {"gradient": self._check_gradient}
-        if self.no_float64 and not (detached or self.no_gradient):
-            methods["gradient, coarsely"] = self._check_gradient_coarsely
-        methods["float32 against float64"] = self._check_precision
-        methods["pair by pair"] = lambda check: check_purity(check, self.probe)
+        yield self._run("finite", self._check_finite)
+        # Noise would fail every comparison, each time for the wrong reason.
+        purity = self._run("pair by pair", lambda check: check_purity(check, self.probe))
+        random = "its result is random" * any(RANDOM in failure.what for failure in purity.failures)
+        if self.settings.detached:
+            yield self._run("downhill", self._check_downhill, random)
+        else:
+            yield self._run("gradient", self._check_gradient, random)
+            if self.no_float64 and not self.no_gradient:
+                yield self._run("gradient, coarsely", self._check_gradient_coarsely, random)
+        yield self._run("float32 against float64", self._check_precision, random)
+        yield purity
         if weights and (self.loss.takes_weight or self.loss.call.takes_avg_factor):
-            methods["weights"] = self._check_weights
-        pure = True
-        for name, method in methods.items():
-            check = Check(self.loss.label, name)
-            try:
-                if not self.batches:
-                    check.skipped = "it raises an exception"
-                elif not pure:
-                    check.skipped = "a pair's result depends on more than the pair"
-                else:
-                    method(check)
-            except LossRaised as raised:
-                check.failures.append(raised.failure)
-            pure &= not (name == "pair by pair" and check.failures)
-            yield check
+            impure = "a pair's result depends on more than the pair" * bool(purity.failures)
+            yield self._run("weights", self._check_weights, random or impure)

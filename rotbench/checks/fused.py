@@ -11,20 +11,24 @@ from rotbench.checks.rule import Noise, counted, errors, finite, written
 
 OURS = "The function itself gives what is expected, so this is a fault in rotloss.fuse. Please report it."
 THEIRS = "This is the function's own fault: it does the same in plain PyTorch, with no rotloss.fuse."
-_SAMPLES = 12
+_FEW, _MANY = 8, 256  # copies of a pair
+_CHUNK = 128  # pairs that get many copies at a time
 
 
-def _shaken(batch: Batch, dtype: str) -> Batch:
+def _shaken(batch: Batch, dtype: str, samples: int) -> Batch:
     """Copies of each pair, the first exact and the others with their numbers moved in the last digits."""
-    rng, copies = generator(0, "shaken"), batch.take(np.tile(np.arange(len(batch.pred)), _SAMPLES))
-    steps = 1 + np.finfo(dtype).eps * rng.integers(-4, 5, (2, *copies.pred.shape))
-    steps[:, : len(batch.pred)] = 1
-    steps[1, : len(steps[1]) // 2] = steps[0, : len(steps[0]) // 2]  # half keep equal numbers equal
-    return copies._replace(pred=copies.pred * steps[0], target=copies.target * steps[1]).astype(dtype)
+    count = len(batch.pred)
+    steps = 1 + np.finfo(dtype).eps * generator(0, "shaken").integers(
+        -8, 9, (samples, 2, batch.pred.shape[1])
+    )
+    steps[0] = 1
+    steps[::2, 1] = steps[::2, 0]  # half keep equal numbers equal
+    copies, steps = batch.take(np.tile(np.arange(count), samples)), np.repeat(steps, count, 0)
+    return copies._replace(pred=copies.pred * steps[:, 0], target=copies.target * steps[:, 1]).astype(dtype)
 
 
 def own_rounding(reference: Reference, dtype: str, device: str) -> Noise:
-    """The error that the function itself makes in this dtype, which its kernel may make too."""
+    """A kernel may be off by 4 times the error that the function itself makes in this dtype."""
     dtype = min(dtype, reference.dtype)
     eager = (
         reference.truth
@@ -32,17 +36,29 @@ def own_rounding(reference: Reference, dtype: str, device: str) -> Noise:
         else evaluator(reference.loss.with_anchor, device, rows=1024)
     )
 
-    def noise(batch: Batch) -> NDArray[np.float64]:
-        count, shaken = len(batch.pred), _shaken(batch, dtype)
+    def sampled(batch: Batch, samples: int) -> NDArray[np.float64]:
+        count, shaken = len(batch.pred), _shaken(batch, dtype, samples)
         got = eager(shaken)
         if dtype != reference.dtype:
             exact = reference.truth(shaken)
         else:  # with nothing more exact to compare with, rounding shows as scatter
-            first = np.tile(np.arange(count), _SAMPLES)
+            first = np.tile(np.arange(count), samples)
             exact = Outcome(got.value[first], None if got.gradient is None else got.gradient[first])
-        return np.where(finite(got), errors(got, exact, shaken), np.inf).reshape(_SAMPLES, count, 2).max(0)
+        usable = np.logical_and.accumulate(finite(got) & finite(exact), 1)  # a NaN value has no gradient
+        return 4 * np.where(usable, errors(got, exact, shaken), np.inf).reshape(samples, count, 2).max(0)
 
-    return lambda batch: np.nan_to_num(noise(batch), nan=np.inf, posinf=np.inf)
+    def noise(batch: Batch, excess: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A rounding that hurts may be rare, so the pairs that a few copies do not explain get many."""
+        found = sampled(batch, _FEW)
+        unexplained = np.flatnonzero((found < excess).any(1))
+        for start in range(0, len(unexplained), _CHUNK):
+            rows = unexplained[start : start + _CHUNK]
+            found[rows] = np.maximum(found[rows], sampled(batch.take(rows), _MANY))
+            if (found[rows] < excess[rows]).any(1).mean() > 0.5:  # a real fault, which needs no more proof
+                break
+        return found
+
+    return noise
 
 
 def check_keeps_nan(check: Check, tested: Evaluate, reference: Reference, batch: Batch) -> None:
@@ -50,8 +66,8 @@ def check_keeps_nan(check: Check, tested: Evaluate, reference: Reference, batch:
     got = tested(batch).value
     hidden = np.isnan(reference.truth(batch).value) & np.isfinite(got)
     if hidden.any():
-        around = reference.truth(_shaken(batch.take(hidden), batch.pred.dtype.name)).value
-        hidden[hidden] = np.isnan(around).reshape(_SAMPLES, -1).all(0)
+        around = reference.truth(_shaken(batch.take(hidden), batch.pred.dtype.name, _FEW)).value
+        hidden[hidden] = np.isnan(around).reshape(_FEW, -1).all(0)
     for row in np.flatnonzero(hidden)[:1]:
         failure = batch.failure(row, "a number where the function gives NaN", "nan", written(got[row]))
         check.failures.append(counted(failure, batch, hidden))

@@ -11,6 +11,7 @@ from rotbench.checks.records import QUANTITIES, Check, Failure
 from rotbench.checks.rule import Tolerance, Typical, allowances, errors, written
 from rotbench.losses.under_test import LossUnderTest
 
+RANDOM = "changes from call to call"
 _COUNT = 40
 _FACTORS = np.resize([2.0, 0.25, 4.0, 0.5], _COUNT)  # powers of two, so that undoing them is exact
 
@@ -49,7 +50,7 @@ def check_purity(check: Check, probe: Probe) -> None:
     if changed := overwritten(probe.loss, batch, probe.device, probe.has_gradient):
         check.failures.append(batch.failure(0, f"it overwrites its {' and '.join(changed)}"))
     # Five rows by five columns is where a wrong broadcast goes unnoticed.
-    trials = [(run(), "changes from call to call", probe.by_dtype(1e-5, 1e-10))]
+    trials = [(run(), RANDOM, probe.by_dtype(1e-5, 1e-10))]
     trials += [
         (run(rows), "depends on the other pairs in its batch", probe.by_dtype(1e-3, 1e-5)) for rows in (5, 1)
     ]

@@ -1,6 +1,5 @@
 """The truth that a loss is held against: a reference of ours, or a user's function in PyTorch or NumPy."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -55,9 +54,8 @@ def reference_of(loss: LossUnderTest, device: str = "cpu") -> Reference:
     """Gradients come from autograd where it has them, and else from differences."""
     if loss.record:
         return Reference(loss, reference(loss))
-    with warnings.catch_warnings(action="ignore"):  # NumPy's, on being tried with tensors
-        plain = for_boxes(loss.original or loss, device)
-        can = abilities(plain, device)
+    plain = for_boxes(loss.original or loss, device)
+    can = abilities(plain, device)
     on_tensors = evaluator(plain.with_anchor, device, not can.no_gradient, 1024)
     by_autograd = [] if can.no_gradient else [(on_tensors, False, can.dtype)]
     by_differences = [(differenced(_on_arrays(plain)), True, "float64")]

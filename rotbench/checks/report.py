@@ -28,8 +28,8 @@ _ASKED = {
     "compile": "for sm_80, sm_90 and gfx942",
 }
 _FIGURES = {
-    "rank_correlation": ("rank correlation with 1 − IoU", ".3f"),
-    "downhill": ("gradient steps that raise IoU", ".0%"),
+    "rank_correlation": ("rank correlation\nwith 1 − IoU", ".3f"),
+    "downhill": ("gradient steps\nthat raise IoU", ".0%"),
 }
 _MORE_FIGURES = {
     "jump": ("largest jump", ".3g"),
@@ -206,7 +206,8 @@ def _behaviour_tables(report: Report) -> list[Table]:
             [trait, meaning, *(yes_no(x.traits[trait]) for x in losses)] for trait, meaning in TRAITS.items()
         ]
         rows += [
-            ["", words, *(figure(x, name, form) for x in losses)] for name, (words, form) in figures.items()
+            ["", words.replace("\n", " "), *(figure(x, name, form) for x in losses)]
+            for name, (words, form) in figures.items()
         ]
         return [
             Table(

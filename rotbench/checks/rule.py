@@ -30,8 +30,8 @@ TOLERANCES = {"float32": Tolerance(1e-4, 1e-3, 2.0**-22), "float64": Tolerance(1
 FAINT_OVERLAP = -math.log(1e-5)
 # Given the true values: which pairs need only be finite, (N, 2) for value and gradient.
 Exempt = Callable[[Batch, NDArray], NDArray[np.bool_]]
-# (N, 2): rounding errors that are not the fault of what is tested; infinite where nothing can be asked of it.
-Noise = Callable[[Batch], NDArray[np.float64]]
+# Given the (N, 2) errors left to explain: the rounding errors that are the truth's own, perhaps infinite.
+Noise = Callable[[Batch, NDArray[np.float64]], NDArray[np.float64]]
 
 
 def scales(batch: Batch) -> NDArray[np.float64]:
@@ -191,10 +191,12 @@ def _judge(
         close = np.asarray((absolute > allowed / 4).any(1))
         if close.any():
             allowed[close] += 4 * np.nan_to_num(movement(truth, batch.take(close), tolerance.nudge))
-            allowed[close] += 4 * noise(batch.take(close)) if noise else 0
-        shares = np.where(np.isinf(allowed) & (noise is not None), 0, absolute / allowed)
-        shares = np.nan_to_num(shares, nan=np.inf, posinf=np.inf)
-        shares[absolute == 0] = 0
+        excused = np.zeros_like(compared)
+        if noise and (left := (absolute > allowed).any(1)).any():
+            rounding = noise(batch.take(left), (absolute - allowed)[left])
+            allowed[left], excused[left] = allowed[left] + rounding, np.isinf(rounding)
+        shares = np.nan_to_num(absolute / allowed, nan=np.inf, posinf=np.inf)
+        shares[excused | (absolute == 0)] = 0
     return _Verdicts(got, expected, shares, over & (shares <= 1).all(1), absolute, relative, allowed, typical)
 
 

@@ -27,7 +27,7 @@ from rotbench.checks.records import Behaviour, Check, Failure, Settings
 from rotbench.errors import describe_exception
 from rotbench.losses.under_test import LossUnderTest
 
-EXAMINE = "examine"
+EXAMINE = "checks and traits"
 Findings = list[Check | Behaviour]
 
 

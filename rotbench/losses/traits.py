@@ -11,7 +11,7 @@ TRAITS = {
     "translation": "moving both boxes leaves the value unchanged",
     "scale": "scaling both boxes leaves the value unchanged",
     "rotation": "rotating both boxes leaves the value unchanged",
-    "rewriting": "(h, w, θ + π/2) gives the same value as (w, h, θ)",
+    "rewriting": "swapping w and h, with a quarter turn, changes nothing",
     "smooth": "the gradient does not jump at an angle boundary",
     "pulls": "the gradient pulls disjoint boxes together",
     "squares": "squares get an angle gradient",

@@ -131,6 +131,10 @@ def test_a_loss_must_be_a_function_of_its_pair(loss, finding):
     assert finding in check.failures[0].what
 
 
+def test_dropout_is_reported_as_that_alone():
+    assert failing(audit(lambda p, t: torch.nn.functional.dropout(squared(p, t), 0.1))) == {"pair by pair"}
+
+
 def test_a_wrong_gradient_is_found_without_float64():
     def partly_detached(pred, target):
         return kld(torch.cat([pred[:, :2].detach(), pred[:, 2:]], 1).float(), target.float())

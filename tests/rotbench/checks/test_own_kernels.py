@@ -72,12 +72,20 @@ def test_a_fused_loss_is_held_against_its_function_on_every_backend():
     assert {"cpu float32", "cpu float64", "triton float32", "triton float64", "compile", "gradient"} <= passed
 
 
-def test_the_functions_own_faults_are_not_blamed_on_its_kernel():
-    def cancelling(pred, target):
-        return (pred * pred - 2 * pred * target + target * target).sum(1).sqrt()
+def cancelling(pred, target):
+    return (pred * pred - 2 * pred * target + target * target).sum(1).sqrt()
 
-    report = rotbench.verify(rotloss.fuse(cancelling), pairs=50, backend="cpu")
-    assert failing(report) == {("cancelling", "finite"), ("cancelling", "float32")}
+
+def determinant(pred, target):
+    cos, sin, w, h = pred[:, 4].cos(), pred[:, 4].sin(), pred[:, 2] ** 2, pred[:, 3] ** 2
+    det = (w * cos**2 + h * sin**2) * (w * sin**2 + h * cos**2) - ((w - h) * cos * sin) ** 2
+    return (det / (target[:, 2:4].prod(1) ** 2 + 1e-20)).log().abs().clamp(1e-7, 100).sqrt()
+
+
+@pytest.mark.parametrize("function", [cancelling, determinant])
+def test_the_functions_own_faults_are_not_blamed_on_its_kernel(function):
+    report = rotbench.verify(rotloss.fuse(function), pairs=200, backend="cpu")
+    assert {check.name for check in report.failed} == {"finite", "float32 against float64"}
     assert {failure.blame for check in report.failed for failure in check.failures} == {fused.THEIRS}
 
 

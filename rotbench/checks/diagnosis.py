@@ -62,7 +62,7 @@ class _History:
 
 def _site(operation: str) -> _Site:
     node: Any = torch._C._current_autograd_node()
-    if node is None:
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):  # or a backward of theirs
         return _Site(
             operation, users_line([(x.f_code.co_filename, n) for x, n in traceback.walk_stack(None)])
         )
@@ -175,6 +175,8 @@ def diagnose(failure: Failure, loss: LossUnderTest, device: str) -> None:
     """Fill in `where` and `cure`, if the cause is a known one."""
     if needs_gpu_driver(failure.got):
         failure.cure = "With no GPU, --backend triton runs a Triton kernel in the interpreter."
+    elif device == "cpu" and "is_cuda" in failure.where:
+        failure.cure = "With no GPU, Triton's interpreter takes CPU tensors. Let your wrapper accept them."
     elif failure.pred and not failure.where:
         # A function that cannot run under watch still has its failure reported.
         with suppress(Exception):

@@ -40,7 +40,7 @@ def scales(batch: Batch) -> NDArray[np.float64]:
     if pred.shape[1] == 8:
         return np.repeat(np.ptp(target.reshape(-1, 4, 2), axis=1).max(1, keepdims=True), 8, axis=1)
     if pred.shape[1] == 7:  # (cx, cy, cz, w, h, depth, θ)
-        flat = scales(Batch.of(*(np.delete(box, [2, 5], axis=1) for box in (pred, target))))
+        flat = scales(Batch.of(np.delete(pred, [2, 5], axis=1), np.delete(target, [2, 5], axis=1)))
         return np.insert(flat, [2, 4], abs(np.column_stack([target[:, 5], pred[:, 5]])), axis=1)
     short, long = np.sort(abs(target[:, 2:4]), axis=1).T
     slender = np.divide(short, long, out=np.ones(len(short)), where=long > 0)
@@ -192,7 +192,7 @@ def _judge(
         if close.any():
             allowed[close] += 4 * np.nan_to_num(movement(truth, batch.take(close), tolerance.nudge))
         excused = np.zeros_like(compared)
-        if noise and (left := (absolute > allowed).any(1)).any():
+        if noise and (left := np.asarray((absolute > allowed).any(1))).any():
             rounding = noise(batch.take(left), (absolute - allowed)[left])
             allowed[left], excused[left] = allowed[left] + rounding, np.isinf(rounding)
         shares = np.nan_to_num(absolute / allowed, nan=np.inf, posinf=np.inf)

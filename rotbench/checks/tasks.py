@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-import rotbench
 import rotloss
 import rotref
 from rotbench.checks import geometry, kernels
@@ -84,7 +83,8 @@ def run(task: Task, settings: Settings) -> Findings:
 
 
 def _environment(interpret: bool, folder: str) -> dict[str, str]:
-    roots = [str(Path(package.__path__[0]).parent) for package in (rotbench, rotloss, rotref)]
+    roots = [str(Path(package.__path__[0]).parent) for package in (rotloss, rotref)]
+    roots.append(str(Path(__file__).parents[2]))
     paths = dict.fromkeys(filter(None, [*sys.path, *roots]))  # so that a user's modules are found again
     environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": os.pathsep.join(paths)}
     if not os.access(os.environ.get("TRITON_HOME") or Path.home(), os.W_OK):

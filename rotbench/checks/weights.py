@@ -116,7 +116,9 @@ class _Trial:
         weights = np.ones(_RAGGED) if call.weights is None else call.weights
         terms, divisors = weights * self.each.value, [call.avg_factor or _RAGGED]
         if not (call.avg_factor or self.loss.has_backends):  # libraries differ on what a mean is over
-            divisors += [x for x in (weights.sum(), (weights > 0).sum(), 5 * _RAGGED, 1) if x]
+            divisors += [
+                x * each for x in (_RAGGED, weights.sum(), (weights > 0).sum()) if x for each in (1, 5)
+            ] + [1]
         right = [x for x in divisors if abs(value * x - terms.sum()) <= 1e-4 * abs(terms).sum()]
         if not right:
             return Failure(

@@ -125,7 +125,10 @@ def load(address: Address) -> tuple[Callable[..., Any], dict[str, Any]]:
     if not isinstance(found, type):
         boxes = [x for x in arguments[:2] if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
         return found, _parameters(address, arguments[len(boxes) :])
-    parameters = _parameters(address, arguments)
+    return construct(found, address, _parameters(address, arguments)), {}
+
+
+def construct(found: type, address: Address, parameters: dict[str, Any]) -> Callable[..., Any]:
     try:
         instance = found(**parameters)
     except (Exception, SystemExit) as error:
@@ -133,7 +136,7 @@ def load(address: Address) -> tuple[Callable[..., Any], dict[str, Any]]:
         raise InputError(f"cannot construct {address} ({describe_exception(error)}){hint}") from error
     if not callable(instance):
         raise InputError(f"{address} is a class whose instances cannot be called")
-    return instance, {}
+    return instance
 
 
 def _place(namespace: dict[str, Any]) -> str:
@@ -153,13 +156,15 @@ def _set_on_import(file: str, name: str) -> bool:
 
     def binds(node: ast.AST) -> bool:
         stored = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name
-        return stored or (isinstance(node, ast.FunctionDef) and node.name == name)
+        return stored or (isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name)
 
     body = ast.parse(Path(file).read_bytes()).body
     places = [
         x for x in body if binds(x) or (not isinstance(x, ast.FunctionDef) and any(map(binds, ast.walk(x))))
     ]
-    return len(places) == 1 and isinstance(places[0], ast.FunctionDef | ast.Assign | ast.AnnAssign)
+    return len(places) == 1 and isinstance(
+        places[0], ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign
+    )
 
 
 def address_of(function: Callable[..., Any]) -> Address | None:

@@ -18,7 +18,7 @@ def _snapshot(module: Module) -> Callable[[], None]:
     tensors = [
         (x, x.detach().clone(), x.grad)
         for x in own
-        if isinstance(x, torch.Tensor) and x.is_leaf and not torch.nn.parameter.is_lazy(x)
+        if isinstance(x, torch.Tensor) and x.is_leaf and not x.is_sparse and not torch.nn.parameter.is_lazy(x)
     ]
     for tensor, _, gradient in tensors:
         tensor.grad = None if gradient is None else gradient.clone()
@@ -30,7 +30,8 @@ def _snapshot(module: Module) -> Callable[[], None]:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
         for tensor, values, gradient in tensors:
-            tensor.data.copy_(values)
+            if not torch.equal(tensor, values):
+                tensor.data = values
             tensor.grad = gradient
 
     return restore

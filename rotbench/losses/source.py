@@ -3,6 +3,7 @@
 import linecache
 import sysconfig
 from collections.abc import Iterable
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
 import torch
@@ -14,18 +15,20 @@ _NEVER = (Path(torch.__file__).parent, Path(rotloss.__file__).parent)
 _INSTALLED = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
 
 
+def _under(path: Path, folders: Iterable[Path]) -> bool:
+    return any(map(path.is_relative_to, folders))
+
+
+def _in_harness(place: tuple[Path, int]) -> bool:
+    return place[0].is_relative_to(_HARNESS)
+
+
 def users_line(stack: Iterable[tuple[str, int]]) -> str:
     """`file.py:7: code` for a stack of (file, line), innermost first. Their own files beat a library's."""
-    below_the_harness: list[tuple[Path, int]] = []
-    for file, line in stack:
-        path = Path(file)
-        if path.is_relative_to(_HARNESS):
-            if below_the_harness or path.parent == Path(__file__).parent:  # where their function is called
-                break
-        elif not (file.startswith("<frozen") or any(map(path.is_relative_to, _NEVER))):
-            below_the_harness.append((path, line))
-    own = [place for place in below_the_harness if not any(map(place[0].is_relative_to, _INSTALLED))]
-    for path, line in (own or below_the_harness)[:1]:
+    places = dropwhile(_in_harness, ((Path(file), line) for file, line in stack))
+    called = takewhile(lambda place: not _in_harness(place), places)
+    theirs = [x for x in called if not (x[0].name.startswith("<frozen") or _under(x[0], _NEVER))]
+    for path, line in sorted(theirs, key=lambda place: _under(place[0], _INSTALLED))[:1]:
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         return f"{shown}:{line}: {linecache.getline(str(path), line).strip()}".removesuffix(": ")
     return ""

@@ -16,7 +16,7 @@ import rotref
 from rotbench.errors import InputError, unknown
 from rotbench.losses.calling import UserCall
 from rotbench.losses.catalogue import RECORDS, Record
-from rotbench.losses.loading import Address, address_of, load, split_address
+from rotbench.losses.loading import Address, address_of, construct, load, split_address
 from rotbench.losses.parameters import parse, spelled_all
 from rotbench.losses.traits import TRAITS, Traits
 from rotloss.conventions import convert
@@ -203,7 +203,8 @@ def resolve(loss: str | Callable[..., Tensor], tsize: int | None = None) -> Loss
         name = getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
         if getattr(rotloss, name, None) is loss and name.endswith("_loss"):
             return resolve(name.removesuffix("_loss"), tsize)
-        return _users(name, loss, {}, address_of(loss))
+        function = construct(loss, Address(loss.__module__, name), {}) if isinstance(loss, type) else loss
+        return _users(name, function, {}, address_of(loss))
     named, address = _DISPLAY_NAME.fullmatch(loss.strip()), split_address(loss.strip())
     if not named or (address and os.path.isfile(address.place)):  # noqa: PTH113 (a path may hold a =)
         return _from_text(loss.strip(), tsize)

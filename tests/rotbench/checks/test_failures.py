@@ -41,6 +41,17 @@ def with_epsilon(pred, target, eps=1e-6):
     return (pred - target)[:, :4].square().sum(1) / (target[:, 2] * target[:, 3] + eps)
 
 
+class Length(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, gap):
+        ctx.gap = gap
+        return gap.norm(dim=1)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream[:, None] * ctx.gap / ctx.gap.norm(dim=1, keepdim=True)
+
+
 def raises(pred, target):
     return (pred - target)[:, 9]
 
@@ -58,6 +69,7 @@ def raises(pred, target):
             r"epsilon 1e-06 in add, at .*eps\)",
             "too large",
         ),
+        (lambda p, t: Length.apply(p - t), {}, r"by div, at .*return upstream", "A divisor is 0"),
         (raises, {}, r"raised at .*test_failures.py:\d+: return \(pred - target\)\[:, 9\]", ""),
     ],
 )

@@ -46,7 +46,7 @@ def one_term_for_each_number(pred, target, weight=None, avg_factor=None, reducti
 
 
 @pytest.mark.parametrize(
-    "loss", [Squared(), Squared(reduction="sum"), one_term_for_each_number, rotloss.nn.KLDLoss()]
+    "loss", [Squared, Squared(reduction="sum"), one_term_for_each_number, rotloss.nn.KLDLoss()]
 )
 def test_a_loss_that_reduces_works_as_it_is(loss):
     assert weights_check(loss).status == "pass"

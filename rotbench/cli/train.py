@@ -117,7 +117,7 @@ def command(
     if options["scenes"] and options["data"]:
         raise InputError("--scenes is for the synthetic scenes; leave out it or --data")
     if not find_spec("torchvision"):
-        raise InputError("training needs torchvision: pip install 'rotbench[train]'")
+        raise InputError("training needs torchvision: install the release that matches your torch")
     for name in ("data", "val"):
         if options[name]:
             protect_data_set(options[name], f"'--{name}'")

@@ -28,7 +28,7 @@ def test_adding_a_loss_takes_three_steps(tmp_path):
             exports.write(
                 f"from .{module.replace('/', '.')} import offset_loss\n__all__.append('offset_loss')\n"
             )
-    catalogue = tmp_path / "rotbench" / "catalogue.py"
+    catalogue = tmp_path / "rotbench" / "losses" / "catalogue.py"
     catalogue.write_text(catalogue.read_text().replace("_RECORDS = (", f"_RECORDS = ({record},"))
     for words in (["verify", "--pairs", 20], ["speed", "--batch", 16]):
         run = python("-m", "rotbench", *words, "--loss", "offset:gain=2", root=tmp_path)

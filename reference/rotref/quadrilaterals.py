@@ -29,10 +29,14 @@ def _triangles(
     def with_neighbours(corners: Array) -> Array:
         return xp.stack([rolled(corners, 1, xp), corners, rolled(corners, -1, xp)])
 
-    turns = xp.sign(constant(_area(with_neighbours(own_xs), with_neighbours(own_ys), xp)))
+    sizes = constant(_area(with_neighbours(own_xs), with_neighbours(own_ys), xp))
+    turns = xp.sign(sizes)
     # Three turns one way, with the fourth any way, make a ring that does not cross itself.
     simple = ((turns > 0).sum(0) >= 3) | ((turns < 0).sum(0) >= 3)
-    return with_neighbours(xs), with_neighbours(ys), xp.where(simple, xp.sign(turns.sum(0)), turns) / 2
+    # Either two opposite triangles then cover it once. One with no area would lose its gradient as a clipper.
+    even = abs(sizes[0] * sizes[2]) >= abs(sizes[1] * sizes[3])
+    chosen = xp.where(xp.stack([even, ~even, even, ~even]), xp.sign(turns.sum(0)), 0.0)
+    return with_neighbours(xs), with_neighbours(ys), xp.where(simple, chosen, turns / 2)
 
 
 def _clipped(xs: Array, ys: Array, edge_xs: Array, edge_ys: Array, sense: Array, xp: Namespace) -> Array:

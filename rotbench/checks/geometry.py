@@ -21,6 +21,10 @@ from rotloss.arguments import Backend
 from rotref.iou import clipped_iou
 
 _SIDE = 45  # of the N×M matrices, so that their last vectors are part full
+# Shapes with no area, and edges that coincide, have no one gradient. It must be finite.
+_NO_GRADIENT = ("zero-sided", "lines", "collinear edges", "shared edge")
+# The gradient must be exactly 0. At a perfect match, which is a kink, the nudges would excuse any.
+_AT_REST = ("identical", "disjoint")
 _FAMILIES = {
     5: (shapes.rectangle_family, shapes.RECTANGLE_FAMILIES),
     7: (shapes.solid_family, shapes.SOLID_FAMILIES),
@@ -106,18 +110,17 @@ def _check_gradient(
     """Of the first argument."""
 
     def exempt(pairs: Batch, value: NDArray) -> NDArray[np.bool_]:
-        """The gradient of a shape with no area, and the logarithm of next to no overlap."""
-        faint = value > FAINT_OVERLAP
-        return np.column_stack([faint, faint | np.isin(pairs.family, ("zero-sided", "lines"))])
+        faint = value > FAINT_OVERLAP  # the logarithm of next to no overlap
+        return np.column_stack([faint, faint | np.isin(pairs.family, _NO_GRADIENT + _AT_REST)])
 
     ours, truth = evaluator(lambda a, b, _: tested(a, b), device), evaluator(lambda a, b, _: reference(a, b))
     compare(check, ours, lambda pairs: truth(pairs.astype(np.float64)), batch, exempt, typical=Typical())
-    # A perfect match is a kink, where the nudges would excuse any gradient.
-    same = batch.take(batch.family == "identical")
-    gradient = ours(same).gradient if len(same.pred) else None
+    still = batch.take(np.isin(batch.family, _AT_REST))
+    gradient = ours(still).gradient if len(still.pred) else None
     if gradient is not None and (moves := gradient.any(1)).any():
-        row, what = int(moves.argmax()), "its gradient is not 0 for identical shapes"
-        check.failures.append(counted(same.failure(row, what, "0", written(gradient[[row]])), same, moves))
+        row = int(moves.argmax())
+        what = f"its gradient is not 0 for {still.family[row]} shapes"
+        check.failures.append(counted(still.failure(row, what, "0", written(gradient[[row]])), still, moves))
 
 
 def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backend, device: str) -> None:

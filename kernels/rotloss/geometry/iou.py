@@ -35,15 +35,29 @@ def outline(box: Row) -> Outline:
     return rectangles.outline(rectangles.footprint(box) if len(box) in SOLID else box)
 
 
+def _in_float64(a: Row, b: Row, ratio: str) -> Value:
+    shapes = overlap([op.wide(x) for x in a], [op.wide(x) for x in b])
+    return op.cast(shapes.at_rest(getattr(shapes, ratio)), a[0].dtype)
+
+
+def pairwise_iou(a: Row, b: Row, anchor: None) -> Value:
+    return overlap(a, b).iou
+
+
 def iou(a: Row, b: Row, anchor: None) -> Value:
+    """Quadrilaterals' own work is in float64 and outweighs the pair's, so one pair at a time all of it is.
+
+    The gradient of two slivers that cross needs those digits.
+    """
+    if 8 in (len(a), len(b)):
+        return _in_float64(a, b, "iou")
     shapes = overlap(a, b)
     return shapes.at_rest(shapes.iou)
 
 
 def iof(a: Row, b: Row, anchor: None) -> Value:
-    """In float64: where a small box lies on the edge of a large one, float32 would misplace that edge."""
-    shapes = overlap([op.wide(x) for x in a], [op.wide(x) for x in b])
-    return op.cast(shapes.at_rest(shapes.iof), a[0].dtype)
+    """Where a small box lies on the edge of a large one, float32 would misplace that edge."""
+    return _in_float64(a, b, "iof")
 
 
 def iof_exchanged(b: Row, a: Row, anchor: None) -> Value:
@@ -58,7 +72,9 @@ FORMULAS: dict[str, tuple[Formula, Formula]] = {"iou": (iou, iou), "iof": (iof, 
 def iou_kernel(dtype: torch.dtype, widths: tuple[int, int], mode: str = "iou") -> Kernel:
     symmetric = mode == "iou" and widths[0] == widths[1]
     precision: op.DType = "float64" if dtype is torch.float64 else "float32"
-    return Kernel(FORMULAS[mode][0], precision, widths, symmetric=symmetric, prefilter=outline)
+    return Kernel(
+        pairwise_iou if mode == "iou" else iof, precision, widths, symmetric=symmetric, prefilter=outline
+    )
 
 
 def _values(a: Tensor, b: Tensor, backend: str, mode: str) -> Tensor:

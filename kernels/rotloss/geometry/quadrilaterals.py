@@ -11,7 +11,7 @@ from operator import and_, xor
 from typing import NamedTuple
 
 from rotloss.formula import op
-from rotloss.formula.elementary import into_axes, out_of_axes, pick, reciprocal, signed, total
+from rotloss.formula.elementary import into_axes, out_of_axes, pick, reciprocal, signed, square, total
 from rotloss.formula.kernel import Outline
 from rotloss.formula.op import DType, Row, Value
 from rotloss.formula.pair import measure, offset
@@ -53,11 +53,9 @@ def _pick(test: Value, first: Ring, second: Ring) -> Ring:
 
 def _twice_area(ring: Ring) -> Value:
     """Of a triangle or a quadrilateral; positive if it runs anticlockwise."""
-    return (
-        (ring[2] - ring[0]).cross(ring[-1] - ring[1])
-        if ring[3:]
-        else _edges(ring)[0].cross(ring[2] - ring[0])
-    )
+    if len(ring) == 3:
+        return (ring[1] - ring[0]).cross(ring[2] - ring[0])
+    return (ring[2] - ring[0]).cross(ring[3] - ring[1])
 
 
 def _longest_edge_first(ring: Ring) -> Ring:
@@ -113,7 +111,7 @@ class Quadrilateral(NamedTuple):
         return Quadrilateral(origin, unit, *_untangled([Point(x * unit, y * unit) for x, y in points]))
 
     def halves(self) -> tuple[Ring, Ring]:
-        """Two anticlockwise triangles that make it up. Both end on the edge that they share."""
+        """Two anticlockwise triangles that make it up. The edge that they share runs from last corner to first."""
 
         def cut(ring: Ring) -> tuple[Ring, Ring]:
             return ring[:3], _rolled(ring, 2)[:3]
@@ -155,12 +153,8 @@ class _View(NamedTuple):
         start = halves[0][0]
         far = 1e9 if dtype == "float32" else 1e50  # beyond it no overlap counts, and products would overflow
         scale = op.minimum(other.unit * (1 / quad.unit), far)
-        shift = Point(
-            *(
-                op.clamp(d * other.unit - s, -far, far)
-                for d, s in zip(quad.origin - other.origin, start, strict=True)
-            )
-        )
+        shift = Point(*(distance * other.unit for distance in quad.origin - other.origin)) - start
+        shift = Point(*(op.clamp(distance, -far, far) for distance in shift))
         corners = [Point(x * scale + shift.x, y * scale + shift.y) for x, y in quad.corners]
         return _View([[corner - start for corner in half] for half in halves], corners, scale, shift)
 
@@ -199,17 +193,17 @@ def _inside_triangle(triangle: Ring, ring: Ring, dtype: DType) -> tuple[Value, V
     return op.cast(0.5 * twice_area, dtype) * total(terms), op.cast(twice_area * op.sqrt(per_base), dtype)
 
 
-def _area_grads(quad: Quadrilateral, other: Quadrilateral, dtype: DType) -> list[Value]:
+def _area_grads(quad: Quadrilateral, other: Quadrilateral) -> list[Value]:
     """The overlap's derivatives along the corners of `quad`, all in its own unit.
 
     An edge that moves sweeps the part of it that is inside the other quadrilateral.
     """
-    view = _View.of(quad, other, dtype)
-    zero = op.constant(0, dtype)
+    view = _View.of(quad, other, "float64")
+    zero = op.constant(0, "float64")
 
     def parts(start: Point, end: Point) -> list[tuple[Row, Row]]:
         """For each edge, the part left of a line and the rest, each as two fractions of the way along it."""
-        sides = [op.cast((end - start).cross(corner - start), dtype) for corner in view.corners]
+        sides = [(end - start).cross(corner - start) for corner in view.corners]
         cuts: list[tuple[Row, Row]] = []
         for here, there in zip(sides, [*sides[1:], sides[0]], strict=True):
             at = op.where((here > 0) ^ (there > 0), here / (here - there), 1)
@@ -227,8 +221,7 @@ def _area_grads(quad: Quadrilateral, other: Quadrilateral, dtype: DType) -> list
             length = op.maximum(end - start, 0)
             moment = 0.5 * length * (start + end)
             to_start[i], to_end[i] = to_start[i] + (length - moment), to_end[i] + moment
-    edges = [edge.cast(dtype) for edge in _edges(quad.corners)]
-    grads = []
+    edges, grads = _edges(quad.corners), []
     for i in range(4):
         leaving, arriving = edges[i], edges[i - 1]
         grads.append(to_start[i] * leaving.y + to_end[i - 1] * arriving.y)
@@ -249,9 +242,8 @@ def overlap(first: Row, second: Row) -> Overlap:
     extent = op.maximum(abs(shift.x), abs(shift.y)) + scale + 1
     rounding = extent * (epsilon(scale) * (height + other_height) + 4 * epsilon(own.area))
     shared = op.minimum(lower + upper, *areas)
-    shared = op.with_grads(
-        op.where(shared > rounding, shared, 0),
-        [number for corner in (*own.corners, *other.corners) for number in corner.cast(dtype)],
-        _area_grads(own, other, dtype) + [grad * (scale * scale) for grad in _area_grads(other, own, dtype)],
-    )
+    corners = [number for corner in (*own.corners, *other.corners) for number in corner]
+    grads = _area_grads(own, other) + [g * square(view.scale) for g in _area_grads(other, own)]
+    shared = op.where(shared > rounding, shared, 0)
+    shared = op.with_backward(shared, corners, lambda upstream: [op.wide(upstream) * g for g in grads])
     return Overlap(shared, *areas, 2 * rounding)

@@ -96,7 +96,7 @@ def _check_values(
     """The tolerance is absolute. Only float64 gets nudges, for the oracle's own rounding."""
     tolerance = TOLERANCES[batch.pred.dtype.name]
     tolerance = tolerance._replace(nudge=0) if batch.pred.dtype == np.float32 else tolerance
-    tested = evaluator(lambda a, b, _: function(a, b), device, gradient=False)
+    tested = evaluator(lambda a, b, _: function(a, b), device, gradient=False, rows=4096)
 
     def oracle(pairs: Batch) -> Outcome:
         return Outcome(measure.function(rotref)(pairs.pred, pairs.target), None)
@@ -117,16 +117,18 @@ def _check_gradient(
     compare(check, ours, lambda pairs: truth(pairs.astype(np.float64)), batch, exempt, typical=Typical())
     still = batch.take(np.isin(batch.family, _AT_REST))
     gradient = ours(still).gradient if len(still.pred) else None
-    if gradient is not None and (moves := gradient.any(1)).any():
+    if gradient is not None and (moves := np.asarray(gradient.any(1))).any():
         row = int(moves.argmax())
         what = f"its gradient is not 0 for {still.family[row]} shapes"
         check.failures.append(counted(still.failure(row, what, "0", written(gradient[[row]])), still, moves))
 
 
 def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backend, device: str) -> None:
+    """The hostile pairs on a diagonal, then every element of a small matrix."""
+    matrix, rowwise = (measure.function(rotloss, prefix, backend=backend) for prefix in ("pairwise_", ""))
+    _check_values(check, lambda a, b: matrix(a, b).diagonal(), measure, batch, device)
     rows = np.linspace(0, len(batch.pred) - 1, _SIDE).astype(int)
     a, b = batch.pred[rows], batch.target[rows[:-2]]
-    matrix, rowwise = (measure.function(rotloss, prefix, backend=backend) for prefix in ("pairwise_", ""))
     first, second = torch.tensor(a, device=device), torch.tensor(b, device=device)
     got = array(matrix(first, second))
     # The oracle's grid is too coarse for the float64 IoF of a speck in a large box.
@@ -159,9 +161,9 @@ def _check_nms(check: Check, width: int, backend: Backend, dtype: str, settings:
     if width == 8:  # a third of them dented or crossed
         crowd = _as_width(width, crowd, rng)
         crowd[::3, :2] = crowd[::3, :2] + (crowd[::3, 4:6] - crowd[::3, :2]) * rng.uniform(0.5, 1.5, (34, 2))
-    crowd = crowd.astype(dtype)
-    expected = rotref.nms(crowd, scores, 0.2).tolist()
-    found, ranks = (torch.tensor(x, device=settings.device) for x in (crowd, scores))
+    rounded = crowd.astype(dtype)
+    expected = rotref.nms(rounded, scores, 0.2).tolist()
+    found, ranks = (torch.tensor(x, device=settings.device) for x in (rounded, scores))
     got = rotloss.nms(found, ranks, 0.2, backend=backend).tolist()
     if got != expected:
         check.failures.append(Failure("nms keeps the wrong boxes", str(expected), str(got)))
@@ -196,7 +198,7 @@ def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -
             exchanged = few._replace(pred=few.target, target=few.pred)
             _check_gradient(check, _exchanged(ours), _exchanged(reference), exchanged, device)
         with _failures_of(check, measure.name("pairwise_")):
-            _check_matrix(check, measure, batch, backend, device)
+            _check_matrix(check, measure, few, backend, device)
         if measure.mode == "iou" and measure.width != 7:
             _check_nms(check, measure.width, backend, dtype, settings)
     if row == "quadrilaterals":

@@ -44,6 +44,12 @@ def functions(package, width, mode, **keywords):
     return [partial(getattr(package, name), **keywords) for name in names]
 
 
+def both_ways(width, mode, on):
+    """Row by row, and on a matrix's diagonal, where quadrilaterals are computed in float32."""
+    rows, matrix = functions(rotloss, width, mode, backend=on.backend)
+    return rows, lambda a, b: matrix(a, b).diagonal()
+
+
 def gradients(function, a, b):
     a, b = (x.detach().requires_grad_() for x in (a, b))
     values = function(a, b)
@@ -79,18 +85,18 @@ def test_every_family_in_float32(width, mode, on):
 
 @pytest.mark.parametrize("aspect", [1e4, 1e6])
 def test_slivers_in_float32(aspect, on):
-    a, b = quad_family("thin", 500, 2, np.float32, aspect)
-    got = rotloss.skew_iou(on.tensor(a), on.tensor(b), backend=on.backend).cpu()
+    a, b = quad_family("thin", 200, 2, np.float32, aspect)
+    got = both_ways(8, "iou", on)[1](on.tensor(a), on.tensor(b)).cpu()
     np.testing.assert_allclose(got, rotref.skew_iou(a, b), atol=1e-5, rtol=0)
 
 
 @every_kind
 def test_identical_shapes_give_1_and_disjoint_ones_0_with_no_gradient(width, mode, on):
-    function = functions(rotloss, width, mode, backend=on.backend)[0]
     for name, expected in (("identical", 1), ("disjoint", 0)):
-        a, b = map(on.tensor, FAMILIES[width][0](name, 500))
-        assert (function(a, b) == expected).all()
-        assert not any(gradient.any() for gradient in gradients(function, a, b))
+        a, b = map(on.tensor, FAMILIES[width][0](name, 200))
+        for function in both_ways(width, mode, on):
+            assert (function(a, b) == expected).all()
+            assert not any(gradient.any() for gradient in gradients(function, a, b))
 
 
 @every_kind
@@ -160,19 +166,20 @@ def test_the_loss_takes_corners(mode, on):
 @every_kind
 def test_extreme_numbers_give_finite_results(width, mode, on):
     rng = np.random.default_rng(0)
-    sizes = rng.choice([0, 1e-44, 1e-30, 1e-10, 1, 1e10, 1e30, 3e38], (2, 1000, width))
-    sizes[:, :500] = sizes[:, :500, :1]
+    sizes = rng.choice([0, 1e-44, 1e-30, 1e-10, 1, 1e10, 1e30, 3e38], (2, 250, width))
+    sizes[:, :150] = sizes[:, :150, :1]
     a, b = map(on.tensor, sizes * rng.uniform(-1, 1, sizes.shape))
-    function = functions(rotloss, width, mode, backend=on.backend)[0]
-    assert ((function(a, b) >= 0) & (function(a, b) <= 1)).all()
-    assert all(gradient.isfinite().all() for gradient in gradients(function, a, b))
+    rows, matrix = functions(rotloss, width, mode, backend=on.backend)
+    for values in (rows(a, b), matrix(a, b)):
+        assert 0 <= values.min() <= values.max() <= 1
+    assert all(gradient.isfinite().all() for gradient in gradients(rows, a, b))
 
 
 @pytest.mark.parametrize("scale", [2.0**-90, 2.0**90])
 def test_the_unit_of_length_does_not_matter(scale, on):
     a, b = map(on.tensor, quad_family("dented", 50))
-    iou = partial(rotloss.skew_iou, backend=on.backend)
-    assert_close(iou(a * scale, b * scale), iou(a, b), atol=1e-6, rtol=0)
+    for iou in both_ways(8, "iou", on):
+        assert_close(iou(a * scale, b * scale), iou(a, b), atol=1e-6, rtol=0)
 
 
 @every_kind

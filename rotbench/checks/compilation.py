@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from rotbench.boxes.families import family
-from rotbench.checks import fused, geometry, no_gpu
+from rotbench.checks import assignment, fused, geometry, no_gpu
 from rotbench.checks.abilities import for_boxes
 from rotbench.checks.evaluate import differentiate, raised_at
 from rotbench.checks.records import Check, Failure
@@ -68,4 +68,4 @@ def check_compiles(loss: LossUnderTest, whole_call: bool = True) -> Check:
 
 
 def check_geometry_compiles(row: str) -> Check:
-    return _compile(row, lambda: geometry.launch_all(row))
+    return _compile(row, assignment.launch_all if row == assignment.ROW else lambda: geometry.launch_all(row))

@@ -138,7 +138,7 @@ def _kernel_table(report: Report) -> list[Table]:
         body.append([label, *(_result(row[name]) for name in columns), *errors])
     notes = ["Errors are the greatest relative differences in float32 and float64, away from kinks."]
     if rows.keys() & geometry.ROWS:
-        notes.append("The last four rows are exact IoU and NMS, against Shapely; geometry is on rectangles.")
+        notes.append("Rows geometry to 3D are exact IoU and NMS, against Shapely; geometry is on rectangles.")
     if "compile" in columns:
         notes.append("With no GPU, Triton ran in its interpreter, and compiled for sm_80, sm_90 and gfx942.")
     notes += dict.fromkeys(f"Skipped: {check.skipped}." for check in shown if check.skipped)

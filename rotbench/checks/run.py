@@ -14,7 +14,7 @@ import torch
 
 from rotbench.annotations import read_boxes
 from rotbench.boxes.families import FAMILIES, Boxes
-from rotbench.checks import geometry, repeat, tasks
+from rotbench.checks import assignment, geometry, repeat, tasks
 from rotbench.checks.abilities import needs_gpu
 from rotbench.checks.records import DEAD_ROWS, Behaviour, Check, Settings
 from rotbench.checks.reference import reference_of
@@ -82,6 +82,8 @@ def _kernel_tasks(losses: list[LossUnderTest], everything: bool, column: str) ->
         yield from (Task(resolve(f"{record.name}:{setting}"), column, True) for setting in record.settings)
     if everything or any(loss.record and loss.record.name == "skew_iou" for loss in losses):
         yield from (Task(None, column, row=row) for row in geometry.ROWS)
+    if everything:
+        yield Task(None, column, row=assignment.ROW)
 
 
 def _plan(

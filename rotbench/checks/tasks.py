@@ -19,7 +19,7 @@ import torch
 
 import rotloss
 import rotref
-from rotbench.checks import geometry, kernels
+from rotbench.checks import assignment, geometry, kernels
 from rotbench.checks.evaluate import LossRaised, raised_at
 from rotbench.checks.examine import examine
 from rotbench.checks.records import Behaviour, Check, Failure, Settings
@@ -34,7 +34,7 @@ class Task(NamedTuple):
     loss: LossUnderTest | None  # None stands for a row of the geometry
     column: str  # "reference", "compile", EXAMINE, or a backend and a dtype
     brief: bool = False  # another setting of a loss, on fewer pairs
-    row: str = ""  # one of geometry.ROWS
+    row: str = ""  # one of geometry.ROWS, or assignment.ROW
 
     @property
     def label(self) -> str:
@@ -56,6 +56,10 @@ def _check(task: Task, settings: Settings) -> Check:
             if loss
             else compilation.check_geometry_compiles(task.row)
         )
+    if task.row == assignment.ROW:
+        if task.column == "reference":
+            return assignment.check_reference(settings)
+        return assignment.check_kernels(column[0], column[1], settings)
     if not loss:
         if task.column == "reference":
             return geometry.check_oracle(task.row, settings)

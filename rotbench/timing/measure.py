@@ -12,14 +12,14 @@ from rotbench.checks.reference import Reference, load_reference
 from rotbench.errors import describe_exception
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
-from rotbench.timing import baselines, fingerprint, geometry, graphs, memory, precheck
+from rotbench.timing import assignment, baselines, fingerprint, geometry, graphs, memory, precheck
 from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
 from rotbench.timing.calls import Caller, why_it_failed
 from rotbench.timing.cases import Case
 from rotbench.timing.clock import Samples, Work, interleave
 from rotbench.timing.fingerprint import Fingerprint
 from rotbench.timing.inputs import Inputs, make_inputs, timed_pairs
-from rotbench.timing.scenes import GEOMETRY
+from rotbench.timing.scenes import ASSIGNMENT, GEOMETRY
 from rotbench.timing.workload import OURS, Workload
 
 SERIAL = "rotloss, one thread"
@@ -97,7 +97,9 @@ class Trial:
 
 def prepare(case: Case, setup: Setup, against: Collection[str] = ()) -> Workload:
     if case.call in GEOMETRY:
-        return geometry.prepare(case, setup.seed, setup.device, setup.backend, against)
+        return (assignment if case.call in ASSIGNMENT else geometry).prepare(
+            case, setup.seed, setup.device, setup.backend, against
+        )
     return Trial(case, setup).workload(against)
 
 

@@ -130,10 +130,11 @@ def test_stacked_boxes_take_no_memory_for_their_pairs():
     assert peak_bytes(lambda: fast_nms(boxes, scores, 0.7, metric="probiou"), "cpu") < 500 * len(boxes)
 
 
-def test_pairs_do_not_depend_on_the_threads():
+def test_pairs_do_not_depend_on_the_threads_or_the_slabs(monkeypatch):
     a, b = (torch.tensor(scattered(count, count)).float() for count in (300, 900))
     with threads(1):
         alone = overlapping_pairs(a, b)
+    monkeypatch.setattr("rotloss.cpu.search._SLAB", 1000)
     with threads(3):
         assert_close(overlapping_pairs(a, b), alone, rtol=0, atol=0)
 

@@ -56,9 +56,6 @@ def best_in_groups(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, 
     """
     values = _checked(values, groups)
     best = values.new_full((count,), -math.inf).scatter_reduce_(0, groups, values, "amax")
-    # Counted from the end, the first index is the largest, and 0 is left for none.
-    from_end = torch.arange(len(values), 0, -1, device=values.device) * (
-        values == best.index_select(0, groups)
-    )
-    first = groups.new_zeros(count).scatter_reduce_(0, groups, from_end, "amax")
-    return best, torch.where(first > 0, len(values) - first, -1)
+    places = torch.arange(len(values), device=values.device)
+    places = places.where(values == best.index_select(0, groups), len(values))
+    return best, groups.new_full((count,), -1).scatter_reduce_(0, groups, places, "amin", include_self=False)

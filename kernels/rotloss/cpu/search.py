@@ -5,6 +5,7 @@ row by row, so neighbours are together already, and each box's pairs come out so
 """
 
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,11 @@ from rotloss.cpu.nms import _packing
 from rotloss.formula.search import Search, plan
 
 _FIELDS = (
-    "stage a a_row a_column b b_row b_column rows columns tree starts levels counts firsts seconds values"
+    "stage a a_row a_column rows counts starts seconds values b b_row b_column columns tree levels depth"
 )
-_BUILD, _ANY, _COUNT, _LIST = range(4)
+# _ROOM counts the pairs whose bounds meet. _LIST fills part of each box's room, and _PACK closes the gaps.
+_BUILD, _ANY, _ROOM, _LIST, _PACK = range(5)
+_SLAB = 1 << 21  # the pairs that get room at a time
 _MAX_LEVELS = 16
 
 
@@ -36,33 +39,38 @@ def _compiled(search: Search) -> Any:
 
     def worker(job: Any) -> None:
         a, b = (job.a, job.a_row, job.a_column), (job.b, job.b_row, job.b_column)
-        stage, rows, columns, levels = job.stage, job.rows, job.columns, job.levels
+        stage, rows, columns, depth = job.stage, job.rows, job.columns, job.depth
         threshold = lanes.parameters(job, 1, form)
         # The bounds of LANES nodes make a block, with a vector for each edge. Level 0 holds the boxes.
-        starts = carray(jobs.pointer(job.starts), levels + 1, np.int64)
+        levels = carray(jobs.pointer(job.levels), depth + 1, np.int64)
         if stage == _BUILD:
-            tree = carray(jobs.pointer(job.tree), (starts[levels], edges, LANES), number)
-            for block in range(starts[1]):
+            tree = carray(jobs.pointer(job.tree), (levels[depth], edges, LANES), number)
+            for block in range(levels[1]):
                 size = min(LANES, columns - block * LANES)
                 boxes = lanes.load(b, block * LANES, size, b_width, form)
                 lanes.put(job.tree, block * edges, lanes.apply(b_bounds, (boxes, threshold)))
-                tree[block, :, size:] = np.nan
-            tree[starts[1] :] = np.nan
-            for level in range(1, levels):
-                for node in range(starts[level] - starts[level - 1]):
+            tree[levels[1] - 1, :, (columns - 1) % LANES + 1 :] = -np.inf
+            tree[levels[1] :] = -np.inf
+            for level in range(1, depth):
+                for node in range(levels[level] - levels[level - 1]):
                     for edge in range(edges):
-                        sign, least = 1 if 2 * edge < edges else -1, np.inf
-                        for lane in range(LANES):
-                            signed = sign * tree[starts[level - 1] + node, edge, lane]
-                            least = signed if signed < least else least  # which passes over a NaN
-                        tree[starts[level] + node // LANES, edge, node % LANES] = sign * least
+                        below = lanes.get(job.tree, (levels[level - 1] + node) * edges + edge, 1, form)
+                        tree[levels[level] + node // LANES, edge, node % LANES] = lanes.lane_max(below)
             return
 
-        counts = carray(jobs.pointer(job.counts), rows, np.int64)  # when listing, their running sum
-        total = counts[rows - 1] if stage == _LIST else 0
-        firsts = carray(jobs.pointer(job.firsts), total, np.int64)
-        seconds = carray(jobs.pointer(job.seconds), total, np.int64)
-        values = carray(jobs.pointer(job.values), total, number)
+        counts = carray(jobs.pointer(job.counts), rows, np.int64)
+        starts = carray(jobs.pointer(job.starts), rows + 1, np.int64)  # of each box's room
+        room = starts[rows] if stage >= _LIST else 0
+        seconds = carray(jobs.pointer(job.seconds), room, np.int64)
+        values = carray(jobs.pointer(job.values), room, number)
+        if stage == _PACK:
+            end = 0
+            for row in range(rows):
+                for at in range(starts[row], starts[row] + counts[row]):
+                    seconds[end], values[end] = seconds[at], values[at]
+                    end += 1
+            return
+
         # For each level above the present one, its block and the nodes of it that are still to visit.
         path = carray(jobs.pointer(lanes.scratch(_MAX_LEVELS, form)), (_MAX_LEVELS, 2), np.int64)
         while True:
@@ -75,36 +83,36 @@ def _compiled(search: Search) -> Any:
             states = lanes.apply(a_state, (boxes, threshold))
             for row in range(top, top + height):
                 own, state = lanes.spread(bounds, row - top), lanes.spread(states, row - top)
-                found = counts[row - 1] if stage == _LIST and row else 0
-                level, block, hits = levels, 0, 1
+                found, level, block, hits = 0, depth, 0, 1
                 while not (stage == _ANY and found):
                     if not hits:
-                        if level == levels:
+                        if level == depth:
                             break
                         level += 1
                         block, hits = path[level, 0], path[level, 1]
                         continue
                     child = block * LANES + trailing_zeros(hits)
                     hits &= hits - 1
-                    nodes = lanes.get(job.tree, (starts[level - 1] + child) * edges, edges, form)
-                    near = lanes.nonzero(lanes.apply(meet, (own, nodes)))
+                    nodes = lanes.get(job.tree, (levels[level - 1] + child) * edges, edges, form)
+                    meeting = lanes.apply(meet, (own, nodes))
+                    near = lanes.nonzero(meeting)
                     if level > 1:
                         path[level, 0], path[level, 1] = block, hits
                         level, block, hits = level - 1, child, near
+                    elif stage == _ROOM:
+                        found += int(lanes.lane_sum(meeting))
                     elif near:
                         at = child * LANES
                         others = lanes.load(b, at, min(LANES, columns - at), b_width, form)
                         result = lanes.apply(value, (state, lanes.apply(b_state, (others, threshold))))
                         near &= lanes.nonzero(lanes.apply(exceeds, (result, threshold)))
                         while near:
-                            if stage == _LIST and found < counts[row]:
-                                lane = trailing_zeros(near)
-                                firsts[found], seconds[found] = row, at + lane
-                                values[found] = lanes.item(result, lane)
+                            if stage == _LIST:
+                                lane, place = trailing_zeros(near), starts[row] + found
+                                seconds[place], values[place] = at + lane, lanes.item(result, lane)
                             near &= near - 1
                             found += 1
-                if stage != _LIST:
-                    counts[row] = found
+                counts[row] = found
 
     return jobs.compile_worker(worker, jobs.Layout(_FIELDS, parameters=1))
 
@@ -124,23 +132,33 @@ def launch(search: Search, threshold: float, a: Tensor, b: Tensor, listing: bool
     Both sets hold one box or more, of the kernel's dtype. If not `listing`, the boxes of `b` begin with a
     point and end with the number of their group.
     """
-    function, rows, starts = _compiled(search), a.shape[0], _level_starts(b.shape[0])
+    function, levels, dtype = _compiled(search), _level_starts(len(b)), search.kernel.dtype
     if not listing:  # no index of b is returned, so its neighbours can be put together
         b = b.index_select(0, torch.from_numpy(_packing(b.numpy())))
-    tree = np.empty(starts[-1] * len(plan(search).first_bounds.outputs) * LANES, search.kernel.dtype)
-    counts = np.empty(rows, np.int64)
-    inputs = (*jobs.matrix(a), *jobs.matrix(b), rows, b.shape[0], tree.ctypes.data, starts.ctypes.data)
-    inputs += (len(starts) - 1, counts.ctypes.data)
+    tree = np.empty(levels[-1] * len(plan(search).first_bounds.outputs) * LANES, dtype)
+    second = (*jobs.matrix(b), len(b), tree.ctypes.data, levels.ctypes.data, len(levels) - 1, threshold)
+    counts = np.empty(len(a), np.int64)
 
-    def run(stage: int, outputs: tuple[int, ...] = (0, 0, 0)) -> None:
-        shared = stage != _BUILD and rows * b.shape[0] > 100_000
-        jobs.run(function, function.job(stage, *inputs, *outputs, threshold), shared)
+    def run(stage: int, rows: slice = slice(None), *arrays: np.ndarray) -> None:
+        own = counts[rows]
+        addresses = [array.ctypes.data for array in arrays] or [0, 0, 0]
+        job = function.job(stage, *jobs.matrix(a[rows]), len(own), own.ctypes.data, *addresses, *second)
+        jobs.run(function, job, stage not in (_BUILD, _PACK) and len(own) * len(b) > 100_000)
+
+    def listed(rows: slice) -> tuple[np.ndarray, ...]:
+        starts = np.concatenate([[0], counts[rows].cumsum()])
+        columns = np.empty(starts[-1], np.int64), np.empty(starts[-1], dtype)
+        run(_LIST, rows, starts, *columns)
+        run(_PACK, rows, starts, *columns)
+        for column in columns:
+            column.resize(counts[rows].sum(), refcheck=False)
+        return columns
 
     run(_BUILD)
-    run(_COUNT if listing else _ANY)
+    run(_ROOM if listing else _ANY)
     if not listing:
         return (torch.from_numpy(counts > 0),)
-    total = counts.cumsum(out=counts)[-1]
-    pairs = [np.empty(total, dtype) for dtype in (np.int64, np.int64, search.kernel.dtype)]
-    run(_LIST, tuple(column.ctypes.data for column in pairs))
-    return tuple(map(torch.from_numpy, pairs))
+    cuts = [0, *np.flatnonzero(np.diff(counts.cumsum() // _SLAB)) + 1, len(a)]
+    slabs = [listed(slice(*cut)) for cut in pairwise(cuts)]
+    found = slabs[0] if len(slabs) == 1 else map(np.concatenate, zip(*slabs, strict=True))
+    return tuple(map(torch.from_numpy, (np.arange(len(a)).repeat(counts), *found)))

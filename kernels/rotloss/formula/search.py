@@ -1,5 +1,6 @@
 """A kernel as the programs that find the pairs whose value is above a threshold, without an N×M matrix."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import and_
@@ -26,7 +27,8 @@ class Search(NamedTuple):
 
 
 class Plan(NamedTuple):
-    first_bounds: Program  # (*box, threshold) -> (*lows, *highs), all NaN unless the box is finite
+    # (*box, threshold) -> (*negated lows, *highs), so that maxima enclose; all −∞ unless the box is finite
+    first_bounds: Program
     second_bounds: Program
     meet: Program  # (*first bounds, *second bounds) -> 1 or 0
     value: Split  # each box is followed by the threshold
@@ -42,13 +44,13 @@ def upright(outline: Outline) -> list[Interval]:
 def _bounds(bounds: Bounds, width: int, dtype: op.DType) -> Program:
     *box, threshold = op.inputs(width + 1, dtype)
     lows, highs = zip(*bounds(box, threshold), strict=True)
-    nan = nan_if_nonfinite(box)
-    return record([*box, threshold], [edge + nan for edge in (*lows, *highs)])
+    edges = [edge + nan_if_nonfinite(box) for edge in (*(-low for low in lows), *highs)]
+    return record([*box, threshold], [op.where(op.equal(edge, edge), edge, -math.inf) for edge in edges])
 
 
 def _meet(axes: int, dtype: op.DType) -> Program:
     a, b = op.inputs(2 * axes, dtype), op.inputs(2 * axes, dtype)
-    tests = [(a[axis] <= b[axes + axis]) & (b[axis] <= a[axes + axis]) for axis in range(axes)]
+    tests = [edge + opposite >= 0 for edge, opposite in zip(a, b[axes:] + b[:axes], strict=True)]
     return record([*a, *b], [indicator(reduce(and_, tests))])
 
 

@@ -14,7 +14,7 @@ def _load_vectors(pointer, columns, count, EDGES: tl.constexpr):
     edges = ()
     for i in tl.static_range(EDGES):
         at = pointer + i * count.to(tl.int64) + columns
-        edges = edges + (tl.load(at, mask=columns < count, other=float("nan")),)  # noqa: RUF005
+        edges = edges + (tl.load(at, mask=columns < count, other=float("-inf")),)  # noqa: RUF005
     return edges
 
 

@@ -1,0 +1,33 @@
+"""An aerial image full of small objects, as label assignment and NMS see it."""
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from rotbench.boxes.families import Boxes, jittered, log_uniform
+
+SIDE, STRIDES = 1024, (8, 16, 32)
+
+
+def objects(rng: Generator, count: int, side: int = SIDE) -> Boxes:
+    """About the size of DOTA's vehicles and ships: 20 to 60 pixels long, and a half to a third as wide."""
+    length = log_uniform(rng, 20, 60, count)
+    shape = (length, length / rng.uniform(2, 3, count), rng.uniform(0, np.pi / 2, count))
+    return np.column_stack([rng.uniform(0, side, (count, 2)), *shape])
+
+
+def anchors(side: int = SIDE) -> NDArray:
+    """Rows of (x, y, stride): the centres of a feature pyramid's cells, level by level and row by row."""
+    levels = [(np.indices((side // s, side // s)).reshape(2, -1)[::-1].T, s) for s in STRIDES]
+    return np.vstack([np.column_stack([(cells + 0.5) * s, np.full(len(cells), s)]) for cells, s in levels])
+
+
+def predictions(rng: Generator, side: int = SIDE) -> Boxes:
+    """A box near each anchor, a few strides long."""
+    x, y, stride = anchors(side).T
+    return jittered(rng, np.column_stack([x, y, 4 * stride, 2 * stride, rng.uniform(0, np.pi, len(x))]), 0.15)
+
+
+def detections(rng: Generator, found: Boxes, each: int = 10) -> Boxes:
+    """A cluster of boxes around each object: the first of each, then the second of each, and so on."""
+    return jittered(rng, np.tile(found, (each, 1)), 0.1)

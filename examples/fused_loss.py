@@ -18,7 +18,7 @@ def gaussian_loss(pred, target, alpha=1.0, tau=1.0):
     areas = pred[..., 2:4].prod(-1).abs(), target[..., 2:4].prod(-1).abs()
     traces = (own + goal).diagonal(dim1=-2, dim2=-1).sum(-1)
     cross = (own @ goal).diagonal(dim1=-2, dim2=-1).sum(-1) + areas[0] * areas[1] / 8
-    shape = traces - 2 * cross.clamp(min=1e-12).sqrt()
+    shape = (traces - 2 * cross.clamp(min=1e-30).sqrt()).clamp(min=0)
     offset = (pred[..., :2] - target[..., :2]).square().sum(-1)
-    distance = (offset + alpha**2 * shape).clamp(min=0) / areas[1].clamp(min=1e-12)
+    distance = (offset + alpha**2 * shape) / areas[1].clamp(min=1e-12)
     return 1 - 1 / (tau + torch.log1p(distance))

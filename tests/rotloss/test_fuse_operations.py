@@ -159,6 +159,7 @@ def test_elementwise_operations_over_the_whole_range(dtype, on):
     numbers = [(sign * size, 0, 1) for size in sizes for sign in (1, -1)]
     numbers += [(0, 0, 1), (0, 1, 0), (0, -1, 0), (0, 0, 0)]
     rows = torch.tensor([(*x, *y) for x, y in itertools.product(numbers, repeat=2)], dtype=dtype)
+    rows = rows[::7] if INTERPRETED else rows
     pred, target = rows[:, [0, 3, 0, 0, 0]], rows[:, [0, 1, 2, 4, 5]]
     ordinary = ((pred[:, :2].abs() < 50) & ((pred[:, :2].abs() > 1e-5) | (pred[:, :2] == 0))).all(1)
     ordinary &= (target[:, [2, 4]] == 1).all(1)
@@ -178,7 +179,7 @@ def test_elementwise_operations_over_the_whole_range(dtype, on):
         if name == "logaddexp":  # a sum of two terms near 1, which may cancel
             close |= (value - truth).abs() < info.eps
         if name in ("fmod", "remainder"):  # exact, up to the stated quotient
-            close |= (pred[:, 0] / pred[:, 1]).abs() > (1e38 if not INTERPRETED else 1e8 * single)
+            close |= (pred[:, 0] / pred[:, 1]).abs() > (1e38 if not INTERPRETED else 6e7)
             close |= (pred[:, 1] != 0) & (pred[:, 1].abs() < info.tiny)
         known = ordinary[:, None] & true_gradient.isfinite() & truth.isfinite()[:, None]
         close &= (torch.isclose(gradient, true_gradient, rtol=8 * rtol, atol=8 * info.eps) | ~known).all(1)

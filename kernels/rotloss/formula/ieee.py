@@ -92,10 +92,14 @@ def extreme(values: Row, largest: bool) -> Value:
 
 
 def fmod(a: Value, b: Value) -> Value:
-    """Exact, since each round is one fused multiply-add that takes 50 bits off the quotient."""
+    """Exact, since each round takes 50 bits off the quotient by fused multiply-adds."""
     rest, size = op.wide(abs(a)), op.wide(abs(b))
+    # Short factors keep an ordinary quotient exact where products are not fused, as in Triton's interpreter.
+    high = op.bits(op.bits(size) & -(1 << 27))
     for _ in range(3):
-        rest = rest - op.floor(rest * (1 / size)) * size
+        quotient = op.floor(rest * (1 / size))
+        for part in op.by_dtype(a, [size], [high, size - high]):
+            rest = rest - quotient * part
     rest = op.where(rest < 0, rest + size, op.where(rest < size, rest, rest - size))
     rest = op.cast(op.where(abs(rest) <= size, rest, math.nan), a.dtype)
     return op.with_grads(op.where(abs(a) < abs(b), a, signed(rest, a)), [a, b], [1, -trunc(divide(a, b))])

@@ -124,5 +124,6 @@ class Symbol:
     __neg__, __pos__, __abs__ = _arithmetic(operator.neg), _arithmetic(operator.pos), _arithmetic(abs)
     __lt__, __le__, __gt__, __ge__ = map(_test, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__, __bool__ = map(_test, (operator.eq, operator.ne, bool))  # type: ignore[assignment]
-    __float__, __int__, __index__, __round__ = map(_escape, (float, int, operator.index, round))
+    __float__, __int__, __round__ = _escape(float), _escape(int), _escape(round)
+    __index__ = _escape(operator.index)
     __hash__, __format__, __repr__ = map(_escape, (hash, format, repr))  # type: ignore[assignment]

@@ -86,9 +86,42 @@ def test_it_follows_a_chain_and_leaves_bad_boxes_alone(on):
     assert kept(on, [[0, 0, math.inf, 4, 0], [0, 0, 4, 4, 0]] * 9, 0) == [0, 1, *range(2, 18, 2)]
 
 
+@pytest.mark.parametrize("threshold", [0, 0.3])
+@pytest.mark.parametrize("far", [1e20, -3e38, 1.7e308])
+def test_a_box_far_away_changes_nothing_for_the_rest(far, threshold):
+    found = torch.from_numpy(crowd(300)[0]).double()
+    expected = rotloss.nms(found, torch.ones(300), threshold).tolist()
+    for x, y in ((far, 0), (0, far), (far, far)):
+        more = torch.cat([found, found.new_tensor([[x, y, 9, 4, 0.3]])])
+        assert rotloss.nms(more, torch.ones(301), threshold).tolist() == [*expected, 300]
+
+
+def test_a_nan_score_of_either_sign_ranks_last(on, monkeypatch):
+    def as_on_cuda(keys, **options):
+        return keys.masked_fill(keys.isnan() & keys.signbit(), -math.inf).argsort(**options)
+
+    if on.device == "cpu":
+        monkeypatch.setattr(torch, "argsort", as_on_cuda)
+    scores = on.tensor([math.nan, -math.nan, -math.inf, math.inf] * 50)
+    order = rotloss.nms(scores.new_zeros(200, 5), scores, 1, backend=on.backend).tolist()
+    assert order == [*range(3, 200, 4), *range(2, 200, 4), *(i for i in range(200) if i % 4 < 2)]
+
+
+def kept_and_steps(monkeypatch, found, threshold, groups=None):
+    """The worker comes back to Python after a fixed amount of work, so its calls count that work."""
+    from rotloss.cpu import nms
+
+    workers, compiled = [], nms._compiled
+    monkeypatch.setattr(nms, "_compiled", lambda k: workers.append(Mock(wraps=compiled(k))) or workers[0])
+    indices = rotloss.nms(torch.from_numpy(found), torch.ones(len(found)), threshold, groups)
+    return len(indices), workers[0].call_count
+
+
 STEPS = np.arange(20_000)[:, None]
 APART = {
     "padding": np.zeros((20_000, 5)),
+    "corners padded with -1": np.full((20_000, 8), -1),
+    "corners in line": np.tile([0, 0, 9, 5, 9, 5, 0, 0], (20_000, 1)),
     "lines": np.tile([0, 0, 9, 0, 0.4], (20_000, 1)),
     "diagonals": STEPS * [0.1, 0, 0, 0, 0] + [0, 0, 9000, 0.01, 0.6],
     "diagonals two ways": STEPS * [0.1, 0, 0, 0, 0]
@@ -100,13 +133,24 @@ APART = {
 @pytest.mark.parametrize("threshold", [0, 0.5])
 @pytest.mark.parametrize("name", APART)
 def test_boxes_that_do_not_touch_take_few_steps(name, threshold, monkeypatch):
-    """The worker comes back to Python after a fixed amount of work, so its calls count that work."""
-    from rotloss.cpu import nms
+    count, steps = kept_and_steps(monkeypatch, APART[name], threshold)
+    assert count == 20_000
+    assert 1 <= steps <= 4  # meeting every pair would take 50
 
-    found, workers, compiled = torch.from_numpy(APART[name]), [], nms._compiled
-    monkeypatch.setattr(nms, "_compiled", lambda k: workers.append(Mock(wraps=compiled(k))) or workers[0])
-    assert len(rotloss.nms(found, torch.ones(len(found)), threshold)) == len(found)
-    assert 1 <= workers[0].call_count <= 4  # meeting every pair would take 50
+
+def test_one_large_group_among_many_small_takes_few_steps(monkeypatch):
+    row = np.random.default_rng(0).permutation(STEPS * [20, 0, 0, 0, 0] + [0, 0, 9, 9, 0])
+    count, steps = kept_and_steps(monkeypatch, row, 0.5, torch.arange(20_000).clamp(max=2000))
+    assert count == 20_000
+    assert 1 <= steps <= 6
+
+
+def test_large_boxes_that_are_dropped_slow_nothing(monkeypatch):
+    found = np.hstack([STEPS % 200, STEPS // 200, np.tile([0.5, 0.5, 0], (20_000, 1))])
+    found[::5, 2:4] = 5000
+    count, steps = kept_and_steps(monkeypatch, found, 0.5)
+    assert count == 16_001
+    assert 1 <= steps <= 4
 
 
 def test_it_resumes_where_it_came_back_to_python():

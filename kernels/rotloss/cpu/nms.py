@@ -18,12 +18,12 @@ from rotloss.cpu import jobs, lanes
 from rotloss.cpu.lanes import LANES
 from rotloss.formula import op
 from rotloss.formula.kernel import Kernel
-from rotloss.formula.nms import Region, may_exceed, plan, region
+from rotloss.formula.nms import ROUNDING, Region, may_exceed, plan, region
 from rotloss.formula.pairwise import indicator
 from rotloss.formula.program import Program, record
 
 _FIELDS = "ranked ranks places tree children marks stack queue rows count nodes"
-# A node is a `Region`, and the worst rank below it of a box that is not dropped, or −1.
+# A node is a `Region`, and the worst rank below it of a box that is still in doubt, or −1.
 _X, _Y, _A, _B, _COS, _SIN, _LEAST_AREA, _LEAST_GROUP, _GREATEST_AREA, _GREATEST_GROUP, _RANK = range(11)
 _NODE = _RANK + 1
 _FREE, _QUEUED, _DROPPED = range(3)
@@ -48,6 +48,7 @@ def _enclose(children: np.ndarray, node: np.ndarray) -> None:
     """Fit a node around its children: upright, or turned like one of them if that is tighter."""
     smallest, cos, sin = np.inf, 1.0, 0.0
     node[_LEAST_AREA] = node[_LEAST_GROUP] = np.inf
+    node[_GREATEST_AREA] = node[_GREATEST_GROUP] = node[_RANK] = -1.0
     for turned in range(2):
         left = top = np.inf
         right = bottom = -np.inf
@@ -76,6 +77,9 @@ def _enclose(children: np.ndarray, node: np.ndarray) -> None:
             for field in range(_GREATEST_AREA, _NODE):
                 node[field] = max(node[field], children[field, i])
         u, v, a, b = 0.5 * (left + right), 0.5 * (top + bottom), 0.5 * (right - left), 0.5 * (bottom - top)
+        # One child far away leaves the middle and the sides too coarse to reach the rest.
+        rounding = ROUNDING * (abs(u) + abs(v) + a + b)
+        a, b = a + rounding, b + rounding
         if not turned or a * b < smallest:
             node[_X], node[_Y], node[_A], node[_B] = u * cos - v * sin, u * sin + v * cos, a, b
             node[_COS], node[_SIN], smallest = cos, sin, a * b
@@ -102,7 +106,8 @@ def _compiled(kernel: Kernel) -> Any:
         queue = carray(jobs.pointer(job.queue), (count + LANES, 2), np.int64)  # of (winner, rival) ranks
         rank, queued, visits = job.counters[_NEXT], 0, 0
 
-        for block in range(0 if rank else nodes // LANES):
+        # Each later call fits the nodes again, so that large boxes which are settled draw no more visits.
+        for block in range((count + LANES - 1) // LANES if rank else 0, nodes // LANES):
             at = block * LANES
             if at < count:
                 size = min(LANES, count - at)
@@ -121,7 +126,7 @@ def _compiled(kernel: Kernel) -> Any:
                         _enclose(tree[children[at + lane]], tree[block, :, lane])
 
         while True:
-            stop = rank == count or visits > _VISITS
+            stop = rank == count or visits > _VISITS + 4 * count  # which pays for fitting the nodes
             while queued >= LANES or (queued > 0 and (stop or marks[rank] == _QUEUED)):
                 size = min(LANES, queued)
                 queued -= size
@@ -148,7 +153,7 @@ def _compiled(kernel: Kernel) -> Any:
             block, lane = places[rank] // LANES, places[rank] % LANES
             if tree[block, _RANK, lane] >= 0:
                 own = lanes.spread(lanes.get(job.tree, block * _NODE, _NODE, form), lane)
-                stack[0], depth = nodes // LANES - 1, 1
+                tree[block, _RANK, lane], stack[0], depth = -1.0, nodes // LANES - 1, 1
                 while depth:
                     depth, visits = depth - 1, visits + 1
                     block = stack[depth]
@@ -181,8 +186,9 @@ def _packing(boxes: np.ndarray) -> np.ndarray:
     position = np.empty((2, count), np.int64)
     for axis in (0, 1):
         position[axis, np.argsort(boxes[:, axis])] = np.arange(count)
-    strips = int(np.sqrt(count / (groups.max() + 1) / LANES) / 2) + 1
-    return np.argsort((groups * strips + position[0] * strips // count) * count + position[1])
+    strips = (np.sqrt(np.bincount(groups) / LANES) / 2 + 1).astype(np.int64)  # of each group
+    strip = groups * strips.max() + position[0] * strips[groups] // count
+    return np.argsort(strip * count + position[1])
 
 
 def _children(count: int) -> np.ndarray:

@@ -42,10 +42,10 @@ class Kernel(NamedTuple):
         return getattr(self.formula, "finite", True)
 
     def outline(self, box: Row) -> Outline:
-        """With no prefilter, every box reaches every other."""
+        """With no prefilter, every box reaches every other, and its area rules nothing out."""
         if self.prefilter:
             return self.prefilter(box)
-        return Outline(*(op.constant(x, self.dtype) for x in (0, 0, 1, 1, 1, 0, 0)))
+        return Outline(*(op.constant(x, self.dtype) for x in (0, 0, 1, 1, 1, 0, float("inf"))))
 
     def __call__(self, first: Row, second: Row, anchor: Row | None, parameters: Row) -> Value:
         return self.formula(first, second, anchor, *parameters, *self.options)

@@ -13,6 +13,7 @@ from rotloss.formula.op import Row, Value
 from rotloss.formula.pairwise import MARGIN, Split, bounds_apart, indicator, pair_value, split
 
 _SHRINK = 2.0**-8  # of lengths, so that no sum of them overflows
+ROUNDING = 1e-14  # a region grows by this share of its coordinates and sides
 
 
 class Region(NamedTuple):
@@ -39,13 +40,16 @@ class Plan(NamedTuple):
 def _group(kernel: Kernel, box: Row) -> Value:
     """NaN, which equals nothing, if the box can overlap nothing."""
     outline = kernel.outline(box[:-1])
-    return op.where((outline.a > 0) & (outline.b > 0), box[-1] + nan_if_nonfinite(box[:-1]), float("nan"))
+    # The outline of four corners at one point, or in line, has some room for rounding, but no area.
+    has_area = (outline.area > 0) | (outline.a * outline.b < 1e-290)  # or it has underflowed
+    solid = (outline.a > 0) & (outline.b > 0) & has_area
+    return op.where(solid, box[-1] + nan_if_nonfinite(box[:-1]), float("nan"))
 
 
 def region(kernel: Kernel, box: Row) -> Region:
     outline, group = kernel.outline(box[:-1]), _group(kernel, box)
     x, y, a, b = (length * _SHRINK for length in outline[:4])
-    rounding = 1e-14 * (abs(x) + abs(y) + a + b) + 1e-300
+    rounding = ROUNDING * (abs(x) + abs(y) + a + b) + 1e-300
     a, b, area = a * (1 + MARGIN) + rounding, b * (1 + MARGIN) + rounding, outline.area * _SHRINK**2
     return Region(x, y, a, b, outline.cos, outline.sin, area, group, area, group)
 

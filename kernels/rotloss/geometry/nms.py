@@ -1,5 +1,7 @@
 """Greedy non-maximum suppression on exact rotated IoU."""
 
+from math import inf, nan
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,12 @@ def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
     if column.shape != boxes.shape[:1]:
         raise ValueError(f"{name} must have shape ({len(boxes)},), not {tuple(column.shape)}")
     tensors.check_device(name, column, "boxes", boxes)
+
+
+def ranking(scores: Tensor) -> Tensor:
+    """The indices by falling score. Of equal scores the earlier comes first, and NaN comes last."""
+    # CUDA sorts a NaN whose sign bit is set first, so each becomes a plain one.
+    return torch.argsort(scores.detach().double().neg().nan_to_num(nan, inf, -inf), stable=True)
 
 
 def _kept(ranked: Tensor, threshold: float, backend: str) -> Tensor:
@@ -50,7 +58,7 @@ def nms(
         raise ValueError(f"threshold must be a number from 0 to 1, not {threshold!r}")
     chosen = backends.choose(backend, boxes)
     device = "cpu" if chosen == "cpu" else boxes.device
-    order = torch.argsort(-scores.detach().to(device).double(), stable=True)
+    order = ranking(scores.to(device))
     # In float64, rounding does not decide a pair that lies near the threshold.
     rows = boxes.detach().to(device).double()
     group = (

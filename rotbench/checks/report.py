@@ -68,7 +68,7 @@ class Report:
         return as_text(document(self))
 
     def __repr__(self) -> str:
-        return "\n".join(map(plain, [*_verdict(self), *_failures(self)]))
+        return "\n".join(map(plain, [_verdict(self), *_failures(self)]))
 
 
 def repeat_command(report: Report, check: Check) -> str:
@@ -84,14 +84,11 @@ def _failures(report: Report) -> list[Cell]:
     return failures.describe(report.failed, lambda check: repeat_command(report, check))
 
 
-def _verdict(report: Report) -> list[Cell]:
+def _verdict(report: Report) -> Mark:
     ran = [check for check in report.checks if check.status != "skipped"]
     skipped = f", {len(report.checks) - len(ran)} skipped" * (len(ran) < len(report.checks))
-    lines: list[Cell] = [
-        Mark(f"PASS: {counted(len(ran), 'check')}{skipped}.", "good")
-        if report.passed
-        else Mark(f"FAIL: {len(report.failed)} of {counted(len(ran), 'check')}{skipped}.", "bad")
-    ]
+    result = "PASS:" if report.passed else f"FAIL: {len(report.failed)} of"
+    lines = [f"{result} {counted(len(ran), 'check')}{skipped}."]
     for name in QUANTITIES:
         if compared := [check for check in ran if name in check.differences]:
             check = max(compared, key=lambda check: check.differences[name])
@@ -101,7 +98,7 @@ def _verdict(report: Report) -> list[Cell]:
             lines.append(wrapped(f"Greatest relative difference of a {name}: {sizes}, in {place}"))
     if waived := report.options.get("waive"):
         lines.append(wrapped(f"Waived, and so not checked: {', '.join(waived)}."))
-    return lines
+    return Mark("\n".join(lines), "good" if report.passed else "bad")
 
 
 def _result(checks: list[Check]) -> Mark:
@@ -273,7 +270,7 @@ def document(report: Report) -> Document:
     records = list(map(flat, report.checks))
     records += [{"loss": x.loss, "check": "behaviour", **x.traits, **x.figures} for x in report.behaviour]
     blocks = [
-        *_verdict(report),
+        _verdict(report),
         *_kernel_table(report),
         *_audit_tables(report),
         *([_details(report)] if report.verbose else []),

@@ -18,24 +18,26 @@ from rotbench.output import environment
 from rotbench.output.formats import as_markdown
 from rotbench.output.tables import Document, Table
 
-SLOWDOWN = 1.25
+SLOWDOWN = 5 / 4
 _OWN_LOSS = "def loss(pred, target):\n    return (pred - target).square().sum(1).log1p()\n"
 _CASES = ["--loss", "kld", "--loss", "eel", "--loss", "own.py:loss", "--batch", "2048", "--tsize", "16"]
 _NAMES = ["kld gradient 2048", "eel tsize=16 gradient 2048", "own.py:loss gradient 2048"]
-# The gate, with every timed call of one case made to use more processor time.
+# The gate, with one case doing the work of five calls for every four.
 _SLOWED = """
-from time import thread_time
 from rotbench.cli import main
 from rotbench.timing.gate import judge
 
 def time_slowed(verdict, work, *rest, real=judge._time):
-    def slowed():
-        start = thread_time()
-        work()
-        end = start + {factor} * (thread_time() - start)
-        while thread_time() < end:
-            pass
-    real(verdict, slowed if verdict.recorded.case.name == {victim!r} else work, *rest)
+    if verdict.recorded.case.name != {victim!r}:
+        return real(verdict, work, *rest)
+    if not verdict.looks:
+        then = verdict.recorded
+        verdict.recorded = then._replace(
+            seconds=4 * then.seconds,
+            serial_seconds=4 * then.serial_seconds,
+            relative_mean=then.relative_mean and 4 * then.relative_mean,
+        )
+    real(verdict, lambda: [work() and None for _ in range(5)], *rest)
 
 judge._time = time_slowed
 main()
@@ -54,7 +56,7 @@ def _series(threshold: str, factor: float, trials: range) -> list[list[dict[str,
         assert not _python(folder, "-m", "rotbench", "speed", *_CASES, "--against=none", "--json=base.json")
         for trial in trials:
             victim = _NAMES[trial % len(_NAMES)] if factor > 1 else None
-            program = ["-c", _SLOWED.format(victim=victim, factor=factor)] if victim else ["-m", "rotbench"]
+            program = ["-c", _SLOWED.format(victim=victim)] if victim else ["-m", "rotbench"]
             _python(folder, *program, "gate", "base.json", "--threshold", threshold, f"--json={trial}.json")
             verdicts = json.loads((folder / f"{trial}.json").read_bytes())["verdicts"]
             print(

@@ -212,13 +212,13 @@ def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -
 
 
 def launch_all(row: str) -> None:
-    """Asks Triton for each kind of kernel that the row stands for."""
-    for measure in ROWS[row]:
-        box = torch.ones(64, measure.width)
-        measure.function(rotloss, backend="triton")(box.clone().requires_grad_(), box)
-        for dtype in (torch.float32, torch.float64) if row == "geometry" else (torch.float32,):
-            measure.function(rotloss, "pairwise_", backend="triton")(box.to(dtype), box)
-        if measure.mode == "iou" and measure.width != 7:
-            rotloss.nms(box, box[:, 0], 0.5, backend="triton")
+    """Asks Triton for each kind of kernel of the row's first measure. All would take minutes to compile."""
+    measure = ROWS[row][0]
+    box = torch.ones(64, measure.width)
+    measure.function(rotloss, backend="triton")(box.clone().requires_grad_(), box)
+    for dtype in (torch.float32, torch.float64) if row == "geometry" else (torch.float32,):
+        measure.function(rotloss, "pairwise_", backend="triton")(box.to(dtype), box)
+    if measure.mode == "iou" and measure.width != 7:
+        rotloss.nms(box, box[:, 0], 0.5, backend="triton")
     if row == "quadrilaterals":
         rotloss.order_corners(torch.ones(64, 8), backend="triton")

@@ -85,12 +85,13 @@ def _search() -> Any:
         tree = carray(jobs.pointer(job.tree), (2 * leaves, 6), np.float64)
         boxes = carray(jobs.pointer(job.boxes), (job.count, width), np.float64)
         axes = carray(jobs.pointer(job.axes), (2, job.count), np.float64)  # cos and sin, of rectangles
-        spans = carray(jobs.pointer(job.spans), (2, job.count), np.int64)
+        groups = carray(jobs.pointer(job.groups), job.count, np.intp)
+        starts = carray(jobs.pointer(job.starts), job.group_count + 1, np.intp)
         pairs = carray(jobs.pointer(job.pairs), (2, capacity), np.int64)
         stack = carray(jobs.pointer(job.stack), 256, np.int64)
         state = carray(jobs.pointer(job.state), 2, np.int64)
         i, found = state[0], 0
-        while i < job.count and found + spans[1, i] - spans[0, i] <= capacity:
+        while i < job.count and found + starts[groups[i] + 1] - starts[groups[i]] <= capacity:
             # A rectangle around the detection: it spans left to right along (ux, uy), and low to high across.
             x0, y0 = boxes[i, 0], boxes[i, 1]
             if width == 5:
@@ -112,7 +113,7 @@ def _search() -> Any:
             slack = _ROUNDING * (abs(x0) + abs(y0)) * (abs(ux) + abs(uy))
             along, across = _REACH * (right - left) + slack, _REACH * (high - low) + slack
             # Start from the fewest nodes that hold the labels of its image and class.
-            start, stop, depth = spans[0, i] + leaves, spans[1, i] + leaves, 0
+            start, stop, depth = starts[groups[i]] + leaves, starts[groups[i] + 1] + leaves, 0
             while start < stop:
                 stack[depth] = start
                 depth += start & 1
@@ -138,7 +139,7 @@ def _search() -> Any:
             i += 1
         state[0], state[1] = i, found
 
-    fields = "tree boxes axes spans pairs stack state leaves count width capacity"
+    fields = "tree boxes axes groups starts pairs stack state leaves group_count count width capacity"
     return jobs.compile_worker(worker, jobs.Layout(fields))
 
 
@@ -147,28 +148,26 @@ def candidates(
 ) -> Iterator[tuple[Indices, Indices, int]]:
     """Batches of (detections, labels of the same group, how many detections are done).
 
-    A detection's pairs lie side by side, in one batch. Of identical labels only the first is listed.
+    Groups are numbered from 0. A detection's pairs are in one batch.
+    Of identical labels only the first is listed.
     """
     labels, points = _convex_parts(label_boxes)
     order = np.lexsort((points[2], _z_order(points[0], points[1]), label_groups[labels]))
     rows = np.column_stack([points.T, label_groups[labels], label_boxes[labels]])[order]
     order = order[np.diff(rows, axis=0, prepend=np.nan).any(1)]
     labels, tree = labels[order], _tree(points[:, order])
-    sorted_groups = label_groups[labels]
+    sizes = np.bincount(label_groups[labels], minlength=groups.max(initial=0) + 1)
+    starts = np.append(0, sizes.cumsum())  # of each group's leaves
 
-    # Detections mostly come image by image, so each run of one group is looked up once.
-    runs = np.flatnonzero(np.diff(groups, prepend=-1))
-    spans = np.stack([np.searchsorted(sorted_groups, groups[runs], side) for side in ("left", "right")])
-    spans = spans.astype(np.int64).repeat(np.diff(runs, append=len(groups)), axis=1)
-    pairs = np.empty((2, PAIRS_AT_A_TIME + (spans[1] - spans[0]).max(initial=0)), np.int64)
+    pairs = np.empty((2, PAIRS_AT_A_TIME + sizes.max()), np.int64)
     stack, state = np.empty(256, np.int64), np.zeros(2, np.int64)
     axes = np.empty((2, len(boxes) if boxes.shape[1] == 5 else 0))
     for row, function in zip(axes, (torch.cos, torch.sin), strict=True):  # NumPy's are not vectorised
         function(torch.tensor(boxes[: len(row), 4]), out=torch.from_numpy(row))
-    arrays = [np.ascontiguousarray(array) for array in (tree, boxes, axes, spans, pairs, stack, state)]
-    search = _search()
+    arrays = [
+        np.ascontiguousarray(array) for array in (tree, boxes, axes, groups, starts, pairs, stack, state)
+    ]
+    search, addresses = _search(), [array.ctypes.data for array in arrays]
     while state[0] < len(boxes):
-        search(
-            search.job(*(array.ctypes.data for array in arrays), len(labels), *boxes.shape, pairs.shape[1])
-        )
+        search(search.job(*addresses, len(labels), len(sizes), *boxes.shape, pairs.shape[1]))
         yield pairs[0, : state[1]], labels[pairs[1, : state[1]]], int(state[0])

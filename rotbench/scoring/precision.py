@@ -173,13 +173,14 @@ def score(
     if names is not None:
         keys = _named(keys, names)
     count = len(keys)
-    label, iou = best_labels(
-        boxes, images * count + classes, label_boxes, label_images * count + label_classes, progress
+    _, groups, label_groups = _numbered(
+        images * count + classes, label_images * count + label_classes, "groups"
     )
+    label, iou = best_labels(boxes, groups, label_boxes, label_groups, progress)
 
     # A detection's label does not depend on the other detections. So a label is found at the best score
-    # among those that match it, and the order of equal scores changes nothing.
-    # `passed` counts the thresholds that each IoU is above.
+    # among those that match it, and the order of equal scores changes nothing. `passed` counts
+    # the thresholds that each IoU is above.
     passed = (iou > np.add(THRESHOLDS, _TIE)[:, None]).sum(0, np.uint8).astype(np.intp)
     matched = np.flatnonzero(passed)
     hits = np.full((len(THRESHOLDS), len(label_boxes)), -np.inf)

@@ -111,7 +111,7 @@ class Quadrilateral(NamedTuple):
         return Quadrilateral(origin, unit, *_untangled([Point(x * unit, y * unit) for x, y in points]))
 
     def halves(self) -> tuple[Ring, Ring]:
-        """Two anticlockwise triangles that make it up. The edge that they share runs from last corner to first."""
+        """Two anticlockwise triangles that make it up. They share the edge from last corner to first."""
 
         def cut(ring: Ring) -> tuple[Ring, Ring]:
             return ring[:3], _rolled(ring, 2)[:3]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rotbench.annotations.lines import Layout, LineFile, is_whole, kinds, mostly_words, number, split
-from rotbench.annotations.records import NotLabels, Part, check_range
+from rotbench.annotations.records import NotLabels, Part, check_range, is_set
 from rotbench.annotations.shapes import FULL_TURN, are_fractions
 from rotbench.annotations.task1 import TASK1_NAME, class_of
 from rotbench.annotations.text_formats import class_names, with_images
@@ -177,9 +177,7 @@ def _read_by_header(file: LineFile, header: Header) -> Part:
     elif TASK1_NAME.match(file.path.name):
         part.classes = class_of(file.path)
     if "difficult" in named:
-        part.difficult = named["difficult"].where(
-            lambda text: text.casefold() not in ("", "0", "0.0", "false", "no")
-        )
+        part.difficult = named["difficult"].where(is_set)
     return with_images(part, named["image"]) if "image" in named else part
 
 

@@ -15,7 +15,7 @@ from rotbench.errors import InputError, describe_exception
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 # Data sets keep labels and images in folders of these names, side by side. The first found is taken.
-LABEL_FOLDERS = ("labelTxt", "labelTxt-v1.0", "annfiles", "labels", "Annotations", "annotations")
+LABEL_FOLDERS = ("labelTxt", "labelTxt-v1.0", "annfiles", "labels", "labelXml", "Annotations", "annotations")
 IMAGE_FOLDERS = ("images", "JPEGImages", "AllImages")
 _SUFFIX = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|txt)$", re.IGNORECASE)
 # ICDAR's labels start with gt_, Label Studio puts a hash before an upload, and Ultralytics drops zeros.
@@ -105,7 +105,10 @@ class ImagesBeside:
     def size(self, image: Image) -> Size | None:
         if image.size:
             return image.size
-        file = self.of(image.source.parent).get(image.name.rpartition("/")[2])
+        folder, stem = image.source.parent, image.name.rpartition("/")[2]
+        file = self.of(folder).get(stem)
+        if not file and folder.absolute().name == "labels":  # where Ultralytics' predict saves its pictures
+            file = self.of(folder.absolute().parent).get(stem)
         return image_size(file) if file else None
 
 

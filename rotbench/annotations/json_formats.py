@@ -3,23 +3,37 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-import msgspec
 import numpy as np
 
-from rotbench.annotations.records import UNNAMED, Collector, NotLabels, Part, check_range
-from rotbench.annotations.shapes import FULL_TURN, are_fractions
+from rotbench.annotations import images as image_files
+from rotbench.annotations.records import UNNAMED, Collector, NotLabels, Part, check_range, is_set
+from rotbench.annotations.shapes import FULL_TURN
 from rotbench.errors import InputError
 
 _KEYS = re.compile(rb'"(annotations|shapes|image_id|original_width)"')  # one is in each of the formats
+_PLACE = (
+    "x",
+    "y",
+    "width",
+    "height",
+    "radiusX",
+    "radiusY",
+    "rotation",
+    "points",
+)  # of Label Studio's regions
 
 
 def _decoded(data: bytes) -> Any:
     """msgspec is three times as fast. `json` takes a byte-order mark and NaN, and names a broken line."""
+    import msgspec
+
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError:
@@ -85,10 +99,10 @@ def _coco_shape(item: dict[str, Any]) -> list[float] | str:
     outline, bbox = item.get("segmentation"), item.get("bbox") or []
     rotation = (item.get("attributes") or {}).get("rotation")  # CVAT's
     if outline and isinstance(outline, list) and not rotation:
-        if not isinstance(outline[0], list):
+        if isinstance(outline[0], list):
+            outline = outline[0] if len(outline) == 1 else list(chain.from_iterable(outline))
+        if len(outline) > 4:  # some converters repeat the upright bbox here
             return _polygon(outline)
-        if outline[0]:
-            return _polygon(outline[0] if len(outline) == 1 else list(chain.from_iterable(outline)))
     if "poly" in item or len(bbox) == 8:
         return _polygon(item.get("poly", bbox))
     if len(bbox) == 5:
@@ -98,8 +112,16 @@ def _coco_shape(item: dict[str, Any]) -> list[float] | str:
         )
     if outline and isinstance(outline, dict):
         return "run-length mask"
+    if len(bbox) != 4:
+        raise ValueError("it has neither a segmentation of x1, y1, x2, … nor a bbox of four numbers")
     left, top, w, h = bbox
     return "upright bbox annotation" if rotation is None else _upright(left, top, w, h, rotation)
+
+
+def _is_difficult(item: dict[str, Any]) -> bool:
+    own = (item.get("attributes") or item).get("difficult")
+    flags = (item.get("iscrowd"), item.get("ignore"), item.get("difficult"), own)
+    return any(flags) and any(map(is_set, flags))
 
 
 def fits_coco(file: JsonFile) -> bool:
@@ -126,8 +148,7 @@ def read_coco(file: JsonFile) -> Part:
             if isinstance(shape, str):
                 found.skipped[shape] += 1
             else:
-                difficult = item.get("iscrowd") or item.get("ignore") or item.get("difficult")
-                found.add(images[image], names[category], shape, difficult, item.get("score"))
+                found.add(images[image], names[category], shape, _is_difficult(item), item.get("score"))
         # Roboflow lists the others' supercategory first, and a detector has no number for it.
         parents = {item.get("supercategory") for item in root.get("categories", ()) if item["id"]}
         if 0 in names and names[0] in parents and all(item["category_id"] for item in root["annotations"]):
@@ -156,7 +177,6 @@ def _read_results(file: JsonFile, shape: Callable[[Any], list[float] | str], fir
     part = file.collect(fill)
     assert part.scores is not None
     check_range(part.scores, part.where)
-    part.in_fractions = are_fractions(part.shapes)
     if (large := np.isnan(part.shapes[:, 7]) & (np.abs(part.shapes[:, 4]) > 2 * FULL_TURN)).any():
         raise InputError(
             f"{part.where(int(large.argmax()))}: the angle is not in radians;"
@@ -218,8 +238,15 @@ def read_labelme(file: JsonFile) -> Part:
 
 def _listed_regions(task: dict[str, Any]) -> list[dict[str, Any]]:
     """As the export JSON-MIN has them: a region's value, its labels and the image's size in one dict."""
-    lists = (value for value in task.values() if isinstance(value, list))
-    return [item for items in lists for item in items if isinstance(item, dict) and "original_width" in item]
+    regions: dict[tuple[str, int], dict[str, Any]] = {}
+    for items in (value for value in task.values() if isinstance(value, list)):
+        # A region's shape and its labels may be in two lists. They have no id, but the same numbers.
+        seen: Counter[str] = Counter()
+        for item in items:
+            if isinstance(item, dict) and "original_width" in item:
+                seen[place := str([item.get(key) for key in _PLACE])] += 1
+                regions.setdefault((place, seen[place]), {}).update(item)
+    return list(regions.values())
 
 
 def fits_label_studio(file: JsonFile) -> bool:
@@ -256,13 +283,23 @@ def _label_studio_shape(region: dict[str, Any]) -> list[float] | None:
     return [x + (w * cos - h * sin) / 2, y + (w * sin + h * cos) / 2, w, h, angle]
 
 
+def _image_of(task: dict[str, Any]) -> str:
+    """A project names its data's keys as it likes, and gives the image as a URL."""
+    data = task["data"] if "data" in task and "annotations" in task else task
+    texts = [text for text in (data.get("image"), *data.values()) if isinstance(text, str)]
+    for text in texts:
+        # A local file's path is in the query. Any other query is a signature.
+        name = unquote(text.rpartition("?d=")[2].partition("?")[0])
+        if name.lower().endswith(image_files.SUFFIXES):
+            return name
+    return data["image"] if isinstance(data.get("image"), str) else f"task {task['id']}"
+
+
 def read_label_studio(file: JsonFile) -> Part:
     def fill(root: Any, found: Collector) -> None:
         named = set()
         for task in root:
-            data = task["data"] if "data" in task and "annotations" in task else task
-            texts = [text for text in (data.get("image"), *data.values()) if isinstance(text, str)]
-            name = texts[0] if texts else str(task["id"])
+            name = _image_of(task)
             if name in named:  # JSON-MIN repeats a task for each person who labelled it
                 found.skipped["repeated annotation"] += 1
                 continue

@@ -246,6 +246,8 @@ class LineFile:
             return None
         numbers = columns[layout.numbers] if isinstance(layout.numbers, slice) else layout.numbers
         texts = [columns[text] for text in layout.texts]
+        if not all(text and set(text).isdisjoint(numbers) for text in texts):
+            return None
         found = read_columns(
             body, separator, "." if self.number is float else ",", len(columns), numbers, texts
         )

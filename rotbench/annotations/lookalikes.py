@@ -8,6 +8,7 @@ from rotbench.annotations.text_formats import boxes_at, class_may_be_first, in_f
 
 _UPRIGHT = "which has no angle, and only rotated boxes are read"
 _HEADER = "add a header that names cx, cy, w, h, theta (clockwise) or x1, y1 … x4, y4"
+_IF_ROTATED = f"if it is a rotated box, {_HEADER}"
 
 
 def has_five_numbers(file: LineFile) -> bool:
@@ -19,10 +20,10 @@ def _five_numbers(file: LineFile) -> str:
     a, b, c, d, e = np.nan_to_num([list(map(number, row)) for row in rows]).T
     if all(is_whole(row[0]) and in_fractions(row[1:]) for row in rows):
         return f"this looks like an upright YOLO box (class cx cy w h), {_UPRIGHT}"
-    if ((c > a) & (d > b) & (e % 1 == 0) & (e >= 0)).all():
-        return f"this may be xmin ymin xmax ymax class, {_UPRIGHT}; if it is a rotated box, {_HEADER}"
-    if ((d > b) & (e > c) & (a % 1 == 0) & (e > 7)).all():
-        return f"this may be class xmin ymin xmax ymax, {_UPRIGHT}; if it is a rotated box, {_HEADER}"
+    if ((c > a) & (d > b) & (e >= 0)).all():
+        return f"this may be xmin ymin xmax ymax and a class or score, {_UPRIGHT}; {_IF_ROTATED}"
+    if ((d > b) & (e > c) & (e > 7)).all():
+        return f"this may be a class or score and xmin ymin xmax ymax, {_UPRIGHT}; {_IF_ROTATED}"
     if (np.minimum(c, d) < 0).any() or file.path.stem.endswith("_grasps"):
         return f"these five numbers are not cx cy w h theta, and may be a grasp (x y angle w h); {_HEADER}"
     unit = "degrees" if (np.abs(e) > 6.3).any() else "radians or --format degrees"
@@ -43,6 +44,8 @@ def describe(file: LineFile) -> str:
             f"of these 9 numbers the class may be the first or the last; {last}"
             "add a header that names x1, y1 … x4, y4"
         )
+    if file.mostly("n{6}", lambda row: is_whole(row[0]) and in_fractions(row[1:])):
+        return f"this may be an upright YOLO result (class cx cy w h score), {_UPRIGHT}"
     if file.mostly(".n{10,}", lambda row: is_whole(row[0]) and in_fractions(row[1:-1])):
         return "this looks like a YOLO polygon, pose or track; a YOLO-OBB line is class x1 y1 … x4 y4 [score]"
     fields, letters = file.head[0]

@@ -187,8 +187,8 @@ def read_path(path: Path, settings: Settings) -> Annotations:
 
 def read_splits(data_set: ultralytics.DataSet, splits: Sequence[str], settings: Settings) -> Annotations:
     """Two splits may name one folder, which is read once."""
-    labels = dict.fromkeys(label for name in splits for label in data_set.splits[name].labels)
-    return read_files(data_set.path, on_disk(list(labels), data_set.path), [], settings, data_set.names)
+    labels = sorted({label for name in splits for label in data_set.splits[name].labels})
+    return read_files(data_set.path, on_disk(labels, data_set.path), [], settings, data_set.names)
 
 
 def no_boxes(found: Annotations) -> InputError:
@@ -231,10 +231,11 @@ def read_boxes(
     own = {image: beside.size(found.images[image]) for image in images_in_fractions(found)}
     unknown = [image for image, size in own.items() if size is None]
     if unknown and not (image_size or recorded):
+        unpack = "unpack the zip if it holds the images, or " if path.suffix.lower() == ".zip" else ""
         raise InputError(
             f"{found.images[unknown[0]].source} gives corners as fractions of the image, so angles and"
             " aspects need its size, and the image was not found;"
-            " add --image-size 640 or --image-size WxH"
+            f" {unpack}add --image-size 640 or --image-size WxH if all have that size"
         )
     if image_size and not unknown:
         reason = (

@@ -12,7 +12,7 @@ from rotbench.annotations.formats import ANGLE_UNITS, FORMATS
 from rotbench.annotations.json_formats import JsonFile
 from rotbench.annotations.lines import LineFile
 from rotbench.annotations.records import Image, NotLabels, Part
-from rotbench.annotations.shapes import is_plausible
+from rotbench.annotations.shapes import has_xs_first, is_plausible
 from rotbench.annotations.xml_formats import XmlFile
 from rotbench.errors import InputError
 
@@ -93,7 +93,11 @@ def _claims(file: LineFile, fitting: list[str]) -> tuple[dict[str, Part], InputE
         except InputError as error:
             refusal = refusal or error
             continue
-        if 2 * (wrong := _implausible(part)) <= len(part):
+        if has_xs_first(part.shapes):
+            refusal = InputError(
+                f"{file.path} seems to list x1 … x4 and then y1 … y4; add a header that names the columns"
+            )
+        elif 2 * (wrong := _implausible(part)) <= len(part):
             claims[name] = part
         elif not refusal:
             refusal = InputError(

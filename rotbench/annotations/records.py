@@ -127,7 +127,7 @@ class Collector:
         self._scores.append(math.nan if score is None else score)
         self._boxes.append(count == 5)
         self._images.append(image)
-        self._difficult.append(bool(difficult))
+        self._difficult.append(bool(difficult) and is_set(difficult))
         self._classes.append(name)
 
     def _four_points(self, numbers: list[float]) -> list[float]:
@@ -145,6 +145,11 @@ class Collector:
         part.polygons, part.skipped = self._polygons, self.skipped
         check_range(values, part.where)
         values[np.array(self._boxes, bool), 5:] = np.nan
+        part.in_fractions = shapes.are_fractions(values)
+        if part.in_fractions and part.polygons:
+            raise InputError(
+                f"{self.path} has polygons of over four points as fractions of the image; write pixels"
+            )
         return part
 
 
@@ -179,6 +184,11 @@ class Annotations:
     def corners(self) -> Floats:
         """(N, 8): x1, y1 … x4, y4."""
         return shapes.as_corners(self.shapes)
+
+
+def is_set(flag: object) -> bool:
+    """Tools write a flag as a boolean, a number or text."""
+    return str(flag).strip().casefold() not in ("", "0", "0.0", "false", "no", "none")
 
 
 def class_key(name: str) -> str:

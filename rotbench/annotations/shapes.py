@@ -77,6 +77,21 @@ def is_plausible(shapes: NDArray) -> NDArray[np.bool_]:
     return triangles.max(axis=0) < _MOST_OF_A_DIAGONAL / 2 * triangles.sum(axis=0)
 
 
+def _share_of_rectangles(points: NDArray) -> float:
+    """Of (N, 4, 2) corners in order. A rectangle's diagonals have one middle and one length."""
+    a, b, c, d = (points[..., 0] + 1j * points[..., 1]).T
+    return float(np.mean(abs(a + c - b - d) + abs(abs(a - c) - abs(b - d)) < 0.1 * abs(a - c)))
+
+
+def has_xs_first(shapes: NDArray) -> bool:
+    """Whether rows of corners make rectangles only as x1 … x4 y1 … y4. Misread, many are still plausible."""
+    rows = shapes[:100]
+    if rows.shape[1] != 8 or not len(rows):
+        return False
+    xs_first, in_pairs = rows.reshape(-1, 2, 4).swapaxes(1, 2), rows.reshape(-1, 4, 2)
+    return _share_of_rectangles(xs_first) > 0.5 and _share_of_rectangles(in_pairs) < 0.5
+
+
 def are_fractions(corners: NDArray, margin: float = 1) -> bool:
     """The corners of a box that leaves the image lie outside [0, 1], but not by more than `margin`."""
     inside = corners.size > 0 and corners.max() <= 1 + margin and -margin <= corners.min()

@@ -101,13 +101,30 @@ def fits_icdar(file: LineFile) -> bool:
         return False
     # A text may end in ",0" too, but not on most lines.
     has_text = file.mostly("n{8}(n|n?t.*)", lambda row: len(row) == 9 or not _is_flag(row[-1]))
+    # Texts with commas, such as 1,000, make lines of several widths.
+    uneven = len({len(row) for row, _ in file.head}) > 1
+    has_text = has_text or (uneven and any(letters.endswith("t") for _, letters in file.head))
     is_named = file.path.name.startswith("gt_img_") or (has_text and not class_may_be_first(file))
     return bool(_UNREADABLE.search(file.text) or (file.separator and is_named))
+
+
+def _refuse_polygons(file: LineFile) -> None:
+    """Curved text has more points in the same layout. Texts such as 1,000,000 or 1,000,USD are no points."""
+    for line, fields in file.rows():
+        rest = kinds(fields[8:]) if len(fields) > 10 else ""
+        if rest.startswith("nn") and rest != "nnn" and fields[9] != "000":
+            points = np.reshape(list(map(number, fields[:10])), (5, 2))
+            step = np.abs(points[4] - points[3]).max()
+            if step <= np.ptp(points[:4], axis=0).max():
+                raise InputError(
+                    f"{file.at(line)}: a polygon of over four points; expected {_ICDAR.expected}"
+                )
 
 
 def read_icdar(file: LineFile) -> Part:
     """A text that nobody could read is ###, and the benchmark neither asks for it nor punishes finding it."""
     parsed = file.parse(_ICDAR)
+    _refuse_polygons(file)
     unreadable = parsed.texts[0].where("###".__eq__)
     return Part(file.path, parsed.values, "text", unreadable, unreadable=unreadable)
 

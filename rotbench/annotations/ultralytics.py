@@ -1,6 +1,7 @@
 """An Ultralytics data set: the YAML file that lists its splits and names its classes."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from rotbench.annotations import images
@@ -11,6 +12,7 @@ from rotbench.errors import InputError
 YAML = (".yaml", ".yml")
 MAX_BYTES = 2**20  # of a YAML file or a list of classes
 SPLITS = ("train", "val", "test")
+_MAX_TAIL = 8  # the last folders of a stale path that are looked for
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "test": "test"}
 
 
@@ -93,24 +95,43 @@ def _label_folder(folder: Path) -> Path:
     return images.twin(folder, ["images"], "labels") or folder
 
 
+def _places(entry: str, roots: list[Path], home: Path) -> Iterator[Path]:
+    """Where a path may lead, the likeliest first. `home` is the YAML's folder."""
+    written = PureWindowsPath(entry)  # which takes either slash
+    yield from (root / written.as_posix() for root in roots)
+    # The data may have moved from another machine. Roboflow and CVAT write a first folder that is not there.
+    if written.root:
+        tail = written.parts[1:][-_MAX_TAIL:]
+        yield from (home.joinpath(*tail[start:]) for start in range(len(tail) - 1))
+    elif written.parts[:1] in (("..",), ("data",)):
+        yield home.joinpath(*written.parts[1:])
+
+
 def _locate(entry: str, root: str, home: Path) -> Path | None:
     """`path:` is relative to a folder in Ultralytics' settings, or stale if the data has moved."""
     roots = [home / root, home, Path(root), home / "datasets" / root, home.parent / "datasets" / root]
-    # Roboflow writes ../train/images for a folder beside the YAML.
-    places = [each / entry for each in roots] + [home / entry.removeprefix("../")]
-    if entry.startswith("../") and not root:
+    places = list(_places(entry, roots, home))
+    if entry.startswith("../") and not root:  # Roboflow's ../train/images is beside the YAML
         places.reverse()
     return next((place for place in places if place.exists() or _label_folder(place).is_dir()), None)
 
 
+def _label_file(image: Path) -> Path:
+    return _label_folder(image.parent) / f"{image.stem}.txt"
+
+
+def _listed_split(listing: Path, home: Path) -> Split:
+    """From a text file with an image's path on each line."""
+    files = []
+    for line in filter(None, map(str.strip, _text(listing, 256 * MAX_BYTES).splitlines())):
+        places = _places(line, [listing.parent, home, Path()], home)
+        found = (place for place in places if place.exists() or _label_file(place).exists())
+        files.append(next(found, listing.parent / line))
+    return Split(list(filter(Path.exists, map(_label_file, files))), files)
+
+
 def _split(place: Path) -> Split:
-    """`place` is a folder of images, or a text file that lists them."""
-    if place.is_file():
-        files = [
-            place.parent / line for line in map(str.strip, _text(place, 256 * MAX_BYTES).splitlines()) if line
-        ]
-        labels = [_label_folder(file.parent) / f"{file.stem}.txt" for file in files]
-        return Split([label for label in labels if label.exists()], files)
+    """`place` is a folder of images."""
     folder = _label_folder(place)
     labels = [file for file in walk(folder) if file.suffix.lower() == ".txt"] if folder.is_dir() else []
     files = [file for file in walk(place) if file.suffix.lower() in images.SUFFIXES] if place.is_dir() else []
@@ -118,6 +139,8 @@ def _split(place: Path) -> Split:
 
 
 def _data_set(path: Path, content: dict[str, Any]) -> DataSet:
+    if "kpt_shape" in content:
+        raise InputError(f"{path} is a data set of key points and upright boxes, which have no angle")
     splits, root = {}, content.get("path", "")
     for name in SPLITS:
         given = content.get(name) or (content.get("validation") if name == "val" else None) or []
@@ -128,7 +151,10 @@ def _data_set(path: Path, content: dict[str, Any]) -> DataSet:
             raise InputError(f"{path}: path and {name} must be paths")
         with reading(path):
             places = {entry: _locate(entry, root, path.parent) for entry in entries}
-            found = [_split(place) for place in places.values() if place]
+            found = [
+                _listed_split(place, path.parent) if place.is_file() else _split(place)
+                for place in filter(None, places.values())
+            ]
         if len(found) < len(places) and name != "test":  # many a YAML names a test split that was never made
             missing = next(entry for entry, place in places.items() if not place)
             raise NotLabels(f"{path}: cannot find {missing!r}, its {name} split, under {path.parent / root}")
@@ -138,6 +164,11 @@ def _data_set(path: Path, content: dict[str, Any]) -> DataSet:
             )
     if not splits:
         raise NotLabels(f"{path} names no train, val or test split")
+    if not any(split.labels for split in splits.values()):
+        raise NotLabels(
+            f"{path}: its splits have no label files (those of images/a.jpg are labels/a.txt);"
+            " if they are kept in another way, name the folder and not the YAML"
+        )
     return DataSet(path, _names(content, path), splits)
 
 

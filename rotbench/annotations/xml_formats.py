@@ -1,25 +1,28 @@
 """The XML formats. Their tags say what they are."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
 from xml.parsers import expat
 
-from rotbench.annotations.records import UNNAMED, Collector, Part
+from rotbench.annotations.records import UNNAMED, Collector, Part, is_set
 from rotbench.annotations.shapes import FULL_TURN
 from rotbench.errors import InputError
 
 MAX_DEPTH = 100
 UPRIGHT = "plain bndbox object"
 _CHUNK = 2**16
+_CORNERS = [f"{axis}{i}" for i in "1234" for axis in "xy"]
+_NUMBERED = re.compile(r"[xy]\d+")
 
 
 class XmlFile:
     def __init__(self, path: Path, data: bytes) -> None:
         self.path, self._data = path, data
-        if b"<!ENTITY" in data:
+        if b"<!ENTITY" in data.replace(b"\0", b""):  # in UTF-16 too
             raise InputError(f"{path} defines XML entities, which can expand without limit and are not read")
         try:
             self.root = self._parse()
@@ -69,9 +72,9 @@ class XmlFile:
             raise self.error(element, f"holds {str(error).partition(': ')[2][:40]}, not a number") from None
 
     def children(self, holder: Element, tags: Sequence[str]) -> list[float]:
-        numbers = []
+        numbers, by_tag = [], {child.tag: child for child in reversed(holder)}
         for tag in tags:
-            if (child := holder.find(tag)) is None:
+            if (child := by_tag.get(tag)) is None:
                 raise self.error(holder, f"has no <{tag}>")
             numbers += self.floats(child, [child.text or ""])
         return numbers
@@ -87,10 +90,6 @@ class XmlFile:
         if len(texts) < 3 or any(text.count(",") != 1 for text in texts):
             raise self.error(element, "does not hold three or more points as x,y")
         return self.floats(element, ",".join(texts).split(","))
-
-
-def _is_set(text: str | None) -> bool:
-    return (text or "").strip().lower() not in ("", "0", "false")
 
 
 def _box(file: XmlFile, holder: Element, tags: Sequence[str]) -> list[float]:
@@ -110,7 +109,7 @@ def read_hrsc(file: XmlFile) -> Part:
     found.image(file.path.stem, root.findtext("Img_SizeWidth"), root.findtext("Img_SizeHeight"))
     for item in root.iter("HRSC_Object"):
         box = _box(file, item, ("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang"))
-        found.add(0, "ship", box, _is_set(item.findtext("difficult")))
+        found.add(0, "ship", box, item.findtext("difficult"))
     return found.part()
 
 
@@ -131,6 +130,9 @@ class Voc(NamedTuple):
     def _numbers(self, file: XmlFile, holder: Element) -> list[float]:
         if len(self.tags) == 1:
             return file.points(holder, [point.text or "" for point in holder.iter(self.tags[0])])
+        if self.tags is _CORNERS:  # Roboflow and X-AnyLabeling number any polygon's points so
+            count = max(3, len({child.tag[1:] for child in holder if _NUMBERED.fullmatch(child.tag)}))
+            return file.children(holder, [f"{axis}{i + 1}" for i in range(count) for axis in "xy"])
         return _box(file, holder, self.tags) if len(self.tags) == 5 else file.children(holder, self.tags)
 
     def read(self, file: XmlFile) -> Part:
@@ -141,7 +143,9 @@ class Voc(NamedTuple):
                 if item.findtext("coordinate", "pixel").strip() != "pixel":
                     raise file.error(item, "is not in pixels")
                 name = item.findtext("name") or item.findtext("possibleresult/name") or UNNAMED
-                found.add(0, name.strip(), self._numbers(file, holder), _is_set(item.findtext("difficult")))
+                probability = item.findtext("possibleresult/probability")  # in FAIR1M's results
+                score = file.floats(item, [probability])[0] if probability else None
+                found.add(0, name.strip(), self._numbers(file, holder), item.findtext("difficult"), score)
             elif item.find("bndbox") is not None:
                 found.skipped[UPRIGHT] += 1
             elif item.find("point") is not None:
@@ -151,7 +155,6 @@ class Voc(NamedTuple):
         return found.part()
 
 
-_CORNERS = [f"{axis}{i}" for i in "1234" for axis in "xy"]
 _DIOR_CORNERS = [
     f"{axis}_{at}" for at in ("left_top", "right_top", "right_bottom", "left_bottom") for axis in "xy"
 ]
@@ -192,7 +195,7 @@ def _add_cvat_shape(file: XmlFile, found: Collector, image: int, shape: Element,
     else:
         found.skipped[f"{shape.tag} shape"] += 1
         return
-    found.add(image, name, numbers, any(_is_set(a.text) for a in shape if a.get("name") == "difficult"))
+    found.add(image, name, numbers, any(is_set(a.text) for a in shape if a.get("name") == "difficult"))
 
 
 def read_cvat(file: XmlFile) -> Part:
@@ -205,7 +208,7 @@ def read_cvat(file: XmlFile) -> Part:
     size = [file.root.findtext(f"meta//original_size/{side}") for side in ("width", "height")]
     for track in file.root.findall("track"):
         for shape in track:
-            if "frame" in shape.attrib and not _is_set(shape.get("outside")):
+            if "frame" in shape.attrib and not is_set(shape.get("outside")):
                 if (frame := f"frame_{shape.attrib['frame']:0>6}") not in frames:
                     frames[frame] = found.image(frame, size[0], size[1])
                 _add_cvat_shape(file, found, frames[frame], shape, track.get("label", UNNAMED))

@@ -77,6 +77,8 @@ def _image_folder(labels: Path) -> Path:
     """Where the images of a label file or folder lie, at any depth."""
     folder = labels if labels.is_dir() else labels.parent
     twins = [twin(folder, LABEL_FOLDERS, name) for name in IMAGE_FOLDERS]
+    if own := re.fullmatch(r"(train|val|test)label(r?)", folder.absolute().name):  # DroneVehicle's
+        twins.append(folder.absolute().with_name(f"{own[1]}img{own[2]}"))
     places = [_child(folder, IMAGE_FOLDERS), *(place for place in twins if place and place.is_dir())]
     beside_labels = folder.absolute().parent if folder.absolute().name in LABEL_FOLDERS else folder
     return next(filter(None, places), beside_labels)
@@ -96,7 +98,8 @@ def _file_of(image: Image, files: list[Path], where: Path) -> Path:
 
 def _splits_in(root: Path) -> tuple[Path, Path | None]:
     """The training part of a folder with no YAML, and its validation part if it has one."""
-    train, val = (sorted(root.glob(f"annotations/*{name}*.json")) for name in ("train", "val"))
+    files = list(root.glob("annotations/*.json"))
+    train, val = ([file for file in files if name in file.stem.lower()] for name in ("train", "val"))
     if len(train) == len(val) == 1 and train != val:
         return train[0], val[0]
     top = root / "labels" if (root / "labels" / "train").is_dir() else root
@@ -151,8 +154,12 @@ class _Reader:
         folder = _image_folder(labels)
         files = [file for file in walk(folder) if file.suffix.lower() in SUFFIXES]
         if not files:
+            advice = (
+                "unpack the zip" if path.suffix.lower() == ".zip" else "name a folder that holds them too"
+            )
             raise InputError(
-                f"{path} is not in DOTA's layout or another that is known: there are no images in {folder}"
+                f"{path} is not in DOTA's layout or another that is known: there are no images in {folder};"
+                f" {advice}"
             )
         found, stems = read_path(labels, self.settings), {file.stem for file in files}
         # A reader passes over what is no label file. If an image needs it, say what is wrong with it.

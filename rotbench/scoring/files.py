@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rotbench.annotations.reader import (
-    no_garbage_collection,
-)
+from rotbench.annotations.reader import no_garbage_collection
 from rotbench.annotations.records import Annotations, Size, class_key
 from rotbench.annotations.report import object_notes, option_notes
 from rotbench.errors import InputError

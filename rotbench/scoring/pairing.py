@@ -6,10 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rotbench.annotations.images import ImagesBeside, NameIndex
-from rotbench.annotations.reader import (
-    images_in_fractions,
-    in_pixels,
-)
+from rotbench.annotations.reader import images_in_fractions, in_pixels
 from rotbench.annotations.records import Annotations, Image, Indices, Size
 from rotbench.errors import InputError
 from rotbench.output.wording import some_of
@@ -78,6 +75,12 @@ def in_one_unit(
         used = True
         return given
 
+    unsized = (match.tile[i] for i in images_in_fractions(results) if not beside.size(results.images[i]))
+    if any(match.tile) and len({tile.side for tile in unsized if tile}) > 1:
+        raise InputError(
+            f"{results.path} gives corners as fractions of tiles of several sizes, so one --image-size cannot"
+            " scale them; put the tiles' images beside the results, or score predictions.json"
+        )
     sizes = {
         i: size(results.images[i], None if match.tile[i] else truth.images[match.image[i]], "labels")
         for i in images_in_fractions(results)

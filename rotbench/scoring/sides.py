@@ -10,12 +10,7 @@ import numpy as np
 from rotbench.annotations import ultralytics
 from rotbench.annotations.folders import find_files
 from rotbench.annotations.images import ImagesBeside, NameIndex, labelled_images
-from rotbench.annotations.reader import (
-    no_boxes,
-    read_files,
-    read_path,
-    read_splits,
-)
+from rotbench.annotations.reader import no_boxes, read_files, read_path, read_splits
 from rotbench.annotations.recognise import Settings
 from rotbench.annotations.records import Annotations, Image, Indices, class_key
 from rotbench.annotations.task1 import TASK1_NAME, class_of

@@ -19,13 +19,15 @@ class Tile(NamedTuple):
     scale: float  # of the image that it was cut from
     x: int
     y: int
+    side: float | None  # tiles of several sizes may start at one place
 
 
 def parse_tile(name: str) -> Tile | None:
     """From P0001__0.5__824___0 or P0001__1024__824___0."""
     if not (found := _TILE_NAME.fullmatch(name)) or not (middle := float(found[2])):
         return None
-    return Tile(found[1], middle if middle <= _MAX_SCALE else 1, int(found[3]), int(found[4]))
+    scale, side = (middle, None) if middle <= _MAX_SCALE else (1, middle)
+    return Tile(found[1], scale, int(found[3]), int(found[4]), side)
 
 
 def in_whole_images(corners: Floats, tiles: list[Tile | None], tile_of_row: Indices) -> Floats:

@@ -324,3 +324,11 @@ def test_options(tmp_path):
 def test_the_commands_import_nothing_heavy():
     code = "import sys, rotbench.cli.boxes, rotbench.cli.score; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_only_reading_a_file_needs_the_parsers():
+    code = (
+        "import sys, rotbench.annotations, rotbench.checks.run, rotbench.cli.speed;"
+        "sys.exit(bool(sys.modules.keys() & {'pyarrow', 'msgspec', 'yaml'}))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

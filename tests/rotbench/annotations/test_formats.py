@@ -14,10 +14,21 @@ from PIL import Image
 import rotref
 from rotbench.annotations import folders, profile, read_boxes, recognise
 from rotbench.errors import InputError
-from tests.rotbench.annotations.test_annotations import BOXES, DOTA, QUADS, SIZE, UCAS, YOLO, lines, write
+from tests.rotbench.annotations.test_annotations import (
+    BOXES,
+    DOTA,
+    FRACTIONS,
+    QUADS,
+    SIZE,
+    UCAS,
+    YOLO,
+    lines,
+    write,
+)
 
 CASES = Path(__file__).parents[2] / "data/cases"
 PAIRS = np.reshape(QUADS, (2, 4, 2)).tolist()
+HEXAGON = [100, 100, 150, 90, 200, 100, 200, 130, 150, 120, 100, 130]
 
 
 def case(folder):
@@ -161,12 +172,15 @@ def test_both_of_label_studios_exports(tmp_path):
     [
         ("path: ../elsewhere\ntrain: images/train\nval: images/val\ntest:\n", "{kind}/{split}"),
         ("train: ../train/images\nval: ../val/images\ntest: ../test/images\n", "{split}/{kind}"),
+        ("train: /content/set/train/images\nval: C:\\set\\val\\images\n", "{split}/{kind}"),
+        ("path: .\ntrain: cvat.txt\nval: lists/val.txt\n", "{kind}/{split}"),
         ("train: list.txt\nval: [images/train, images/val]\n", "{kind}/{split}"),
     ],
 )
 def test_an_ultralytics_data_set_takes_each_size_from_its_image(tmp_path, yaml, layout):
     root = tmp_path / "set"
     write(root, {"data.yaml": yaml + "names: [a, b, c, ship]\n", "list.txt": "./images/train/1.jpg\n"})
+    write(root, {"cvat.txt": "data/images/train/1.jpg\n", "lists/val.txt": "images/val/1.jpg\n"})
     on_its_side = Image.Exif()
     on_its_side[274] = 6
     for split, size, exif in (("train", SIZE, b""), ("val", (400, 800), on_its_side)):
@@ -212,6 +226,20 @@ COCO = '{"images": [{"id": 1, "file_name": "a"}], "annotations": [{"image_id": 1
         ),
         ("a.yaml", "names: " + "[" * 10**4, "deeper than the limit"),
         ("a.yaml", "names: [a]\ntrain: images\n", "cannot find 'images'"),
+        ("a.yaml", "names: [a]\ntrain: .\n", "no label files"),
+        ("a.yaml", "names: [a]\ntrain: .\nkpt_shape: [2, 2]\n", "key points"),
+        ("a.xml", '<!DOCTYPE a [<!ENTITY b "c">]><annotation/>'.encode("utf-16"), "entities"),
+        ("a.json", COCO % '"segmentation": [[1, 2, 3, 4]], "bbox": [1, 2, 3, 4]', "1 upright bbox"),
+        (
+            "a.json",
+            COCO % f'"segmentation": {[value / 400 for value in HEXAGON]}',
+            "over four points as fractions",
+        ),
+        ("gt_img_1.txt", lines([QUADS[0], HEXAGON], ",", after=",###"), ":2: a polygon of over four"),
+        ("a.txt", lines([quad[::2] + quad[1::2] for quad in QUADS], after=" ship 0"), "x1 … x4 and then"),
+        ("a.txt", "10 20 50 60 0.9\n", "xmax ymax and a class or score"),
+        ("a.txt", "P1 0.9 30 20 50 60\n", "no angle"),
+        ("a.txt", "0 0.5 0.5 0.2 0.1 0.9\n", "upright YOLO result"),
         ("a.yaml", "#" * 2**21, "larger than the limit"),
         ("a.txt", "img_1\n3\n9 5 0 50 50 1\n", "a count, and that many ellipses"),
         ("a.pkl", pickle.dumps([1]), "is a pickle"),
@@ -223,6 +251,66 @@ COCO = '{"images": [{"id": 1, "file_name": "a"}], "annotations": [{"image_id": 1
 def test_bad_files_get_a_message(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read_boxes(write(tmp_path, {name: content}) / name)
+
+
+@pytest.mark.parametrize(
+    ("points", "box"), [(HEXAGON, [150, 110, 100, 40, 0]), (HEXAGON[:6], [150, 95, 100, 10, 0])]
+)
+def test_all_of_a_polygons_numbered_points_are_read(tmp_path, points, box):
+    tags = [f"{axis}{i + 1}" for i in range(len(points) // 2) for axis in "xy"]
+    polygon = "".join(f"<{tag}>{value}</{tag}>" for tag, value in zip(tags, points, strict=True))
+    text = f"<annotation><object><polygon>{polygon}</polygon></object></annotation>"
+    assert_boxes(read(tmp_path, "a.xml", text), [box])
+
+
+def test_fair1m_results_have_scores(tmp_path):
+    points = "".join(f"<point>{x}, {y}</point>" for x, y in PAIRS[0])
+    result = "<possibleresult><name>A220</name><probability>0.9</probability></possibleresult>"
+    text = f"<annotation><object>{result}<points>{points}</points></object></annotation>"
+    assert read(tmp_path, "a.xml", text).scores.tolist() == [0.9]
+
+
+@pytest.mark.parametrize(
+    ("flag", "difficult"),
+    [('"iscrowd": "0"', False), ('"difficult": "1"', True), ('"attributes": {"difficult": true}', True)],
+)
+def test_coco_in_fractions_and_its_flags(tmp_path, flag, difficult):
+    text = COCO.replace('"a"', '"a", "width": 400, "height": 200')
+    found = read(tmp_path, "a.json", text % f'{flag}, "segmentation": {FRACTIONS[1:]}')
+    assert_boxes(found, BOXES[1:])
+    assert found.difficult.tolist() == [difficult]
+
+
+@pytest.mark.parametrize(
+    "url", ["/data/local-files/?d={}.png", "/data/local-files/?d=set%2F{}.png", "https://host/{}.png?key=a/b"]
+)
+def test_label_studio_with_other_data_and_with_labels_apart_from_shapes(tmp_path, url):
+    shape = {"x": 2.5, "y": 10, "width": 10, "height": 5, "original_width": 400, "original_height": 200}
+    regions = {"bbox": [shape], "label": [shape | {"labels": ["word"]}]}
+    tasks = [{"batch": "May", "scan": url.format(name), "id": 1} | regions for name in "ab"]
+    found = read(tmp_path, "a.json", tasks)
+    assert_boxes(found, BOXES[[0, 0]])
+    assert [(Path(image).name, kind) for image, kind, _ in record(found)] == [
+        ("a.png", "word"),
+        ("b.png", "word"),
+    ]
+
+
+def test_icdar_texts_that_are_numbers_with_commas(tmp_path):
+    texts = ("1,000", "10,000,000", "1,000,USD", "Sale")
+    text = "".join(lines(QUADS[:1], ",", after=f",{text}") for text in texts)
+    assert read(tmp_path, "a.txt", text).formats == {"icdar2015": 4}
+
+
+def test_a_long_icdar_file_with_no_texts(tmp_path):
+    path = write(tmp_path, {"a.txt": lines(QUADS * 100, ",")})
+    assert len(read_boxes(path, "icdar2015").boxes) == 200
+
+
+def test_predictions_take_their_sizes_from_the_saved_pictures(tmp_path):
+    write(tmp_path, {"labels/a.txt": YOLO})
+    Image.new("L", SIZE).save(tmp_path / "a.jpg")
+    assert_boxes(read_boxes(tmp_path / "labels"), BOXES)
 
 
 def test_logs_and_settings_in_a_folder_are_passed_over(tmp_path):

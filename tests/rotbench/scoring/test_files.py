@@ -234,3 +234,16 @@ def test_results_on_tiles_are_merged(run):
     assert (data["map50"], data["detections"]) == (1, 2)
     assert "3 tiles" in data["notes"][0]
     assert report(run, {}, "tiles whole --merge-iou 0.9")["detections"] == 3
+
+
+def test_tiles_of_several_sizes_at_one_place(run):
+    names = {side: f"P1__{side}__0___0" for side in (50, 100)}
+    files = {"whole/P1.txt": row(square(20), "ship")}
+    files["t/Task1_ship.txt"] = "".join(row(name, 0.9, square(20)) for name in names.values())
+    files |= {f"p/labels/{name}.txt": row(0, square(20) / side, 0.9) for side, name in names.items()}
+    assert report(run, files, "t whole")["detections"] == 1
+    assert "tiles of several sizes" in run({}, "p whole --image-size 100").output
+    for side, name in names.items():
+        Image.new("L", (side, side)).save(f"p/{name}.jpg")
+    data = report(run, {}, "p whole")
+    assert (data["map50"], data["detections"]) == (1, 1)

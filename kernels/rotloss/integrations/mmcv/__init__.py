@@ -57,13 +57,17 @@ def _follow_into_workers() -> None:
     The first thing that such a process reads is this data, before it imports the main script.
     """
     prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {__name__: _InstallOnArrival()}
+
+    def with_operators(name: str) -> dict[str, Any]:
+        return prepare(name) | {__name__: _InstallOnArrival()}
+
+    multiprocessing.spawn.get_preparation_data = with_operators
 
 
 def _replace() -> None:
     sys.modules[_EXTENSION] = _Extension()
     ops = import_module("mmcv.ops")
-    for home, functions in operators.DIFFERENTIABLE.items():
+    for home, functions in operators.WRAPPERS.items():
         for function in functions:
             setattr(import_module(f"mmcv.ops.{home}"), function.__name__, function)
             setattr(ops, function.__name__, function)

@@ -1,6 +1,6 @@
 """The operators of mmcv that MMRotate's common detectors need, each with the signature of mmcv's own."""
 
-from functools import partial
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 import rotloss
+from rotloss.geometry.iou import Mode
 from rotloss.tensors import working_dtype
 
 
@@ -19,12 +20,24 @@ def _torchvision(operator: str) -> ModuleType:
     return torchvision.ops
 
 
-def _iou(width: int, a: Tensor, b: Tensor, out: Tensor, mode_flag: int, aligned: bool) -> None:
-    if out.numel():
-        iou = rotloss.skew_iou if aligned else rotloss.pairwise_skew_iou
-        # DOTAMetric leaves the score in a further column.
-        values = iou(a.detach()[:, :width], b.detach()[:, :width], "iof" if mode_flag else "iou")
-        out.set_(values.flatten().to(out.dtype))  # type: ignore[call-overload]
+def _iou(a: Tensor, b: Tensor, width: int, mode: Mode, aligned: bool) -> Tensor:
+    if not (len(a) and len(b)):
+        return a.new_zeros(len(a)) if aligned else a.new_zeros(len(a), len(b))
+    iou = rotloss.skew_iou if aligned else rotloss.pairwise_skew_iou
+    # DOTAMetric leaves the score in a further column.
+    return iou(a.detach()[:, :width], b.detach()[:, :width], mode).to(a.dtype)
+
+
+def box_iou_rotated(
+    bboxes1: Tensor, bboxes2: Tensor, mode: Mode = "iou", aligned: bool = False, clockwise: bool = True
+) -> Tensor:
+    if not clockwise:
+        bboxes1, bboxes2 = (torch.cat([x[..., :4], -x[..., 4:]], -1) for x in (bboxes1, bboxes2))
+    return _iou(bboxes1, bboxes2, 5, mode, aligned)
+
+
+def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: Mode = "iou", aligned: bool = False) -> Tensor:
+    return _iou(bboxes1, bboxes2, 8, mode, aligned)
 
 
 # mmcv appends the labels to the boxes, and then suppresses across labels all the same.
@@ -103,16 +116,17 @@ def rotated_feature_align(
 
 # Functions of the compiled module `mmcv._ext`, which mmcv's Python code goes on wrapping.
 COMPILED = {
-    "box_iou_rotated": partial(_iou, 5),
-    "box_iou_quadri": partial(_iou, 8),
     "nms_rotated": _nms_rotated,
     "nms_quadri": _nms_quadri,
     "nms": _nms_upright,
     "get_compiler_version": lambda: "none (operators from rotloss)",
     "get_compiling_cuda_version": lambda: "none (operators from rotloss)",
 }
-# Those with a gradient replace the Python function too, by the module of `mmcv.ops` that holds it.
-DIFFERENTIABLE = {
+# Python functions, by the module of `mmcv.ops` that holds them. mmcv's own would fill a result with zeros
+# first, which doubles the memory of an IoU matrix, and would call a compiled backward pass.
+WRAPPERS: dict[str, list[Callable[..., Tensor]]] = {
+    "box_iou_rotated": [box_iou_rotated],
+    "box_iou_quadri": [box_iou_quadri],
     "diff_iou_rotated": [diff_iou_rotated_2d, diff_iou_rotated_3d],
     "roi_align": [roi_align],
     "rotated_feature_align": [rotated_feature_align],

@@ -4,6 +4,7 @@ Each takes the settings of its MMDetection namesake, and makes the same assignme
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -60,10 +61,19 @@ def _check_calculator(assigner: Any, known: list[str]) -> None:
         )
 
 
-def _result(objects: InstanceData, chosen: Tensor, overlaps: Tensor) -> Any:
+class _Result(stock.AssignResult):
     """`chosen` counts objects from 1. It is 0 for background, and −1 for a prior that is left out."""
-    labels = torch.cat([chosen.new_full((2,), -1), objects.labels.long()])
-    return stock.AssignResult(len(objects), chosen, overlaps, labels.index_select(0, chosen + 1))
+
+    def __init__(self, objects: InstanceData, chosen: Tensor, overlaps: Callable[[], Tensor]) -> None:
+        labels = torch.cat([chosen.new_full((2,), -1), objects.labels.long()])
+        super().__init__(len(objects), chosen, None, labels.index_select(0, chosen + 1))
+        del self.max_overlaps
+        self._overlaps = overlaps
+
+    @cached_property
+    def max_overlaps(self) -> Tensor:
+        """Found on demand: RetinaNet never reads them, and they need every overlapping pair."""
+        return self._overlaps()
 
 
 def _largest(values: Tensor, groups: Tensor, count: int) -> Tensor:
@@ -81,17 +91,17 @@ class MaxIoUAssigner(stock.MaxIoUAssigner):
         if self.perm_repeat_gt_cfg is not None:
             raise ValueError("rotloss.MaxIoUAssigner has no perm_repeat_gt_cfg: keep mmdet.MaxIoUAssigner")
 
-    def _pairs(self, a: Any, b: Any, mode: Any = "iou") -> tuple[Tensor, ...]:
+    def _prepared(self, a: Any, b: Any) -> tuple[Tensor, Tensor]:
         first, second = _CALCULATORS[type(self.iou_calculator).__name__]
-        return overlapping_pairs(first(get_box_tensor(a)), second(get_box_tensor(b)), mode=mode)
+        return first(get_box_tensor(a)), second(get_box_tensor(b))
 
     def _ignored(self, anchors: Any, regions: InstanceData | None) -> Tensor | None:
         if self.ignore_iof_thr <= 0 or regions is None or not len(regions.bboxes):
             return None
         if self.ignore_wrt_candidates:
-            anchor, _, share = self._pairs(anchors, regions.bboxes, "iof")
+            anchor, _, share = overlapping_pairs(*self._prepared(anchors, regions.bboxes), mode="iof")
         else:
-            _, anchor, share = self._pairs(regions.bboxes, anchors, "iof")
+            _, anchor, share = overlapping_pairs(*self._prepared(regions.bboxes, anchors), mode="iof")
         return _largest(share, anchor, len(anchors)) > self.ignore_iof_thr
 
     def assign(
@@ -104,16 +114,29 @@ class MaxIoUAssigner(stock.MaxIoUAssigner):
         anchors, count = pred_instances.priors, len(gt_instances.bboxes)
         if not (count and len(anchors)):
             return super().assign(pred_instances, gt_instances)
-        obj, anchor, iou = self._pairs(gt_instances.bboxes, anchors)
-        overlaps = _largest(iou, anchor, len(anchors))
-        if (ignored := self._ignored(anchors, gt_instances_ignore)) is not None:
-            overlaps.masked_fill_(ignored, -1)
-            kept = (~ignored[anchor]).nonzero()[:, 0]
-            obj, anchor, iou = obj[kept], anchor[kept], iou[kept]
+        objects, boxes = self._prepared(gt_instances.bboxes, anchors)
+        ignored = self._ignored(anchors, gt_instances_ignore)
+
+        def pairs(objects: Tensor, above: float) -> tuple[Tensor, ...]:
+            found = overlapping_pairs(objects, boxes, above)
+            return found if ignored is None else tuple(x[~ignored[found[1]]] for x in found)
+
+        def largest(anchor: Tensor, iou: Tensor) -> Tensor:
+            overlaps = _largest(iou, anchor, len(boxes))
+            return overlaps if ignored is None else overlaps.masked_fill_(ignored, -1)
+
+        # Most pairs are far below every threshold, and matter only to an object that has no better ones.
+        low, high = self.neg_iou_thr if isinstance(self.neg_iou_thr, tuple) else (0, self.neg_iou_thr)
+        slight = min([0.1, *(limit / 2 for limit in (low, high, self.pos_iou_thr) if limit > 0)])
+        obj, anchor, iou = pairs(objects, slight if self.pos_iou_thr > 0 else 0)
+        poor = (_largest(iou, obj, count) == 0).nonzero()[:, 0]
+        if len(poor):
+            which, *more = pairs(objects[poor], 0)
+            obj, anchor, iou = map(torch.cat, zip((obj, anchor, iou), (poor[which], *more), strict=True))
+        overlaps = largest(anchor, iou)
 
         chosen = torch.full_like(overlaps, -1, dtype=torch.long)
         if isinstance(self.neg_iou_thr, float | tuple):  # the stock assigner passes over any other type
-            low, high = self.neg_iou_thr if isinstance(self.neg_iou_thr, tuple) else (0, self.neg_iou_thr)
             chosen.masked_fill_((overlaps >= low) & (overlaps < high), 0)
         chosen.masked_fill_(overlaps >= self.pos_iou_thr, 1)  # with a threshold of 0, even without overlap
         good = (iou >= self.pos_iou_thr).nonzero()[:, 0]
@@ -122,7 +145,7 @@ class MaxIoUAssigner(stock.MaxIoUAssigner):
         if self.match_low_quality:
             claims = self._claims(obj, anchor, iou, count, overlaps >= 0)
             chosen = claims.where(claims > 0, chosen)
-        return _result(gt_instances, chosen, overlaps)
+        return _Result(gt_instances, chosen, lambda: largest(*pairs(objects, 0)[1:]))
 
     def _claims(self, obj: Tensor, anchor: Tensor, iou: Tensor, count: int, usable: Tensor) -> Tensor:
         """For each anchor, the last object that has no better one, counted from 1."""
@@ -211,7 +234,7 @@ class DynamicSoftLabelAssigner(stock.DynamicSoftLabelAssigner):
             obj, prior = self._match(truth, gt_instances.labels.long(), pred, logits, everywhere[valid])
             chosen[valid[prior]] = obj + 1
             overlaps.fill_(-1e8)[valid[prior]] = skew_iou(pred[prior], truth[obj])
-        return _result(gt_instances, chosen, overlaps)
+        return _Result(gt_instances, chosen, lambda: overlaps)
 
     def _match(
         self, truth: Tensor, labels: Tensor, pred: Tensor, logits: Tensor, priors: Tensor

@@ -79,8 +79,8 @@ def compare(name, settings, *scene):
 )
 @pytest.mark.parametrize(
     "extra",
-    [[], [[99.0, 99, 40, 30, 0.1]] * 2, [[-900.0, 0, 20, 20, 0]]],
-    ids=["ordinary", "one object twice", "an object off the image"],
+    [[], [[99.0, 99, 40, 30, 0.1]] * 2, [[-900.0, 0, 20, 20, 0]], [[-17.0, 50, 5, 4, 1]]],
+    ids=["ordinary", "one object twice", "an object off the image", "a speck at the edge"],
 )
 def test_retinanet(changes, extra):
     ignored = objects(6, 1, [[0.0, 0, 24, 24, 0]])

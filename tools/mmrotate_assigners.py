@@ -8,6 +8,7 @@ The stock assigners get their IoU from rotloss too. A scene is four images of 10
 import ctypes
 import sys
 import time
+from contextlib import redirect_stdout
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,14 @@ from rotloss.integrations.mmcv import install
 
 install()
 
-from mmengine import Config  # noqa: E402
-from mmengine.structures import InstanceData  # noqa: E402
-from mmrotate.registry import MODELS, TASK_UTILS  # noqa: E402
-from mmrotate.structures import RotatedBoxes  # noqa: E402
-from mmrotate.utils import register_all_modules  # noqa: E402
+with redirect_stdout(sys.stderr):  # they print as they load
+    from mmengine import Config
+    from mmengine.structures import InstanceData
+    from mmrotate.registry import MODELS, TASK_UTILS
+    from mmrotate.structures import RotatedBoxes
+    from mmrotate.utils import register_all_modules
+
+    register_all_modules()
 
 SIZE, IMAGES, ROUNDS = 1024, 4, 3
 RTMDET = "rotated_rtmdet/rotated_rtmdet_tiny-3x-dota.py"
@@ -112,7 +116,6 @@ def compare(model: Any, calls: list[Call]) -> list[str]:
 
 
 def main(part: str = "") -> None:
-    register_all_modules()
     torch.set_num_threads(1)
     rows = []
     for name, path in CONFIGS.items():
@@ -135,7 +138,7 @@ def main(part: str = "") -> None:
     ]
     note = f"Times are the best of {ROUNDS} for {IMAGES} images. Memory is the peak for one image."
     blocks = [environment.headline(environment.describe()), Table("Label assignment", columns, rows, note)]
-    print(as_markdown(Document("MMRotate's assigners", blocks)), end="")
+    print(as_markdown(Document("mmrotate assigners", blocks)), end="")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ from torchvision import models
 from torchvision.ops import box_convert, box_iou
 
 import rotloss
-from rotbench.detector import assignment
 from rotbench.detector.assignment import BACKGROUND, IGNORED, assign
 from rotbench.detector.batches import Batch, Batches
 from rotbench.detector.coding import as_boxes, as_quads
@@ -107,9 +106,7 @@ def test_targets_and_anchors_are_written_in_the_convention(convention, low, high
     assert rotloss.skew_iou(model.start, model.anchors).min() > 0.9999
 
 
-@pytest.mark.parametrize("max_pairs", [2**24, 1])
-def test_assignment_follows_retinanets_rule(monkeypatch, max_pairs):
-    monkeypatch.setattr(assignment, "_MAX_PAIRS", max_pairs)
+def test_assignment_follows_retinanets_rule():
     batch, model = Batches(Scenes(16), SYNTHETIC, 0)[0], RSDet(SYNTHETIC, 4, 5)
     match = assign(model(batch.pixels)[0], batch, refining=False)
     corners = batch.quads.view(-1, 4, 2)

@@ -4,12 +4,12 @@ import sys
 
 from ultralytics import YOLO
 
-from rotloss.integrations.ultralytics import use_loss
+from rotloss.integrations.ultralytics import accelerate, use_loss
 
 if __name__ == "__main__":
     data, *numbers = sys.argv[1:]
     options = dict(zip(("epochs", "imgsz"), map(int, numbers), strict=False))
 
-    model = YOLO("yolo26n-obb.yaml")
+    model = accelerate(YOLO("yolo26n-obb.yaml"))
     use_loss(model, "skew_iou", mode="giou", exact_iou=True)
     model.train(data=data, **options)

@@ -51,10 +51,12 @@ def cell(before: float, after: float) -> str:
     )
 
 
-def labels(count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    rng = generator(0, "crowd")
-    boxes = np.stack([crowds.objects(rng, count) for _ in range(IMAGES)])
-    return tensor(boxes), tensor(rng.integers(0, CLASSES, (IMAGES, count, 1)))
+def labels(count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Boxes, classes, and which are not padding. An image has `count` objects, give or take a quarter."""
+    rng, counts = generator(0, "crowd"), (count * torch.linspace(0.75, 1.25, IMAGES)).round().long()
+    present = torch.arange(int(counts[-1])) < counts[:, None]
+    boxes = tensor(np.stack([crowds.objects(rng, present.shape[1]) for _ in range(IMAGES)]))
+    return boxes * present[..., None], tensor(rng.integers(0, CLASSES, (*present.shape, 1))), present
 
 
 def step(name: str, count: int, shares: list[float]) -> str:
@@ -73,12 +75,12 @@ def step(name: str, count: int, shares: list[float]) -> str:
     trainer.model, trainer.device = deepcopy(stock), torch.device("cpu")
     trainer.ema = SimpleNamespace(ema=trainer.model)
     accelerate(YOLO(f"{name}-obb.yaml")).callbacks["on_train_start"][0](trainer)
-    boxes, classes = labels(count)
+    boxes, classes, present = labels(count)
     batch = {
         "img": torch.rand(IMAGES, 3, crowds.SIDE, crowds.SIDE),
-        "batch_idx": torch.arange(IMAGES).repeat_interleave(count).float(),
-        "cls": classes.view(-1, 1),
-        "bboxes": boxes.view(-1, 5) / tensor([crowds.SIDE] * 4 + [1]),
+        "batch_idx": present.nonzero()[:, 0].float(),
+        "cls": classes[present],
+        "bboxes": boxes[present] / tensor([crowds.SIDE] * 4 + [1]),
     }
 
     def train(model: Any) -> None:
@@ -89,7 +91,7 @@ def step(name: str, count: int, shares: list[float]) -> str:
     box_loss: list[Any] = []
     if hasattr(trainer.model.criterion, "bbox_loss"):
         trainer.model.criterion.bbox_loss.register_forward_pre_hook(lambda _, given: box_loss.append(given))
-    before, after = compare(partial(train, stock), partial(train, trainer.model), 5)
+    before, after = compare(partial(train, stock), partial(train, trainer.model), 3)
     if box_loss:
         pred_dist, pred, *rest = (x.detach() if torch.is_tensor(x) else x for x in box_loss[-1])
         alone = partial(stock.criterion.bbox_loss, pred_dist, pred.requires_grad_(), *rest)
@@ -102,16 +104,16 @@ def assigner(count: int) -> str:
 
     from rotloss.integrations.ultralytics.assigner import accelerate_assigner
 
-    rng, (boxes, classes) = generator(0, "predictions"), labels(count)
+    rng, (boxes, classes, present) = generator(0, "predictions"), labels(count)
     predictions = tensor(np.stack([crowds.predictions(rng) for _ in range(IMAGES)]))
     scores, points = tensor(rng.random((*predictions.shape[:2], CLASSES))), tensor(crowds.anchors()[:, :2])
-    inputs = scores, predictions, points, classes, boxes, torch.ones_like(classes)
+    inputs = scores, predictions, points, classes, boxes, present[..., None].float()
     pair = [RotatedTaskAlignedAssigner(10, CLASSES, alpha=0.5) for _ in range(2)]
     accelerate_assigner(pair[1], torch.device("cpu"))
     stock, ours = (partial(one, *inputs) for one in pair)
     torch.testing.assert_close(ours(), stock())
     memory = " → ".join(f"{peak_bytes(work, 'cpu') / 2**20:,.0f}" for work in (stock, ours))
-    return f"{cell(*compare(stock, ours, 5, 5))}; {memory} MiB"
+    return f"{cell(*compare(stock, ours, 3 if count > 100 else 15, 5))}; {memory} MiB"
 
 
 def nms(count: int) -> str:
@@ -120,10 +122,11 @@ def nms(count: int) -> str:
 
     from rotloss.integrations.ultralytics.nms import accelerate_nms
 
-    rng, (boxes, classes) = generator(0, "detections"), labels(count)
+    rng, (boxes, classes, present) = generator(0, "detections"), labels(count)
     raw = torch.zeros(IMAGES, len(crowds.anchors()), 5 + CLASSES)
-    for rows, found, label in zip(raw, boxes.numpy(), classes.long(), strict=True):
-        at = torch.tensor(rng.choice(len(rows), 10 * count, replace=False))
+    for i, rows in enumerate(raw):
+        found, label = boxes[i, present[i]].numpy(), classes[i, present[i]].long()
+        at = torch.tensor(rng.choice(len(rows), 10 * len(found), replace=False))
         rows[at[:, None], [0, 1, 2, 3, -1]] = tensor(crowds.detections(rng, found))
         rows[at, 4 + label.flatten().repeat(10)] = tensor(0.1 + 0.9 * rng.random(len(at)))
     raw = raw.mT.contiguous()
@@ -132,10 +135,10 @@ def nms(count: int) -> str:
     def stock() -> Any:
         return library.non_max_suppression(raw, 0.01, 0.7, **settings)
 
-    runner = SimpleNamespace(postprocess=stock)
+    runner = SimpleNamespace(device="cpu", postprocess=stock)
     accelerate_nms(runner)
     torch.testing.assert_close(runner.postprocess(), stock())
-    return cell(*compare(stock, runner.postprocess, 3 if count > 100 else 15, 5))
+    return cell(*compare(stock, runner.postprocess, 1 if count > 100 else 15, 5))
 
 
 def main(parts: list[str]) -> None:
@@ -161,7 +164,8 @@ def main(parts: list[str]) -> None:
         note = (
             f"Measured by `make results PARTS=step` on an {where['hardware']['cpu']}, as processor time "
             f"on one thread, with Ultralytics {where['versions']['ultralytics']}. A batch is {IMAGES} "
-            f"images of {crowds.SIDE} pixels with generated labels. The box loss alone is at most "
+            f"images of {crowds.SIDE} pixels. Their labels are generated, and their number varies by a "
+            "quarter either way. The box loss alone is at most "
             f"{max(shares):.1%} of YOLO11n's stock step, so a faster loss hardly shortens training."
         )
         text = "\n".join([*lines, "", note, ""])

@@ -14,6 +14,7 @@ from rotbench.boxes import crowds
 from rotbench.boxes.families import generator
 from rotbench.checks.evaluate import array
 from rotbench.timing.cases import Case
+from rotbench.timing.clock import Work
 from rotbench.timing.workload import OURS, Workload
 from rotloss import assignment
 from rotref import assignment as reference
@@ -132,7 +133,7 @@ def prepare(case: Case, seed: int, device: str, backend: Any, baselines: Collect
     else:
         build = _overlaps if case.call == "overlaps" else _choices
         work = build(tensor(objects), tensor(crowds.predictions(rng)), backend)
-    providers = {OURS: work.ours} | ({"whole matrix": work.dense} if baselines else {})
+    providers: dict[str, Work] = {OURS: work.ours} | ({"whole matrix": work.dense} if baselines else {})
     return Workload(
         providers, lambda result: "" if work.right(result) else "differs from the reference", _agrees
-    )  # type: ignore[arg-type]
+    )

@@ -46,7 +46,8 @@ def cost_matrix(
     pixels are refused. With an anchor, a gradient for `pred`, or under `torch.compile`, it copies the boxes
     of all pairs, which is slower and takes about 10 times the matrix's memory.
     """
-    function = loss if loss in nn.FUNCTIONS.values() else nn._function(loss)  # type: ignore[arg-type]
+    given: Any = loss
+    function = given if given in nn.FUNCTIONS.values() else nn._function(given)
     tensors.check_list("pred", pred, FLAT)
     tensors.check_list("target", target, FLAT)
     tensors.check_device("target", target, "pred", pred)

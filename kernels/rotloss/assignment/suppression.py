@@ -15,7 +15,7 @@ from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
 from rotloss.formula.search import Interval, Search
 from rotloss.geometry.iou import FLAT, iou
-from rotloss.geometry.nms import _check_column
+from rotloss.geometry.nms import _check_column, ranking
 from rotloss.losses.probiou import probiou
 
 Metric = Literal["iou", "probiou"]
@@ -90,6 +90,6 @@ def fast_nms(
     _check_column("scores", scores, boxes)
     if groups is not None:
         _check_column("groups", groups, boxes)
-    order = torch.argsort(-scores.detach().double(), stable=True)
+    order = ranking(scores)
     groups = None if groups is None else groups[order] * 1  # a number, even if it was a bool
     return order[~suppressed(boxes[order], check_threshold(threshold), groups, metric, backend)]

@@ -85,7 +85,7 @@ def postprocessors(**settings):
         "rotated": True,
         "max_time_img": 60,
     } | settings
-    runner = SimpleNamespace(postprocess=lambda raw: nms.non_max_suppression(raw, **settings))
+    runner = SimpleNamespace(device="cpu", postprocess=lambda raw: nms.non_max_suppression(raw, **settings))
     stock = runner.postprocess
     our_nms.accelerate_nms(runner)
     return stock, runner.postprocess
@@ -106,7 +106,7 @@ def postprocessors(**settings):
 def test_kept_detections_are_the_stock_ones(settings, dtype):
     stock, ours = postprocessors(**settings)
     assert_close(ours([raw_detections(dtype), None]), stock(raw_detections(dtype)), rtol=0, atol=0)
-    assert ours.agreed
+    assert ours is not stock
 
 
 def test_the_anchors_of_kept_detections():
@@ -149,7 +149,6 @@ def test_it_waits_for_a_gpu_no_more_often(monkeypatch):
     assert waits(lambda: stock(*scene), monkeypatch) >= 1
     for multi_label in (False, True):
         runs, raw = postprocessors(multi_label=multi_label), raw_detections()[:1]
-        runs[1](raw)  # its check
         theirs, ours = (waits(lambda run=run, raw=raw: run(raw), monkeypatch) for run in runs)
         assert 0 < ours <= theirs
 
@@ -202,6 +201,6 @@ def test_another_nms_is_left_in_place(monkeypatch):
     monkeypatch.setattr(
         nms.TorchNMS, "fast_nms", lambda boxes, scores, *_, **__: scores.argsort(descending=True)
     )
-    stock, ours = postprocessors()
     with pytest.warns(RuntimeWarning, match="leaves the NMS of Ultralytics"):
-        assert_close(ours(raw_detections()), stock(raw_detections()))
+        stock, ours = postprocessors()
+    assert ours is stock

@@ -68,7 +68,11 @@ class Choices:
     def _prepare(self, trainer: Any) -> None:
         models = unwrap_model(trainer.model), trainer.ema.ema  # validation loss comes from the averaged model
         criteria = [criterion for model in models for criterion in _criteria(model)]
-        record = {"name": None, "settings": self.settings, "exact_iou": bool(self.exact_iou)}
+        record: checkpoints.Record = {
+            "name": None,
+            "settings": self.settings,
+            "exact_iou": bool(self.exact_iou),
+        }
         if self.loss is not None:
             loss = Loss(fuse(self.loss) if callable(self.loss) else self.loss, **self.settings)
             for criterion in criteria:

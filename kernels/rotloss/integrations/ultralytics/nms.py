@@ -1,7 +1,6 @@
 """Ultralytics' filtering and Fast-NMS of rotated detections, for a whole batch at once."""
 
 import inspect
-from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate
 from types import SimpleNamespace
@@ -112,27 +111,23 @@ def _check(stock: Function, device: torch.device) -> None:
         )
 
 
-class _Postprocess:
-    """Takes the place of a validator's or a predictor's method, and runs it with our NMS."""
+def _suppress(stock: Function, prediction: Any, *arguments: Any, **keywords: Any) -> Any:
+    first = prediction[0] if isinstance(prediction, (list, tuple)) else prediction  # and the raw outputs
+    call = _parse(stock, first, *arguments, **keywords)
+    if call.rotated and not call.end2end and first.shape[-1] != 6:  # end-to-end outputs need no NMS
+        return detections(call)
+    return stock(prediction, *arguments, **keywords)
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self.method = method
-        self.agreed: bool | None = None
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        with replacing(nms, "non_max_suppression", self._suppress):
-            return self.method(*arguments, **keywords)
-
-    def _suppress(self, stock: Function, prediction: Any, *arguments: Any, **keywords: Any) -> Any:
-        first = prediction[0] if isinstance(prediction, (list, tuple)) else prediction  # and raw outputs
-        if keywords.get("rotated") and not keywords.get("end2end") and first.shape[-1] != 6:
-            if self.agreed is None:
-                self.agreed = agrees("NMS", partial(_check, stock, first.device))
-            if self.agreed:
-                return detections(_parse(stock, first, *arguments, **keywords))
-        return stock(prediction, *arguments, **keywords)
+def _postprocess(method: Function, *arguments: Any, **keywords: Any) -> Any:
+    with replacing(nms, "non_max_suppression", _suppress):
+        return method(*arguments, **keywords)
 
 
 def accelerate_nms(runner: Any) -> None:
-    if not isinstance(runner.postprocess, _Postprocess):
-        runner.postprocess = _Postprocess(runner.postprocess)
+    """Of a validator or a predictor. The check compiles the kernel, before Ultralytics starts its clocks."""
+    end_to_end = getattr(getattr(runner, "model", None), "end2end", False)
+    if not end_to_end and not hasattr(runner, "rotloss_nms"):
+        runner.rotloss_nms = agrees("NMS", lambda: _check(nms.non_max_suppression, runner.device))
+        if runner.rotloss_nms:
+            runner.postprocess = partial(_postprocess, runner.postprocess)

@@ -94,22 +94,19 @@ _operator = operators.register("skew_iou", _values, row_gradients, pairwise=Fals
 
 
 def _row_by_row(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backend: Backend | None) -> Tensor:
-    def towards(formula: Formula, moving: Tensor, fixed: Tensor, names: tuple[str, str]) -> Tensor:
-        return run_loss(
-            formula, (), (), moving, fixed.detach(), None, None, "none", None, backend, widths, names
-        )
+    def towards(side: int, moving: Tensor, fixed: Tensor, names: tuple[str, str]) -> Tensor:
+        formula = FORMULAS[mode][side]
+        return run_loss(formula, (), (), moving, fixed, None, None, "none", None, backend, widths, names)
 
-    tensors.check_boxes("b", b, widths)
+    if not (isinstance(b, Tensor) and may_need_gradient(b)):
+        return towards(0, a, b, ("a", "b"))
     tensors.refuse_tangents(a, b)
-    if not may_need_gradient(b):
-        return towards(FORMULAS[mode][0], a, b, ("a", "b"))
     if tensors.is_traced() and not tracer.active():
         tensors.check_boxes("a", a, widths)
         tensors.check_partner("b", b.detach(), widths, "a", a)
         return operators.call(_operator, a, b, backend, mode)
     # Two losses, each with the gradient of its first box, are faster than an operator, and can be fused.
-    of_a, of_b = FORMULAS[mode]
-    value, again = towards(of_a, a, b, ("a", "b")), towards(of_b, b, a, ("b", "a"))
+    value, again = towards(0, a, b.detach(), ("a", "b")), towards(1, b, a.detach(), ("b", "a"))
     return value + (again - again.detach())
 
 

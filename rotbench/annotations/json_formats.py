@@ -119,8 +119,8 @@ def _coco_shape(item: dict[str, Any]) -> list[float] | str:
 
 
 def _is_difficult(item: dict[str, Any]) -> bool:
-    own = (item.get("attributes") or item).get("difficult")
-    flags = (item.get("iscrowd"), item.get("ignore"), item.get("difficult"), own)
+    cvat = (item.get("attributes") or {}).get("difficult")
+    flags = (item.get("iscrowd"), item.get("ignore"), item.get("difficult"), cvat)
     return any(flags) and any(map(is_set, flags))
 
 

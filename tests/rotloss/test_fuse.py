@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+import itertools
 import math
 import pickle
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,19 +84,19 @@ def test_numbers_share_one_kernel(on):
 
 
 def test_a_changing_number_is_not_traced_again():
-    calls = []
+    calls = itertools.count()
 
     def counted(pred, target, alpha=1.0, gains=(1.0, 2.0), each=None):
-        calls.append(1)
+        next(calls)
         return alpha * gains[0] * (pred * each).sum(-1) + torch.full_like(pred[:, 0], gains[1] / 2)
 
     fused, (pred, target) = fuse(counted), nearby_pairs(5)
     fused(pred, target, gains=(0.0, 1.0), each=torch.ones(5))
     for step in range(4):
         keywords = {"alpha": step / 3, "gains": (step + 0.5, 4.0), "each": torch.arange(5.0) + step}
-        before = len(calls)
+        before = next(calls)
         value = fused(pred, target, reduction="none", **keywords)
-        assert len(calls) == before
+        assert next(calls) == before + 1
         assert_close(value, counted(pred, target, **keywords))
 
 
@@ -139,6 +142,55 @@ def test_what_the_function_reads_from_outside_is_not_frozen(monkeypatch):
         fused(*pairs)
     with pytest.raises(FuseError, match="alpha requires a gradient"):
         scaled(*pairs, alpha=torch.ones((), requires_grad=True))
+
+
+def test_containers_and_new_attributes_are_not_frozen():
+    class Settings:
+        gain = 1.5
+
+    settings, options, table = Settings(), {}, np.full(2, 2.5)
+    history, recent, long = [3.5], deque([4.5], maxlen=1), [5.5] * 100
+
+    def reads(pred, target):
+        gain = settings.gain * options.get("gain", 6.5) * history[-1] * recent[0] * long[70]
+        return gain * pred[:, 0] + (pred[:, 2:4] * pred.new_tensor(table)).sum(-1)
+
+    fused, pairs = fuse(reads), nearby_pairs(5)
+    for change in (
+        lambda: setattr(settings, "gain", 1.7),
+        lambda: options.update(gain=6.7),
+        lambda: table.fill(2.7),
+        lambda: history.append(3.7),
+        lambda: recent.append(4.7),
+        lambda: long.__setitem__(70, 5.7),
+    ):
+        change()
+        agrees(fused, *pairs)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_count_of_steps_in_a_tensor_compiles_nothing(shape):
+    step, kernels = torch.zeros(shape, dtype=torch.long), set()
+    fused = fuse(lambda pred, target: pred[:, 0] * (step / 10).clamp(max=1) + step * pred[:, 1])
+    for _ in range(3):
+        step += 7
+        kernels.add(kernel_of(fused, "float32")[0])
+        agrees(fused, *nearby_pairs(5))
+    assert len(kernels) == 1
+
+
+def test_a_number_that_a_decomposition_reads_is_followed():
+    fused = fuse(lambda pred, target, eps=1e-6: torch.logit(pred[:, 0], eps))  # it clamps at 1 - eps
+    agrees(fused, *nearby_pairs(5), eps=0.1)
+
+
+def test_a_zero_keeps_its_sign():
+    def bearings(pred, target):
+        rise, run = pred[:, 1] - target[:, 1], -pred[:, 2]
+        return sum(2**i * torch.atan2(y, run) for i, y in enumerate([-rise, 0 - rise, -rise + 0]))
+
+    target = nearby_pairs(5)[1]
+    agrees(fuse(bearings), target, target)
 
 
 def test_nan_and_infinity_are_kept(on):

@@ -90,6 +90,7 @@ ALONG_AXES = {
     "index by two": lambda p, t: p.view(-1, 2, 4)[
         torch.arange(len(p)), (t[:, 1] > 0).long(), -p[:, :4].argmax(1)
     ],
+    "index_select": lambda p, t: p.new_tensor([2, 3, 5]).index_select(0, p[:, :3].argmax(1)),
     "roll, flip, index": lambda p, t: p.roll(3, -1) * p.flip(1) + p[:, [1, 0, 3, 3, 7, 2, 2, -1]],
     "stack, repeat, pad": lambda p, t: F.pad(torch.stack([p, t], 1).repeat(1, 1, 2), (1, 0), value=2),
     "diag_embed, tril": lambda p, t: torch.diag_embed(p[:, :2]) @ matrix(p).tril() + matrix(p).triu(),
@@ -198,4 +199,34 @@ def test_operations_along_small_axes(dtype, on):
     for name, *results in by_case(ALONG_AXES, along_axes(), pred, target, on):
         assert_close(
             results[:2], results[2:], rtol=tolerance, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}"
+        )
+
+
+KINKS = {
+    "elu": lambda p, t: F.elu(p[:, 0], 0.3) + F.celu(p[:, 1]) + F.selu(p[:, 2]),
+    "sinc": lambda p, t: torch.sinc(p[:, 0].clamp(max=2)),
+    "xlogy": lambda p, t: torch.xlogy(p[:, :1], p[:, 1:3].abs() + 1),
+    "cross entropy": lambda p, t: F.binary_cross_entropy(
+        p.clamp(-1, 3).relu() / 3, t * 0 + 0.3, reduction="none"
+    ),
+    "saturated": lambda p, t: F.binary_cross_entropy(p.sigmoid(), t * 0 + 0.3, reduction="none"),
+    "hardswish": lambda p, t: F.hardswish(3 * p) + F.hardsigmoid(3 * p),
+    "smooth": lambda p, t: F.mish(p) + F.silu(p) + F.softshrink(p, 1.0),
+    "shrink, step": lambda p, t: F.hardshrink(p, 1.0) + p * torch.heaviside(p, t + 0.5).detach(),
+    "root of abs": lambda p, t: p[:, 0].abs().sqrt(),
+    "clamp by tensors": lambda p, t: torch.clamp(p[:, 0], p[:, 1], p[:, 2]),
+}
+
+
+def test_gradients_at_kinks_and_far_from_them(on):
+    pred = torch.tensor([(*row, 0, 0) for row in itertools.product([-1.0, 0, 1, 200], repeat=3)])
+    fused = one_a_row(KINKS.values(), lambda p, t: (p, t))
+    for name, *results in by_case(KINKS, fused, pred, pred, on):
+        assert_close(
+            results[:2],
+            results[2:],
+            rtol=1e-5,
+            atol=1e-5,
+            equal_nan=True,
+            msg=lambda text, n=name: f"{n}: {text}",
         )

@@ -131,7 +131,7 @@ def sqrt(x: Value) -> Value:
 
 
 def rounded(x: Value) -> Value:
-    """A product, quotient or root, rounded as IEEE 754 says: not fused with a sum, and not approximated."""
+    """One operation as IEEE 754 defines it: not fused with another, not rearranged and not approximated."""
     return Value(x.name, x.dtype, *x.operands, literal=1)
 
 

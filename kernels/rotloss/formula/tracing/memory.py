@@ -96,9 +96,10 @@ class Memory:
 
     def capture(self, tensor: Tensor) -> None:
         """A tensor from outside the function. Each call reads it anew."""
-        if tensor.untyped_storage().nbytes() > MOST_ELEMENTS * tensor.itemsize:
+        size = tensor.untyped_storage().nbytes() // tensor.itemsize
+        if size > MOST_ELEMENTS:
             raise NotImplementedError(f"it reads a tensor of over {MOST_ELEMENTS} numbers from outside")
-        if not tensor.is_floating_point():  # probably indices, which must be known
+        if size > 1 and not tensor.is_floating_point():  # probably indices, and not a count of steps
             places, known = self.usage.extend(tensor), read_tensors([tensor])
             self.usage.guards.append(lambda numbers: numbers[places.start : places.stop] == known)
         elif None in (view := self._view(tensor)):

@@ -66,6 +66,8 @@ def _by_boxes(name: str, arguments: dict[str, Any], memory: Memory, read: Callab
         index, dim = memory.read(arguments["index"]), arguments["dim"] % x.ndim
         x = x[tuple(slice(None if axis == dim else size) for axis, size in enumerate(index.shape))]
         return _chosen(index, np.split(x, x.shape[dim], dim), negative=False)
+    if name == "index_select":
+        return _index(x, [None] * (arguments["dim"] % x.ndim) + [arguments["index"]], memory)
     indices = arguments.get("indices", ())
     if name == "index_put" and len(indices) == 1 and indices[0].dtype is torch.bool:
         mask, values = memory.read(indices[0]), read(arguments["values"])

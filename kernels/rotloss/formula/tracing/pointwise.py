@@ -21,6 +21,13 @@ def tie_shares() -> dict[str, float]:
     return {kind: torch.autograd.grad(y, x)[0].item() for kind, y in ties.items()}
 
 
+@cache
+def closed_shares() -> list[list[float]]:
+    """The same for two bounds that are equal: the shares of x, low and high, for x below, at and above."""
+    rows = torch.tensor([[0.0, 1, 1], [1, 1, 1], [2, 1, 1]], device="cpu", requires_grad=True)
+    return torch.autograd.grad(torch.clamp(*rows.T).sum(), rows)[0].T.tolist()
+
+
 def _clamp(kind: str, x: Value, low: Value | None, high: Value | None = None) -> Value:
     share = tie_shares()[kind]
     if share == 1:
@@ -31,6 +38,14 @@ def _clamp(kind: str, x: Value, low: Value | None, high: Value | None = None) ->
         elif bound is not None:
             x = op.where((x <= bound if largest else x >= bound) | ieee.is_nan(bound), bound, x)
     return x
+
+
+def _clamp_by_tensors(x: Value, low: Value | None, high: Value | None) -> Value:
+    y = _clamp("tensor", x, low, high)
+    if low is None or high is None:
+        return y
+    shares = [op.where(x < low, a, op.where(x > low, c, like(b, x))) for a, b, c in closed_shares()]
+    return op.where(op.equal(low, high), op.with_grads(y, [x, low, high], shares), y)
 
 
 def _unless_nan(a: Value, b: Value, both: Value) -> Value:
@@ -121,17 +136,18 @@ def _lerp(start: Value, end: Value, weight: Value) -> Value:
 
 
 RULES: dict[str, Callable[..., Value]] = {
-    "add": lambda a, b, alpha: a + multiply(alpha, b),
-    "sub": lambda a, b, alpha: a - multiply(alpha, b),
-    "rsub": lambda a, b, alpha: b - multiply(alpha, a),
+    # Rounded, so that a zero keeps its sign, which moves atan2 by a whole turn.
+    "add": lambda a, b, alpha: op.rounded(a + multiply(alpha, b)),
+    "sub": lambda a, b, alpha: op.rounded(a - multiply(alpha, b)),
+    "rsub": lambda a, b, alpha: op.rounded(b - multiply(alpha, a)),
+    "neg": lambda x: op.rounded(-x),
     "mul": multiply,
     "div": _divide,
     "floor_divide": lambda a, b: _divide(a, b, "floor"),
     "addcmul": lambda x, a, b, scale: x + multiply(multiply(scale, a), b),
     "addcdiv": lambda x, a, b, scale: x + divide(multiply(scale, a), b),
     "lerp": _lerp,
-    "neg": operator.neg,
-    "abs": abs,
+    "abs": lambda x: op.with_grads(abs(x), [x], [ieee.sign(x)]),  # at 0, an infinite gradient becomes NaN
     "reciprocal": lambda x: divide(1, x),
     "pow": ieee.power,
     "sqrt": ieee.sqrt,
@@ -164,10 +180,12 @@ RULES: dict[str, Callable[..., Value]] = {
     "relu": lambda x: op.where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope: op.where(x > 0, x, multiply(x, slope)),
     "hardtanh": lambda x, low, high: op.where(x <= low, low, op.where(x >= high, high, x)),
+    "softshrink_backward": lambda g, x, size: op.where(abs(x) <= size, 0, g),
+    "hardshrink_backward": lambda g, x, size: op.where(abs(x) <= size, 0, g),
     "clamp": partial(_clamp, "number"),
     "clamp_min": partial(_clamp, "number"),
     "clamp_max": lambda x, high: _clamp("number", x, None, high),
-    "clamp.Tensor": partial(_clamp, "tensor"),
+    "clamp.Tensor": _clamp_by_tensors,
     "clamp_min.Tensor": partial(_clamp, "tensor"),
     "clamp_max.Tensor": lambda x, high: _clamp("tensor", x, None, high),
     "maximum": lambda a, b: ieee.extreme([a, b], largest=True),
@@ -181,6 +199,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "frac": lambda x: x - ieee.trunc(x),
     "sign": ieee.sign,
     "sgn": ieee.sign,
+    "heaviside": lambda x, at_zero: op.where(op.equal(x, 0), at_zero, op.where(x > 0, 1, like(0, x))),
     "copysign": ieee.copysign,
     "fmod": ieee.fmod,
     "remainder": ieee.remainder,

@@ -4,16 +4,20 @@ A trace holds only while those stay as they were.
 """
 
 import sys
+from array import array
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from operator import getitem
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 _LIBRARIES = {"torch", "numpy", "rotloss", "rotref", *sys.stdlib_module_names}
 _SMALL = 32  # a container of up to this many items is watched whole, a larger one by the names in the code
+_LARGE = 4096  # up to this many, its numbers are watched too
 _DEEPEST = 12
 
 
@@ -30,6 +34,17 @@ def _in_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
+def _size(container: Any, _: str) -> int:
+    return len(container)
+
+
+def _numbers(container: Any, _: str) -> bytes:
+    if isinstance(container, np.ndarray):
+        return container.tobytes()
+    items = container.values() if isinstance(container, dict) else container
+    return array("d", [x for x in items if isinstance(x, (int, float))]).tobytes()
+
+
 class State:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._watched: dict[tuple[int, Any], tuple[Callable[[], Any], Any]] = {}
@@ -43,7 +58,7 @@ class State:
         try:
             for read, old in self._watched.values():
                 if (new := read()) is not old and not (
-                    type(new) is type(old) in (int, float, str) and new == old
+                    type(new) is type(old) in (int, float, str, bytes) and new == old
                 ):
                     return True
         except (LookupError, ValueError):  # it has been deleted
@@ -75,22 +90,33 @@ class State:
                 for cell in thing.__closure__ or ():
                     self._watch(cell, "cell_contents", depth, getattr)
                 self._visit(thing.__defaults__, depth + 1)
+                self._visit(thing.__kwdefaults__, depth + 1)
             self._named(vars(thing), depth)
         elif isinstance(thing, (MethodType, partial, property, staticmethod, classmethod)):
             for part in ("__func__", "__self__", "func", "args", "keywords", "fget"):
                 self._visit(getattr(thing, part, None), depth + 1)
-        elif isinstance(thing, (dict, list, tuple)):
-            if len(thing) <= _SMALL:
-                for key in list(thing) if isinstance(thing, dict) else range(len(thing)):
-                    self._watch(thing, key, depth)
-            elif isinstance(thing, dict):
-                self._named(thing, depth)
+        elif isinstance(thing, (dict, list, tuple, deque, set)):
+            self._items(thing, depth)
+        elif isinstance(thing, np.ndarray):
+            if thing.size <= _LARGE:
+                self._watch(thing, "<numbers>", depth, _numbers)
         elif isinstance(thing, type):
             for base in thing.__mro__:
                 if not _in_library(base.__module__):
                     self._named(vars(base), depth)
         elif hasattr(thing, "__dict__") or hasattr(thing, "__slots__"):
             self._attributes(thing, depth)
+
+    def _items(self, thing: Any, depth: int) -> None:
+        if not isinstance(thing, tuple):
+            self._watch(thing, "<size>", depth, _size)
+        if len(thing) <= _SMALL and not isinstance(thing, set):
+            for key in list(thing) if isinstance(thing, dict) else range(len(thing)):
+                self._watch(thing, key, depth)
+        elif len(thing) <= _LARGE and not isinstance(thing, tuple):
+            self._watch(thing, "<numbers>", depth, _numbers)
+        if isinstance(thing, dict):
+            self._named(thing, depth)
 
     def _attributes(self, thing: Any, depth: int) -> None:
         if isinstance(thing, torch.nn.Module):
@@ -101,5 +127,7 @@ class State:
                 self._named(space, depth)
         for name in self._names.intersection(getattr(thing, "__slots__", ())):
             self._watch(thing, name, depth, lambda owner, name: getattr(owner, name, None))
-        self._named(getattr(thing, "__dict__", {}), depth)
+        if (space := getattr(thing, "__dict__", None)) is not None:
+            self._watch(space, "<size>", depth, _size)  # a new attribute may hide its class's
+            self._named(space, depth)
         self._visit(type(thing), depth + 1)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -29,6 +29,8 @@ from rotloss.formula.tracing.memory import MOST_ELEMENTS, Memory, convert, each,
 # These take only a shape from a tensor. Those of the second kind fill it with the argument named.
 _SHAPED = {f"{name}_like" for name in ("empty", "zeros", "ones")} | {"new_empty", "new_zeros", "new_ones"}
 _FILLED = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "scalar_tensor": "s"}
+# Elementwise, though PyTorch does not tag them so.
+_UNTAGGED = ("binary_cross_entropy", "hardswish", "soft_margin_loss")
 _EXITS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "register_hook")
 _UNKNOWN = "rotloss has no rule for it"
 _BRANCH = "Python reads a value that depends on the boxes, as for `if` or `assert`; use torch.where"
@@ -78,7 +80,7 @@ class Tracer(TorchDispatchMode):
         return False  # importing it would take longer than the trace
 
     def run(self, function: Callable[[], Any]) -> Any:
-        pointwise.tie_shares()  # now, since it needs autograd
+        pointwise.tie_shares(), pointwise.closed_shares()  # now, since they need autograd
         with _Calls(self), self:
             out = function()
         if self._refusal:  # the function caught it, and so took a path that it would not take in PyTorch
@@ -215,7 +217,7 @@ class Tracer(TorchDispatchMode):
             )
             results = axes.RULES[name](arrays.pop(next(iter(arrays))), **arrays)
             return [results] if isinstance(results, np.ndarray) else results
-        return self._decomposed(function, name, arguments)
+        return self._decomposed(function, name, arguments, out)
 
     def _pointwise(self, rule: Any, function: Any, arguments: dict[str, Any], dtype: op.DType) -> Array:
         types = {argument.name: str(argument.type) for argument in function._schema.arguments}
@@ -229,16 +231,25 @@ class Tracer(TorchDispatchMode):
 
         return each(rule, *(np.asarray(operand(key, x), object) for key, x in arguments.items()))
 
-    def _decomposed(self, function: Any, name: str, arguments: dict[str, Any]) -> list[Array]:
+    def _decomposed(self, function: Any, name: str, arguments: dict[str, Any], like: Tensor) -> list[Array]:
         """PyTorch knows how to write many operators with simpler ones."""
         function = getattr(
             getattr(torch.ops.aten, name, None), function._overloadname, function
         )  # not in place
 
+        memory, moving = self.memory, []
+        for number in tree_leaves(arguments):  # a decomposition may compute with it in Python
+            if (symbol := memory.usage.claim(number)) is not None:
+                memory.usage.escaped |= symbol.positions
+        elementwise = torch.Tag.pointwise in function.tags or name in _UNTAGGED
+        elementwise &= like.is_floating_point() and not arguments.get("reduction") and not self._decomposing
+
         def stand_in(tensor: Tensor) -> Tensor:  # autograd is off in here, so detaching is settled first
-            self.memory.adopt(copy := tensor.clone())
-            if self.memory.varies(tensor):
-                self.memory.write(copy, self.read(tensor), True)
+            moves = elementwise and self.differentiable(tensor)
+            memory.adopt(copy := (tensor.expand(like.shape).to(like.dtype) if moves else tensor).clone())
+            if memory.varies(tensor):
+                memory.write(copy, self.read(tensor), True)
+            moving.extend([copy] * moves)
             return copy
 
         copies = tree_map_only(Tensor, stand_in, arguments)
@@ -248,11 +259,29 @@ class Tracer(TorchDispatchMode):
         try:
             with self:
                 out = decomposition_table.get(function, function.decompose)(*args, **copies)
+            if out is NotImplemented:
+                raise NotImplementedError(_UNKNOWN)
+            results = [memory.read(tensor) for tensor in _tensors(out)]
+            if moving:
+                results[0] = self._with_own_backward(results[0], lambda: function(*args, **copies), moving)
         finally:
             self._decomposing = outer
-        if out is NotImplemented:
-            raise NotImplementedError(_UNKNOWN)
-        return [self.memory.read(tensor) for tensor in _tensors(out)]
+        return results
+
+    def _with_own_backward(
+        self, values: Array, operator: Callable[[], Tensor], inputs: list[Tensor]
+    ) -> Array:
+        """A decomposition is written for its value. Its gradient may be NaN where the operator's is not."""
+        with enable_reentrant_dispatch(), torch._C.DisableTorchFunction(), self:
+            inputs = [x.requires_grad_() for x in inputs]
+            out = operator()
+            grads = torch.autograd.grad(out, inputs, torch.ones_like(out), materialize_grads=True)
+        count = len(inputs)
+        return each(
+            lambda y, *rest: op.with_grads(y, rest[:count], rest[count:]),
+            values,
+            *map(self.memory.read, (*inputs, *grads)),
+        )
 
     def call(
         self, name: str, formula: Callable[..., Value], numbers: Sequence[Any], *boxes: Tensor | None

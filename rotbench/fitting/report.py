@@ -28,10 +28,9 @@ def _steps(figures: Figures) -> Cell:
     return Mark("never", "quiet") if figures.steps_to_90 is None else str(figures.steps_to_90)
 
 
-def _failures(figures: Figures) -> Cell:
-    if figures.broken:
-        return Mark(f"{figures.failures} ({figures.broken} NaN or error)", "bad")
-    return str(figures.failures)
+def _failures(figures: Figures, with_unit: bool = False) -> Cell:
+    count = counted(figures.failures, "box", "boxes") if with_unit else str(figures.failures)
+    return Mark(f"{count} ({figures.broken} NaN or error)", "bad") if figures.broken else count
 
 
 def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
@@ -41,7 +40,7 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
     def overall(fit: Fit) -> list[Cell]:
         found = fit.figures[OVERALL]
         shares = _share(found.above_75), _share(found.above_90)
-        return [fit.loss, _iou(found), *shares, _failures(found), _steps(found), f"{fit.step_size:g}"]
+        return [fit.loss, _iou(found), *shares, _failures(found, True), _steps(found), f"{fit.step_size:g}"]
 
     def by_case(title: str, cell: Callable[[Figures], Cell], note: str = "") -> Table:
         rows: list[list[Cell]] = [[fit.loss, *(cell(fit.figures[case]) for case in cases)] for fit in fits]
@@ -60,7 +59,7 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
                 "mean IoU",
                 "IoU > 0.75",
                 "IoU > 0.9",
-                "boxes < 0.5",
+                "IoU < 0.5",
                 "steps to IoU 0.9",
                 "learning rate",
             ],

@@ -71,27 +71,32 @@ class Caller(NamedTuple):
     def passes_weights(self) -> bool:
         return self.loss.takes_weight and not self.withhold_weights
 
-    def work(self, inputs: Inputs) -> Callable[[], Result]:
+    def _mean(self, inputs: Inputs) -> Callable[[], Tensor]:
         loss, backend = self.loss, self.backend
         pred, target, anchor, weight, avg_factor = inputs
         if weight is not None and not self.passes_weights:
-            return with_gradient(mean_of(loss, inputs), pred)
+            return mean_of(loss, inputs)
         if loss.has_backends:  # directly, as a microsecond shows here
             keywords = {"anchor": anchor, "weight": weight, "avg_factor": avg_factor, "backend": backend}
             function, keywords = loss.function, keywords | loss.parameters
             if not loss.takes_corners:
-                return with_gradient(lambda: function(pred, target, **keywords), pred)
+                return lambda: function(pred, target, **keywords)
         elif weight is not None and weight.ndim == 2 and not loss.call.like_mmrotate:
             weight = weight[:, 0]
-        return with_gradient(
-            lambda: loss.mean(pred.to(target.dtype), target, weight, avg_factor, anchor, backend), pred
-        )
+        return lambda: loss.mean(pred.to(target.dtype), target, weight, avg_factor, anchor, backend)
 
-    def observe(self, inputs: Inputs) -> Observed:
-        """Make the timed call, and one more for the rows' own values."""
+    def work(self, inputs: Inputs) -> Callable[[], Result]:
+        return with_gradient(self._mean(inputs), inputs.pred)
+
+    def observe(self, inputs: Inputs, meanwhile: Inputs | None = None) -> Observed:
+        """Make the timed call, and one more for the rows' own values.
+
+        The loss is also called on `meanwhile` before the backward, as a detector does for its next level.
+        """
         before = {name: tensor.detach().clone() for name, tensor in inputs.tensors.items()}
         shares, live = inputs.shares(), inputs.live_rows()
-        mean, gradient = self.work(inputs)()
+        means = [self._mean(each) for each in (inputs, meanwhile) if each]
+        mean, gradient = with_gradient(lambda: [call() for call in means][0], inputs.pred)()  # noqa: RUF015
         rows = live if len(live) < len(shares) else slice(None)
         pred, target, anchor = inputs.pred[rows], inputs.target[rows], inputs.anchor
         values = self.loss(pred.to(target.dtype), target, anchor, self.backend).detach()

@@ -7,6 +7,7 @@ import base64
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from rotbench.boxes.families import Boxes, Pairs
 from rotbench.checks import rule
 from rotbench.checks.evaluate import Batch, Outcome
 from rotbench.checks.records import QUANTITIES
+from rotbench.timing import memory
 from rotbench.timing.calls import Caller, Observed, why_it_failed
 from rotbench.timing.cases import CALLS, MOST_ROWS, Case
 from rotbench.timing.inputs import live_count, make_inputs
@@ -24,6 +26,7 @@ from rotbench.timing.precheck import TOLERANCE
 
 TIMED = "the timed call"
 _FAMILY = 64  # pairs of each
+_LARGE = 8200  # rows: past the usual sizes of a block or a chunk
 _NUMBERS = 18  # in a saved row: two boxes, the value, its gradient, and the two errors allowed
 
 
@@ -36,7 +39,9 @@ class Probe(NamedTuple):
     pairs: Pairs
 
     def run(self, caller: Caller, device: str) -> Observed:
-        return caller.observe(make_inputs(self.call, self.batch, self.pairs, device))
+        inputs = partial(make_inputs, self.call, self.batch, device=device)
+        swapped = Pairs(self.pairs.target, self.pairs.pred)
+        return caller.observe(inputs(self.pairs), inputs(swapped) if self.call == "twice" else None)
 
 
 class Recording(NamedTuple):
@@ -55,7 +60,7 @@ class Change(NamedTuple):
     only_values: bool  # which the user may have meant
 
 
-def _probes(case: Case, timed: Pairs, seed: int, targets: Boxes | None) -> Iterator[Probe]:
+def _probes(case: Case, timed: Pairs, seed: int, targets: Boxes | None, large: bool) -> Iterator[Probe]:
     """Each family is a call of its own, since a loss may branch on what a whole batch holds."""
     yield Probe(TIMED, case.call, case.batch, timed)
     call = "forward" if case.call == "forward" else "gradient"
@@ -74,9 +79,12 @@ def _probes(case: Case, timed: Pairs, seed: int, targets: Boxes | None) -> Itera
     def first(count: int) -> Pairs:
         return Pairs(ordinary.pred[:count], ordinary.target[:count])
 
-    for batch in (0, 1, 5):  # five rows by five columns is where a wrong broadcast goes unnoticed
+    for batch in range(6):  # where the rows are as many as some columns, a wrong axis goes unnoticed
         yield Probe(f"a batch of {batch}", call, batch, first(batch))
+    if large:
+        yield Probe(f"a batch of {_LARGE:,}", call, _LARGE, first(61))
     if call == "gradient":
+        yield Probe("the first of two calls before one backward", "twice", 16, first(16))
         yield Probe("a call with no gradient", "forward", 16, first(16))
         yield Probe("float64 boxes", "float64", 16, first(16))
         yield Probe("columns of wider tensors", "strided", 16, first(16))
@@ -108,7 +116,10 @@ def record(
 ) -> Fingerprint:
     """A probe on which the loss already fails is left out."""
     recordings, typical = [], None
-    for probe in _probes(case, timed, seed, targets):
+    work = caller.work(make_inputs(case.call, case.batch, timed, device))
+    needs = memory.peak_bytes(work, device) * _LARGE / live_count(case.call, case.batch)
+    large = live_count(case.call, case.batch) < _LARGE and needs < memory.budget(device) / 2
+    for probe in _probes(case, timed, seed, targets, large):
         try:
             seen = probe.run(caller, device)
         except Exception:
@@ -187,7 +198,7 @@ def as_json(fingerprint: Fingerprint) -> list[dict[str, Any]]:
 def _recording(entry: dict[str, Any]) -> Recording:
     rows = np.frombuffer(base64.b64decode(entry["rows"], validate=True), "<f4").reshape(-1, _NUMBERS)
     name, call, batch = str(entry["name"]), entry["call"], entry["batch"]
-    if call not in (*CALLS, "float64", "padded") or type(batch) is not int or batch > MOST_ROWS:
+    if call not in (*CALLS, "float64", "padded", "twice") or type(batch) is not int or batch > MOST_ROWS:
         raise ValueError(f"a fingerprint has a call {call!r} of {batch!r} pairs")
     if not min(batch, 1) <= len(rows) <= live_count(call, batch):
         raise ValueError(f"a fingerprint has {len(rows)} rows for {name}")

@@ -56,7 +56,8 @@ def timed_pairs(call: str, batch: int, seed: int, targets: Boxes | None) -> Pair
 def make_inputs(call: str, batch: int, pairs: Pairs, device: str) -> Inputs:
     """The live rows hold the pairs, in order and over again.
 
-    Besides the values of --call, the gate uses "float64", and "padded": sparse, with NaN in the dead rows.
+    Besides the values of --call, the gate uses "float64", "twice" (two calls before one backward) and
+    "padded" (sparse, with NaN in the dead rows).
     """
 
     def repeated(rows: np.ndarray, count: int = batch) -> Tensor:

@@ -77,7 +77,15 @@ def document(verdicts: list[Verdict], threshold: float, where: dict[str, Any]) -
     failed, cases = sum(verdict.failed for verdict in verdicts), counted(len(verdicts), "case")
     ending = Mark(f"FAIL: {failed} of {cases}.", "bad") if failed else Mark(f"PASS: {cases}.", "good")
     data = {"passed": not failed, "threshold": threshold, **where, "verdicts": records}
-    blocks = [environment.headline(where), table, "", *_reasons(verdicts), ending]
+    reasons = _reasons(verdicts)
+    blocks: list[Table | Cell] = [
+        environment.headline(where),
+        table,
+        "",
+        *reasons,
+        *[""] * bool(reasons),
+        ending,
+    ]
     return Document("gate", blocks, records, data)
 
 

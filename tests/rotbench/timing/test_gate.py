@@ -125,6 +125,14 @@ CHANGED = {
     "capped": (ending("value = value.clamp(max=4)"), "has changed"),
     "epsilon": (LOSS.replace("min=1e-6", "min=1e-2"), 'the "tiny" pairs'),
     "last row": (ending("value = value * (torch.arange(len(value)) != 2047)"), "row 2,047"),
+    "larger batches": (ending("value = value * (torch.arange(len(value)) < 4096)"), "a batch of 8,200"),
+    "shared buffer": (
+        ending(
+            "memory[0], mine = target, target",
+            "value.requires_grad and value.register_hook(lambda grad: grad * (memory[0] is mine))",
+        ),
+        "two calls before one backward",
+    ),
     "steady noise": (ending("value = value + 0.01 * (1e9 * pred[:, 0].detach()).sin()"), "value has changed"),
 }
 BROKEN = {

@@ -157,9 +157,8 @@ def _check_order(check: Check, backend: Backend, dtype: str, settings: Settings)
 
 def _check_nms(check: Check, width: int, backend: Backend, dtype: str, settings: Settings) -> None:
     rng = generator(settings.seed, "nms")
-    crowd, scores = boxes(rng, 100) * [0.2, 0.2, 1, 1, 1], rng.random(100)
+    crowd, scores = _as_width(width, boxes(rng, 100) * [0.2, 0.2, 1, 1, 1], rng), rng.random(100)
     if width == 8:  # a third of them dented or crossed
-        crowd = _as_width(width, crowd, rng)
         crowd[::3, :2] = crowd[::3, :2] + (crowd[::3, 4:6] - crowd[::3, :2]) * rng.uniform(0.5, 1.5, (34, 2))
     rounded = crowd.astype(dtype)
     expected = rotref.nms(rounded, scores, 0.2).tolist()

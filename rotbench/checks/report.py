@@ -96,6 +96,11 @@ def _verdict(report: Report) -> Mark:
             place = f"{check.loss}, " * (len(report.named) != 1) + check.name
             sizes = f"{greatest:.2g} (up to {allowed:g} allowed)"
             lines.append(wrapped(f"Greatest relative difference of a {name}: {sizes}, in {place}"))
+    for check in report.checks:
+        if check.name in ("gradient", "downhill") and check.skipped.startswith("it has no gradient"):
+            lines.append(
+                wrapped(f"{check.loss} has no gradient, so it cannot train; only values were checked.")
+            )
     if waived := report.options.get("waive"):
         lines.append(wrapped(f"Waived, and so not checked: {', '.join(waived)}."))
     return Mark("\n".join(lines), "good" if report.passed else "bad")
@@ -282,3 +287,9 @@ def document(report: Report) -> Document:
     data = {"passed": report.passed, **report.environment, "options": report.options}
     data |= {"checks": list(map(full, report.checks)), "behaviour": list(map(traits, report.behaviour))}
     return Document("verify", blocks, records, data)
+
+
+def unfinished() -> Document:
+    data = {"passed": False, "unfinished": True, "checks": [], "behaviour": []}
+    verdict = Mark("FAIL: the run ended before it had finished.", "bad")
+    return Document("verify", [verdict], [{"status": "unfinished"}], data)

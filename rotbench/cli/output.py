@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
@@ -12,11 +12,13 @@ import click
 
 from rotbench.cli.supervisor import note_step
 from rotbench.errors import InputError, shorten_path
-from rotbench.output.files import check_writable, write_atomically
+from rotbench.output.files import check_writable, is_stream, write_atomically
 from rotbench.output.progress import Progress
 
 if TYPE_CHECKING:
     from rotbench.output.tables import Document
+
+_KINDS = ("json", "markdown", "csv")
 
 
 class OutputPath(click.Path):
@@ -60,18 +62,33 @@ def protect(path: Path, name: str, given_as: click.Parameter | None = None) -> N
                 raise InputError(f"{hint} would overwrite {output}, a file in the input {name}")
 
 
-def save(document: "Document") -> None:
+def save(document: "Document", only: Container[Path] | None = None) -> None:
     """Write the files that the running command's --json, --markdown and --csv name."""
     from rotbench.output import formats
 
     params = click.get_current_context().params
-    for kind, render in (
-        ("json", formats.as_json),
-        ("markdown", formats.as_markdown),
-        ("csv", formats.as_csv),
-    ):
-        if path := params[f"{kind}_path"]:
+    for kind, render in zip(_KINDS, (formats.as_json, formats.as_markdown, formats.as_csv), strict=True):
+        if (path := params[f"{kind}_path"]) and (only is None or path in only):
             write_atomically(path, render(document))
+
+
+@contextmanager
+def standing_in(document: "Document") -> Iterator[None]:
+    """While the block runs, this replaces an earlier run's reports, which a crash would leave behind.
+
+    Bad input starts no run, so then they are put back.
+    """
+    params = click.get_current_context().params
+    paths = [path for kind in _KINDS if (path := params[f"{kind}_path"]) and path.is_file()]
+    earlier = {path: (path.read_bytes(), path.stat()) for path in paths if not is_stream(path)}
+    save(document, only=earlier)
+    try:
+        yield
+    except InputError:
+        for path, (content, before) in earlier.items():
+            write_atomically(path, content)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        raise
 
 
 def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:

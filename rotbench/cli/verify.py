@@ -4,7 +4,7 @@ import click
 
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
-from rotbench.cli.output import progress, reports
+from rotbench.cli.output import progress, reports, standing_in
 from rotbench.losses.traits import TRAITS
 
 if TYPE_CHECKING:
@@ -52,11 +52,11 @@ def command(
     Exits with 0 if all is well, 1 if a check fails, and 2 for bad usage.
     """
     from rotbench.checks import run
-    from rotbench.checks.report import document
+    from rotbench.checks.report import document, unfinished
 
     device = options.pick_device(device, settings["backend"])
     boxes = annotations.boxes if annotations else None
-    with progress() as update:
+    with standing_in(unfinished()), progress() as update:
         report = run.verify(*losses, device=device, boxes=boxes, progress=update, **settings)
     report.options |= boxes_given()
     return with_profile(document(report), annotations), report.passed

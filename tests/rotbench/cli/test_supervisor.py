@@ -64,3 +64,19 @@ def test_a_loss_that_exits_fails_every_command(command, tmp_path, monkeypatch):
     result = cli(*command.split(), "--loss", "leaves.py:loss")
     assert result.exit_code in (1, 2)
     assert "sys.exit()" in result.output
+
+
+def test_a_run_that_dies_leaves_no_earlier_pass_and_bad_usage_changes_nothing(tmp_path, monkeypatch):
+    (tmp_path / "dies.py").write_text("import os\nos._exit(0)\n")
+    monkeypatch.chdir(tmp_path)
+    reports = [tmp_path / f"old.{kind}" for kind in ("json", "markdown", "csv")]
+    outputs = [f"--{path.suffix[1:]}={path}" for path in reports]
+    for path in reports:
+        path.write_text("PASS")
+    before = [(path.read_text(), path.stat().st_mtime_ns) for path in reports]
+    assert cli("verify", "--loss", "absent.py:loss", *outputs).exit_code == 2
+    assert [(path.read_text(), path.stat().st_mtime_ns) for path in reports] == before
+
+    assert python("-m", "rotbench", "verify", f"--loss={tmp_path}/dies.py:loss", *outputs).returncode == 1
+    assert all("finished" in path.read_text() and "PASS" not in path.read_text() for path in reports)
+    assert '"passed": false' in reports[0].read_text()

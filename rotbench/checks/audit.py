@@ -106,6 +106,9 @@ class Audit:
                 exemption(self.loss),
             )
 
+    def _check_purity(self, check: Check) -> None:
+        check_purity(check, self.probe, next(iter(self.batches.values())))
+
     def _check_weights(self, check: Check) -> None:
         if not check_weights(check, self.loss, self.settings, gradient=not self.no_gradient):
             check.skipped = "it is not finite on ordinary pairs"
@@ -123,7 +126,7 @@ class Audit:
         yield self._check_runs()
         yield self._run("finite", self._check_finite)
         # Noise would fail every comparison, each time for the wrong reason.
-        purity = self._run("pair by pair", lambda check: check_purity(check, self.probe))
+        purity = self._run("pair by pair", self._check_purity)
         random = "its result is random" * any(RANDOM in failure.what for failure in purity.failures)
         if self.settings.detached:
             yield self._run("downhill", self._check_downhill, random)

@@ -112,7 +112,7 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
             motion = (
                 f"{paths.kind[path]} a little further"
                 if paths.kind[path] in _MOTIONS
-                else f"turns on by {2 * fine:g} rad{place}"
+                else f"turns by {2 * fine:g} rad{place}"
             )
             then = Batch.of(*paths.pairs(angles + fine)[:2]).failure(worst, "")
             failure.hint = f"The {mover} {motion}, to\n{then.pred if paths.pred_turns[path] else then.target}"

@@ -1,64 +1,121 @@
 """Is a pair's loss a function of that pair alone, with a backward that autograd can rely on?"""
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from rotbench.boxes.families import family
-from rotbench.checks.evaluate import Batch, Outcome, evaluator
+from rotbench.checks.evaluate import Batch, LossRaised, Outcome, evaluator, implementation
 from rotbench.checks.probe import Probe
 from rotbench.checks.records import QUANTITIES, Check, Failure
-from rotbench.checks.rule import Tolerance, Typical, allowances, errors, written
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.checks.rule import Tolerance, Typical, allowances, errors, finite, written
 
 RANDOM = "changes from call to call"
 _COUNT = 40
+_MANY = 53 * _COUNT  # past two blocks of 1,024 rows; a loss may need megabytes a pair
 _FACTORS = np.resize([2.0, 0.25, 4.0, 0.5], _COUNT)  # powers of two, so that undoing them is exact
 
 
-def _difference(batch: Batch, expected: Outcome, got: Outcome, what: str, tolerance: float) -> Failure | None:
+class _Trial(NamedTuple):
+    got: Outcome
+    what: str
+    tolerance: float
+    cure: str = ""
+
+
+def _difference(batch: Batch, expected: Outcome, trial: _Trial) -> Failure | None:
+    got, what, tolerance, cure = trial
     limits = allowances(expected, batch, Tolerance(tolerance, 10 * tolerance, 0), Typical.of(expected, batch))
-    wrong = errors(got, expected, batch) > limits
+    wrong = finite(expected) & ~(errors(got, expected, batch) <= limits)  # a new NaN is a difference too
     for column, name in enumerate(QUANTITIES):
         for row in np.flatnonzero(wrong[:, column])[:1]:
             shown = (written(np.asarray(outcome[column])[[row]]) for outcome in (expected, got))
-            return batch.failure(row, f"its {name} {what}", *shown)
+            return replace(batch.failure(row, f"its {name} {what}", *shown), cure=cure)
     return None
 
 
-def overwritten(loss: LossUnderTest, batch: Batch, device: str, gradient: bool = True) -> list[str]:
-    """Which of "pred" and "target" a call changes, forwards or backwards."""
-    seen: list[tuple[str, Tensor, Tensor]] = []
+def _overwriting(probe: Probe, batch: Batch) -> Failure | None:
+    """The first pair that a call changes, forwards or backwards."""
+    seen: list[tuple[Tensor, Tensor]] = []
 
     def watched(pred: Tensor, target: Tensor, _: None) -> Tensor:
-        seen.extend(
-            (name, x.detach(), x.detach().clone()) for name, x in (("pred", pred), ("target", target))
-        )
-        return loss(pred, target)
+        seen.extend((x.detach(), x.detach().clone()) for x in (pred, target))
+        return probe.loss(pred, target)
 
-    evaluator(watched, device, gradient, 1024)(batch)
-    return sorted({name for name, now, before in seen if not torch.equal(now, before)})
+    evaluator(watched, probe.device, probe.has_gradient, 1024)(batch := batch.take(slice(1024)))
+    changed = {}
+    for side, name in enumerate(("pred", "target")):
+        now, before = seen[side]
+        if len(rows := (now != before).any(1).nonzero()):
+            changed[name] = int(rows[0])
+    if not changed:
+        return None
+    failure = batch.failure(min(changed.values()), f"it overwrites its {' and '.join(changed)}")
+    failure.cure = "Use operations that return a new tensor, such as clamp for clamp_, or clone it first."
+    return failure
 
 
-def check_purity(check: Check, probe: Probe) -> None:
-    batch = Batch.of(*family("ordinary", _COUNT, probe.seed, probe.dtype))
+def _strided(tensor: Tensor) -> Tensor:
+    """The same numbers, with others between them in memory."""
+    return torch.stack([tensor, tensor.detach() + 1], -1)[..., 0]
 
-    def run(rows: int = _COUNT) -> Outcome:
-        return evaluator(lambda p, t, _: probe.loss(p, t), probe.device, probe.has_gradient, rows)(batch)
 
-    whole, check.pairs = run(), _COUNT
-    if changed := overwritten(probe.loss, batch, probe.device, probe.has_gradient):
-        check.failures.append(batch.failure(0, f"it overwrites its {' and '.join(changed)}"))
-    # Five rows by five columns is where a wrong broadcast goes unnoticed.
-    trials = [(run(), RANDOM, probe.by_dtype(1e-5, 1e-10))]
-    trials += [
-        (run(rows), "depends on the other pairs in its batch", probe.by_dtype(1e-3, 1e-5)) for rows in (5, 1)
-    ]
-    if whole.gradient is not None:
-        value, gradient = evaluator(lambda p, t, _: probe.loss(p, t) * p.new_tensor(_FACTORS), probe.device)(
-            batch
-        )
+def _trials(probe: Probe, batch: Batch) -> Iterator[_Trial]:
+    """Other ways to call it, each of which must give the same results."""
+    loss, same, close = probe.loss, probe.by_dtype(1e-5, 1e-10), probe.by_dtype(1e-3, 1e-5)
+
+    def run(function: Callable[[Tensor, Tensor], Tensor] = loss, rows: int = _COUNT) -> Outcome:
+        return evaluator(lambda p, t, _: function(p, t), probe.device, probe.has_gradient, rows)(batch)
+
+    def called_again(pred: Tensor, target: Tensor) -> Tensor:
+        others = pred.flip(0), target.flip(0)
+        value = loss(pred, target)
+        loss(*others)
+        return value
+
+    def given_strided_gradient(pred: Tensor, target: Tensor) -> Tensor:
+        value = loss(pred, target)
+        if value.requires_grad:
+            value.register_hook(_strided)
+        return value
+
+    yield _Trial(run(), RANDOM, same)
+    # Five rows by five columns is where a wrong broadcast goes unnoticed, and three a wrong cross product.
+    for rows in (5, 3, 1):
+        yield _Trial(run(rows=rows), "depends on the other pairs in its batch", close)
+    if probe.has_gradient:
+        value, gradient = run(lambda p, t: loss(p, t) * p.new_tensor(_FACTORS))
         undone = Outcome(value / _FACTORS, None if gradient is None else gradient / _FACTORS[:, None])
-        trials.append((undone, "is not in proportion to the gradient that backward is given", 1e-4))
-    failures = (_difference(batch, whole, *trial) for trial in trials)
-    check.failures += [failure for failure in failures if failure][:1]  # the first explains the rest
+        yield _Trial(undone, "is not in proportion to the gradient that backward is given", 1e-4)
+    cure = "Allocate new buffers in each call, and keep what backward needs in ctx."
+    yield _Trial(run(called_again), "is changed by a later call, as for the next feature level", close, cure)
+    for function, what in (
+        (lambda p, t: loss(_strided(p), _strided(t)), "the boxes are not contiguous"),
+        (given_strided_gradient, "backward is given a gradient that is not contiguous, as by sum()"),
+    ):
+        with suppress(LossRaised):  # to refuse them is no wrong result
+            yield _Trial(run(function), f"changes if {what}", close, "Call .contiguous() before the kernel.")
+    many = batch.take(np.arange(_MANY) % _COUNT)
+    value, gradient = evaluator(lambda p, t, _: loss(p, t), probe.device, probe.has_gradient, _MANY)(many)
+    for start in range(0, _MANY, _COUNT):
+        part = slice(start, start + _COUNT)
+        what = f"changes in a batch of {_MANY:,}, within rows {start:,} to {part.stop - 1:,}"
+        yield _Trial(Outcome(value[part], None if gradient is None else gradient[part]), what, close)
+
+
+def check_purity(check: Check, probe: Probe, families: Batch) -> None:
+    """Only on some of the `families` does a clamp in place change anything."""
+    batch = Batch.of(*family("ordinary", _COUNT, probe.seed, probe.dtype))
+    whole, check.pairs = implementation(probe.loss, probe.device, gradient=probe.has_gradient)(batch), _COUNT
+    overwrites = (
+        _overwriting(probe, families.take(families.family == x)) for x in dict.fromkeys(families.family)
+    )
+    differences = (_difference(batch, whole, trial) for trial in _trials(probe, batch))
+    for failures in (overwrites, differences):
+        check.failures += islice(filter(None, failures), 1)  # the first explains the rest

@@ -11,6 +11,7 @@ from rotbench.boxes.families import family
 from rotbench.checks.abilities import abilities, for_boxes
 from rotbench.checks.differences import differenced
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, evaluator, reference
+from rotbench.checks.rule import finite
 from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest, resolve
 
@@ -58,14 +59,20 @@ def reference_of(loss: LossUnderTest, device: str = "cpu") -> Reference:
     can = abilities(plain, device)
     on_tensors = evaluator(plain.with_anchor, device, not can.no_gradient, 1024)
     by_autograd = [] if can.no_gradient else [(on_tensors, False, can.dtype)]
-    by_differences = [(differenced(_on_arrays(plain)), True, "float64")]
-    by_differences += [(differenced(on_tensors) if not can.no_float64 else on_tensors, False, can.dtype)]
+    by_differences = [(_on_arrays(plain), True, "float64"), (on_tensors, False, can.dtype)]
     easy, reasons = Batch.of(*family("ordinary", 16)), {}
     for truth, is_numpy, dtype in by_autograd + by_differences:
         reasons[is_numpy] = "NaN or infinity"
         try:
-            if np.isfinite(truth(easy.astype(dtype)).value).any():
-                return Reference(plain, _blaming(truth, dtype), is_numpy, dtype)
+            value, gradient = truth(easy.astype(dtype))
+            if np.isfinite(value).mean() <= 0.5:  # where it is not finite, nothing is compared
+                continue
+            if gradient is None and dtype == "float64":
+                if finite(differenced(truth)(easy))[:, 1].mean() > 0.5:
+                    truth = differenced(truth)
+                else:  # it rounds on the way, so the few differences that look smooth are chance
+                    dtype = "float32"
+            return Reference(plain, _blaming(truth, dtype), is_numpy, dtype)
         except LossRaised as raised:
             reasons[is_numpy] = str(raised)
     raise InputError(

@@ -354,3 +354,22 @@ def test_the_pair_of_a_jump_is_shown():
     assert str(pair.pred) in str(report)
     before = float(squared(*torch.tensor([pair.pred, pair.target], dtype=torch.float64)))
     assert f"from {before:.6g} to" in pair.got
+
+
+def test_a_reference_that_rounds_to_float32_judges_values_only():
+    def single(pred, target):
+        return np.square(np.float32(pred) - np.float32(target)).sum(1)
+
+    report = audit(squared, like=single, pairs=20)
+    assert report.passed, report
+    assert "values only" in str(report)
+    assert failing(audit(lambda p, t: 1.01 * squared(p, t), like=single, pairs=20)) == {"like single"}
+
+
+def test_a_reference_that_is_mostly_nan_is_refused():
+    with pytest.raises(InputError, match="cannot be a reference"):
+        audit(squared, like=lambda p, t: squared(p, t).where(torch.arange(len(p)) == 0, torch.nan))
+
+
+def test_the_verdict_says_that_a_loss_has_no_gradient():
+    assert "cannot train" in repr(audit(lambda p, t: squared(p, t).detach(), pairs=4))

@@ -1,6 +1,7 @@
 """rotbench train, as a user runs it."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -33,7 +34,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def train(*arguments, code=0):
     result = CliRunner().invoke(main, ["train", "--device", "cpu", *arguments], catch_exceptions=False)
     assert result.exit_code == code, result.output
-    return result.output
+    return re.sub(r"(?m)^\[\d+/\d+\] .*\n", "", result.output)  # a slow run prints its progress too
 
 
 def refused(*arguments):

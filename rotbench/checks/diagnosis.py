@@ -177,6 +177,8 @@ def diagnose(failure: Failure, loss: LossUnderTest, device: str) -> None:
         failure.cure = "With no GPU, --backend triton runs a Triton kernel in the interpreter."
     elif device == "cpu" and "is_cuda" in failure.where:
         failure.cure = "With no GPU, Triton's interpreter takes CPU tensors. Let your wrapper accept them."
+    elif "raised" in failure.what and set(failure.families) == {"zero-sided"}:
+        failure.cure = _CURES["zero side"]
     elif failure.pred and not failure.where:
         # A function that cannot run under watch still has its failure reported.
         with suppress(Exception):

@@ -77,6 +77,11 @@ def check_equivalence(probe: Probe, batches: list[Batch], settings: Settings) ->
     assert like
     check = Check(loss.label, f"like {like.label}")
     reference = reference_of(like, settings.device)
+    ordinary = Batch.of(*family("ordinary", 16))  # as in reference_of, which has seen it run on these
+    if (unknown := ~np.isfinite(reference.truth(ordinary).value)).mean() >= 0.5:
+        what = "its reference is not finite on most ordinary pairs, so they cannot be compared"
+        check.failures.append(ordinary.failure(int(unknown.argmax()), what))
+        return check
     gradient = probe.has_gradient and not settings.detached
     tested = implementation(loss, settings.device, gradient=gradient)
     noise = own_rounding(reference, "float32", settings.device) if reference.dtype == "float32" else None

@@ -65,10 +65,10 @@ def reference_of(loss: LossUnderTest, device: str = "cpu") -> Reference:
         reasons[is_numpy] = "NaN or infinity"
         try:
             value, gradient = truth(easy.astype(dtype))
-            if np.isfinite(value).mean() <= 0.5:  # where it is not finite, nothing is compared
+            if not (usable := np.isfinite(value)).any():
                 continue
             if gradient is None and dtype == "float64":
-                if finite(differenced(truth)(easy))[:, 1].mean() > 0.5:
+                if finite(differenced(truth)(easy))[usable, 1].mean() > 0.5:
                     truth = differenced(truth)
                 else:  # it rounds on the way, so the few differences that look smooth are chance
                     dtype = "float32"

@@ -366,9 +366,14 @@ def test_a_reference_that_rounds_to_float32_judges_values_only():
     assert failing(audit(lambda p, t: 1.01 * squared(p, t), like=single, pairs=20)) == {"like single"}
 
 
-def test_a_reference_that_is_mostly_nan_is_refused():
-    with pytest.raises(InputError, match="cannot be a reference"):
-        audit(squared, like=lambda p, t: squared(p, t).where(torch.arange(len(p)) == 0, torch.nan))
+def test_a_reference_that_is_mostly_nan_is_no_pass():
+    report = audit(squared, like=lambda p, t: squared(p, t).where(torch.arange(len(p)) == 0, torch.nan))
+    assert "its reference is not finite on most" in repr(report)
+
+
+def test_an_exception_on_a_side_of_0_names_the_waiver():
+    report = audit(lambda p, t: squared(p, t) + 0 * t[:, 2:4].diag_embed().inverse()[:, 0, 0], pairs=8)
+    assert "--waive zero-sided" in report.failed[0].failures[0].cure
 
 
 def test_the_verdict_says_that_a_loss_has_no_gradient():

@@ -165,7 +165,9 @@ def main(parts: list[str]) -> None:
             f"Measured by `make results PARTS=step` on an {where['hardware']['cpu']}, as processor time "
             f"on one thread, with Ultralytics {where['versions']['ultralytics']}. A batch is {IMAGES} "
             f"images of {crowds.SIDE} pixels. Their labels are generated, and their number varies by a "
-            "quarter either way. The box loss alone is at most "
+            "quarter either way. "
+            "A step's time is the median of three, so a difference of a few percent is noise. "
+            "The box loss alone is at most "
             f"{max(shares):.1%} of YOLO11n's stock step, so a faster loss hardly shortens training."
         )
         text = "\n".join([*lines, "", note, ""])

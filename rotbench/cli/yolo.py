@@ -3,7 +3,6 @@
 import sys
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import click
 
@@ -58,6 +57,9 @@ def command(loss: str | None, exact_iou: bool | None, accelerate: bool, words: t
         raise InputError("this command needs Ultralytics: install rotbench's ultralytics extra") from error
     import ultralytics
     from ultralytics.cfg import entrypoint
+    from ultralytics.utils import ARGV
+
+    from rotloss.integrations.ultralytics.replacing import setting
 
     stock = ultralytics.YOLO
     if not any(word.startswith(("model=", "cfg=")) or word in ("obb", "task=obb") for word in words):
@@ -76,12 +78,12 @@ def command(loss: str | None, exact_iou: bool | None, accelerate: bool, words: t
         except (TypeError, ValueError) as error:
             raise InputError(str(error)) from error
 
-    # Ultralytics holds this very list, and saves predictions only if the program is called yolo.
-    before, sys.argv[:] = sys.argv[:], ["yolo", *words]
+    # Ultralytics reads this list, and saves predictions only if the program is called yolo.
+    before, ARGV[:] = ARGV[:], ["yolo", *words]
     try:
-        with patch.object(ultralytics, "YOLO", prepared), patch("ultralytics.cfg.ARGV", sys.argv):
+        with setting(ultralytics, "YOLO", prepared):
             entrypoint()
     except (SyntaxError, FileNotFoundError, ours.checkpoints.LossNotGivenError) as error:
         raise InputError(str(error).strip()) from error
     finally:
-        sys.argv[:] = before
+        ARGV[:] = before

@@ -10,12 +10,12 @@ the gain `box` is followed by a message. Ultralytics refuses a gain that is text
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from ultralytics.utils import RANK
 from ultralytics.utils.patches import torch_load, torch_save
 
 from rotloss.fusion import BY_ADDRESS, FusedLoss
+from rotloss.integrations.ultralytics.replacing import setting
 
 Record = dict[str, Any]  # the loss's "name" (None for the stock loss) and "settings", and "exact_iou"
 _MARK = " (rotloss: "
@@ -55,7 +55,7 @@ def _save_locked(trainer: Any, record: Record) -> Any:
         f"this run uses {' and '.join(chosen)}, which would be lost here. Resume it with "
         "`rotbench yolo train resume model=...`, or in a program that imports rotloss's integration"
     )
-    with patch.object(trainer.args, "box", f"{trainer.args.box}{_MARK}{message})"):
+    with setting(trainer.args, "box", f"{trainer.args.box}{_MARK}{message})"):
         return type(trainer).save_model(trainer)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
-from unittest.mock import patch
 
 from ultralytics.engine import trainer as engine
 from ultralytics.engine.tuner import Tuner
@@ -15,7 +14,7 @@ from ultralytics.utils.callbacks import get_default_callbacks
 from rotloss import pairwise_skew_iou
 from rotloss.integrations.ultralytics import checkpoints
 from rotloss.integrations.ultralytics.choices import Choices, choose, chosen
-from rotloss.integrations.ultralytics.replacing import Function, replacing
+from rotloss.integrations.ultralytics.replacing import Function, replacing, setting
 
 
 def _get_unlocked(get_cfg: Function, cfg: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -72,7 +71,7 @@ def _tune_as_chosen(stock: Function, tuner: Any, *arguments: Any, **keywords: An
         def __init__(self, trainer: Any, args: Any, model: Any, _callbacks: Any = None) -> None:
             super().__init__(trainer or OBBTrainer, args, model, _callbacks or callbacks)
 
-    with patch.object(engine, "MultiTrainer", Trials):
+    with setting(engine, "MultiTrainer", Trials):
         return stock(tuner, *arguments, **keywords)
 
 

@@ -1,4 +1,4 @@
-"""Standing in for a function that Ultralytics calls by its global name."""
+"""Standing in for parts of Ultralytics, and checking that the result stays the same."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -34,6 +34,17 @@ def replacing(module: ModuleType, name: str, replacement: Function) -> Iterator[
         yield
     finally:
         variable.reset(token)
+
+
+@contextmanager
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Within this, an attribute has another value, in every thread."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def agrees(part: str, check: Callable[[], None]) -> bool:

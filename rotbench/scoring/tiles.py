@@ -39,7 +39,8 @@ def without_duplicates(
     corners: Floats, images: Indices, classes: Indices, scores: Floats, iou: float
 ) -> Indices:
     """The rows to keep. Equal scores are ranked by their coordinates, and not by their lines."""
-    order = np.lexsort((corners[:, 1::2].sum(axis=1), corners[:, 0::2].sum(axis=1), images))
+    centres = corners[:, 1::2].sum(axis=1), corners[:, 0::2].sum(axis=1)
+    order = np.lexsort((*corners.T[::-1], *centres, images))
     kept = []
     for rows in np.split(order, np.flatnonzero(np.diff(images[order])) + 1):
         shapes, kinds, confidence = (torch.from_numpy(column[rows]) for column in (corners, classes, scores))

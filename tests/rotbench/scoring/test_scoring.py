@@ -8,6 +8,7 @@ from rotbench.boxes.families import family
 from rotbench.boxes.shapes import QUAD_FAMILIES, quad_family
 from rotbench.errors import InputError
 from rotbench.scoring import THRESHOLDS, Detections, Labels, candidates, matching, score
+from rotbench.scoring.tiles import without_duplicates
 from rotref import skew_iou
 from rotref.corners import box_corners
 
@@ -74,6 +75,14 @@ def test_crowded_scenes_against_a_plain_loop(form, digits, monkeypatch):
             expected = plain_ap(detections, labels, name, threshold, form)
             assert 0 < expected < 1
             assert scores.classes[name].ap[threshold] == pytest.approx(expected, abs=1e-12)
+
+
+def test_merged_tiles_keep_the_same_of_tied_boxes_with_one_centre_in_any_order():
+    corners = np.array([[-x, -y, x, -y, x, y, -x, y] for x, y in ((4, 4), (5, 3), (3, 5))], float)
+    same = np.zeros(3, np.intp)
+    for order in itertools.permutations(corners):
+        (kept,) = without_duplicates(np.array(order), same, same, np.ones(3), 0.3)
+        assert order[kept].tolist() == corners[1].tolist()
 
 
 def test_tied_scores_make_one_point_in_any_order():

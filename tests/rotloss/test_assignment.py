@@ -80,6 +80,17 @@ def test_points_in_boxes(corners, on):
     assert (0, 5) in got
 
 
+def test_corners_with_no_width_hold_only_the_points_on_their_line(on):
+    lines = on.tensor([[0, 0, 0, 0, 8, 8, 8, 8], [0, 0, 8, 8, 8, 8, 0, 0]])
+    points = on.tensor([[1, 7], [4, 4], [7, 1], [9, 9]])
+    assert listed(*points_in_boxes(lines, points, backend=on.backend)) == [(0, 1), (1, 1)]
+
+
+def test_ranks_of_lazily_negated_tensors():
+    values, groups = (torch._neg_view(-torch.tensor(x)) for x in ([1.0, 2.0, 3.0], [1, 0, 1]))
+    assert rank_in_groups(values, groups).tolist() == [1, 0, 0]
+
+
 def test_what_is_not_finite_is_in_no_pair(on):
     boxes = on.tensor([[5, 5, 4, 4, 0]] * 20)
     boxes[:17, 0], boxes[17, 2], boxes[18, 4] = math.nan, math.inf, math.nan

@@ -27,7 +27,7 @@ def _order(values: Tensor, groups: Tensor) -> Tensor:
     """The indices by group, then by falling value, then by position. No value is NaN."""
     if values.is_cpu and values.dtype is not torch.float64 and len(values) and not tensors.is_traced():
         # NumPy sorts plain integers with vector instructions, ten times as fast as PyTorch's two sorts.
-        numbers, shift = groups.numpy(), len(values).bit_length()
+        numbers, shift = groups.resolve_neg().numpy(), len(values).bit_length()
         if numbers.min() >= 0 and int(numbers.max()).bit_length() + shift <= 32:
             bits = (0 - values.float().numpy()).view(np.int32)
             rising = (bits ^ (bits >> 31 | np.int32(-(2**31)))).view(np.uint32)

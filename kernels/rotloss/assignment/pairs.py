@@ -8,7 +8,7 @@ from torch import Tensor
 from rotloss import backends, tensors
 from rotloss.arguments import Backend, choice
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, into_axes
+from rotloss.formula.elementary import cos_sin, into_axes, pick
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
 from rotloss.formula.search import Interval, Search, upright
@@ -53,15 +53,23 @@ def _inside(box: Row, point: Row, anchor: None) -> Value:
         u, v = into_axes(point[0] - box[0], point[1] - box[1], *cos_sin(box[4]))
         inside = (abs(u) <= 0.5 * abs(box[2])) & (abs(v) <= 0.5 * abs(box[3]))
     else:
-        inside = _along(box[:2], box[2:4], point) & _along(box[:2], box[6:], point)
+        first, second = box[2:4], box[6:]
+        inside = _along(box[:2], first, second, point) & _along(box[:2], second, first, point)
     return op.where(inside, op.constant(1, box[0].dtype), 0)
 
 
-def _along(start: Row, end: Row, point: Row) -> Value:
-    """Whether the point's shadow falls on an edge. No product is fused, so every device decides alike."""
+def _along(start: Row, end: Row, other: Row, point: Row) -> Value:
+    """Whether the point's shadow falls on an edge. No product is fused, so every device decides alike.
+
+    An edge of no length runs at right angles to the other edge from `start`, which ends at `other`.
+    """
+    collapsed = op.equal(start[0], end[0]) & op.equal(start[1], end[1])
+    direction = pick(
+        collapsed, (start[1] - other[1], other[0] - start[0]), (end[0] - start[0], end[1] - start[1])
+    )
 
     def projected(p: Row) -> Value:
-        x, y = (op.rounded((p[i] - start[i]) * (end[i] - start[i])) for i in (0, 1))
+        x, y = (op.rounded((p[i] - start[i]) * direction[i]) for i in (0, 1))
         return x + y
 
     return (projected(point) >= 0) & (projected(point) <= projected(end))

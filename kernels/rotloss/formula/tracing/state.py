@@ -123,8 +123,8 @@ class State:
             if _in_library(type(thing).__module__):  # its code is not read, so any setting may count
                 self._names.update(name for name in vars(thing) if not name.startswith("_"))
                 self._names.update(thing._modules, thing._parameters, thing._buffers)
-            for space in (thing._parameters, thing._buffers, thing._modules):
-                self._named(space, depth)
+            for members in (thing._parameters, thing._buffers, thing._modules):
+                self._named(members, depth)
         for name in self._names.intersection(getattr(thing, "__slots__", ())):
             self._watch(thing, name, depth, lambda owner, name: getattr(owner, name, None))
         if (space := getattr(thing, "__dict__", None)) is not None:

@@ -90,6 +90,10 @@ def find_header(file: LineFile) -> Header | None:
             for column in columns:  # an angle may be given once in each unit
                 if named.count(named[column]) > 1:
                     raise InputError(f"{file.at(at)}: two columns are named {cells[column].strip()!r}")
+            if len(chosen) == 8 and sum(bool(re.fullmatch(r"x\d+", name)) for name in set(names)) > 4:
+                raise InputError(
+                    f"{file.at(at)}: the header names over four points, but a box has four corners"
+                )
             # Many exports give the image's size as width and height.
             if "width" in chosen and (other := _other_width(names)) is not None:
                 raise InputError(

@@ -144,6 +144,7 @@ def test_bad_npy(tmp_path, stored, message):
         (ROLABELIMG.replace(">0.0<", ">45<"), ":2: <robndbox> has the angle 45"),
         ("xmin,ymin,xmax,ymax,class\n1,2,30,40,1\n", ":1: the header"),
         ("cx,cy,w,h,theta,w\n1,2,3,4,0,5\n", ":1: two columns are named 'w'"),
+        ("x1,y1,x2,y2,x3,y3,x4,y4,x5,y5\n0,0,9,0,12,5,9,9,0,9\n", ":1: the header names over four points"),
         ("cx,cy,w,h,theta,class\n1,2,3,4,0,1\n1,2,3,0,1\n", ":3: found 5 fields"),
         ("cx;cy;w;h;theta\n1,200;2;3;4;0\n", ":2: '1,200' is ambiguous"),
         ("id,cx,cy,w,h,theta\na,1,2,3,4,0\nTotal,1,2,3,4,0\n", ":3: a row of totals"),

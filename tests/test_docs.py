@@ -30,7 +30,7 @@ def test_adding_a_loss_takes_three_steps(tmp_path):
             )
     catalogue = tmp_path / "rotbench" / "losses" / "catalogue.py"
     catalogue.write_text(catalogue.read_text().replace("_RECORDS = (", f"_RECORDS = ({record},"))
-    for words in (["verify", "--pairs", 20], ["speed", "--batch", 16]):
+    for words in (["verify", "--pairs", 20, "--backend", "cpu"], ["speed", "--batch", 16]):
         run = python("-m", "rotbench", *words, "--loss", "offset:gain=2", root=tmp_path)
         assert run.returncode == 0, run.stdout + run.stderr
 

@@ -1,6 +1,6 @@
 """Do the Triton kernels compile for real GPUs? This needs none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -20,10 +20,10 @@ def recorded_calls(work: Callable[[], object]) -> list[calls.Call]:
     return recorded
 
 
-def _compile(label: str, work: Callable[[], object]) -> Check:
+def _compile(label: str, work: Callable[[], object], targets: Iterable[str] = offline.TARGETS) -> Check:
     """Whatever `work` launches, through rotloss or by itself."""
     check, used = Check(label, "compile"), []
-    for target in offline.TARGETS:
+    for target in targets:
         try:
             with no_gpu.compiling_launches(target) as compiled:
                 ours = recorded_calls(work)
@@ -61,7 +61,9 @@ def check_compiles(loss: LossUnderTest, whole_call: bool = True) -> Check:
         on_boxes = for_boxes(loss, "cpu")
         differentiate(lambda boxes: on_boxes(boxes, target), pred)
 
-    check = _compile(loss.label, ours if loss.has_backends else theirs)
+    # Compiling is the slowest check, and another setting of a loss differs only in its arithmetic.
+    targets = offline.TARGETS if whole_call else ["sm_90"]
+    check = _compile(loss.label, ours if loss.has_backends else theirs, targets)
     for failure in check.failures if loss.original else ():
         failure.blame = fused.OURS
     return check

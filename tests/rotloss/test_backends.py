@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import platform
 import re
 import warnings
 from functools import cache
@@ -17,7 +16,7 @@ import rotloss
 from rotbench.output.environment import threads
 from rotbench.timing.memory import peak_bytes
 from rotloss import backends
-from tests.pairs import value_and_gradient
+from tests.pairs import nearby_pairs, value_and_gradient
 from tests.support import pairs, python
 
 
@@ -33,23 +32,28 @@ def test_results_do_not_depend_on_the_threads(name, count, team, monkeypatch):
     assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
-def test_narrower_vectors_give_the_same():
-    words = [
-        "-m",
-        "rotbench",
-        "verify",
-        "--loss",
-        "eel",
-        "--loss",
-        "skew_iou",
-        "--backend",
-        "cpu",
-        "--pairs",
-        "20",
-    ]
-    run = python(*words, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
-    assert run.returncode == 0, run.stdout + run.stderr
+def results_of_each_launcher():
+    a, b = nearby_pairs(300)
+    on_a_grid = value_and_gradient(rotloss.eel_loss, a, b, reduction="none")
+    pairs = tuple(rotloss.assignment.overlapping_pairs(a, b))
+    return on_a_grid, rotloss.pairwise_skew_iou(a, b), rotloss.nms(a, b[:, 0], 0.2), pairs
+
+
+OTHER_WIDTH = """
+import sys, torch
+from rotloss.cpu import lanes
+
+lanes.LANES = 24 - lanes.LANES  # 8 for 16, or 16 for 8; LLVM fits either to the registers
+from tests.rotloss.test_backends import results_of_each_launcher
+
+torch.save(results_of_each_launcher(), sys.argv[1])
+"""
+
+
+def test_the_other_width_of_vectors_gives_the_same(tmp_path):
+    run = python("-c", OTHER_WIDTH, tmp_path / "other.pt", NUMBA_CACHE_DIR=str(tmp_path))
+    assert run.returncode == 0, run.stderr
+    assert_close(torch.load(tmp_path / "other.pt"), results_of_each_launcher())
 
 
 def test_memory_does_not_grow_with_tsize():

@@ -22,9 +22,9 @@ _PROGRAMS: dict[int, Program] = {}
 Vectors = list[ir.Value]
 
 
-def form_of(dtype: str, lanes: int = LANES) -> int:
+def form_of(dtype: str, lanes: int | None = None) -> int:
     """A number by which compiled code can name a type of vector."""
-    return 2 * lanes + (dtype == "float64")
+    return 2 * (lanes or LANES) + (dtype == "float64")
 
 
 def register(program: Program) -> int:

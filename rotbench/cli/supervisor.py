@@ -81,6 +81,7 @@ def supervised() -> Iterator[None]:
     if child := os.fork():
         _wait_for(child)
     os.close(held_by_parent)
+    os.environ["ROTLOSS_FORKED_BEFORE_TORCH"] = str(os.getpid())  # or the kernels would keep to one thread
     _follow_parent(lifeline)
     if sys.stderr:
         faulthandler.enable(all_threads=False)  # a crash names the line that it happened in

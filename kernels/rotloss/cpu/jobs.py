@@ -30,6 +30,8 @@ TAKEN, FINISHED, THREADS, CLAIMS = range(4)  # a job's counters; from CLAIMS on,
 
 def _was_forked() -> bool:
     """This module is imported on first use, which may come after the fork. Linux remembers it."""
+    if os.environ.get("ROTLOSS_FORKED_BEFORE_TORCH") == str(os.getpid()):  # so it has lost no threads
+        return False
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     except OSError:

@@ -80,3 +80,21 @@ def test_a_run_that_dies_leaves_no_earlier_pass_and_bad_usage_changes_nothing(tm
     assert python("-m", "rotbench", "verify", f"--loss={tmp_path}/dies.py:loss", *outputs).returncode == 1
     assert all("finished" in path.read_text() and "PASS" not in path.read_text() for path in reports)
     assert '"passed": false' in reports[0].read_text()
+
+
+THREADS_OF_A_COMMAND = """
+from rotbench.cli.supervisor import supervised
+
+with supervised():
+    import torch
+    from rotloss.cpu import jobs
+
+    torch.set_num_threads(2)
+    jobs._run_on_team, job = lambda *_: None, [0] * 3
+    jobs.run(lambda job: None, job, shared=True)
+    print(job[jobs.THREADS])
+"""
+
+
+def test_a_command_keeps_all_its_threads():
+    assert python("-c", THREADS_OF_A_COMMAND).stdout.strip() == "2"

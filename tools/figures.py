@@ -72,12 +72,12 @@ def step() -> str:
 
 
 def verify() -> str:
-    """The first table of its report, for a few losses, and its last line."""
+    """The first table of its report, for a few losses, and its verdict."""
     text = _text("verify.md")
     head, rule, *rows = re.findall(r"(?:^\|.*\n)+", text, flags=re.M)[0].splitlines()
     shown = [row for row in rows if row.split("|")[1].strip() in _SHOWN_BY_VERIFY]
     return "\n".join(
-        [head, rule, *shown, "", *re.findall(r"^(?:\*\*)?(?:PASS|FAIL).*", text, flags=re.M)[-1:]]
+        [head, rule, *shown, "", *re.findall(r"^(?:\*\*)?(?:PASS|FAIL)[^\\\n]*", text, flags=re.M)[-1:]]
     )
 
 

@@ -15,3 +15,14 @@ def value_and_gradient(loss, pred, *arguments, **keywords):
     value = loss(pred, *arguments, **keywords)
     value.sum().backward()
     return value.detach(), pred.grad
+
+
+class Calling(torch.nn.Module):
+    """A function of two boxes as a module, which torch.export needs."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, a, b):
+        return self.function(a, b)

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import rotloss
 from rotloss import nn
 from rotloss.conventions import convert
-from tests.pairs import nearby_pairs, value_and_gradient
+from tests.pairs import Calling, nearby_pairs, value_and_gradient
 
 # More than the eight recompilations that PyTorch allows. It always sets sizes 0 and 1 apart.
 SIZES = (7, 9, 12, 30, 5, 100, 2, 3, 44, 17)
@@ -126,15 +126,6 @@ def test_without_gradients():
 FUSED = rotloss.fuse(lambda a, b, power=0.5: (a - b).norm(dim=-1) ** power)
 KERNELS = {"loss": lambda a, b: rotloss.kld_loss(a, b), "fused": lambda a, b: FUSED(a, b), **FUNCTIONS}
 del KERNELS["convert"]
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, a, b):
-        return self.function(a, b)
 
 
 TRACERS = {

@@ -21,6 +21,7 @@ from rotbench.boxes.shapes import (
     solid_family,
 )
 from rotref.iou import clipped_iou
+from tests.pairs import Calling
 from tests.support import recorded
 
 FAMILIES = {
@@ -206,15 +207,6 @@ def test_a_bad_number_gives_nan_wherever_it_stands(bad, width, mode, on):
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(lambda width: torch.ones(3, width))
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, a, b):
-        return self.function(a, b)
 
 
 RECORDERS = {

@@ -14,11 +14,6 @@ def cost_matrix(loss: Callable[..., Array], pred: Array, target: Array, **parame
     return loss(pred[rows], target[columns], **parameters).reshape(len(pred), len(target))
 
 
-def pairs_above(matrix: Array, threshold: float) -> tuple[Array, Array, Array]:
-    rows, columns = np.nonzero(matrix > threshold)
-    return rows, columns, matrix[rows, columns]
-
-
 def depth_in_boxes(boxes: Array, points: Array) -> Array:
     """(N, M): each point's distance from the nearest edge, positive inside a box and negative outside."""
     centre, turn = boxes[:, 0] + 1j * boxes[:, 1], np.exp(1j * boxes[:, 4])

@@ -10,7 +10,7 @@ import click
 
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
-from rotbench.cli.output import progress, reports
+from rotbench.cli.output import progress, report_paths, reports
 from rotbench.cli.pictures import PicturePath
 from rotbench.errors import InputError
 
@@ -77,7 +77,7 @@ def command(
     annotations: "Annotations | None",
     **settings: Any,
 ) -> tuple["Document", bool]:
-    """Draw how each loss is shaped, beside 1 − IoU, as PNG or SVG. --csv and --json hold every point drawn.
+    """Draw how each loss is shaped, beside 1 − IoU, as PNG, SVG or PDF. --csv and --json hold every point.
 
     With no file named, it draws curves.png, curves-scatter.png and curves-masks.png, and replaces nothing.
     """
@@ -90,8 +90,8 @@ def command(
     from rotbench.losses.under_test import resolve, resolve_all
     from rotbench.output.canvas import save
 
-    everything, given = not (plot or scatter or masks), click.get_current_context().params
-    if everything and not any(given[f"{kind}_path"] for kind in ("json", "markdown", "csv")):
+    everything = not (plot or scatter or masks)
+    if everything and not report_paths():
         plot, scatter, masks = _free_names()
     if pred and not (masks or everything):
         raise InputError("--pred is the prediction of the masks: add --masks FILE")

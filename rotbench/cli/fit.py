@@ -27,7 +27,7 @@ def _repeat(settings: dict[str, Any]) -> str:
 
 @click.command("fit", short_help="Regress boxes onto targets with each loss, and see where it leads.")
 @options.loss_option
-@click.option("--plot", type=PicturePath(), help="Draw mean IoU against steps, as PNG or SVG.")
+@click.option("--plot", type=PicturePath(), help="Draw mean IoU against steps, as PNG, SVG or PDF.")
 @click.option("--pairs", type=click.IntRange(1, 10_000), default=200, help="Boxes in each case.")
 @click.option("--steps", type=click.IntRange(1, 10_000), default=200, help="Steps of descent.")
 @click.option(

@@ -1,4 +1,4 @@
-"""What all commands share on the way out: progress, printing, and --json, --markdown and --csv."""
+"""What all commands share on the way out: progress, printing, and the files of --json and the like."""
 
 import os
 import time
@@ -18,7 +18,12 @@ from rotbench.output.progress import Progress
 if TYPE_CHECKING:
     from rotbench.output.tables import Document
 
-_KINDS = ("json", "markdown", "csv")
+_KINDS = {
+    "json": "Write the results as JSON.",
+    "markdown": "Write the tables as Markdown.",
+    "latex": "Write the tables as LaTeX (booktabs).",
+    "csv": "Write the numbers as CSV.",
+}
 
 
 class OutputPath(click.Path):
@@ -62,12 +67,18 @@ def protect(path: Path, name: str, given_as: click.Parameter | None = None) -> N
                 raise InputError(f"{hint} would overwrite {output}, a file in the input {name}")
 
 
+def report_paths() -> list[Path]:
+    """The files that the running command's --json, --markdown, --latex and --csv name."""
+    params = click.get_current_context().params
+    return [path for kind in _KINDS if (path := params[f"{kind}_path"])]
+
+
 def save(document: "Document", only: Container[Path] | None = None) -> None:
-    """Write the files that the running command's --json, --markdown and --csv name."""
-    from rotbench.output import formats
+    from rotbench.output.formats import as_csv, as_json, as_markdown
+    from rotbench.output.latex import as_latex
 
     params = click.get_current_context().params
-    for kind, render in zip(_KINDS, (formats.as_json, formats.as_markdown, formats.as_csv), strict=True):
+    for kind, render in zip(_KINDS, (as_json, as_markdown, as_latex, as_csv), strict=True):
         if (path := params[f"{kind}_path"]) and (only is None or path in only):
             write_atomically(path, render(document))
 
@@ -78,9 +89,8 @@ def standing_in(document: "Document") -> Iterator[None]:
 
     Bad input starts no run, so then they are put back.
     """
-    params = click.get_current_context().params
-    paths = [path for kind in _KINDS if (path := params[f"{kind}_path"]) and path.is_file()]
-    earlier = {path: (path.read_bytes(), path.stat()) for path in paths if not is_stream(path)}
+    paths = [path for path in report_paths() if path.is_file() and not is_stream(path)]
+    earlier = {path: (path.read_bytes(), path.stat()) for path in paths}
     save(document, only=earlier)
     try:
         yield
@@ -94,15 +104,12 @@ def standing_in(document: "Document") -> Iterator[None]:
 def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
     """Turn a function that returns (document, passed) into a command that prints, saves and exits."""
 
-    @click.option("--json", "json_path", type=OutputPath(), help="Write the results as JSON.")
-    @click.option("--markdown", "markdown_path", type=OutputPath(), help="Write the tables as Markdown.")
-    @click.option("--csv", "csv_path", type=OutputPath(), help="Write the numbers as CSV.")
     @wraps(run)
-    def command(
-        json_path: Path | None, markdown_path: Path | None, csv_path: Path | None, **options: Any
-    ) -> None:
+    def command(**options: Any) -> None:
         from rotbench.output import tables
 
+        for kind in _KINDS:
+            del options[f"{kind}_path"]
         ctx = click.get_current_context()
         for param, given in _paths(ctx):
             protect(given, param.get_error_hint(ctx), param)
@@ -113,6 +120,8 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
             tables.show(document)
         ctx.exit(0 if passed else 1)
 
+    for kind, purpose in reversed(_KINDS.items()):
+        click.option(f"--{kind}", f"{kind}_path", type=OutputPath(), help=purpose)(command)
     return command
 
 

@@ -77,7 +77,7 @@ def _unloadable(losses: tuple[str, ...]) -> dict[str, str]:
 )
 @options.seed_option
 @click.option(
-    "--plot", type=PicturePath(), help="Draw throughput against batch size and tsize, as PNG or SVG."
+    "--plot", type=PicturePath(), help="Draw throughput against batch size and tsize, as PNG, SVG or PDF."
 )
 @reports
 @boxes_options

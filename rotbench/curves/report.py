@@ -10,7 +10,7 @@ from rotbench.checks.safe import describe_fault
 from rotbench.curves.measure import Curves, Masks
 from rotbench.curves.pairs import SCATTER, Series
 from rotbench.output import environment
-from rotbench.output.tables import Cell, Document, Mark, Table
+from rotbench.output.tables import Block, Cell, Document, Mark, Table
 
 
 def _peak(values: NDArray) -> Cell:
@@ -55,7 +55,7 @@ def document(
 ) -> Document:
     where = environment.describe(options["device"], options["seed"])
     target = ", ".join(f"{number:g}" for number in options["target"])
-    blocks: list[Table | Cell] = [f"{environment.headline(where)}; target ({target})"]
+    blocks: list[Block] = [f"{environment.headline(where)}; target ({target})"]
     data: dict[str, Any] = {**where, "options": options}
     data["series"] = {
         one.name: {

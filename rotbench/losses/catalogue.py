@@ -14,6 +14,7 @@ class Record:
     """`rotloss.<name>_loss` and `rotref.<name>_loss`, and what the mathematics says of them."""
 
     name: str
+    display_name: str  # in legends and LaTeX tables
     summary: str
     source: str
     lacks: str  # the traits that it does not have with default parameters; it has all others
@@ -51,6 +52,7 @@ _RSDET = "RSDet, Qian et al. 2021"
 _RECORDS = (
     Record(
         "eel",
+        "EEL",
         "energy between the boxes' ellipses on a pixel grid",
         "Elliptic Energy, Zhang et al., Eq. 1-11",
         lacks="squares zero minimum rotation",
@@ -58,6 +60,7 @@ _RECORDS = (
     ),
     Record(
         "modulated_5p",
+        "Modulated 5p",
         "L1 on five numbers, the cheaper way round",
         f"{_RSDET}, Eq. 2 and 4",
         lacks="rotation",
@@ -66,6 +69,7 @@ _RECORDS = (
     ),
     Record(
         "modulated_8p",
+        "Modulated 8p",
         "L1 on corners, the cheapest of three pairings",
         f"{_RSDET}, Eq. 6",
         lacks="rotation",
@@ -75,6 +79,7 @@ _RECORDS = (
     ),
     Record(
         "l1",
+        "L1",
         "L1 on five numbers",
         _BASELINE,
         lacks="continuous smooth rotation rewriting",
@@ -83,6 +88,7 @@ _RECORDS = (
     ),
     Record(
         "smooth_l1",
+        "Smooth L1",
         "smooth-L1 on five numbers",
         _BASELINE,
         lacks="continuous smooth rotation rewriting",
@@ -91,6 +97,7 @@ _RECORDS = (
     ),
     Record(
         "smooth_l1_8p",
+        "Smooth L1 8p",
         "smooth-L1 on ordered corners",
         "RSDet's eight-parameter baseline",
         lacks="continuous smooth rotation",
@@ -99,6 +106,7 @@ _RECORDS = (
     ),
     Record(
         "skew_iou",
+        "SkewIoU",
         "the exact overlap, with its exact gradient",
         "the ideal loss of Elliptic Energy's Fig. 1",
         lacks="pulls",
@@ -108,6 +116,7 @@ _RECORDS = (
     ),
     Record(
         "iou_smooth_l1",
+        "IoU-Smooth L1",
         "−ln IoU in value, smooth-L1 in direction",
         "SCRDet, Yang et al. 2019",
         lacks="smooth",
@@ -115,6 +124,7 @@ _RECORDS = (
     ),
     Record(
         "piou",
+        "PIoU",
         "−ln IoU of soft masks on a pixel grid",
         "PIoU, Chen et al. 2020",
         lacks="pulls zero minimum rotation",
@@ -123,6 +133,7 @@ _RECORDS = (
     ),
     Record(
         "gwd",
+        "GWD",
         "Wasserstein distance between Gaussians",
         "GWD, Yang et al. 2021",
         lacks="squares",
@@ -131,6 +142,7 @@ _RECORDS = (
     ),
     Record(
         "kld",
+        "KLD",
         "Kullback-Leibler divergence between Gaussians",
         "KLD, Yang et al. 2021",
         lacks="squares",
@@ -145,6 +157,7 @@ _RECORDS = (
     ),
     Record(
         "kfiou",
+        "KFIoU",
         "overlap by a Kalman filter, plus a centre term",
         "KFIoU, Yang et al. 2023",
         lacks="squares zero rotation",
@@ -152,6 +165,7 @@ _RECORDS = (
     ),
     Record(
         "probiou",
+        "ProbIoU",
         "Hellinger distance between Gaussians",
         "ProbIoU, Llerena et al. 2021",
         lacks="squares",
@@ -160,6 +174,7 @@ _RECORDS = (
     ),
     Record(
         "bcd",
+        "BCD",
         "Bhattacharyya distance between Gaussians",
         "MMRotate's GDLoss_v1",
         lacks="squares",
@@ -168,6 +183,7 @@ _RECORDS = (
     ),
     Record(
         "mgiou",
+        "MGIoU",
         "GIoU of the projections on the boxes' axes",
         "MGIoU, Le et al. 2025",
         lacks="",

@@ -12,6 +12,11 @@ from matplotlib.figure import Figure
 from rotbench.output.files import write_atomically
 
 _LONGEST_LABEL = 44
+_SAVING: dict[str, dict[str, Any]] = {
+    "png": {"dpi": 100},
+    "svg": {"dpi": 100, "metadata": {"Date": None}},
+    "pdf": {"dpi": 300, "metadata": {"CreationDate": None}},  # dpi is for the parts that are rasterised
+}
 
 
 def new_figure(
@@ -68,10 +73,16 @@ def add_legend(figure: Figure) -> None:
     )
 
 
-def save(figure: Figure, path: Path) -> None:
-    """As PNG or SVG, by the suffix. The same figure gives the same bytes."""
-    kind, content = path.suffix.lower().removeprefix("."), io.BytesIO()
-    with rc_context({"svg.hashsalt": "rotbench", "svg.fonttype": "none"}), warnings.catch_warnings():
+def render(figure: Figure, kind: str) -> bytes:
+    """As "png", "svg" or "pdf". The same figure gives the same bytes."""
+    content = io.BytesIO()
+    # Publishers refuse Matplotlib's usual Type 3 fonts; 42 is TrueType.
+    settings = {"svg.hashsalt": "rotbench", "svg.fonttype": "none", "pdf.fonttype": 42}
+    with rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(content, format=kind, dpi=100, metadata={"Date": None} if kind == "svg" else None)
-    write_atomically(path, content.getvalue())
+        figure.savefig(content, format=kind, **_SAVING[kind])
+    return content.getvalue()
+
+
+def save(figure: Figure, path: Path) -> None:
+    write_atomically(path, render(figure, path.suffix.lower().removeprefix(".")))

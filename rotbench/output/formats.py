@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rotbench.output.tables import Cell, Document, Mark, Table, plain
+from rotbench.output.tables import Cell, Document, Heading, Mark, Table, plain
 
 FORMAT_VERSION = 1
 
@@ -27,11 +27,14 @@ def markdown_table(table: Table) -> str:
 
 
 def as_markdown(document: Document) -> str:
-    parts = [f"# rotbench {document.command}"]
+    parts, level = [f"# rotbench {document.command}"], "##"
     for block in document.blocks:
-        if isinstance(block, Table):
-            parts += [f"## {_escaped(block.title)}", markdown_table(block), _escaped(block.note)]
-        else:
+        if isinstance(block, Heading):
+            parts.append(f"## {_escaped(block.text)}")
+            level = "###"
+        elif isinstance(block, Table):
+            parts += [f"{level} {_escaped(block.title)}", markdown_table(block), _escaped(block.note)]
+        elif isinstance(block, Cell):
             parts.append(_escaped(block).strip().replace("\n", "\\\n"))
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -5,12 +5,15 @@ import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 WIDTH = 100  # columns, of every table
 
@@ -22,16 +25,43 @@ class Mark(NamedTuple):
     tone: Literal["good", "bad", "quiet"]
 
 
-Cell = str | Mark
+class Name(NamedTuple):
+    """Text that is written otherwise for publication, such as `kld` and KLD."""
+
+    text: str
+    display: str
+
+
+Cell = str | Mark | Name
 
 
 @dataclass
 class Table:
     title: str
-    columns: Sequence[str]
+    columns: Sequence[Cell]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
     labels: int = 1  # this many leading columns are aligned left, the others right
+
+
+@dataclass
+class Heading:
+    """The start of a section."""
+
+    text: str
+
+
+@dataclass
+class Picture:
+    """Only a web page shows it."""
+
+    name: str  # the stem of its file
+    title: str
+    figure: "Figure"
+    note: str = ""
+
+
+Block = Table | Picture | Heading | Cell
 
 
 @dataclass
@@ -39,7 +69,7 @@ class Document:
     """All that one command has to say."""
 
     command: str
-    blocks: list[Table | Cell]  # for people: the terminal and Markdown
+    blocks: list[Block]  # for people
     records: list[dict[str, Any]] = field(default_factory=list)  # unrounded and flat: the CSV
     data: dict[str, Any] = field(default_factory=dict)  # the JSON's top level
 
@@ -49,7 +79,12 @@ _STYLES = {"good": "green", "bad": "bold red", "quiet": "dim"}
 
 def plain(cell: Cell) -> str:
     """Control characters in a user's text must not reach the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", cell.text if isinstance(cell, Mark) else cell)
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", cell if isinstance(cell, str) else cell.text)
+
+
+def displayed(cell: Cell) -> str:
+    """As a paper or a page shows it."""
+    return plain(cell.display if isinstance(cell, Name) else cell)
 
 
 def _styled(cell: Cell) -> Text:
@@ -65,8 +100,11 @@ def wrapped(text: str, indent: str = "  ") -> str:
 
 def _print(document: Document, console: Console) -> None:
     for block in document.blocks:
-        if not isinstance(block, Table):
+        if isinstance(block, Heading):
+            console.print(Text.assemble("\n", (plain(block.text), "bold underline")))
+        elif isinstance(block, Cell):
             console.print(_styled(block), soft_wrap=True)
+        if not isinstance(block, Table):
             continue
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for i, column in enumerate(block.columns):

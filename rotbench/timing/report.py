@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from rotbench.output import environment
-from rotbench.output.tables import Cell, Document, Mark, Table
+from rotbench.output.tables import Block, Cell, Document, Mark, Table
 from rotbench.timing import saved
 from rotbench.timing.cases import CALLS
 from rotbench.timing.clock import Samples
@@ -123,7 +123,7 @@ def _remarks(measurements: list[Measurement]) -> list[Cell]:
 
 
 def document(measurements: list[Measurement], where: dict[str, Any]) -> Document:
-    blocks: list[Table | Cell] = [f"{environment.headline(where)}; seed {where['seed']}"]
+    blocks: list[Block] = [f"{environment.headline(where)}; seed {where['seed']}"]
     blocks += [
         _table(call, list(group)) for call, group in groupby(measurements, lambda found: found.case.call)
     ]

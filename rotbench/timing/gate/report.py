@@ -5,7 +5,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from rotbench.output import environment
-from rotbench.output.tables import Cell, Document, Mark, Table
+from rotbench.output.tables import Block, Cell, Document, Mark, Table
 from rotbench.output.wording import counted
 from rotbench.timing.gate.judge import Verdict
 from rotbench.timing.report import duration
@@ -78,7 +78,7 @@ def document(verdicts: list[Verdict], threshold: float, where: dict[str, Any]) -
     ending = Mark(f"FAIL: {failed} of {cases}.", "bad") if failed else Mark(f"PASS: {cases}.", "good")
     data = {"passed": not failed, "threshold": threshold, **where, "verdicts": records}
     reasons = _reasons(verdicts)
-    blocks: list[Table | Cell] = [
+    blocks: list[Block] = [
         environment.headline(where),
         table,
         "",

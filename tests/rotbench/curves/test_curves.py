@@ -125,7 +125,7 @@ def test_csv_and_json_hold_the_same_points_on_a_users_boxes():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--plot a.jpg", ".png or .svg"),
+        ("--plot a.jpg", ".png, .svg or .pdf"),
         ("--plot a.png --masks a.png", "both name"),
         ("--target 1,2,3", "five numbers"),
         ("--target 0,0,0,5,0", "sides"),

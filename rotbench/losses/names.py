@@ -1,0 +1,38 @@
+"""What legends and a paper's tables call each loss."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from rotbench.losses.catalogue import RECORDS, Record
+from rotbench.losses.loading import split_address
+from rotbench.output.tables import Name
+
+
+def record_of(label: str) -> Record | None:
+    """Of one of ours, with any parameters, unless the user has given it a name."""
+    return RECORDS.get(label.partition(":")[0])
+
+
+def _candidates(label: str) -> list[str]:
+    """From the shortest name to the label itself. Parameters that were changed are always shown."""
+    if record := record_of(label):
+        names, settings = [record.display_name], label.partition(":")[2]
+    elif address := split_address(label):
+        names = [address.name, f"{PurePath(address.place).name}:{address.name}"]
+        settings = address.settings
+    else:
+        return [label]
+    return [*(f"{name} ({settings.replace(',', ', ')})" if settings else name for name in names), label]
+
+
+def loss_names(labels: Iterable[str]) -> dict[str, Name]:
+    """`kld:tau=1` is "KLD (tau=1)", and `losses/mine.py:fn` is "fn". No two get the same name."""
+    left = {label: _candidates(label) for label in labels}
+    while True:
+        uses = Counter(names[0] for names in left.values())
+        alike = [names for names in left.values() if uses[names[0]] > 1 and len(names) > 1]
+        if not alike:
+            return {label: Name(label, names[0]) for label, names in left.items()}
+        for names in alike:
+            del names[0]

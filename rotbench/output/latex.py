@@ -1,0 +1,143 @@
+"""A document's tables as LaTeX, which compiles by itself or inside a paper."""
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from pylatexenc.latexencode import unicode_to_latex
+
+from rotbench.output.tables import Cell, Document, Mark, Table, displayed
+
+# Every class defines the table environment, so without it this is the main file.
+_OPENING = r"""% \input this file in a paper that has \usepackage{booktabs,graphicx}, or run pdflatex on it.
+\ifdefined\endtable\else
+  \documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\def\rotbenchend{\end{document}}
+\fi"""
+_CLOSING = r"\csname rotbenchend\endcsname"
+
+_MOST_LINES = 34  # of a table's body on one page; longtable would fail in a paper with two columns
+_MOST_FLOATS = 16  # LaTeX can hold back only so many
+_ONE_COLUMN = 52  # characters that fit in a column of such a paper
+_LONGEST_LINE = 44  # characters, in a cell
+
+# pylatexenc spells more than these, but with commands that need further packages.
+_KNOWN = re.compile(r"(?![«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų])[ -~\xa0-ſΑ-ΡΣ-ώ–—‘’“”†‡•…′€™←→↑↓−∞≈≠≤≥]")
+_SPELLINGS = {
+    # Braces stop a row from starting with an argument of \\.
+    **{letter: f"{{{letter}}}" for letter in "[]*"},
+    # The default font has other signs in these places.
+    '"': r"\texttt{\char34}",
+    "`": r"\texttt{\char18}",
+    "|": r"\textbar{}",
+    # These would come from a font that small installations have only as a bitmap.
+    "×": r"$\times$",
+    "µ": r"$\mu$",
+    "·": r"$\cdot$",
+    "°": r"$^\circ$",
+}
+
+
+def _letter(letter: str) -> str:
+    if not _KNOWN.match(letter):
+        return f"{{[}}U+{ord(letter):04X}{{]}}"
+    return _SPELLINGS.get(letter) or unicode_to_latex(letter)
+
+
+def escaped(text: str) -> str:
+    """One line of text. A letter that pdflatex cannot set without a package is written as its code point."""
+    letters = unicodedata.normalize("NFC", " ".join(text.split()))
+    return re.sub(r"([-',])(?=\1)", r"\1{}", "".join(map(_letter, letters)))  # no ligatures, such as --
+
+
+def _lines(cell: Cell, width: int = _LONGEST_LINE) -> list[str]:
+    lines = displayed(cell).splitlines()
+    return [part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)] or [""]
+
+
+def _heading(cell: Cell, widest: int) -> list[str]:
+    """In about two lines, if it would otherwise widen its column."""
+    text = displayed(cell)
+    longest_word = max(map(len, text.split()), default=0)
+    return _lines(cell, min(max(widest, longest_word, 10, 2 * len(text) // 3), _LONGEST_LINE))
+
+
+def _stacked(lines: list[str], side: str, anchor: str) -> str:
+    if len(lines) == 1:
+        return escaped(lines[0])
+    rows = r"\\".join(map(escaped, lines))
+    return rf"\begin{{tabular}}[{anchor}]{{@{{}}{side}@{{}}}}{rows}\end{{tabular}}"
+
+
+def _is_indented(cell: Cell) -> bool:
+    return displayed(cell).startswith("  ")
+
+
+def _cell(cell: Cell, side: str) -> str:
+    lines = _lines(cell)
+    if side == "r":
+        lines = [re.sub(r"(?<![^ (\[])-(?=\d)", "−", line) for line in lines]
+    text = _stacked(lines, side, "t")
+    if isinstance(cell, Mark) and cell.tone == "bad":
+        text = rf"\textit{{{text}}}"  # in a paper, bold would mean the best
+    return r"\quad " * _is_indented(cell) + text
+
+
+def _pages(rows: Sequence[Sequence[Cell]]) -> list[list[Sequence[Cell]]]:
+    """An indented row stays with the one above it, as long as there is room."""
+    pages: list[list[Sequence[Cell]]] = [[]]
+    used = 0
+    for row in rows:
+        height = max(len(_lines(cell)) for cell in row)
+        if used and used + height > _MOST_LINES + 6 * _is_indented(row[0]):
+            pages.append([])
+            used = 0
+        pages[-1].append(row)
+        used += height
+    return pages
+
+
+def _floats(table: Table, label: str) -> Iterator[str]:
+    sides = ["l" if i < table.labels else "r" for i in range(len(table.columns))]
+    widths = [
+        max((len(line) for row in table.rows for cell in row[i : i + 1] for line in _lines(cell)), default=0)
+        for i in range(len(sides))
+    ]
+    headings = list(map(_heading, table.columns, widths))
+    width = sum(2 + max(widest, *map(len, lines)) for widest, lines in zip(widths, headings, strict=True))
+    kind = "table*" if width > _ONE_COLUMN else "table"
+    title = table.title.removesuffix(".")
+    caption = escaped(f"{title}. {displayed(table.note)}")
+    for page, rows in enumerate(_pages(table.rows)):
+        yield "\n".join(
+            [
+                rf"\begin{{{kind}}}[htbp]",
+                r"\centering\small",
+                rf"\caption{{{escaped(title)}, continued.}}"
+                if page
+                else rf"\caption{{{caption}}}\label{{{label}}}",
+                r"\smallskip",
+                r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+                rf"\begin{{tabular}}{{{''.join(sides)}}}",
+                r"\toprule",
+                " & ".join(map(_stacked, headings, sides, "b" * len(sides))) + r" \\",
+                r"\midrule",
+                *(" & ".join(map(_cell, row, sides)) + r" \\" for row in rows),
+                r"\bottomrule",
+                r"\end{tabular}}",
+                rf"\end{{{kind}}}",
+            ]
+        )
+
+
+def as_latex(document: Document) -> str:
+    """What is not a table, such as the hardware, is kept as comments."""
+    parts, tables, floats = [_OPENING], count(1), count(1)
+    for block in document.blocks:
+        if isinstance(block, Table):
+            for part in _floats(block, f"tab:{document.command}-{next(tables)}"):
+                parts.append(part + "\n\\clearpage" * (next(floats) % _MOST_FLOATS == 0))
+        elif isinstance(block, Cell):
+            parts.append("\n".join(f"% {line}" for line in displayed(block).strip().splitlines()))
+    return "\n\n".join(filter(None, [*parts, _CLOSING])) + "\n"

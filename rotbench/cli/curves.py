@@ -48,7 +48,7 @@ def _free_names() -> list[Path]:
 @click.option("--plot", type=PicturePath(), help="Draw loss against angle, offset, size and aspect.")
 @click.option("--scatter", type=PicturePath(), help="Draw loss against IoU.")
 @click.option("--masks", type=PicturePath(), help="Draw the eel masks of --pred and --target.")
-@click.option("--raw", is_flag=True, help="Draw the losses' own values, not scaled to the peak of 1 − IoU.")
+@click.option("--raw", is_flag=True, help="Draw the losses' own values, not scaled to 1 − IoU.")
 @click.option(
     "--target",
     metavar="CX,CY,W,H,RAD",
@@ -111,7 +111,7 @@ def command(
     if plot:
         save(draw_sweeps(sweeps, curves, true, raw), plot)
     if scatter:
-        save(draw_scatter(series[-1], curves), scatter)
+        save(draw_scatter(series[-1], curves, raw), scatter)
     if masks and seen:
         save(draw_masks(seen), masks)
     settings |= {"losses": losses, "target": true.tolist(), "pred": guess.tolist(), **boxes_given()}

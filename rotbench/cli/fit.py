@@ -39,6 +39,12 @@ def _repeat(settings: dict[str, Any]) -> str:
 )
 @options.tsize_option
 @options.seed_option
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 100),
+    default=1,
+    help="How many seeds to run, from --seed on. Tables and the plot then show the spread.",
+)
 @options.device_option
 @reports
 @boxes_options

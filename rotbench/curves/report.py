@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from rotbench.checks.safe import describe_fault
 from rotbench.curves.measure import Curves, Masks
 from rotbench.curves.pairs import SCATTER, Series
+from rotbench.losses.names import loss_names
 from rotbench.output import environment
 from rotbench.output.tables import Block, Cell, Document, Mark, Table
 
@@ -21,10 +22,11 @@ def _peak(values: NDArray) -> Cell:
 
 def _table(series: list[Series], curves: list[Curves]) -> Table:
     scatter = [one for one in series if one.name == SCATTER]
+    names = loss_names(found.loss for found in curves)
 
     def row(found: Curves) -> list[Cell]:
         ranks = ("n/a" if math.isnan(rank) else f"{rank:.3f}" for rank in map(found.agreement, scatter))
-        return [found.loss, *(_peak(found.values[one.name]) for one in series), *ranks]
+        return [names[found.loss], *(_peak(found.values[one.name]) for one in series), *ranks]
 
     note = "Gaps: pairs with no finite value." * any(
         not np.isfinite(row).all() for found in curves for row in found.values.values()

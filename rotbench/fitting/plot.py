@@ -1,7 +1,9 @@
 """The picture of `fit`: mean IoU against steps, for each case."""
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from rotbench.fitting.run import Fit
 from rotbench.losses.plot import Style, compare
@@ -9,20 +11,31 @@ from rotbench.losses.plot import Style, compare
 _LEVELS = (0, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999)
 
 
+def _missing(iou: NDArray) -> NDArray:
+    """The axis is logarithmic in this. On a linear one every good loss would lie on the line at 1."""
+    return np.maximum(1 - iou, 1 - _LEVELS[-1])
+
+
 def draw_convergence(fits: list[Fit]) -> Figure:
     by_loss, cases = {fit.loss: fit for fit in fits}, list(fits[0].convergence)
+    seeds = len(fits[0].by_seed)
 
     def draw(axes: Axes, column: int, lines: dict[str, Style]) -> None:
         for loss, line in lines.items():
-            # On a linear axis every good loss would lie on the line at 1.
-            missing = [max(1 - iou, 1 - _LEVELS[-1]) for iou in by_loss[loss].convergence[cases[column]]]
-            axes.plot(missing, **line)
-        axes.set(xlabel="step", xlim=(0, len(missing) - 1), yscale="log", ylim=(1.2, 0.8 * (1 - _LEVELS[-1])))
+            curves = by_loss[loss].convergence[cases[column]]
+            steps = np.arange(curves.shape[1])
+            axes.plot(steps, _missing(curves.mean(0)), **line)
+            if seeds > 1:  # a standard deviation could reach past an IoU of 1, which is off this axis
+                edges = _missing(curves.min(0)), _missing(curves.max(0))
+                axes.fill_between(steps, *edges, color=line["color"], alpha=0.2, linewidth=0)
+        axes.set(xlabel="step", xlim=(0, steps[-1]), yscale="log", ylim=(1.2, 0.8 * (1 - _LEVELS[-1])))
         axes.locator_params("x", integer=True, nbins=4)
         axes.set_yticks([1 - level for level in _LEVELS], [f"{level:g}" for level in _LEVELS])
         axes.minorticks_off()
 
-    titles = [f"{case} ({fits[0].figures[case].pairs:,})" for case in cases]
+    titles = [f"{case} ({fits[0].figures[case].pairs // seeds:,})" for case in cases]
     figure = compare(list(by_loss), titles, draw, same_scale=True)
     figure.supylabel(f"mean IoU, up to {_LEVELS[-1]}", fontsize=10)
+    if seeds > 1:
+        figure.suptitle(f"Mean of {seeds} seeds, in a band from the worst to the best.", fontsize=10)
     return figure

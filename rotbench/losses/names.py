@@ -34,5 +34,7 @@ def loss_names(labels: Iterable[str]) -> dict[str, Name]:
         alike = [names for names in left.values() if uses[names[0]] > 1 and len(names) > 1]
         if not alike:
             return {label: Name(label, names[0]) for label, names in left.items()}
+        most = max(map(len, alike))  # so a user's class KLD gives way to our KLD
         for names in alike:
-            del names[0]
+            if len(names) == most:
+                del names[0]

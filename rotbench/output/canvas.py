@@ -1,6 +1,7 @@
 """What all pictures share: a figure that needs no display, legends, and saving."""
 
 import io
+import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from rotbench.output.files import write_atomically
 
-_LONGEST_LABEL = 44
+_LONGEST_LINE, _LONGEST_LABEL = 36, 100
 _SAVING: dict[str, dict[str, Any]] = {
     "png": {"dpi": 100},
     "svg": {"dpi": 100, "metadata": {"Date": None}},
@@ -49,6 +50,7 @@ def literal(text: str) -> str:
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     if len(text) > _LONGEST_LABEL:  # the end of a path says the most
         text = "…" + text[1 - _LONGEST_LABEL :]
+    text = textwrap.fill(text, _LONGEST_LINE, break_on_hyphens=False)
     return " " * text.startswith("_") + text.replace("$", r"\$")
 
 
@@ -60,13 +62,15 @@ def add_legend(figure: Figure) -> None:
         entries |= dict(zip(labels, handles, strict=True))
     if not entries:
         return
-    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, entries)))))
-    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(entries) // columns))
+    lines = [line for label in entries for line in label.split("\n")]
+    most = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, lines)))))
+    rows = -(-len(entries) // most)
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(lines) // most))
     figure.legend(
         entries.values(),
         entries,
         loc="outside lower center",
-        ncols=columns,
+        ncols=-(-len(entries) // rows),
         frameon=False,
         fontsize=9,
         handlelength=3,

@@ -4,6 +4,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import count
 
 from pylatexenc.latexencode import unicode_to_latex
@@ -23,7 +24,7 @@ _ONE_COLUMN = 52  # characters that fit in a column of such a paper
 _LONGEST_LINE = 44  # characters, in a cell
 
 # pylatexenc spells more than these, but with commands that need further packages.
-_KNOWN = re.compile(r"(?![«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų])[ -~\xa0-ſΑ-ΡΣ-ώ–—‘’“”†‡•…′€™←→↑↓−∞≈≠≤≥]")
+_KNOWN = re.compile(r"(?![¸«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų])[ -~\xa0-žΑ-ΡΣ-ώ–—‘’“”†‡•…′€™←→↑↓−∞≈≠≤≥]")
 _SPELLINGS = {
     # Braces stop a row from starting with an argument of \\.
     **{letter: f"{{{letter}}}" for letter in "[]*"},
@@ -39,10 +40,11 @@ _SPELLINGS = {
 }
 
 
+@cache
 def _letter(letter: str) -> str:
     if not _KNOWN.match(letter):
         return f"{{[}}U+{ord(letter):04X}{{]}}"
-    return _SPELLINGS.get(letter) or unicode_to_latex(letter)
+    return _SPELLINGS.get(letter) or re.sub(r"^\\ensuremath{(.*)}$", r"$\1$", unicode_to_latex(letter))
 
 
 def escaped(text: str) -> str:
@@ -74,11 +76,24 @@ def _is_indented(cell: Cell) -> bool:
     return displayed(cell).startswith("  ")
 
 
-def _cell(cell: Cell, side: str) -> str:
+def _spread(cell: Cell) -> str:
+    lines = _lines(cell)
+    return lines[0].partition(" ± ")[2] if len(lines) == 1 else ""
+
+
+def _room_for_spread(column: Sequence[Cell]) -> str:
+    """The longest text after a ±, if they differ in length."""
+    spreads = sorted(filter(None, map(_spread, column)), key=len)
+    return spreads[-1] if spreads and len(spreads[0]) < len(spreads[-1]) else ""
+
+
+def _cell(cell: Cell, side: str, room: str) -> str:
     lines = _lines(cell)
     if side == "r":
         lines = [re.sub(r"(?<![^ (\[])-(?=\d)", "−", line) for line in lines]
     text = _stacked(lines, side, "t")
+    if side == "r" and room and (spread := escaped(_spread(cell))):  # one ± under another
+        text = rf"{escaped(lines[0].partition(' ± ')[0])} $\pm$ \rlap{{{spread}}}\hphantom{{{escaped(room)}}}"
     if isinstance(cell, Mark) and cell.tone == "bad":
         text = rf"\textit{{{text}}}"  # in a paper, bold would mean the best
     return r"\quad " * _is_indented(cell) + text
@@ -100,10 +115,9 @@ def _pages(rows: Sequence[Sequence[Cell]]) -> list[list[Sequence[Cell]]]:
 
 def _floats(table: Table, label: str) -> Iterator[str]:
     sides = ["l" if i < table.labels else "r" for i in range(len(table.columns))]
-    widths = [
-        max((len(line) for row in table.rows for cell in row[i : i + 1] for line in _lines(cell)), default=0)
-        for i in range(len(sides))
-    ]
+    columns = [[row[i] for row in table.rows if i < len(row)] for i in range(len(sides))]
+    widths = [max((len(line) for cell in column for line in _lines(cell)), default=0) for column in columns]
+    rooms = list(map(_room_for_spread, columns))
     headings = list(map(_heading, table.columns, widths))
     width = sum(2 + max(widest, *map(len, lines)) for widest, lines in zip(widths, headings, strict=True))
     kind = "table*" if width > _ONE_COLUMN else "table"
@@ -123,7 +137,7 @@ def _floats(table: Table, label: str) -> Iterator[str]:
                 r"\toprule",
                 " & ".join(map(_stacked, headings, sides, "b" * len(sides))) + r" \\",
                 r"\midrule",
-                *(" & ".join(map(_cell, row, sides)) + r" \\" for row in rows),
+                *(" & ".join(map(_cell, row, sides, rooms)) + r" \\" for row in rows),
                 r"\bottomrule",
                 r"\end{tabular}}",
                 rf"\end{{{kind}}}",

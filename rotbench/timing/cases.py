@@ -32,8 +32,13 @@ class Case(NamedTuple):
     display_name: str = ""
 
     @property
+    def shown(self) -> str:
+        """The loss as reports show it, without its tsize."""
+        return self.display_name or self.loss
+
+    @property
     def label(self) -> str:
-        return (self.display_name or self.loss) + (f" tsize={self.tsize}" if self.tsize else "")
+        return self.shown + (f" tsize={self.tsize}" if self.tsize else "")
 
     @property
     def name(self) -> str:

@@ -1,6 +1,7 @@
 """The measurements of `speed`, as throughput against batch size and against tsize."""
 
 from collections import defaultdict
+from itertools import cycle
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,11 +13,21 @@ from rotbench.timing.measure import Measurement
 from rotbench.timing.workload import OURS
 
 _PROVIDERS = (OURS, "eager")
-Lines = dict[str, list[tuple[int, float]]]
+_MARKERS = "os^Dv<>PX*"
+Line = tuple[str, str]  # a loss and a call
+Lines = dict[Line, list[tuple[int, float]]]
 
 
-def _label(case: Case) -> str:
-    return (case.display_name or case.loss) + ("" if case.call == "gradient" else f" ({case.call})")
+def _styles(cases: list[Case]) -> dict[Line, Style]:
+    """A loss has its usual line, and the markers tell the calls apart."""
+    looks = styles(case.shown for case in cases)
+    markers = dict(zip(dict.fromkeys(case.call for case in cases), cycle(_MARKERS), strict=False))
+    return {
+        (loss, call): look
+        | {"label": look["label"] + f", {call}" * (call != "gradient"), "marker": marker, "markersize": 4}
+        for loss, look in looks.items()
+        for call, marker in markers.items()
+    }
 
 
 def _lines(measurements: list[Measurement], provider: str, along: str) -> Lines:
@@ -24,13 +35,13 @@ def _lines(measurements: list[Measurement], provider: str, along: str) -> Lines:
     for found in measurements:
         if provider in found.timings:
             rate = found.case.items / found.timings[provider].samples.median
-            lines[_label(found.case)].append((getattr(found.case, along), rate))
+            lines[found.case.shown, found.case.call].append((getattr(found.case, along), rate))
     return lines
 
 
-def _plot(axes: Axes, lines: Lines, style_of: dict[str, Style]) -> None:
-    for label, points in lines.items():
-        axes.plot(*zip(*sorted(points), strict=True), label=canvas.literal(label), **style_of[label])
+def _plot(axes: Axes, lines: Lines, style_of: dict[Line, Style]) -> None:
+    for line, points in lines.items():
+        axes.plot(*zip(*sorted(points), strict=True), **style_of[line])
     axes.set(xscale="log", yscale="log")
     ticks = sorted({x for points in lines.values() for x, _ in points})
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
@@ -51,7 +62,7 @@ def draw(measurements: list[Measurement], heading: str) -> Figure:
         views.append(("tsize", f"{batch:,} pairs", [found for found in grids if found.case.batch == batch]))
     providers = [name for name in _PROVIDERS if name == OURS or any(name in found.timings for found in timed)]
     figure, panels = canvas.new_figure(len(views), len(providers), (9 / len(providers), 3.6), sharey="row")
-    style_of = styles((_label(found.case) for found in timed), markers=True)
+    style_of = _styles([found.case for found in timed])
     for row, (along, condition, shown) in enumerate(views):
         for column, provider in enumerate(providers):
             axes = panels[row * len(providers) + column]

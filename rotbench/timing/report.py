@@ -4,10 +4,11 @@ import math
 from itertools import groupby
 from typing import Any
 
+from rotbench.losses.names import loss_names
 from rotbench.output import environment
-from rotbench.output.tables import Block, Cell, Document, Mark, Table
+from rotbench.output.tables import Block, Cell, Document, Mark, Name, Table
 from rotbench.timing import saved
-from rotbench.timing.cases import CALLS
+from rotbench.timing.cases import CALLS, Case
 from rotbench.timing.clock import Samples
 from rotbench.timing.graphs import COPY, KERNEL
 from rotbench.timing.measure import RIVAL, SERIAL, Measurement
@@ -54,7 +55,16 @@ def comparison(ours: Samples, theirs: Samples) -> str:
     return f"{shown} {'faster' if ratio >= 1 else 'slower'}"
 
 
-def _rows(found: Measurement) -> list[list[Cell]]:
+def _names(cases: list[Case]) -> dict[str, Name]:
+    """By each case's label."""
+    losses = loss_names(case.shown for case in cases)
+    return {
+        case.label: Name(case.label, losses[case.shown].display + case.label.removeprefix(case.shown))
+        for case in cases
+    }
+
+
+def _rows(found: Measurement, names: dict[str, Name]) -> list[list[Cell]]:
     case, timings = found.case, found.timings
 
     def figures(provider: str) -> list[Cell]:
@@ -67,7 +77,7 @@ def _rows(found: Measurement) -> list[list[Cell]]:
             _size(timings[provider].peak_bytes),
         ]
 
-    head: list[Cell] = [case.label, f"{case.batch:,}"]
+    head: list[Cell] = [names[case.label], f"{case.batch:,}"]
     if OURS not in timings:
         wrong = found.problem and not found.excused
         return [[*head, Mark("WRONG", "bad") if wrong else Mark("skipped", "quiet")]]
@@ -78,12 +88,14 @@ def _rows(found: Measurement) -> list[list[Cell]]:
     for provider in (*timings, *found.skipped):
         if provider in (OURS, SERIAL, KERNEL, COPY):
             continue
-        name = f"  vs {provider_name(provider)}"
+        text, differs = provider_name(provider), provider in timings and not timings[provider].agrees
+        spellings = names.get(text, (text, text))
+        name = Name(*(f"  vs {spelling}{' *' * differs}" for spelling in spellings))
         if provider in found.skipped:
             rows.append([name, "", Mark("skipped", "quiet")])
         else:
             ratio = comparison(timings[OURS].samples, timings[provider].samples)
-            rows.append([name + " *" * (not timings[provider].agrees), "", *figures(provider), ratio])
+            rows.append([name, "", *figures(provider), ratio])
     return rows
 
 
@@ -91,10 +103,11 @@ def _table(call: str, group: list[Measurement]) -> Table:
     work = GEOMETRY.get(call)
     columns = ["scene", "boxes"] if work else ["loss", "pairs"]
     columns += ["time", "±", f"{work.unit if work else 'pairs'}/s", "memory"]
-    rows = [row for found in group for row in _rows(found)]
+    names = _names([found.case for found in group])
+    rows = [row for found in group for row in _rows(found, names)]
     if any(len(row) > len(columns) for row in rows):
         columns.append("rotloss is" if work else "the loss is")
-    notes = dict.fromkeys(
+    notes = {"Times are medians of one call, ± half the interquartile range.": None} | dict.fromkeys(
         f"The baselines of {found.case.label} run {found.like}." for found in group if found.like
     )
     if any(not timing.agrees for found in group for timing in found.timings.values()):
@@ -127,6 +140,5 @@ def document(measurements: list[Measurement], where: dict[str, Any]) -> Document
     blocks += [
         _table(call, list(group)) for call, group in groupby(measurements, lambda found: found.case.call)
     ]
-    blocks.append(Mark("\nTimes are medians of one call, ± half the interquartile range.", "quiet"))
     records = [row for found in measurements for row in saved.rows(found)]
     return Document("speed", blocks + _remarks(measurements), records, saved.layout(measurements, where))

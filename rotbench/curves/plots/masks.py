@@ -4,6 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
 
 from rotbench.curves.measure import Masks
+from rotbench.losses.names import loss_names
 from rotbench.output.canvas import add_legend, literal, new_figure
 from rotref.corners import box_corners
 
@@ -28,8 +29,9 @@ def draw_masks(masks: Masks) -> Figure:
         axes.set_title(title, fontsize=10)
         axes.spines[:].set_visible(True)
         axes.grid(False)
+    name = loss_names([masks.eel.label])[masks.eel.label].display
     figure.suptitle(
-        f"{literal(masks.eel.label)} on {tsize} × {tsize} pixels, k = {masks.eel.parameters['k']:g}:"
+        f"{literal(name)} on {tsize} × {tsize} pixels, k = {masks.eel.parameters['k']:g}:"
         f" loss {masks.value:.3g} at IoU {masks.iou:.2f}",
         fontsize=10,
     )

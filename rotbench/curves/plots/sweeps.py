@@ -11,11 +11,11 @@ from rotbench.curves.pairs import Series
 from rotbench.losses.plot import Style, compare
 
 
-def _panel(axes: Axes, series: Series, curves: list[Curves], style: dict[str, Style], raw: bool) -> None:
+def _panel(axes: Axes, series: Series, curves: dict[str, Curves], lines: dict[str, Style], raw: bool) -> None:
     ideal, rows = 1 - series.iou, 0
     axes.plot(series.x, ideal, color="0.82", linewidth=6, label="1 − IoU")
-    for found in curves:
-        values, line = found.values[series.name], style[found.loss]
+    for loss, line in lines.items():
+        values = curves[loss].values[series.name]
         fine = np.isfinite(values)
         peak = abs(values[fine]).max(initial=0)
         # A loss that is 0 but for rounding must not be blown up into a curve.
@@ -44,10 +44,12 @@ def _panel(axes: Axes, series: Series, curves: list[Curves], style: dict[str, St
 
 
 def draw_sweeps(sweeps: list[Series], curves: list[Curves], target: Boxes, raw: bool = False) -> Figure:
-    def draw(axes: Axes, column: int, lines: dict[str, Style]) -> None:
-        _panel(axes, sweeps[column], [found for found in curves if found.loss in lines], lines, raw)
+    by_loss = {found.loss: found for found in curves}
 
-    figure = compare([found.loss for found in curves], [series.name for series in sweeps], draw)
+    def draw(axes: Axes, column: int, lines: dict[str, Style]) -> None:
+        _panel(axes, sweeps[column], by_loss, lines, raw)
+
+    figure = compare(list(by_loss), [series.name for series in sweeps], draw)
     title = f"Target {target[2]:.3g} × {target[3]:.3g} at {np.degrees(target[4]):.0f}°."
     title += " Each curve is scaled to the peak of 1 − IoU in its panel." * (not raw)
     gaps = any(not np.isfinite(found.values[series.name]).all() for found in curves for series in sweeps)

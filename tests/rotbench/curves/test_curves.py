@@ -1,5 +1,6 @@
 import csv
 import json
+from itertools import product
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ from click.testing import CliRunner
 
 from rotbench.cli import main
 from rotbench.curves import measure, pairs
+from rotbench.curves.plots.scatter import draw_scatter
 from rotbench.curves.plots.sweeps import draw_sweeps
 from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.plot import styles
@@ -74,17 +76,51 @@ def test_curves_are_scaled_to_the_ideal_unless_raw():
     assert raw.get_ydata().max() == pytest.approx(2 * np.log(4))
 
 
-def test_many_losses_are_each_drawn_once_in_a_style_of_their_own():
-    labels, size = [*RECORDS, *(f"mine.py:f{i}" for i in range(9))], by_name()["size"]
-    curves = [measure.Curves(label, {"size": size.x}, None) for label in labels]
-    lines = [line for axes in draw_sweeps([size], curves, TARGET).axes for line in axes.lines[1:]]
-    assert [line.get_label() for line in lines] == labels
-    assert len(set(map(str, styles(labels).values()))) == len(labels)
+def test_many_losses_each_have_a_style_of_their_own():
+    labels = [*RECORDS, "kld:tau=1", *(f"mine.py:f{i}" for i in range(9))]
+    assert len({(line["color"], line["linestyle"]) for line in styles(labels).values()}) == len(labels)
     assert styles(["kld"])["kld"] == styles(labels)["kld"]
+    assert styles(["kld:tau=1"])["kld:tau=1"] == styles(["kld"])["kld"] | {"label": "KLD (tau=1)"}
+
+
+@pytest.mark.parametrize(("ours", "users", "rows"), [(5, 1, 1), (15, 0, 3), (15, 2, 3), (2, 9, 2)])
+def test_a_users_loss_shares_axes_with_each_of_ours(ours, users, rows):
+    records, names, size = list(RECORDS.values())[:ours], [f"f{i}" for i in range(users)], by_name()["size"]
+    labels = [f"mine.py:{name}" for name in names] + [record.name for record in records]
+    figure = draw_sweeps([size], [measure.Curves(label, {"size": size.x}, None) for label in labels], TARGET)
+    panels = [{line.get_label() for line in axes.lines} for axes in figure.axes]
+    assert len(panels) == rows
+    for record, name in product(records, [*names, "1 − IoU"]):
+        assert any({record.display_name, name} <= panel for panel in panels)
+
+
+def test_the_scatter_puts_losses_of_any_size_on_one_scale_unless_raw():
+    series = pairs.scattered(0)
+    ideal = 1 - series.iou
+    spiked = np.concatenate([[20], ideal[1:]])
+    clouds = {"mine.py:large": 1000 * ideal, "l1": spiked, "mine.py:nothing": np.nan * ideal}
+    curves = [measure.Curves(label, {series.name: values}, None) for label, values in clouds.items()]
+    large, other, _ = draw_scatter(series, curves).axes
+    np.testing.assert_allclose(large.collections[0].get_offsets()[:, 1], ideal)
+    assert large.get_ylim() == other.get_ylim() == pytest.approx((-0.05, 1.2))
+    assert "1 off the scale" in other.texts[0].get_text()
+    large, other, _ = draw_scatter(series, curves, raw=True).axes
+    assert other.get_ylim()[1] < 30 < 900 < large.get_ylim()[1]
+
+
+def test_a_pdf_embeds_truetype_fonts_and_is_the_same_each_time():
+    size = by_name()["size"]
+    for name in ("a.pdf", "b.PDF"):
+        canvas.save(draw_sweeps([size], [measure.Curves("kld", {"size": size.x}, None)], TARGET), Path(name))
+    content = Path("a.pdf").read_bytes()
+    assert content == Path("b.PDF").read_bytes()
+    assert b"/FontFile2" in content
+    assert b"/Type3" not in content
+    assert b"/CreationDate" not in content
 
 
 def test_a_users_label_is_drawn_as_written():
-    size, label = by_name()["size"], r"_a$\frac$<b>.py:f"
+    size, label = by_name()["size"], r"_a$\frac$<b>"
     canvas.save(draw_sweeps([size], [measure.Curves(label, {"size": size.x}, None)], TARGET), Path("a.svg"))
     assert label in "".join(ElementTree.parse("a.svg").getroot().itertext())
 

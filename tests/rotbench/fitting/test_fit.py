@@ -1,5 +1,6 @@
 import json
 import shlex
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -63,7 +64,7 @@ def test_figures_equal_those_of_a_plain_training_loop(optimiser):
         schedule.step()
     overall, last = found.figures["overall"], history[-1]
     halfway = np.flatnonzero((np.maximum.accumulate(history) >= 0.9).mean(1) >= 0.5)
-    np.testing.assert_allclose(found.convergence["overall"], np.mean(history, 1), atol=1e-8)
+    np.testing.assert_allclose(found.convergence["overall"][0], np.mean(history, 1), atol=1e-8)
     assert (overall.above_75, overall.above_90) == ((last > 0.75).mean(), (last > 0.9).mean())
     assert (overall.failures, overall.steps_to_90) == ((last < 0.5).sum(), next(iter(halfway), None))
     assert overall.mean_iou >= max(found.search.values()) - 0.002
@@ -143,7 +144,36 @@ def test_the_picture_has_every_loss_in_every_case():
     figure = draw_convergence(fits)
     assert [axes.get_title().split()[0] for axes in figure.axes] == ["overall", *CASES]
     for line, found in zip(figure.axes[1].lines, fits, strict=True):
-        np.testing.assert_allclose(1 - line.get_ydata(), found.convergence["ordinary"])
+        np.testing.assert_allclose(1 - line.get_ydata(), found.convergence["ordinary"][0])
+
+
+def test_seeds_are_the_runs_of_each_seed_at_one_learning_rate(monkeypatch):
+    (found,) = fit(["l1"], pairs=3, steps=15, seed=4, seeds=3)
+    monkeypatch.setitem(OPTIMISERS, "adam", replace(OPTIMISERS["adam"], step_sizes=(found.step_size,)))
+    alone = [fit(["l1"], pairs=3, steps=15, seed=seed)[0] for seed in (4, 5, 6)]
+    assert list(found.by_seed) == [4, 5, 6]
+    for seed, single in zip(found.by_seed.values(), alone, strict=True):
+        assert asdict(seed["thin"]) == pytest.approx(asdict(single.figures["thin"]))
+    ious = [single.figures["overall"].mean_iou for single in alone]
+    overall = found.figures["overall"]
+    assert (overall.pairs, overall.mean_iou) == (45, pytest.approx(np.mean(ious)))
+    assert overall.failures == sum(single.figures["overall"].failures for single in alone)
+    band = 1 - draw_convergence([found]).axes[0].collections[0].get_paths()[0].vertices
+    assert np.unique(band[band[:, 0] == 1 - 15, 1]) == pytest.approx([min(ious), max(ious)])
+
+
+def test_the_command_shows_the_spread_of_the_seeds(tmp_path):
+    files = ["--json", tmp_path / "fit.json", "--latex", tmp_path / "fit.tex"]
+    result = run("--loss", "smooth_l1", "--pairs", 2, "--steps", 5, "--seeds", 2, *files)
+    data = json.loads((tmp_path / "fit.json").read_text())
+    (entry,) = data["losses"]
+    ious = [seed["overall"]["mean_iou"] for seed in entry["seeds"]]
+    mean, deviation = np.mean(ious), np.std(ious, ddof=1)
+    assert entry["overall"]["mean_iou_std"] == pytest.approx(deviation)
+    assert deviation > 0
+    assert f"smooth_l1  {mean:.3f} ± {deviation:.3f}" in result.output
+    assert rf"Smooth L1 & {mean:.3f} $\pm$ {deviation:.3f} &" in (tmp_path / "fit.tex").read_text()
+    assert "--seeds 2" in data["repeat"]
 
 
 def test_the_command_writes_every_format_and_the_command_that_repeats_it(tmp_path):
@@ -162,7 +192,9 @@ def test_the_command_writes_every_format_and_the_command_that_repeats_it(tmp_pat
     assert json.loads(files["json"].read_text())["losses"] == data["losses"]
 
 
-@pytest.mark.parametrize("words", ["--plot fit.jpg", "--steps 0", "--pairs 10001", "--loss nothing"])
+@pytest.mark.parametrize(
+    "words", ["--plot fit.jpg", "--steps 0", "--seeds 0", "--pairs 10001", "--loss nothing"]
+)
 def test_bad_input_is_one_line(words):
     result = run(*words.split())
     assert (result.exit_code, result.output.count("\n")) == (2, 1)

@@ -181,7 +181,10 @@ def test_the_calibration_shares_no_state_with_the_loss():
 
 def test_pytest_benchmark_reads_our_json():
     words = ["--loss", "eel", "--batch", 32, "--tsize", "8,12", "--json", "base.json", "--plot", "plot.svg"]
+    words += ["--latex", "speed.tex"]
     assert cli("speed", *words).exit_code == 0
     run = python("-m", "pytest_benchmark", "compare", Path("base.json").absolute())
     assert "eel tsize=12 gradient 32 [eager]" in run.stdout, run.stderr
     assert "tsize" in Path("plot.svg").read_text()
+    assert ">EEL<" in Path("plot.svg").read_text()
+    assert "EEL tsize=12 & 32 &" in Path("speed.tex").read_text()

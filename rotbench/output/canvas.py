@@ -81,7 +81,7 @@ def render(figure: Figure, kind: str) -> bytes:
     """As "png", "svg" or "pdf". The same figure gives the same bytes."""
     content = io.BytesIO()
     # Publishers refuse Matplotlib's usual Type 3 fonts; 42 is TrueType.
-    settings = {"svg.hashsalt": "rotbench", "svg.fonttype": "none", "pdf.fonttype": 42}
+    settings: Any = {"svg.hashsalt": "rotbench", "svg.fonttype": "none", "pdf.fonttype": 42}
     with rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(content, format=kind, **_SAVING[kind])

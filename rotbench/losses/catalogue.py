@@ -14,7 +14,6 @@ class Record:
     """`rotloss.<name>_loss` and `rotref.<name>_loss`, and what the mathematics says of them."""
 
     name: str
-    display_name: str  # in legends and LaTeX tables
     summary: str
     source: str
     lacks: str  # the traits that it does not have with default parameters; it has all others
@@ -22,6 +21,7 @@ class Record:
     settings: tuple[str, ...] = ()  # between them and the defaults, every branch of the formula
     corners: bool = False  # it takes (..., 8) corners too
     on_log_iou: Callable[[Parameters], bool] = lambda parameters: False
+    display_name: str = ""  # in legends and LaTeX tables, in place of `name`
 
 
 def _in_pixels(parameters: Parameters) -> Traits:
@@ -52,26 +52,26 @@ _RSDET = "RSDet, Qian et al. 2021"
 _RECORDS = (
     Record(
         "eel",
-        "EEL",
         "energy between the boxes' ellipses on a pixel grid",
         "Elliptic Energy, Zhang et al., Eq. 1-11",
+        display_name="EEL",
         lacks="squares zero minimum rotation",
         adjust=_on_a_grid,
     ),
     Record(
         "modulated_5p",
-        "Modulated 5p",
         "L1 on five numbers, the cheaper way round",
         f"{_RSDET}, Eq. 2 and 4",
+        display_name="Modulated 5p",
         lacks="rotation",
         adjust=_in_pixels,
         settings=("beta=0.1,relative=false",),
     ),
     Record(
         "modulated_8p",
-        "Modulated 8p",
         "L1 on corners, the cheapest of three pairings",
         f"{_RSDET}, Eq. 6",
+        display_name="Modulated 8p",
         lacks="rotation",
         adjust=_in_pixels,
         settings=("beta=0.1,relative=false",),
@@ -79,36 +79,36 @@ _RECORDS = (
     ),
     Record(
         "l1",
-        "L1",
         "L1 on five numbers",
         _BASELINE,
+        display_name="L1",
         lacks="continuous smooth rotation rewriting",
         adjust=_in_pixels,
         settings=("relative=false",),
     ),
     Record(
         "smooth_l1",
-        "Smooth L1",
         "smooth-L1 on five numbers",
         _BASELINE,
+        display_name="Smooth L1",
         lacks="continuous smooth rotation rewriting",
         adjust=_tangent,
         settings=("angle=tan",),
     ),
     Record(
         "smooth_l1_8p",
-        "Smooth L1 8p",
         "smooth-L1 on ordered corners",
         "RSDet's eight-parameter baseline",
+        display_name="Smooth L1 8p",
         lacks="continuous smooth rotation",
         adjust=_in_pixels,
         corners=True,
     ),
     Record(
         "skew_iou",
-        "SkewIoU",
         "the exact overlap, with its exact gradient",
         "the ideal loss of Elliptic Energy's Fig. 1",
+        display_name="SkewIoU",
         lacks="pulls",
         adjust=lambda parameters: {"pulls": parameters["mode"] in ("giou", "diou")},
         settings=("mode=square", "mode=log", "mode=giou", "mode=diou"),
@@ -116,35 +116,35 @@ _RECORDS = (
     ),
     Record(
         "iou_smooth_l1",
-        "IoU-Smooth L1",
         "−ln IoU in value, smooth-L1 in direction",
         "SCRDet, Yang et al. 2019",
+        display_name="IoU-Smooth L1",
         lacks="smooth",
         on_log_iou=lambda parameters: True,
     ),
     Record(
         "piou",
-        "PIoU",
         "−ln IoU of soft masks on a pixel grid",
         "PIoU, Chen et al. 2020",
+        display_name="PIoU",
         lacks="pulls zero minimum rotation",
         adjust=_on_a_grid,
         on_log_iou=lambda parameters: True,
     ),
     Record(
         "gwd",
-        "GWD",
         "Wasserstein distance between Gaussians",
         "GWD, Yang et al. 2021",
+        display_name="GWD",
         lacks="squares",
         adjust=lambda parameters: _squashed(parameters) | {"scale": parameters["normalize"]},
         settings=("fun=sqrt,tau=2,alpha=0.5", "fun=none,normalize=false"),
     ),
     Record(
         "kld",
-        "KLD",
         "Kullback-Leibler divergence between Gaussians",
         "KLD, Yang et al. 2021",
+        display_name="KLD",
         lacks="squares",
         adjust=_squashed,
         settings=(
@@ -157,35 +157,35 @@ _RECORDS = (
     ),
     Record(
         "kfiou",
-        "KFIoU",
         "overlap by a Kalman filter, plus a centre term",
         "KFIoU, Yang et al. 2023",
+        display_name="KFIoU",
         lacks="squares zero rotation",
         settings=("fun=ln", "fun=exp"),
     ),
     Record(
         "probiou",
-        "ProbIoU",
         "Hellinger distance between Gaussians",
         "ProbIoU, Llerena et al. 2021",
+        display_name="ProbIoU",
         lacks="squares",
         adjust=lambda parameters: {"scale": parameters["floor"] == 0},
         settings=("floor=0.01",),
     ),
     Record(
         "bcd",
-        "BCD",
         "Bhattacharyya distance between Gaussians",
         "MMRotate's GDLoss_v1",
+        display_name="BCD",
         lacks="squares",
         adjust=lambda parameters: {"zero": parameters["tau"] == 1},
         settings=("fun=log1p,tau=2", "fun=none"),
     ),
     Record(
         "mgiou",
-        "MGIoU",
         "GIoU of the projections on the boxes' axes",
         "MGIoU, Le et al. 2025",
+        display_name="MGIoU",
         lacks="",
         corners=True,
     ),

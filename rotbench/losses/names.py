@@ -17,7 +17,7 @@ def record_of(label: str) -> Record | None:
 def _candidates(label: str) -> list[str]:
     """From the shortest name to the label itself. Parameters that were changed are always shown."""
     if record := record_of(label):
-        names, settings = [record.display_name], label.partition(":")[2]
+        names, settings = [record.display_name or record.name], label.partition(":")[2]
     elif address := split_address(label):
         names = [address.name, f"{PurePath(address.place).name}:{address.name}"]
         settings = address.settings

@@ -26,11 +26,8 @@ DrawPanel = Callable[[Axes, int, dict[str, Style]], None]
 
 
 def styles(labels: Iterable[str]) -> dict[str, Style]:
-    """Each loss's line, labelled with its display name.
-
-    One of ours looks the same in every picture. The user's first is black, and the others take what is free.
-    """
-    names = loss_names(labels)
+    """One of ours looks the same in every picture. The user's first is black; others take what is free."""
+    names = list(dict.fromkeys(labels))
     slots: dict[str, int] = {}
     for slot, record in enumerate(RECORDS.values()):
         if variants := [label for label in names if record_of(label) is record]:
@@ -44,7 +41,6 @@ def styles(labels: Iterable[str]) -> dict[str, Style]:
     def style(label: str) -> Style:
         turn, colour = divmod(slots.get(label, 0), len(_COLOURS))
         return {
-            "label": literal(names[label].display),
             "color": "black" if label == first else _COLOURS[colour],
             "linestyle": _DASHES[turn % len(_DASHES)],
             "linewidth": 1.6,
@@ -52,6 +48,12 @@ def styles(labels: Iterable[str]) -> dict[str, Style]:
         }
 
     return {label: style(label) for label in names}
+
+
+def labelled_styles(labels: Iterable[str]) -> dict[str, Style]:
+    """With each loss's display name, for the legend."""
+    names = loss_names(labels)
+    return {label: line | {"label": literal(names[label].display)} for label, line in styles(names).items()}
 
 
 def _rows(losses: Sequence[str]) -> list[list[str]]:
@@ -70,7 +72,7 @@ def compare(
     losses: Sequence[str], titles: Sequence[str], draw: DrawPanel, same_scale: bool = False
 ) -> Figure:
     """A few losses share large panels; many are split into rows, each with its legend."""
-    style, groups = styles(losses), _rows(losses)
+    style, groups = labelled_styles(losses), _rows(losses)
     rows, columns = len(groups), len(titles)
     if rows == 1:
         figure, panels = new_grid(columns, 3, (3.0, 2.3), sharey=same_scale)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rotbench.output.tables import Cell, Document, Heading, Mark, Table, plain
+from rotbench.output.tables import Cell, Document, Heading, Mark, Picture, Table, plain
 
 FORMAT_VERSION = 1
 
@@ -34,7 +34,9 @@ def as_markdown(document: Document) -> str:
             level = "###"
         elif isinstance(block, Table):
             parts += [f"{level} {_escaped(block.title)}", markdown_table(block), _escaped(block.note)]
-        elif isinstance(block, Cell):
+        elif isinstance(block, Picture):
+            parts.append(f"{_escaped(block.title)}: a picture, which --html shows.")
+        else:
             parts.append(_escaped(block).strip().replace("\n", "\\\n"))
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -6,7 +6,7 @@ from itertools import cycle
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rotbench.losses.plot import Style, styles
+from rotbench.losses.plot import Style, labelled_styles
 from rotbench.output import canvas
 from rotbench.timing.cases import Case
 from rotbench.timing.measure import Measurement
@@ -20,7 +20,7 @@ Lines = dict[Line, list[tuple[int, float]]]
 
 def _styles(cases: list[Case]) -> dict[Line, Style]:
     """A loss has its usual line, and the markers tell the calls apart."""
-    looks = styles(case.shown for case in cases)
+    looks = labelled_styles(case.shown for case in cases)
     markers = dict(zip(dict.fromkeys(case.call for case in cases), cycle(_MARKERS), strict=False))
     return {
         (loss, call): look

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from rotbench.curves.measure import Curves
 from rotbench.curves.pairs import Series
-from rotbench.losses.plot import styles
+from rotbench.losses.plot import labelled_styles
 from rotbench.output.canvas import new_grid
 
 
@@ -27,7 +27,8 @@ def _limits(clouds: list[NDArray]) -> tuple[float, float]:
 def draw_scatter(series: Series, curves: list[Curves], raw: bool = False) -> Figure:
     """All panels have the same axes, unless they show the losses' own values."""
     figure, panels = new_grid(len(curves), 5, (2.3, 2.1) if len(curves) > 3 else (3.4, 3), sharey=not raw)
-    style, clouds = styles(found.loss for found in curves), [found.values[series.name] for found in curves]
+    style = labelled_styles(found.loss for found in curves)
+    clouds = [found.values[series.name] for found in curves]
     low, high = -np.inf, np.inf
     if not raw:
         clouds = [_scaled(cloud, series.iou) for cloud in clouds]

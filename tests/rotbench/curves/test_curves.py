@@ -80,7 +80,7 @@ def test_many_losses_each_have_a_style_of_their_own():
     labels = [*RECORDS, "kld:tau=1", *(f"mine.py:f{i}" for i in range(9))]
     assert len({(line["color"], line["linestyle"]) for line in styles(labels).values()}) == len(labels)
     assert styles(["kld"])["kld"] == styles(labels)["kld"]
-    assert styles(["kld:tau=1"])["kld:tau=1"] == styles(["kld"])["kld"] | {"label": "KLD (tau=1)"}
+    assert styles(["kld:tau=1"])["kld:tau=1"] == styles(["kld"])["kld"]
 
 
 @pytest.mark.parametrize(("ours", "users", "rows"), [(5, 1, 1), (15, 0, 3), (15, 2, 3), (2, 9, 2)])

@@ -14,14 +14,15 @@ from rotbench.output.tables import Cell, Document, Mark, Table, displayed
 # Every class defines the table environment, so without it this is the main file.
 _OPENING = r"""% \input this file in a paper that has \usepackage{booktabs,graphicx}, or run pdflatex on it.
 \ifdefined\endtable\else
-  \documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\def\rotbenchend{\end{document}}
+  \documentclass{article}\usepackage{booktabs,graphicx}\textwidth=6.5in\oddsidemargin=0pt
+  \begin{document}\def\rotbenchend{\end{document}}
 \fi"""
 _CLOSING = r"\csname rotbenchend\endcsname"
 
 _MOST_LINES = 34  # of a table's body on one page; longtable would fail in a paper with two columns
 _MOST_FLOATS = 16  # LaTeX can hold back only so many
 _ONE_COLUMN = 52  # characters that fit in a column of such a paper
-_LONGEST_LINE = 44  # characters, in a cell
+_LONGEST_LINE = 36  # characters, in a cell
 
 # pylatexenc spells more than these, but with commands that need further packages.
 _KNOWN = re.compile(r"(?![¸«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų])[ -~\xa0-žΑ-ΡΣ-ώ–—‘’“”†‡•…′€™←→↑↓−∞≈≠≤≥]")
@@ -99,13 +100,13 @@ def _cell(cell: Cell, side: str, room: str) -> str:
     return r"\quad " * _is_indented(cell) + text
 
 
-def _pages(rows: Sequence[Sequence[Cell]]) -> list[list[Sequence[Cell]]]:
-    """An indented row stays with the one above it, as long as there is room."""
+def _pages(rows: Sequence[Sequence[Cell]], reserved: int) -> list[list[Sequence[Cell]]]:
+    """An indented row stays with the one above it, as long as there is room. Notes take `reserved` lines."""
     pages: list[list[Sequence[Cell]]] = [[]]
-    used = 0
+    used = reserved
     for row in rows:
         height = max(len(_lines(cell)) for cell in row)
-        if used and used + height > _MOST_LINES + 6 * _is_indented(row[0]):
+        if pages[-1] and used + height > _MOST_LINES + 6 * _is_indented(row[0]):
             pages.append([])
             used = 0
         pages[-1].append(row)
@@ -121,28 +122,30 @@ def _floats(table: Table, label: str) -> Iterator[str]:
     headings = list(map(_heading, table.columns, widths))
     width = sum(2 + max(widest, *map(len, lines)) for widest, lines in zip(widths, headings, strict=True))
     kind = "table*" if width > _ONE_COLUMN else "table"
-    title = table.title.removesuffix(".")
-    caption = escaped(f"{title}. {displayed(table.note)}")
-    for page, rows in enumerate(_pages(table.rows)):
-        yield "\n".join(
-            [
-                rf"\begin{{{kind}}}[htbp]",
-                r"\centering\small",
-                rf"\caption{{{escaped(title)}, continued.}}"
-                if page
-                else rf"\caption{{{caption}}}\label{{{label}}}",
-                r"\smallskip",
-                r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-                rf"\begin{{tabular}}{{{''.join(sides)}}}",
-                r"\toprule",
-                " & ".join(map(_stacked, headings, sides, "b" * len(sides))) + r" \\",
-                r"\midrule",
-                *(" & ".join(map(_cell, row, sides, rooms)) + r" \\" for row in rows),
-                r"\bottomrule",
-                r"\end{tabular}}",
-                rf"\end{{{kind}}}",
-            ]
-        )
+    title, notes = table.title.removesuffix("."), displayed(table.note).splitlines()
+    # A note of one line belongs in the caption, and a list of them under the table.
+    caption, notes = (f"{title}. {notes[0]}", []) if len(notes) == 1 else (f"{title}.", notes)
+    footnotes = [r"\par\smallskip\footnotesize\raggedright", *(escaped(note) + r"\par" for note in notes)]
+    for page, rows in enumerate(_pages(table.rows, reserved=len(notes))):
+        first = page == 0
+        lines = [
+            rf"\begin{{{kind}}}[htbp]",
+            r"\centering\small" + r"\setlength{\tabcolsep}{4pt}" * (width > 2 * _ONE_COLUMN),
+            rf"\caption{{{escaped(caption if first else f'{title}, continued.')}}}"
+            + rf"\label{{{label}}}" * first,
+            r"\smallskip",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{''.join(sides)}}}",
+            r"\toprule",
+            " & ".join(map(_stacked, headings, sides, "b" * len(sides))) + r" \\",
+            r"\midrule",
+            *(" & ".join(map(_cell, row, sides, rooms)) + r" \\" for row in rows),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            *(footnotes if notes and first else []),
+            rf"\end{{{kind}}}",
+        ]
+        yield "\n".join(lines)
 
 
 def as_latex(document: Document) -> str:

@@ -51,6 +51,8 @@ def test_a_table_has_display_names_minus_signs_and_one_spread_under_another():
     assert r"\quad a -1 & \textit{none} & 9 $\pm$ \rlap{12}\hphantom{12} \\" in lines
     assert r"\caption{Title. A note.}\label{tab:test-1}" in lines
     assert {"% first", "% second"} < set(lines)
+    lines = latex(Table("Title", ["loss", "a", "b"], rows, "a: one.\nb: two.")).splitlines()
+    assert {r"\caption{Title.}\label{tab:test-1}", r"a: one.\par", r"b: two.\par"} < set(lines)
 
 
 @needs_latex

@@ -4,22 +4,15 @@ Triton's interpreter and its compiler exclude each other, and are chosen before 
 each gets a process. That also turns a kernel that crashes into a failed check.
 """
 
-import os
-import pickle
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 
-import rotloss
-import rotref
-from rotbench.checks import assignment, geometry, kernels
+from rotbench.checks import assignment, child, geometry, kernels
 from rotbench.checks.evaluate import LossRaised, raised_at
 from rotbench.checks.examine import examine
 from rotbench.checks.records import Behaviour, Check, Failure, Settings
@@ -86,56 +79,31 @@ def run(task: Task, settings: Settings) -> Findings:
         )
 
 
-def _environment(interpret: bool, folder: str) -> dict[str, str]:
-    roots = [str(Path(package.__path__[0]).parent) for package in (rotloss, rotref)]
-    roots.append(str(Path(__file__).parents[2]))
-    paths = dict.fromkeys(filter(None, [*sys.path, *roots]))  # so that a user's modules are found again
-    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "PYTHONPATH": os.pathsep.join(paths)}
-    if not os.access(os.environ.get("TRITON_HOME") or Path.home(), os.W_OK):
-        environment.setdefault("TRITON_CACHE_DIR", folder)
-    return environment
+@contextmanager
+def _without_gpu(interpret: bool) -> Iterator[None]:
+    from rotbench.checks import no_gpu
+
+    torch.set_num_threads(1)
+    no_gpu.prepare_process(interpret)
+    with no_gpu.stand_in_driver():
+        yield
 
 
 @contextmanager
 def in_child(tasks: list[Task], settings: Settings, interpret: bool) -> Iterator[Iterator[Findings]]:
     """Start the tasks at once, and yield an iterator that waits for each result."""
-    with tempfile.TemporaryDirectory() as folder:
-        orders, log = Path(folder, "tasks"), Path(folder, "log")
-        like = settings.like if any(task.column == EXAMINE for task in tasks) else None
-        orders.write_bytes(pickle.dumps((tasks, replace(settings, like=like))))
-        with log.open("wb") as errors:
-            command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", str(orders)]
-            child = subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=errors, env=_environment(interpret, folder)
-            )
+    if not any(task.column == EXAMINE for task in tasks):
+        settings = replace(settings, like=None)
 
-        def results() -> Iterator[Findings]:
-            assert child.stdout
-            for i, task in enumerate(tasks):
-                try:
-                    yield pickle.load(child.stdout)
-                except (EOFError, pickle.UnpicklingError):
-                    last_words = f"exit code {child.wait()}: {log.read_text(errors='replace').strip()[-400:]}"
-                    yield task.ended(Failure("its process died", got=last_words))
-                    yield from (rest.ended(skipped="an earlier kernel crashed") for rest in tasks[i + 1 :])
-                    return
-
-        with child:
-            try:
-                yield results()
-            finally:
-                child.kill()
-
-
-def serve() -> None:
-    """The child's side of `in_child`."""
-    from rotbench.checks import no_gpu
-
-    torch.set_num_threads(1)
-    no_gpu.prepare_process(interpret=os.environ["TRITON_INTERPRET"] == "1")
-    with os.fdopen(os.dup(1), "wb") as pipe, no_gpu.stand_in_driver():
-        os.dup2(2, 1)  # whatever a compiler or a user's file prints must stay out of the results
-        tasks, settings = pickle.loads(Path(sys.argv[1]).read_bytes())
+    def findings(results: Iterator[Findings | child.Died]) -> Iterator[Findings]:
         for task in tasks:
-            pickle.dump(run(task, settings), pipe)
-            pipe.flush()
+            found = next(results, None)
+            if isinstance(found, child.Died):
+                yield task.ended(Failure("its process died", got=f"it {found.how}", where=found.last_words))
+            else:
+                yield task.ended(skipped="an earlier kernel crashed") if found is None else found
+
+    jobs = [partial(run, task, settings) for task in tasks]
+    variables = {"TRITON_INTERPRET": str(int(interpret))}
+    with child.in_child(jobs, variables, partial(_without_gpu, interpret)) as results:
+        yield findings(results)

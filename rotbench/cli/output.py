@@ -1,6 +1,7 @@
 """What all commands share on the way out: progress, printing, and the files of --json and the like."""
 
 import os
+import shlex
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _KINDS = {
     "json": "Write the results as JSON.",
+    "html": "Write one web page, which needs no other file.",
     "markdown": "Write the tables as Markdown.",
     "latex": "Write the tables as LaTeX (booktabs).",
     "csv": "Write the numbers as CSV.",
@@ -68,17 +70,35 @@ def protect(path: Path, name: str, given_as: click.Parameter | None = None) -> N
 
 
 def report_paths() -> list[Path]:
-    """The files that the running command's --json, --markdown, --latex and --csv name."""
+    """The files that the running command's --json, --html, --markdown, --latex and --csv name."""
     params = click.get_current_context().params
     return [path for kind in _KINDS if (path := params[f"{kind}_path"])]
 
 
+def command_line() -> str:
+    """The running command, with the options that were typed."""
+    ctx = click.get_current_context()
+    words = ["rotbench", ctx.command.name or ""]
+    for param in ctx.command.params:
+        if ctx.get_parameter_source(param.name or "") is click.core.ParameterSource.COMMANDLINE:
+            value = ctx.params[param.name or ""]
+            for item in value if param.multiple else [value]:
+                words += [param.opts[0]] if item is True else [param.opts[0], _typed(param, item)]
+    return shlex.join(words)
+
+
+def _typed(param: click.Parameter, value: Any) -> str:
+    separator = "x" if param.name == "image_size" else ","
+    return separator.join(f"{part:.15g}" for part in value) if isinstance(value, tuple) else str(value)
+
+
 def save(document: "Document", only: Container[Path] | None = None) -> None:
     from rotbench.output.formats import as_csv, as_json, as_markdown
+    from rotbench.output.html import as_html
     from rotbench.output.latex import as_latex
 
     params = click.get_current_context().params
-    for kind, render in zip(_KINDS, (as_json, as_markdown, as_latex, as_csv), strict=True):
+    for kind, render in zip(_KINDS, (as_json, as_html, as_markdown, as_latex, as_csv), strict=True):
         if (path := params[f"{kind}_path"]) and (only is None or path in only):
             write_atomically(path, render(document))
 

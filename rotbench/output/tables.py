@@ -72,6 +72,7 @@ class Document:
     blocks: list[Block]  # for people
     records: list[dict[str, Any]] = field(default_factory=list)  # unrounded and flat: the CSV
     data: dict[str, Any] = field(default_factory=dict)  # the JSON's top level
+    title: str = ""  # of a page; by default, the command
 
 
 _STYLES = {"good": "green", "bad": "bold red", "quiet": "dim"}
@@ -102,6 +103,8 @@ def _print(document: Document, console: Console) -> None:
     for block in document.blocks:
         if isinstance(block, Heading):
             console.print(Text.assemble("\n", (plain(block.text), "bold underline")))
+        elif isinstance(block, Picture):
+            console.print(_styled(Mark(f"{block.title}: a picture, which --html shows.", "quiet")))
         elif isinstance(block, Cell):
             console.print(_styled(block), soft_wrap=True)
         if not isinstance(block, Table):

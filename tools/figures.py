@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from rotbench.comparison import table
 from rotbench.output.formats import markdown_table
-from rotbench.output.tables import Table
 from rotbench.timing.report import duration, provider_name
 from rotbench.timing.workload import OURS
 
@@ -82,25 +82,9 @@ def verify() -> str:
 
 
 def choosing() -> str:
-    timed = [entry["extra_info"] for entry in _json("speed")["benchmarks"]]
-    largest = [row for row in sorted(timed, key=lambda row: row["batch"]) if row["provider"] == OURS]
-    rates = {row["loss"]: row["pairs_per_second"] for row in largest}
-    fitted = {found["loss"]: found for found in _json("fit")["losses"]}
-    rows = []
-    for found in sorted(_json("verify")["behaviour"], key=lambda found: found["figures"]["spread"]):
-        loss, traits, figures = found["loss"], found["traits"], found["figures"]
-        jumps = "none" if traits["smooth"] else "in its gradient"
-        row = [loss, jumps if traits["continuous"] else f"of {figures['jump']:.1f}"]
-        row += ["yes" if traits[name] else "no" for name in ("squares", "pulls")]
-        row += [f"{figures['rank_correlation']:.3f}", f"{figures['spread']:.3f}"]
-        row += [
-            f"{part['mean_iou']:.3f}" for part in (fitted[loss]["cases"]["ordinary"], fitted[loss]["overall"])
-        ]
-        rows.append([*row, f"{1e9 / rates[loss]:,.{0 if rates[loss] < 1e7 else 1}f} ns"])
-    columns = ["loss", "jump at an angle boundary", "sees a square's angle", "pulls disjoint boxes"]
-    columns += ["rank correlation with 1 − IoU", "spread about 1 − IoU"]
-    columns += ["IoU reached, ordinary boxes", "IoU reached, all boxes", "time a pair"]
-    return markdown_table(Table("", columns, rows, labels=4))
+    results = {name: _json(name) for name in ("verify", "fit", "speed")}
+    losses = [found["loss"] for found in results["verify"]["behaviour"]]
+    return markdown_table(table.table(table.rows(losses, **results)))
 
 
 def refreshed(page: Path) -> str:

@@ -48,10 +48,13 @@ def monotone_spread(x: NDArray, y: NDArray) -> float:
     return float(np.sqrt(np.mean((y[np.argsort(x)] - fitted) ** 2)))
 
 
+def agreement(values: NDArray, iou: NDArray) -> dict[str, float]:
+    return {"rank_correlation": rank_correlation(values, 1 - iou), "spread": monotone_spread(values, 1 - iou)}
+
+
 def measure_agreement(probe: Probe) -> dict[str, float]:
     pred, target, iou = overlapping(probe.seed)
-    values = probe.values(pred, target)
-    return {"rank_correlation": rank_correlation(values, 1 - iou), "spread": monotone_spread(values, 1 - iou)}
+    return agreement(probe.values(pred, target), iou)
 
 
 def downhill_gains(probe: Probe) -> tuple[Batch, NDArray]:

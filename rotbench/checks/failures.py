@@ -13,9 +13,9 @@ _INDENT = " " * 12
 _PROSE = ("families", "also in", "cure", "note", "fault")  # other fields are copied, and so stay on one line
 
 
-def _fields(fields: dict[str, Any]) -> str:
+def fields(values: dict[str, Any]) -> str:
     lines = []
-    for name, value in fields.items():
+    for name, value in values.items():
         for i, line in enumerate(str(value).splitlines() if value else ()):
             start = _INDENT if i else f"  {name:<10}"
             lines.append(
@@ -25,7 +25,7 @@ def _fields(fields: dict[str, Any]) -> str:
 
 
 def pair_text(failure: Failure) -> str:
-    return _fields({"pred": failure.pred, "target": failure.target, "note": failure.hint})
+    return fields({"pred": failure.pred, "target": failure.target, "note": failure.hint})
 
 
 def _extent(failure: Failure) -> list[str]:
@@ -47,11 +47,11 @@ def _text(failure: Failure, others: list[str], again: str) -> str:
         error = "" if not size else f", by up to {size:.2g}" if math.isfinite(size) else ", not finite"
         return f"{name} ({count:,}{error})" if failure.pairs else name
 
-    fields = {"families": ", ".join(family(*item) for item in failure.families.items())}
+    families = {"families": ", ".join(family(*item) for item in failure.families.items())}
     pair = {"pred": failure.pred, "target": failure.target, "anchor": failure.anchor}
     outcome = {"expected": failure.expected, "got": failure.got, "where": failure.where, "cure": failure.cure}
     rest = {"note": failure.hint, "fault": failure.blame, "also in": "; ".join(others), "repeat": again}
-    return "\n".join([*_extent(failure), _fields(fields | pair | outcome | rest)])
+    return "\n".join([*_extent(failure), fields(families | pair | outcome | rest)])
 
 
 def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:

@@ -10,7 +10,7 @@ from rotbench.checks import failures, geometry, repeat
 from rotbench.checks.records import QUANTITIES, Behaviour, Check
 from rotbench.losses.traits import OF_THE_GRADIENT, TRAITS
 from rotbench.output import environment
-from rotbench.output.tables import Cell, Document, Mark, Table, as_text, plain, wrapped
+from rotbench.output.tables import Block, Cell, Document, Mark, Table, as_text, plain, wrapped
 from rotbench.output.wording import counted
 
 _KERNEL_COLUMNS = {"reference": "reference", "cpu": "CPU", "triton": "Triton", "compile": "compiles"}
@@ -68,7 +68,7 @@ class Report:
         return as_text(document(self))
 
     def __repr__(self) -> str:
-        return "\n".join(map(plain, [_verdict(self), *_failures(self)]))
+        return "\n".join(map(plain, [_verdict(self), *describe_failures(self)]))
 
 
 def repeat_command(report: Report, check: Check) -> str:
@@ -80,7 +80,7 @@ def repeat_command(report: Report, check: Check) -> str:
     return repeat.command(spec, check.name, report.options)
 
 
-def _failures(report: Report) -> list[Cell]:
+def describe_failures(report: Report) -> list[Cell]:
     return failures.describe(report.failed, lambda check: repeat_command(report, check))
 
 
@@ -274,7 +274,7 @@ def document(report: Report) -> Document:
 
     records = list(map(flat, report.checks))
     records += [{"loss": x.loss, "check": "behaviour", **x.traits, **x.figures} for x in report.behaviour]
-    blocks = [
+    blocks: list[Block] = [
         _verdict(report),
         *_kernel_table(report),
         *_audit_tables(report),
@@ -282,7 +282,7 @@ def document(report: Report) -> Document:
         *_behaviour_tables(report),
         *_jumps(report),
         Mark(f"\n{environment.headline(report.environment)}; seed {report.options['seed']}", "quiet"),
-        *_failures(report),
+        *describe_failures(report),
     ]
     data = {"passed": report.passed, **report.environment, "options": report.options}
     data |= {"checks": list(map(full, report.checks)), "behaviour": list(map(traits, report.behaviour))}

@@ -12,7 +12,7 @@ from rotbench.errors import InputError, shorten_path, unknown
 from rotbench.output.encoding import tolerate_any_encoding
 
 # Each is the module rotbench.cli.<name>, which defines `command`.
-COMMANDS = ("verify", "speed", "gate", "train", "yolo", "curves", "fit", "score", "list", "show")
+COMMANDS = ("report", "verify", "speed", "gate", "train", "yolo", "curves", "fit", "score", "list", "show")
 
 
 class _Commands(click.Group):

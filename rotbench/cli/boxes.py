@@ -95,12 +95,12 @@ def boxes_given() -> dict[str, str | None]:
     }
 
 
-def with_profile(document: "Document", annotations: "Annotations | None") -> "Document":
-    """The document, with a profile of the user's boxes below its first line."""
+def with_profile(document: "Document", annotations: "Annotations | None", at: int = 1) -> "Document":
+    """The document, with a profile of the user's boxes, by default below its first line."""
     if annotations is not None:
         from rotbench.annotations import as_dict, profile, table
 
         found = profile(annotations)
-        document.blocks.insert(1, table(found))
+        document.blocks.insert(at, table(found))
         document.data |= as_dict(found)
     return document

@@ -11,6 +11,17 @@ if TYPE_CHECKING:
     from rotbench.annotations import Annotations
     from rotbench.output.tables import Document
 
+detached_option = click.option(
+    "--detached", is_flag=True, help="Your loss detaches on purpose: test only that its gradient raises IoU."
+)
+waive_option = click.option(
+    "--waive",
+    multiple=True,
+    metavar="FAMILY",
+    help="Leave out this family of pairs, such as zero-sided, tiny or 'dead rows'. "
+    "The report says so. Repeatable.",
+)
+
 
 @click.command("verify")
 @options.loss_option
@@ -31,16 +42,8 @@ if TYPE_CHECKING:
     metavar="TRAIT",
     help=f"Fail unless the loss has this trait, or lacks it after not-: {', '.join(TRAITS)}. Repeatable.",
 )
-@click.option(
-    "--detached", is_flag=True, help="Your loss detaches on purpose: test only that its gradient raises IoU."
-)
-@click.option(
-    "--waive",
-    multiple=True,
-    metavar="FAMILY",
-    help="Leave out this family of pairs, such as zero-sided, tiny or 'dead rows'. "
-    "The report says so. Repeatable.",
-)
+@detached_option
+@waive_option
 @click.option("-v", "--verbose", is_flag=True, help="Also show every check's pairs, allowance and registers.")
 @reports
 @boxes_options

@@ -1,0 +1,1 @@
+"""Several commands' results side by side: `rotbench report`."""

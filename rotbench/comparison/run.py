@@ -1,0 +1,189 @@
+"""A whole run of `report`: the checks, curves, fit and timings of each loss.
+
+All of them run in child processes, so a loss that crashes or hangs costs only its own figures.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from multiprocessing.pool import ThreadPool
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rotbench.boxes.families import Boxes
+from rotbench.checks import child, tasks
+from rotbench.checks.abilities import needs_gpu
+from rotbench.checks.agreement import agreement
+from rotbench.checks.records import Behaviour, Check, Settings
+from rotbench.curves import measure as curves
+from rotbench.curves import pairs
+from rotbench.errors import InputError, describe_exception
+from rotbench.fitting.run import Fit, fit
+from rotbench.losses.under_test import LossUnderTest
+from rotbench.output.progress import Progress, silent
+from rotbench.timing import calibration
+from rotbench.timing import measure as timing
+from rotbench.timing.cases import Case, make_cases
+
+FIT: dict[str, Any] = {"optimiser": "adam", "steps": 200, "pairs": 200}  # as `rotbench fit` has them
+_MOST_WORKERS = 8
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+class Gap(NamedTuple):
+    """A step that gave no result."""
+
+    loss: str
+    step: str  # the command that does the same: verify, curves, fit or speed
+    reason: str
+    where: str = ""
+    fatal: bool = False  # its process ended, so the loss's later steps were not tried
+
+
+@dataclass
+class Comparison:
+    losses: list[LossUnderTest]
+    target: Boxes  # of the sweeps
+    series: list[pairs.Series]  # the sweeps, and then the scatter
+    checks: list[Check] = field(default_factory=list)
+    behaviour: list[Behaviour] = field(default_factory=list)
+    curves: list["curves.Curves"] = field(default_factory=list)
+    fits: list[Fit] = field(default_factory=list)
+    timings: list[timing.Measurement] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    busy: bool = False  # other work held some of the cores, so the timings used one thread
+
+
+def _verify(loss: LossUnderTest, settings: Settings) -> tasks.Findings:
+    """Of a loss's kernels, only the one that training on this device would run."""
+    on_cpu = settings.device == "cpu"
+    if on_cpu and not loss.has_backends and needs_gpu(loss):
+        raise InputError("its Triton kernel needs a GPU; without one, only `rotbench verify` can run it")
+    columns = [tasks.EXAMINE, *[f"{'cpu' if on_cpu else 'triton'} float32"] * loss.has_backends]
+    return [found for column in columns for found in tasks.run(tasks.Task(loss, column), settings)]
+
+
+def _attempt(label: str, step: str, job: child.Job) -> Any:
+    try:
+        return job()
+    except InputError as error:
+        return Gap(label, step, str(error))
+    except (Exception, SystemExit) as error:
+        return Gap(label, step, f"it raised {describe_exception(error)}")
+
+
+def _in_child(
+    loss: LossUnderTest, jobs: dict[str, child.Job], timeout: float, tell: Callable[[str], None]
+) -> dict[str, Any]:
+    """Each step's result, or its gap."""
+    attempts = [partial(_attempt, loss.label, step, job) for step, job in jobs.items()]
+    found = {}
+    # Losses run side by side, and threads that wait for a busy core would slow them all.
+    with child.in_child(attempts, _ONE_THREAD, timeout=timeout) as results:
+        for step in jobs:
+            tell(f"{loss.label}: {step}")
+            found[step] = next(results)
+            if isinstance(found[step], child.Died):
+                return found | {step: _fatal(loss.label, step, found[step])}
+    return found
+
+
+def _fatal(label: str, step: str, died: child.Died) -> Gap:
+    return Gap(label, step, f"its process {died.how}", died.last_words, fatal=True)
+
+
+@contextmanager
+def _calibrating(device: str) -> Iterator[None]:
+    calibration.start(device)
+    yield
+
+
+def _time(
+    cases: list[Case], setup: timing.Setup, busy: bool, timeout: float, tell: Callable[[str], None]
+) -> Iterator[timing.Measurement | Gap]:
+    """One process times them all, and a new one follows a crash."""
+    variables = _ONE_THREAD if busy else {}
+    while cases:
+        jobs = [partial(timing.measure, case, setup, ()) for case in cases]
+        with child.in_child(jobs, variables, partial(_calibrating, setup.device), timeout) as results:
+            while cases:
+                case, *cases = cases
+                tell(f"{case.shown}: speed, {case.batch:,} pairs")
+                if isinstance(found := next(results), child.Died):
+                    yield _fatal(case.shown, "speed", found)
+                    cases = [other for other in cases if other.shown != case.shown]
+                    break
+                yield found
+
+
+def _agree_on_own_boxes(comparison: Comparison) -> None:
+    """`verify` measures agreement with IoU on built-in pairs. The scatter has such pairs of the user's."""
+    scatter = comparison.series[-1]
+    values = {found.loss: found.values[scatter.name] for found in comparison.curves}
+    for found in comparison.behaviour:
+        own = values.get(found.loss, scatter.iou * np.nan)
+        fine = np.isfinite(own) & (scatter.iou > 0)
+        unknown = dict.fromkeys(("rank_correlation", "spread"), np.nan)
+        found.figures |= agreement(own[fine], scatter.iou[fine]) if fine.sum() > 1 else unknown
+
+
+def compare(
+    losses: list[LossUnderTest],
+    settings: Settings,
+    seeds: int = 1,
+    batches: tuple[int, ...] = (),
+    timeout: float = 300,
+    progress: Progress = silent,
+) -> Comparison:
+    """`seeds` is that of `fit`, `batches` are those of `speed`, and `timeout` limits each step of a loss."""
+    boxes, seed, device = settings.targets, settings.seed, settings.device
+    target = np.array(pairs.DEFAULT_TARGET if boxes is None else pairs.typical(boxes))
+    comparison = Comparison(losses, target, [*pairs.sweeps(target), pairs.scattered(seed, boxes)])
+    cases = [
+        case._replace(display_name=loss.label * (loss.label != case.loss))
+        for loss in losses
+        for case in make_cases([loss.spec], batches=batches, tsizes=[loss.tsize or 50])
+    ]
+    done, total = count(), 3 * len(losses) + len(cases)
+
+    def tell(label: str) -> None:
+        progress(label, next(done), total)
+
+    def untimed(loss: LossUnderTest) -> dict[str, Any]:
+        jobs: dict[str, child.Job] = {
+            "verify": partial(_verify, loss, settings),
+            "curves": partial(curves.measure, [loss], comparison.series, device),
+            "fit": partial(fit, [loss], boxes, seed=seed, seeds=seeds, device=device, **FIT),
+        }
+        return _in_child(loss, jobs, timeout, tell)
+
+    with ThreadPool(min(torch.get_num_threads(), _MOST_WORKERS)) as pool:
+        steps = [item for found in pool.imap(untimed, losses) for item in found.values()]
+    ended = {item.loss for item in steps if isinstance(item, Gap) and item.fatal}
+    cases = [case for case in cases if case.shown not in ended]
+    # Threads that wait for a busy core would make each call take a whole time slice, whatever the loss.
+    comparison.busy = device == "cpu" and not (calibration.cores_are_free() or calibration.cores_are_free())
+    timed = _time(cases, timing.Setup(device, seed=seed, targets=boxes), comparison.busy, timeout, tell)
+
+    lists: dict[type, list[Any]] = {
+        Check: comparison.checks,
+        Behaviour: comparison.behaviour,
+        curves.Curves: comparison.curves,
+        Fit: comparison.fits,
+        timing.Measurement: comparison.timings,
+        Gap: comparison.gaps,
+    }
+    for step in (*steps, list(timed)):
+        for record in step if isinstance(step, list) else [step]:
+            lists[type(record)].append(record)
+    # Colours are dealt out in order, so a loss that some pictures lack must not come before the others.
+    fitted = {found.loss for found in comparison.fits}
+    comparison.curves.sort(key=lambda found: found.loss not in fitted)
+    comparison.timings.sort(key=lambda found: found.case.shown not in fitted)
+    if boxes is not None:
+        _agree_on_own_boxes(comparison)
+    return comparison

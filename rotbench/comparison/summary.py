@@ -1,0 +1,157 @@
+"""The answer in a few sentences. Every name and number in them comes from the measurements."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from rotbench.comparison.table import Json, Row
+from rotbench.losses.names import loss_names
+from rotbench.output.tables import Name, wrapped
+from rotbench.output.wording import counted
+from rotbench.timing.report import duration
+
+TIE = 0.01  # IoUs reached that are this close count as equal
+Namer = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rows: list[Row]
+    failing: Collection[str]
+    own: Collection[str]  # the user's losses
+    call_seconds: dict[str, dict[int, float]]  # by loss and batch
+    disturbed: bool  # other work ran during the timings
+    trained: list[Json]  # the runs of a `train` folder
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _jumps(row: Row) -> bool:
+    return False in (row.continuous, row.smooth)
+
+
+def _measured(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if None not in (row.overall_iou, row.spread)]
+
+
+def finalists(rows: list[Row]) -> list[Row]:
+    """Of the losses with no jump, if there are any, those that reach the best IoU: closest to IoU first."""
+    known = _measured(rows)
+    steady = [row for row in known if not _jumps(row)] or known
+    best = max((row.overall_iou or 0 for row in steady), default=0)
+    tied = [row for row in steady if (row.overall_iou or 0) >= best - TIE]
+    return sorted(tied, key=lambda row: row.spread or 0)
+
+
+def _training(runs: list[Json], name: Namer) -> str:
+    by_loss: dict[str, list[float | None]] = {}
+    for run in runs:
+        by_loss.setdefault(run["loss"], []).append(run["map50_95"])
+    scores = {loss: [100 * (x or 0) for x in each] for loss, each in by_loss.items() if None not in each}
+    ranked = sorted(scores, key=lambda loss: -fmean(scores[loss]))
+    if len(ranked) < 2:
+        return ""
+    first, second = (scores[loss] for loss in ranked[:2])
+    if min(len(first), len(second)) < 2:
+        doubt = "With one seed, that may be chance."
+    elif min(first) > max(second):
+        doubt = "Each of its seeds is ahead of each of the other's."
+    else:
+        doubt = "Their seeds overlap, so that may be chance."
+    return (
+        f"In training, {name(ranked[0])} scored best: mAP50:95 {fmean(first):.1f}, against "
+        f"{fmean(second):.1f} for {name(ranked[1])}. {doubt}"
+    )
+
+
+def _choice(evidence: Evidence, name: Namer, opening: str) -> str:
+    if len(evidence.rows) < 2:
+        return f"{name(evidence.rows[0].loss)} is the only loss here. To compare it, add another --loss."
+    passing = [row for row in evidence.rows if row.loss not in evidence.failing]
+    if not (tied := finalists(passing)):
+        return "No loss can be recommended: each has a failure, or could not be measured."
+    first = tied[0]
+    conditions = ["pass their checks"] * bool(evidence.failing)
+    conditions += ["have no jump"] * (not _jumps(first) and any(map(_jumps, passing)))
+    among = f"Of the losses that {_listed(conditions)}," if conditions else "Of these losses,"
+    if conditions and sum(_jumps(row) <= _jumps(first) for row in passing) == 1:
+        why = f"{among} it is the only one."
+    elif len(tied) > 1:
+        why = (
+            f"{among} it ties with {_listed([name(row.loss) for row in tied[1:]])} for the highest IoU after "
+            f"gradient descent ({first.overall_iou:.3f}; within {TIE} is a tie), "
+            "and follows IoU more closely."
+        )
+    else:
+        why = f"{among} it reaches the highest IoU after gradient descent, {first.overall_iou:.3f}."
+    return f"{opening.format(name(first.loss))} {why}"
+
+
+def _standings(evidence: Evidence, name: Namer) -> Iterator[str]:
+    """Where each of the user's losses stands. Figures that the table shows as equal share a place."""
+    known = _measured(evidence.rows)
+    ious = [round(row.overall_iou or 0, 3) for row in known]
+    spreads = [round(row.spread or 0, 3) for row in known]
+    for row, iou, spread in zip(known, ious, spreads, strict=True):
+        if row.loss in evidence.own and len(known) > 1:
+            by_iou, by_spread = 1 + sum(x > iou for x in ious), 1 + sum(x < spread for x in spreads)
+            yield (
+                f"Your loss {name(row.loss)} ranks {by_iou} of {len(known)} by IoU reached ({iou:.3f}), "
+                f"and {by_spread} of {len(known)} by closeness to IoU (spread {spread:.3f})."
+            )
+
+
+def _findings(evidence: Evidence, name: Namer) -> Iterator[str]:
+    rows = evidence.rows
+    if evidence.failing:
+        failing = _listed([name(row.loss) for row in rows if row.loss in evidence.failing])
+        best = finalists(rows)[:1] if len(rows) > 1 else []
+        but = "".join(
+            f" Otherwise {name(row.loss)} would be the choice."
+            for row in best
+            if row.loss in evidence.failing
+        )
+        yield f"Failing: {failing}. See the failures below.{but}"
+    weaknesses: dict[str, Callable[[Row], bool]] = {
+        "Jump at an angle boundary": _jumps,
+        "Blind to a square's angle": lambda row: row.squares is False,
+        "No pull on disjoint boxes": lambda row: row.pulls is False,
+    }
+    for words, holds in weaknesses.items():
+        if weak := [name(row.loss) for row in rows if holds(row)]:
+            yield f"{words}: {_listed(weak)}."
+    if len(close := [row for row in rows if row.spread is not None]) > 1:
+        first, second = (f"{name(row.loss)} (spread {row.spread:.3f})" for row in close[:2])
+        yield f"Closest to IoU: {first}, then {second}."
+    times = evidence.call_seconds
+    if len(times) > 1 and (shared := set.intersection(*map(set, times.values()))):
+        batch = min(shared)
+        fastest, *_, slowest = sorted(times, key=lambda loss: times[loss][batch])
+        least, most = (f"{duration(times[loss][batch])} for {name(loss)}" for loss in (fastest, slowest))
+        doubt = " The machine was busy, so the times are rough." * evidence.disturbed
+        yield f"Time on {counted(batch, 'pair')}: from {least} to {most}.{doubt}"
+
+
+def _sentences(evidence: Evidence, name: Namer) -> Iterator[str]:
+    if training := _training(evidence.trained, name):
+        yield training
+    opening = "Apart from training, the measurements favour {}." if training else "Try {} first."
+    yield _choice(evidence, name, opening)
+    yield from _standings(evidence, name)
+    yield from _findings(evidence, name)
+    yield (
+        "The table below measures the losses on boxes alone, and may rank them otherwise than a detector "
+        + (
+            "does. Where the two disagree, trust the training."
+            if training
+            else "would. To test that, run rotbench train with these losses, and add its folder with --train."
+        )
+    )
+
+
+def summary(evidence: Evidence) -> list[Name]:
+    names = loss_names([*(row.loss for row in evidence.rows), *(run["loss"] for run in evidence.trained)])
+    as_typed, for_print = (_sentences(evidence, name) for name in (str, lambda loss: names[loss].display))
+    return [Name(wrapped(text), display) for text, display in zip(as_typed, for_print, strict=True)]

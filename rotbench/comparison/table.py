@@ -1,0 +1,113 @@
+"""The table of "Choosing a loss", from the JSON of `verify`, `fit` and `speed`, fresh or saved."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from rotbench.losses.names import loss_names
+from rotbench.output.tables import Cell, Mark, Table
+from rotbench.timing.workload import OURS
+
+Json = dict[str, Any]
+
+# Each column after the loss's name, in lines that fit a terminal, and what it means.
+_COLUMNS = {
+    "jump at\nan angle\nboundary": "how far the loss steps when a box turns past the end of its angle range, "
+    "although the box hardly moves. None is best.",
+    "sees a\nsquare's\nangle": "whether the loss turns a square towards its target.",
+    "pulls\ndisjoint\nboxes": "whether it moves a box towards a target that the box does not touch.",
+    "rank\ncorrelation\nwith\n1 − IoU": "1 if the loss puts pairs in the same order as 1 − IoU does.",
+    "spread\nabout\n1 − IoU": "the typical error when 1 − IoU is estimated from the loss. 0 is best, and "
+    "the table is sorted by it.",
+    "IoU\nreached,\nordinary\nboxes": "the mean IoU after gradient descent from upright anchors.",
+    "IoU\nreached,\nall\nboxes": "the same, with squares, thin boxes, boxes at an angle boundary, and "
+    "anchors that do not touch their target.",
+    "time\na pair": "for value and gradient, in the largest batch that was timed for that loss.",
+}
+_MISSING = Mark("n/a", "quiet")
+
+
+class Row(NamedTuple):
+    """None stands for what could not be measured."""
+
+    loss: str
+    continuous: bool | None
+    jump: float | None
+    smooth: bool | None
+    squares: bool | None
+    pulls: bool | None
+    rank_correlation: float | None
+    spread: float | None
+    ordinary_iou: float | None
+    overall_iou: float | None
+    seconds_per_pair: float | None
+
+
+def _number(value: float | str | None) -> float | None:
+    """Saved JSON spells NaN as text."""
+    return None if value is None or math.isnan(float(value)) else float(value)
+
+
+def call_seconds(speed: Json) -> dict[str, dict[int, float]]:
+    """The time of a call, by loss and batch."""
+    times: dict[str, dict[int, float]] = {}
+    for found in (entry["extra_info"] for entry in speed["benchmarks"]):
+        if found["provider"] == OURS:
+            label = found.get("display_name") or found["loss"]
+            times.setdefault(label, {})[found["batch"]] = found["median_seconds"]
+    return times
+
+
+def rows(losses: Iterable[str], verify: Json, fit: Json, speed: Json) -> list[Row]:
+    """The loss that is closest to IoU comes first."""
+    behaviour = {found["loss"]: found for found in verify["behaviour"]}
+    fitted = {found["loss"]: found for found in fit["losses"]}
+    times = call_seconds(speed)
+
+    def row(loss: str) -> Row:
+        traits, figures = (behaviour.get(loss, {}).get(part, {}) for part in ("traits", "figures"))
+        numbers: Json = {name: _number(figures.get(name)) for name in ("jump", "rank_correlation", "spread")}
+        cases = fitted[loss]["cases"] | {"overall": fitted[loss]["overall"]} if loss in fitted else {}
+        batch = max(times.get(loss, ()), default=0)
+        return Row(
+            loss,
+            **{name: traits.get(name) for name in ("continuous", "smooth", "squares", "pulls")},
+            **numbers,
+            **{f"{case}_iou": cases.get(case, {}).get("mean_iou") for case in ("ordinary", "overall")},
+            seconds_per_pair=times[loss][batch] / batch if batch else None,
+        )
+
+    return sorted(map(row, losses), key=lambda row: math.inf if row.spread is None else row.spread)
+
+
+def _jump(row: Row) -> Cell:
+    if row.continuous is None:
+        return _MISSING
+    if not row.continuous:
+        return f"of {row.jump:{'.1f' if row.jump and 0.1 <= row.jump < 1e4 else '.1g'}}"
+    return "in its gradient" if row.smooth is False else "none"
+
+
+def _cells(row: Row) -> list[Cell]:
+    traits = [_MISSING if holds is None else "yes" if holds else "no" for holds in (row.squares, row.pulls)]
+    figures = row.rank_correlation, row.spread, row.ordinary_iou, row.overall_iou
+    time = row.seconds_per_pair
+    return [
+        _jump(row),
+        *traits,
+        *(_MISSING if number is None else f"{number:.3f}" for number in figures),
+        _MISSING if time is None else f"{1e9 * time:,.{0 if time > 1e-7 else 1}f} ns",
+    ]
+
+
+def table(found: list[Row], failing: Collection[str] = ()) -> Table:
+    """A column of verdicts appears if any loss is failing."""
+    names = loss_names(row.loss for row in found)
+    columns = {"checks": "FAIL if a check failed or a step could not finish."} if failing else {}
+    columns |= _COLUMNS
+    body: list[list[Cell]] = []
+    for row in found:
+        verdict = Mark("FAIL", "bad") if row.loss in failing else Mark("pass", "good")
+        body.append([names[row.loss], *[verdict] * bool(failing), *_cells(row)])
+    note = "\n".join(f"{' '.join(column.split())}: {meaning}" for column, meaning in columns.items())
+    return Table("The losses side by side", ["loss", *columns], body, note, labels=4 + bool(failing))

@@ -1,0 +1,70 @@
+"""The answer follows from the figures."""
+
+import pytest
+
+from rotbench.comparison import table
+from rotbench.comparison.summary import Evidence, summary
+
+
+def row(loss, iou, spread, **changes):
+    return table.Row(loss, True, 0.0, True, True, True, 0.9, spread, iou, iou, 1e-8)._replace(**changes)
+
+
+def said(rows, failing=(), trained=(), own=(), times=None):
+    runs = [{"loss": loss, "map50_95": score} for loss, scores in dict(trained).items() for score in scores]
+    return [line.display for line in summary(Evidence(rows, failing, own, times or {}, False, runs))]
+
+
+@pytest.mark.parametrize(
+    ("rows", "failing", "opening"),
+    [
+        ([row("a", 0.8, 0.01), row("b", 0.9, 0.1)], (), "Try b first. Of these losses, it reaches"),
+        ([row("a", 0.895, 0.01), row("b", 0.9, 0.1)], (), "Try a first. Of these losses, it ties with b"),
+        (
+            [row("a", 0.8, 0.1), row("b", 0.9, 0.1, continuous=False)],
+            (),
+            "Try a first. Of the losses that have",
+        ),
+        ([row("a", 0.8, 0.1), row("b", 0.9, 0.1, smooth=False)], (), "Try a first."),
+        ([row("a", 0.8, 0.1, smooth=False), row("b", 0.9, 0.1, smooth=False)], (), "Try b first. Of these"),
+        ([row("a", 0.8, 0.1), row("b", 0.9, 0.1)], ["b"], "Try a first. Of the losses that pass"),
+        ([row("a", 0.8, 0.1), row("b", 0.9, 0.1)], ["a", "b"], "No loss can be recommended"),
+        ([row("a", None, None), row("b", None, 0.1)], (), "No loss can be recommended"),
+        ([row("a", 0.8, 0.1)], (), "a is the only loss"),
+    ],
+)
+def test_the_choice(rows, failing, opening):
+    assert said(rows, failing)[0].startswith(opening)
+
+
+def test_the_findings():
+    rows = [row("skew_iou", 0.8, 0.0, pulls=False), row("kld", 0.9, 0.06, squares=False), row("m", 0.99, 0.1)]
+    times = {"kld": {512: 1e-4, 9999: 1.0}, "m": {512: 2e-3}}
+    assert said(rows, failing=["m"], own=["m"], times=times)[1:-1] == [
+        "Your loss m ranks 1 of 3 by IoU reached (0.990), and 3 of 3 by closeness to IoU (spread 0.100).",
+        "Failing: m. See the failures below. Otherwise m would be the choice.",
+        "Blind to a square's angle: KLD.",
+        "No pull on disjoint boxes: SkewIoU.",
+        "Closest to IoU: SkewIoU (spread 0.000), then KLD (spread 0.060).",
+        "Time on 512 pairs: from 100 µs for KLD to 2 ms for m.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("trained", "words"),
+    [
+        ({"a": [0.3], "b": [0.4]}, "b scored best: mAP50:95 40.0, against 30.0 for a. With one seed"),
+        ({"a": [0.3, 0.42], "b": [0.4, 0.41]}, "Their seeds overlap"),
+        ({"a": [0.3, 0.32], "b": [0.4, 0.41], "c": [0.9, None]}, "31.0 for a. Each of its seeds is ahead"),
+    ],
+)
+def test_training_leads_and_names_its_doubt(trained, words):
+    first, second, *_ = said([row("a", 0.9, 0.1), row("b", 0.8, 0.1)], trained=trained)
+    assert words in first
+    assert second.startswith("Apart from training, the measurements favour a.")
+
+
+def test_what_was_not_measured_is_not_made_up():
+    verify = {"behaviour": [{"loss": "a", "traits": {}, "figures": {"spread": "nan"}}]}
+    rows = table.rows(["a", "b"], verify, {"losses": []}, {"benchmarks": []})
+    assert {cell.text for cells in table.table(rows).rows for cell in cells[1:]} == {"n/a"}

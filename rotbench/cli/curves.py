@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
 from rotbench.cli.output import progress, report_paths, reports
-from rotbench.cli.pictures import PicturePath
+from rotbench.cli.pictures import PicturePath, drawn
 from rotbench.errors import InputError
 
 if TYPE_CHECKING:
@@ -88,7 +89,6 @@ def command(
     from rotbench.curves.plots.scatter import draw_scatter
     from rotbench.curves.plots.sweeps import draw_sweeps
     from rotbench.losses.under_test import resolve, resolve_all
-    from rotbench.output.canvas import save
 
     everything = not (plot or scatter or masks)
     if everything and not report_paths():
@@ -108,16 +108,21 @@ def command(
     eel = eels[0] if eels else resolve("eel", settings["tsize"])
     seen = measure.masks(eel, guess, true) if masks or everything else None
 
-    if plot:
-        save(draw_sweeps(sweeps, curves, true, raw), plot)
-    if scatter:
-        save(draw_scatter(series[-1], curves, raw), scatter)
-    if masks and seen:
-        save(draw_masks(seen), masks)
     settings |= {"losses": losses, "target": true.tolist(), "pred": guess.tolist(), **boxes_given()}
     document = report.document(series, curves, seen, settings)
-    drawn = ", ".join(str(path) for path in (plot, scatter, masks) if path)
-    document.blocks.append(
-        f"\nDrew {drawn}" if drawn else "\nFor pictures, add --plot, --scatter or --masks."
-    )
+    pictures = []
+    if sweeps:
+        title = "Each loss against one kind of error"
+        pictures += drawn(plot, "curves", title, partial(draw_sweeps, sweeps, curves, true, raw))
+    if scatter or everything:
+        pictures += drawn(
+            scatter, "scatter", "Each loss against IoU", partial(draw_scatter, series[-1], curves, raw)
+        )
+    if seen:
+        pictures += drawn(masks, "masks", "The masks of one pair", partial(draw_masks, seen))
+    document.blocks += pictures
+    if files := ", ".join(str(path) for path in (plot, scatter, masks) if path):
+        document.blocks.append(f"\nDrew {files}")
+    elif not pictures:
+        document.blocks.append("\nFor pictures, add --plot, --scatter or --masks.")
     return with_profile(document, annotations), True

@@ -9,9 +9,11 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
 from rotbench.cli.output import progress, reports
-from rotbench.cli.pictures import PicturePath
+from rotbench.cli.pictures import PicturePath, drawn
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from rotbench.annotations import Annotations
     from rotbench.output.tables import Document
 
@@ -59,10 +61,13 @@ def command(plot: Path | None, annotations: "Annotations | None", **settings: An
     settings["device"] = options.pick_device(settings["device"])
     with progress() as update:
         fits = run.fit(boxes=annotations.boxes if annotations else None, progress=update, **settings)
-    if plot:
-        from rotbench.fitting.plot import draw_convergence
-        from rotbench.output import canvas
 
-        canvas.save(draw_convergence(fits), plot)
+    def draw() -> "Figure":
+        from rotbench.fitting.plot import draw_convergence
+
+        return draw_convergence(fits)
+
     settings |= boxes_given()
-    return with_profile(report.document(fits, settings, _repeat(settings)), annotations), True
+    document = report.document(fits, settings, _repeat(settings))
+    document.blocks[1:1] = drawn(plot, "fit", "IoU during gradient descent", draw)
+    return with_profile(document, annotations), True

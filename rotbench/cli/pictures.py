@@ -1,11 +1,17 @@
-"""The path of a picture to be drawn."""
+"""Where a command's pictures go: to a file, and into the page of --html."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rotbench.cli.output import OutputPath
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from rotbench.output.tables import Picture
 
 
 class PicturePath(OutputPath):
@@ -16,3 +22,14 @@ class PicturePath(OutputPath):
         if path.suffix.lower() not in (".png", ".svg", ".pdf"):
             self.fail(f"{path} must end in .png, .svg or .pdf", param, ctx)
         return path
+
+
+def drawn(path: Path | None, name: str, title: str, draw: Callable[[], "Figure"]) -> list["Picture"]:
+    """Save the picture if it has a path, and return its block if there is a page to show it."""
+    from rotbench.output.tables import Picture
+
+    if path:
+        from rotbench.output.canvas import save  # it loads Matplotlib
+
+        save(draw(), path)
+    return [Picture(name, title, draw())] if click.get_current_context().params["html_path"] else []

@@ -7,7 +7,7 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
 from rotbench.cli.output import progress, reports
-from rotbench.cli.pictures import PicturePath
+from rotbench.cli.pictures import PicturePath, drawn
 from rotbench.errors import InputError
 from rotbench.timing.cases import (
     BASELINES,
@@ -20,6 +20,8 @@ from rotbench.timing.cases import (
 from rotbench.timing.scenes import GEOMETRY
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from rotbench.annotations import Annotations
     from rotbench.output.tables import Document
 
@@ -142,14 +144,16 @@ def command(
                 found = measure(case, setup, [name for name in baselines if name != "none"])
             found.excused = allow_missing
             measurements.append(found)
-    if plot:
-        from rotbench.output import canvas
-        from rotbench.timing.plot import draw
 
-        canvas.save(draw(measurements, environment.headline(where)), plot)
+    def draw() -> "Figure":
+        from rotbench.timing import plot
+
+        return plot.draw(measurements, environment.headline(where))
+
     document = report.document(
         measurements, where | {"options": {"backend": backend, "like": like} | boxes_given()}
     )
+    document.blocks[1:1] = drawn(plot, "speed", "Pairs a second", draw)
     return with_profile(document, annotations), allow_missing or not any(
         found.problem for found in measurements
     )

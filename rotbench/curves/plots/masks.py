@@ -22,7 +22,8 @@ def draw_masks(masks: Masks) -> Figure:
     for axes, (title, image, colours, low) in zip(panels, images, strict=True):
         extent = (0, tsize, tsize, 0)  # y runs down, as in an image
         drawn = axes.imshow(image, colours, vmin=low, vmax=1, extent=extent, interpolation="nearest")
-        figure.colorbar(drawn, shrink=0.8).ax.tick_params(labelsize=8)
+        bar = axes.inset_axes((1.05, 0, 0.05, 1))  # an inset moves with its panel on a narrow page
+        figure.colorbar(drawn, cax=bar).ax.tick_params(labelsize=8)
         for name, colour in _COLOURS.items():
             corners = box_corners(masks.boxes[name][None]).reshape(4, 2)
             axes.add_patch(Polygon(corners, fill=False, edgecolor=colour, linewidth=1.2, label=name))

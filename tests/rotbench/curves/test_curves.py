@@ -143,6 +143,14 @@ def test_with_no_file_named_it_draws_all_three_and_replaces_nothing():
         assert Path(name).read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_page_holds_the_named_pictures():
+    assert run("--loss l1 --scatter a.pdf --html a.html").exit_code == 0
+    page = Path("a.html").read_text(encoding="utf-8")
+    assert "Each loss against IoU" in page
+    assert "one kind of error" not in page
+    assert Path("a.pdf").read_bytes().startswith(b"%PDF")
+
+
 def test_csv_and_json_hold_the_same_points_on_a_users_boxes():
     Path("boxes.csv").write_text("cx,cy,w,h,theta\n5,5,30,10,0.4\n9,9,0,0,0.2\n9,9,-5,4,0.2\n")
     assert run("--loss skew_iou --boxes boxes.csv --tsize 8 --csv out.csv --json out.json").exit_code == 0

@@ -43,7 +43,14 @@ def _failures(verified: checks.Report, gaps: list[Gap], options: dict[str, Any])
     for label, spec in verified.specs.items():  # one at a time, since only so many failures are told
         own = [check for check in verified.checks if check.loss == label]
         lines += checks.describe_failures(replace(verified, checks=own))
-        for gap in (gap for gap in gaps if gap.loss == label):
+        always_raises = any(
+            "ordinary" in failure.families
+            for check in own
+            if check.name == "runs"
+            for failure in check.failures
+        )
+        # Every later step would only tell of that exception again.
+        for gap in (gap for gap in gaps if gap.loss == label and (gap.fatal or not always_raises)):
             skipped = "Its later steps were not run." * (gap.fatal and gap.step != "speed")
             again = shlex.join(["rotbench", gap.step, "--loss", spec, *shared])
             lines.append(Mark("\n" + wrapped(f"FAIL {label}, {gap.step}: {gap.reason}"), "bad"))

@@ -144,9 +144,9 @@ def compare(
     target = np.array(pairs.DEFAULT_TARGET if boxes is None else pairs.typical(boxes))
     comparison = Comparison(losses, target, [*pairs.sweeps(target), pairs.scattered(seed, boxes)])
     cases = [
-        case._replace(display_name=loss.label * (loss.label != case.loss))
+        Case(loss.spec, case.call, case.batch, display_name=loss.label)  # the spec holds the tsize
         for loss in losses
-        for case in make_cases([loss.spec], batches=batches, tsizes=[loss.tsize or 50])
+        for case in make_cases([loss.spec], batches=batches)
     ]
     done, total = count(), 3 * len(losses) + len(cases)
 

@@ -10,6 +10,7 @@ from rotbench.output.tables import Name, wrapped
 from rotbench.output.wording import counted
 from rotbench.timing.report import duration
 
+FITS = 0.9  # a loss that leaves ordinary boxes below this IoU does not do its job, however smooth it is
 TIE = 0.01  # IoUs reached that are this close count as equal
 Namer = Callable[[str], str]
 
@@ -36,12 +37,24 @@ def _measured(rows: list[Row]) -> list[Row]:
     return [row for row in rows if None not in (row.overall_iou, row.spread)]
 
 
-def finalists(rows: list[Row]) -> list[Row]:
-    """Of the losses with no jump, if there are any, those that reach the best IoU: closest to IoU first."""
-    known = _measured(rows)
-    steady = [row for row in known if not _jumps(row)] or known
-    best = max((row.overall_iou or 0 for row in steady), default=0)
-    tied = [row for row in steady if (row.overall_iou or 0) >= best - TIE]
+def _shortlist(rows: list[Row]) -> tuple[list[Row], list[str]]:
+    """The losses to choose among, and the conditions that ruled others out. None may rule out all."""
+    wishes: dict[str, Callable[[Row], bool]] = {
+        f"fit ordinary boxes to IoU {FITS}": lambda row: row.ordinary_iou is None or row.ordinary_iou >= FITS,
+        "have no jump": lambda row: not _jumps(row),
+    }
+    left, conditions = _measured(rows), []
+    for words, holds in wishes.items():
+        if 0 < len(kept := list(filter(holds, left))) < len(left):
+            left = kept
+            conditions.append(words)
+    return left, conditions
+
+
+def _finalists(shortlist: list[Row]) -> list[Row]:
+    """Those that reach the best IoU, the closest to IoU first."""
+    best = max((row.overall_iou or 0 for row in shortlist), default=0)
+    tied = [row for row in shortlist if (row.overall_iou or 0) >= best - TIE]
     return sorted(tied, key=lambda row: row.spread or 0)
 
 
@@ -69,15 +82,13 @@ def _training(runs: list[Json], name: Namer) -> str:
 def _choice(evidence: Evidence, name: Namer, opening: str) -> str:
     if len(evidence.rows) < 2:
         return f"{name(evidence.rows[0].loss)} is the only loss here. To compare it, add another --loss."
-    passing = [row for row in evidence.rows if row.loss not in evidence.failing]
-    if not (tied := finalists(passing)):
+    shortlist, conditions = _shortlist([row for row in evidence.rows if row.loss not in evidence.failing])
+    if not (tied := _finalists(shortlist)):
         return "No loss can be recommended: each has a failure, or could not be measured."
-    first = tied[0]
-    conditions = ["pass their checks"] * bool(evidence.failing)
-    conditions += ["have no jump"] * (not _jumps(first) and any(map(_jumps, passing)))
+    first, conditions = tied[0], ["pass their checks"] * bool(evidence.failing) + conditions
     among = f"Of the losses that {_listed(conditions)}," if conditions else "Of these losses,"
-    if conditions and sum(_jumps(row) <= _jumps(first) for row in passing) == 1:
-        why = f"{among} it is the only one."
+    if conditions and len(shortlist) == 1:
+        why = f"{among} it is the only one. It reaches IoU {first.overall_iou:.3f} by gradient descent."
     elif len(tied) > 1:
         why = (
             f"{among} it ties with {_listed([name(row.loss) for row in tied[1:]])} for the highest IoU after "
@@ -107,7 +118,7 @@ def _findings(evidence: Evidence, name: Namer) -> Iterator[str]:
     rows = evidence.rows
     if evidence.failing:
         failing = _listed([name(row.loss) for row in rows if row.loss in evidence.failing])
-        best = finalists(rows)[:1] if len(rows) > 1 else []
+        best = _finalists(_shortlist(rows)[0])[:1] if len(rows) > 1 else []
         but = "".join(
             f" Otherwise {name(row.loss)} would be the choice."
             for row in best

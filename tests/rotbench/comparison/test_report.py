@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import time
+from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
 from html.parser import HTMLParser
@@ -16,10 +17,13 @@ import pytest
 
 from rotbench.checks import child
 from rotbench.checks.agreement import agreement
-from rotbench.comparison import run, table
+from rotbench.checks.records import Check, Failure
+from rotbench.comparison import report, run, table
 from rotbench.curves.pairs import scattered
+from rotbench.losses.under_test import resolve
+from rotbench.output import environment
 from rotbench.output.html import as_html
-from rotbench.output.tables import Document, Heading, Mark, Name, Table
+from rotbench.output.tables import Document, Heading, Mark, Name, Table, as_text
 from rotbench.timing.cases import Case
 from tests.support import cli
 
@@ -125,6 +129,15 @@ def test_the_timings_go_on_after_a_crash(monkeypatch):
     cases = [Case(loss, "gradient", batch) for loss in "abc" for batch in (1, 2, 3)]
     found = list(run._time(cases, run.timing.Setup(), False, 1, lambda label: None))
     assert found == [*cases[:4], run.Gap("b", "speed", "its process exited with 3", fatal=True), *cases[6:]]
+
+
+@pytest.mark.parametrize(("family", "told"), [("ordinary", 1), ("zero-sided", 2)])
+def test_a_loss_that_always_raises_is_told_of_once(family, told):
+    raised = Check("l1", "runs", failures=[Failure("it raised an exception", families={family: 1})])
+    found = run.Comparison([resolve("l1")], None, [], [raised], gaps=[run.Gap("l1", "fit", "it raised")])
+    options = defaultdict(lambda: None, device="cpu", seed=0)
+    document = report.document(found, None, options, environment.describe(), "")
+    assert as_text(document).count("FAIL l1, ") == told
 
 
 @pytest.mark.parametrize(

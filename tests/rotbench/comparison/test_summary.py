@@ -7,7 +7,7 @@ from rotbench.comparison.summary import Evidence, summary
 
 
 def row(loss, iou, spread, **changes):
-    return table.Row(loss, True, 0.0, True, True, True, 0.9, spread, iou, iou, 1e-8)._replace(**changes)
+    return table.Row(loss, True, 0.0, True, True, True, 0.9, spread, 1.0, iou, 1e-8)._replace(**changes)
 
 
 def said(rows, failing=(), trained=(), own=(), times=None):
@@ -30,6 +30,7 @@ def said(rows, failing=(), trained=(), own=(), times=None):
         ([row("a", 0.8, 0.1), row("b", 0.9, 0.1)], ["b"], "Try a first. Of the losses that pass"),
         ([row("a", 0.8, 0.1), row("b", 0.9, 0.1)], ["a", "b"], "No loss can be recommended"),
         ([row("a", None, None), row("b", None, 0.1)], (), "No loss can be recommended"),
+        ([row("a", 0.4, 0.1, ordinary_iou=0.4), row("b", 0.9, 0.1, smooth=False)], (), "Try b first."),
         ([row("a", 0.8, 0.1)], (), "a is the only loss"),
     ],
 )

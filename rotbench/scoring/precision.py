@@ -144,17 +144,55 @@ def _rows_by_class(classes: Indices, count: int) -> list[Indices]:
     return np.split(order, np.bincount(classes, minlength=count).cumsum()[:-1])
 
 
-def score(
-    detections: Detections,
-    labels: Labels,
-    form: str = "11-point",
-    progress: Progress = silent,
-    *,
-    names: Sequence[str] | None = None,
-) -> Scores:
-    """AP for each class at each of THRESHOLDS. With `names`, the classes are indices into it."""
-    if form not in FORMS:
-        raise unknown("form", form, FORMS)
+class _ClassMatches(NamedTuple):
+    images: Indices  # of each detection, like the next two
+    scores: Floats
+    excused: Indices  # at so many thresholds it matches a difficult label
+    label_images: Indices  # of each label that is not difficult
+    hits: Floats  # (thresholds, those labels)
+    difficult_images: Indices
+
+    def ap(self, form: str) -> Floats:
+        rows = np.flatnonzero(self.excused)
+        ignored = [self.scores[rows[self.excused[rows] > i]] for i in range(self.excused.max(initial=0))]
+        return _average_precisions(self.scores, self.hits, ignored, form)
+
+    def repeated(self, counts: Indices) -> "_ClassMatches":
+        """With each image so many times."""
+        found, true = counts[self.images], counts[self.label_images]
+        of_detections = self.images.repeat(found), self.scores.repeat(found), self.excused.repeat(found)
+        of_labels = self.label_images.repeat(true), self.hits.repeat(true, 1)
+        difficult = self.difficult_images.repeat(counts[self.difficult_images])
+        return _ClassMatches(*of_detections, *of_labels, difficult)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Detections matched to labels: all that AP needs."""
+
+    images: list  # those with a detection or a label
+    classes: dict[int | str, _ClassMatches]
+
+    def scores(self, form: str) -> Scores:
+        if form not in FORMS:
+            raise unknown("form", form, FORMS)
+        scored = {}
+        for key, own in self.classes.items():
+            ap = dict(zip(THRESHOLDS, own.ap(form).tolist(), strict=True)) if len(own.label_images) else {}
+            scored[key] = ClassScore(len(own.label_images), len(own.difficult_images), len(own.scores), ap)
+        mean_ap = {t: fmean(result.ap[t] for result in scored.values() if result.ap) for t in THRESHOLDS}
+        return Scores(form, scored, mean_ap)
+
+    def repeated(self, counts: ArrayLike) -> "Matches":
+        """As if each of `images` had been scored so many times: a sample for a bootstrap."""
+        return Matches(
+            self.images, {key: own.repeated(np.asarray(counts)) for key, own in self.classes.items()}
+        )
+
+
+def match(
+    detections: Detections, labels: Labels, progress: Progress = silent, names: Sequence[str] | None = None
+) -> Matches:
     boxes, label_boxes = _boxes(detections.boxes, "detections.boxes"), _boxes(labels.boxes, "labels.boxes")
     confidence = _column(detections.scores, "detections.scores", len(boxes)).astype(np.float64)
     check_range(confidence, lambda row: f"detections.scores[{row}]")
@@ -162,7 +200,7 @@ def score(
     difficult = _column(flags, "labels.difficult", len(label_boxes)).astype(np.float64) != 0
     if difficult.all():
         raise InputError("there is nothing to find: no label, or only difficult ones")
-    (_, images, label_images), (keys, classes, label_classes) = (
+    (image_keys, images, label_images), (keys, classes, label_classes) = (
         _numbered(
             _column(getattr(detections, field), f"detections.{field}", len(boxes)),
             _column(getattr(labels, field), f"labels.{field}", len(label_boxes)),
@@ -190,17 +228,22 @@ def score(
     hits = np.maximum.accumulate(hits[::-1])[::-1]
     passed[matched] *= difficult[label[matched]]  # from here on, with a difficult label
 
-    scored = {}
+    by_class = {}
     rows = zip(keys, _rows_by_class(classes, count), _rows_by_class(label_classes, count), strict=True)
     for key, found, true in sorted(rows, key=lambda row: row[0]):
-        ap, wanted = {}, true[~difficult[true]]
-        if len(wanted):
-            excused = found[passed[found] > 0]
-            ignored = [
-                confidence[excused[passed[excused] > i]] for i in range(passed[excused].max(initial=0))
-            ]
-            values = _average_precisions(confidence[found], hits[:, wanted], ignored, form)
-            ap = dict(zip(THRESHOLDS, values.tolist(), strict=True))
-        scored[key] = ClassScore(len(wanted), len(true) - len(wanted), len(found), ap)
-    mean_ap = {t: fmean(result.ap[t] for result in scored.values() if result.ap) for t in THRESHOLDS}
-    return Scores(form, scored, mean_ap)
+        wanted = true[~difficult[true]]
+        of_labels = label_images[wanted], hits[:, wanted], label_images[true[difficult[true]]]
+        by_class[key] = _ClassMatches(images[found], confidence[found], passed[found], *of_labels)
+    return Matches(image_keys, by_class)
+
+
+def score(
+    detections: Detections,
+    labels: Labels,
+    form: str = "11-point",
+    progress: Progress = silent,
+    *,
+    names: Sequence[str] | None = None,
+) -> Scores:
+    """AP for each class at each of THRESHOLDS. With `names`, the classes are indices into it."""
+    return match(detections, labels, progress, names).scores(form)

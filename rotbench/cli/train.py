@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from rotbench.cli.boxes import protect_data_set
 from rotbench.cli.options import device_option, pick_device
-from rotbench.cli.output import progress, reports
+from rotbench.cli.output import progress, report_paths, reports
 from rotbench.errors import InputError, describe_exception
 from rotbench.output.progress import silent
 
@@ -33,7 +34,7 @@ def _choice(*choices: Any) -> click.Choice:
     default=["modulated_8p"],
     metavar="LOSS",
     help="A name (kld), a name with parameters (kld:tau=1), or your own function (file.py:fn, "
-    "file.py:fn:alpha=2). Repeatable.",
+    "file.py:fn:alpha=2). End it with a weight of its own as in gwd@5. Repeatable.",
 )
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="The first seed.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="How many seeds to run with each loss.")
@@ -71,20 +72,22 @@ def _choice(*choices: Any) -> click.Choice:
     default="oc",
     help="How five-parameter targets are written.",
 )
-@click.option("--box-weight", type=_POSITIVE, default=1.0, help="Of the box loss against the focal loss.")
-@click.option("--epochs", type=click.IntRange(1, 10_000), help="[default: 12; 30 with --data]")
+@click.option("--box-weight", type=_POSITIVE, default=1.0, help="Of every box loss against the focal loss.")
+@click.option("--epochs", type=click.IntRange(1, 10_000), help="[default: 12; 30 with --data]*")
 @click.option(
     "--batch-size",
     type=click.IntRange(1, 1024),
-    help="Of all processes together.  [default: 16; one a process with --data]",
+    help="Of all processes together.  [default: 16; one a process with --data]*",
 )
 @click.option(
-    "--lr", type=_POSITIVE, help="Peak learning rate.  [default: 0.004; ResNets 0.0005 × batch size]"
+    "--lr", type=_POSITIVE, help="Peak learning rate.  [default: 0.004; ResNets 0.0005 × batch size]*"
 )
-@click.option("--tile", type=click.IntRange(64, 4096), help="Side of a tile in pixels.  [default: 600]")
-@click.option("--overlap", type=click.IntRange(0, 4096), help="Of tiles.  [default: a quarter of --tile]")
-@click.option("--size", type=click.IntRange(64, 8192), help="Scale tiles to this.  [default: 4/3 of --tile]")
-@click.option("--augment/--no-augment", default=True, help="Flip; with --data also rotate and grey.")
+@click.option("--tile", type=click.IntRange(64, 4096), help="Side of a tile in pixels.  [default: 600]*")
+@click.option("--overlap", type=click.IntRange(0, 4096), help="Of tiles.  [default: a quarter of --tile]*")
+@click.option("--size", type=click.IntRange(64, 8192), help="Scale tiles to this.  [default: 4/3 of --tile]*")
+@click.option(
+    "--augment/--no-augment", default=None, help="Flip; with --data also rotate.  [default: augment]*"
+)
 @click.option(
     "--balance/--no-balance", default=None, help="Repeat tiles of rare classes.  [default: balance]"
 )
@@ -104,11 +107,13 @@ def command(
 ) -> tuple["Document", bool]:
     """Train RSDet with each loss and seed, score it on held-out images, and print one table.
 
-    Run the same command again to resume: runs that are done are kept.
+    Run the same command again to resume: runs that are done are kept. Started twice, it trains two runs at a
+    time. With --data and --backbone small, the options marked * are set to suit the labels.
 
     \b
     rotbench train --loss eel
     rotbench train --loss smooth_l1 --loss modulated_5p --seeds 3
+    rotbench train --data ships --backbone small --loss gwd@5 --loss mine.py:fn
     torchrun --standalone --nproc-per-node 4 -m rotbench train --data DOTA --out runs/dota
     """
     for name in _NEED_DATA:
@@ -124,22 +129,30 @@ def command(
     import torch
 
     from rotbench.detector.distributed import joined
-    from rotbench.detector.experiment import Request, conduct
+    from rotbench.detector.experiment import conduct
     from rotbench.detector.loss_state import seed_everything
+    from rotbench.detector.preparation import Request
     from rotbench.detector.report import document
-    from rotbench.losses.under_test import resolve_all
+    from rotbench.detector.weights import identify
+    from rotbench.losses.weighted import resolve_weighted
+    from rotbench.output.tables import Picture
 
     ctx, device, workers = click.get_current_context(), pick_device(device), options.pop("workers")
     own = ("weights", "scenes", "data", "val", "format", "test", "form", "checkpoint_seconds")
+    given = {
+        name: value
+        for name, value in options.items()
+        if name not in own and ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
+    }
     seed_everything(0)  # a loss may draw its first parameters as it is loaded
     request = Request(
-        resolve_all(losses),
+        resolve_weighted(losses),
         range(seed, seed + seeds),
         out=Path(out) if out else None,
-        reports=[path for kind in ("json", "markdown", "csv") if (path := ctx.params[f"{kind}_path"])],
+        reports=report_paths(),
         workers=(0 if device == "cpu" else 4) if workers is None else workers,
-        **{name: options.pop(name) for name in own},
-        settings=options,
+        settings=given | ({"weights": identify(options["weights"])} if options["weights"] else {}),
+        **{name: options[name] for name in own},
     )
     try:
         with joined(device) as distributed, progress() as update:
@@ -148,4 +161,7 @@ def command(
         raise InputError(f"lower --batch-size or --size ({describe_exception(error)})") from error
     if not experiment:
         ctx.exit()
-    return document(experiment, request.form), all(run.scores for run in experiment.results)
+    report = document(experiment, request.form)
+    if experiment.curves and ctx.params["html_path"]:
+        report.blocks.append(Picture("train-curves", "Loss curves", experiment.curves))
+    return report, all(run.scores for run in experiment.results)

@@ -11,30 +11,32 @@ from rotloss.assignment import best_in_groups, overlapping_pairs
 BACKGROUND, IGNORED = -1, -2
 
 
-def _match(objects: Tensor, anchors: Tensor, low: float, high: float) -> Tensor:
-    """For each anchor its object, BACKGROUND below an IoU of `low`, or IGNORED below `high`."""
+def _match(
+    objects: Tensor, anchors: Tensor, image_of: Tensor, images: int, low: float, high: float
+) -> Tensor:
+    """For each image and anchor its object, BACKGROUND below an IoU of `low`, or IGNORED below `high`."""
     owner, anchor, iou = overlapping_pairs(objects, anchors)
     if not len(iou):
-        return owner.new_full((len(anchors),), BACKGROUND)
-    best, pair = best_in_groups(iou, anchor, len(anchors))
+        return owner.new_full((images, len(anchors)), BACKGROUND)
+    anchor = anchor + image_of[owner] * len(anchors)
+    best, pair = best_in_groups(iou, anchor, images * len(anchors))
     match = owner[pair].where(best >= high, torch.where(best < low, BACKGROUND, IGNORED))
     # Every object gets its best anchor, or thin and tiny ones would never be learned.
     pair = best_in_groups(iou, owner, len(objects))[1]
     pair = pair[pair >= 0]
-    return match.scatter_reduce_(0, anchor[pair], owner[pair], "amax", include_self=False)
+    return match.scatter_reduce_(0, anchor[pair], owner[pair], "amax", include_self=False).view(images, -1)
 
 
-def assign(stage: Stage, batch: Batch, refining: bool) -> Tensor:
-    """(B, A) indices into the batch's objects, BACKGROUND or IGNORED."""
-    if refining:
+def assign(stage: Stage, batch: Batch, refining: bool, ious: tuple[float, float] = (0.4, 0.5)) -> Tensor:
+    """(B, A) indices into the batch's objects, BACKGROUND or IGNORED. `ious` are the first stage's."""
+    counts = batch.classes.new_tensor(batch.counts)
+    if refining:  # each image has anchors of its own
         pairs = zip(batch.boxes.split(batch.counts), as_boxes(stage.start), strict=True)
-        matches = [_match(boxes, start, 0.5, 0.6) for boxes, start in pairs]
-    else:
-        corners = batch.quads.unflatten(1, (4, 2))
-        bounds = torch.cat([corners.amin(1), corners.amax(1)], 1)
-        centre, half = stage.anchors[0, :, :2], stage.anchors[0, :, 2:4] / 2
-        anchors = torch.cat([centre - half, centre + half], 1)
-        matches = [_match(part, anchors, 0.4, 0.5) for part in bounds.split(batch.counts)]
-    match = torch.stack(matches)
-    firsts = match.new_tensor([0, *batch.counts[:-1]]).cumsum(0)
-    return torch.where(match >= 0, match + firsts[:, None], match)
+        match = torch.cat([_match(b, start, counts.new_zeros(len(b)), 1, 0.5, 0.6) for b, start in pairs])
+        return torch.where(match >= 0, match + (counts.cumsum(0) - counts)[:, None], match)
+    corners = batch.quads.unflatten(1, (4, 2))
+    bounds = torch.cat([corners.amin(1), corners.amax(1)], 1)
+    centre, half = stage.anchors[0, :, :2], stage.anchors[0, :, 2:4] / 2
+    anchors = torch.cat([centre - half, centre + half], 1)
+    image_of = torch.repeat_interleave(counts, output_size=len(bounds))
+    return _match(bounds, anchors, image_of, len(counts), *ious)

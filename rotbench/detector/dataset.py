@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +65,15 @@ class Dataset:
             for part in (self.train, self.held_out)
         ]
         return digest([self.classes, parts])
+
+    def copies(self) -> list[ImageFile]:
+        """The training images that have the very pixels of a held-out one."""
+        held_out = {(image.width, image.pixel_digest) for image, _ in self.held_out}
+        return [image for image, _ in self.train if (image.width, image.pixel_digest) in held_out]
+
+    def without(self, images: list[ImageFile]) -> "Dataset":
+        unwanted = set(images)
+        return replace(self, train=[each for each in self.train if each.image not in unwanted])
 
 
 def _child(folder: Path, names: tuple[str, ...]) -> Path | None:

@@ -1,110 +1,33 @@
 """Several losses over several seeds on one data set: prepare, train, detect and score."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+import torch
 
 from rotbench.annotations.task1 import write_labels, write_results
 from rotbench.detector import pictures
-from rotbench.detector.dataset import read_dataset
 from rotbench.detector.distributed import Distributed
 from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels, result_names
 from rotbench.detector.inference import Found, detect
-from rotbench.detector.layout import Layout, loss_folder
+from rotbench.detector.layout import Layout, Shared, locked, loss_folder
 from rotbench.detector.objective import try_out
-from rotbench.detector.recipe import Recipe, choose_recipe
+from rotbench.detector.preparation import Prepared, Request, prepare
+from rotbench.detector.results import Experiment, read_run
 from rotbench.detector.samples import Pixels, Source
-from rotbench.detector.scenes import SCENES, Scenes
-from rotbench.detector.storage import digest, load_record, save_record
-from rotbench.detector.tiled import Tiled, plan_tiles
+from rotbench.detector.storage import digest, save_record
+from rotbench.detector.tiled import Tiled
 from rotbench.detector.training import Run, Setup
-from rotbench.detector.weights import identify, load_weights
-from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest
-from rotbench.output.environment import describe
+from rotbench.detector.weights import load_weights
+from rotbench.output import canvas
+from rotbench.output.environment import describe, threads
 from rotbench.output.progress import Progress, silent
-from rotbench.output.wording import counted
-from rotbench.scoring import Scores, Task1, read_task1, score
-
-
-@dataclass(frozen=True)
-class Request:
-    losses: Sequence[LossUnderTest]
-    seeds: Sequence[int] = (0,)
-    settings: dict[str, Any] = field(default_factory=dict)  # the fields of Recipe that were given
-    weights: str | None = None
-    scenes: int | None = None
-    data: Path | None = None
-    val: Path | None = None
-    format: str | None = None
-    test: Path | None = None
-    out: Path | None = None
-    reports: Sequence[Path] = ()  # files that the caller will write
-    form: str = "11-point"
-    workers: int = 0
-    checkpoint_seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class Result:
-    loss: str
-    seed: int
-    head: int
-    folder: Path
-    record: dict[str, Any]  # the tally and the environment
-    curve: np.ndarray
-    scores: Scores | None  # None if it diverged
-
-
-@dataclass(frozen=True)
-class Experiment:
-    recipe: Recipe
-    synthetic: bool
-    data: str  # in words
-    layout: Layout
-    results: list[Result]
-    last_task: Task1 | None
-    test_folder: str | None
-    notes: list[str]  # on how the data was read
-
-
-def _prepare_data(
-    request: Request, recipe: Recipe, progress: Progress
-) -> tuple[Layout, Source, dict[str, Any]]:
-    """Reads and checks everything, and writes nothing."""
-    dataset = request.data and read_dataset(
-        request.data, request.val, request.format, request.workers, progress
-    )
-    scenes = request.scenes or SCENES
-    data = f"folder {dataset.fingerprint()[:16]}" if dataset else f"{scenes} scenes"
-    settings = {"data": data} | asdict(recipe)
-    name = (
-        (request.data.resolve().name if request.data.is_dir() else request.data.stem)
-        if request.data
-        else "synthetic"
-    )
-    layout = Layout(request.out or Path("runs", f"{name}-{digest(settings)[:8]}"))
-    for path in filter(layout.owns, request.reports):
-        raise InputError(f"{path} lies among the files of the runs; save the report elsewhere")
-    if not dataset:
-        return layout, Scenes(scenes, recipe.augment), settings
-    for image, _ in (dataset.train[0], dataset.held_out[0]):
-        if layout.root.resolve().is_relative_to(image.path.parent.resolve()):
-            raise InputError(f"{layout.root} lies among the images; give another --out")
-    return layout, Tiled(dataset, plan_tiles(dataset, recipe), recipe, layout.tiles), settings
-
-
-def _in_words(source: Source) -> str:
-    held_out = f"{len(source.held_out):,} held out"
-    if not isinstance(source, Tiled):
-        return f"{counted(len(source), 'synthetic scene')}, {held_out}"
-    tiles = f"{counted(len(source.tiles), 'tile')}, {len(source):,} an epoch"
-    return f"{counted(len(source.dataset.train), 'image')} ({tiles}), {held_out}"
 
 
 def _detect_all(run: Run, count: int, pixels: Callable[[int], Pixels], progress: Progress) -> list[Found]:
@@ -151,59 +74,78 @@ def _write_held_out_labels(folder: Path, source: Source) -> None:
             write_labels(path, quads, [source.classes[number] for number in numbers], difficult)
 
 
+def _in_turn(folders: Sequence[Path], distributed: Distributed, progress: Progress) -> Generator[Path]:
+    """Each folder, locked. Those that another command is at work in come last, so commands share the runs."""
+    queue = deque((folder, False) for folder in folders)
+    while queue:
+        folder, wait = queue.popleft()
+        if wait:
+            progress(f"waiting for another command to finish {folder}", 0, 1)
+        with ExitStack() as stack:
+            if distributed.from_main(partial(stack.enter_context, locked(folder, wait))):
+                yield folder
+            else:
+                queue.append((folder, True))
+
+
+def _stored(out: Path | None) -> Shared | None:
+    if not out:
+        return None
+    Layout(out).check_free()
+    return Layout(out).stored()
+
+
 def conduct(request: Request, distributed: Distributed, progress: Progress = silent) -> Experiment | None:
     """Does what is not yet done. Only the main process gets the results."""
-    recipe = choose_recipe(
-        bool(request.data), distributed.size, weights=identify(request.weights), **request.settings
-    )
-    states = {loss.label: try_out(loss, recipe, distributed.device) for loss in request.losses}
+    stored = distributed.from_main(partial(_stored, request.out))
+    head = request.settings.get("head", stored and stored.recipe.head)
+    losses = {loss.label: loss for loss, _ in request.losses}
+    states = {label: try_out(loss, head, distributed.device) for label, loss in losses.items()}
     # Now, since a user may edit a loss's file while the runs go on.
-    folders = {loss.label: loss_folder(loss, bool(states[loss.label].parameters)) for loss in request.losses}
+    folders = {label: loss_folder(loss, bool(states[label].parameters)) for label, loss in losses.items()}
     pretrained = None
 
-    def check() -> tuple[Layout, Source, dict[str, Any], list[ImageFile]]:
+    def begin() -> tuple[Prepared, list[ImageFile]]:
         nonlocal pretrained
-        if request.out:
-            Layout(request.out).check_free()
         unlabelled = find_images(request.test) if request.test else []
-        prepared = _prepare_data(request, recipe, progress)
-        pretrained = load_weights(recipe.backbone, request.weights or recipe.weights)
-        return *prepared, check_images(unlabelled, request.workers, progress)
-
-    layout, source, settings, test = distributed.from_main(check)
-    test_folder = f"Task1_test_{digest([[i.path.stem, i.digest] for i in test])[:8]}" if test else None
-    seconds = request.checkpoint_seconds
-    if seconds is None:
-        seconds = 10 if recipe.backbone == "small" else 300
-    setup = Setup(recipe, source, pretrained, distributed, request.workers, seconds)
-    results, task = [], None
-    with ExitStack() as stack:
-
-        def open_folder() -> None:
-            stack.enter_context(layout.claimed(settings))
+        layout, shared, source = prepared = prepare(request, stored, distributed.size, progress)
+        pretrained = load_weights(shared.recipe.backbone, request.weights or shared.recipe.weights)
+        test = check_images(unlabelled, request.workers, progress)
+        with layout.opened(shared):
             for each in folders.values():
                 layout.take_over(each)
             _write_held_out_labels(layout.labels, source)
             if isinstance(source, Tiled):
                 source.write_tiles(request.workers, progress)
+        return prepared, test
 
-        distributed.from_main(open_folder)
-        for seed, loss in product(request.seeds, request.losses):
-            folder = layout.run(folders[loss.label].name, seed)
-            run = Run(setup, loss, states[loss.label], seed, folder / "checkpoint.pt")
+    (layout, shared, source), test = distributed.from_main(begin)
+    test_folder = f"Task1_test_{digest([[i.path.stem, i.digest] for i in test])[:8]}" if test else None
+    seconds = request.checkpoint_seconds
+    if seconds is None:
+        seconds = 10 if shared.recipe.backbone == "small" else 300
+    setup = Setup(shared.recipe, source, pretrained, distributed, request.workers, seconds)
+    runs = {
+        layout.run(folders[each.loss.label].name, each.weight, seed): (each, seed)
+        for seed, each in product(request.seeds, request.losses)
+    }
+    results, curves, task = {}, {}, None
+    # Steps on crops are too short to share: a second thread doubles their CPU time and saves a seventh.
+    count = 1 if shared.recipe.crop and "OMP_NUM_THREADS" not in os.environ else torch.get_num_threads()
+    with threads(count), closing(_in_turn(list(runs), distributed, progress)) as turns:
+        for folder in turns:
+            each, seed = runs[folder]
+            run = Run(setup, each, states[each.loss.label], seed, folder / "checkpoint.pt")
             if not distributed.from_main((folder / "run.json").exists) or not run.tally.step:
                 _finish(run, folder, progress)
             if test_folder and not run.tally.diverged:
                 _submit(run, folder / test_folder, test, progress)
             if distributed.is_main:
-                scores = None
-                if not run.tally.diverged:  # from the files, so that `rotbench score` gives the same
-                    task = read_task1(folder / "Task1", layout.labels, format="dota", results_format="task1")
-                    scores = score(task.detections, task.labels, request.form)
-                record = load_record(folder / "run.json")
-                results.append(Result(loss.label, seed, run.head, folder, record, run.curve.numpy(), scores))
-        if not distributed.is_main:
-            return None
-        pictures.draw_curves(layout.curves, [(r.loss, r.head, r.curve) for r in results])
-    notes = source.dataset.notes if isinstance(source, Tiled) else []
-    return Experiment(recipe, not request.data, _in_words(source), layout, results, task, test_folder, notes)
+                results[folder], found = read_run(layout, folder, each.label, seed, run.head, request.form)
+                curves[folder], task = (each.label, run.head, run.curve.numpy()), found or task
+    if not distributed.is_main:
+        return None
+    figure = pictures.draw_curves([curves[folder] for folder in runs])
+    for path in layout.curves:
+        canvas.save(figure, path)
+    return Experiment(shared, layout, [results[folder] for folder in runs], task, test_folder, figure)

@@ -1,5 +1,6 @@
 """Image files."""
 
+import hashlib
 import io
 import os
 from collections.abc import Callable, Sequence
@@ -29,7 +30,8 @@ class ImageFile(NamedTuple):
     path: Path
     width: int
     height: int
-    digest: str
+    digest: str  # of the file
+    pixel_digest: str
 
 
 def read_pixels(path: Path) -> Pixels:
@@ -94,7 +96,9 @@ def check_images(paths: Sequence[Path], threads: int, progress: Progress) -> lis
 
     def check(path: Path) -> ImageFile:
         content = file_digest(path)
-        height, width, _ = read_pixels(path).shape
-        return ImageFile(path, width, height, content)
+        pixels = read_pixels(path)
+        return ImageFile(
+            path, pixels.shape[1], pixels.shape[0], content, hashlib.sha256(pixels.data).hexdigest()
+        )
 
     return in_threads(check, paths, threads, "checking the images", progress)

@@ -31,7 +31,7 @@ def _suppress(shapes: Tensor, classes: Tensor, scores: Tensor) -> tuple[Tensor, 
 
 
 def _in_tile(model: RSDet, pixels: Pixels) -> tuple[Tensor, Tensor, Tensor]:
-    stage = model(torch.tensor(pixels, device=model.anchors.device)[None])[-1]
+    stage = model(torch.tensor(pixels, device=model.device)[None])[-1]
     scores = stage.logits[0].sigmoid()
     rows, classes = (scores > MIN_SCORE).nonzero(as_tuple=True)
     scores, top = scores[rows, classes].topk(min(len(rows), _MAX_CANDIDATES))

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, fields, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from filelock import FileLock, Timeout
 
 from rotbench.annotations.folders import reading
 from rotbench.detector.loss_files import imported_files, own_file
@@ -15,11 +13,39 @@ from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
 from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.weighted import with_weight
 
 _SETTINGS, _LOCK = "experiment.json", ".rotbench.lock"
 _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
-# A setting that a later release adds is missing from older folders, which used its default.
-_DEFAULTS = {field.name: field.default for field in fields(Recipe) if field.default is not MISSING}
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the runs of a folder have in common."""
+
+    data: str  # "4096 scenes", or "folder" and a digest
+    recipe: Recipe
+    in_words: str = ""  # the data, for a report
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"data": self.data} | self.recipe.settings
+
+    @property
+    def scenes(self) -> int | None:
+        return int(found[1]) if (found := re.fullmatch(r"(\d+) scenes", self.data)) else None
+
+    def check_agrees(self, settings: dict[str, Any], root: Path | None) -> None:
+        changes = [
+            f"{name.replace('_', '-')} {self.settings.get(name)}, not {value}"
+            for name, value in settings.items()
+            if self.settings.get(name) != value
+        ]
+        if changes:
+            raise InputError(
+                f"{root} holds runs with other settings ({'; '.join(changes[:3])}); give another --out"
+            )
 
 
 class LossFolder(NamedTuple):
@@ -57,11 +83,11 @@ class Layout:
         return self.root / "tiles"
 
     @property
-    def curves(self) -> Path:
-        return self.root / "curves.png"
+    def curves(self) -> list[Path]:
+        return [self.root / "curves.png", self.root / "curves.pdf"]
 
-    def run(self, loss_folder: str, seed: int) -> Path:
-        return self.root / loss_folder / f"seed{seed}"
+    def run(self, loss_folder: str, weight: float, seed: int) -> Path:
+        return self.root / with_weight(loss_folder, weight) / f"seed{seed}"
 
     def take_over(self, folder: LossFolder) -> None:
         earlier, now = self.root / folder.earlier_name, self.root / folder.name
@@ -75,7 +101,11 @@ class Layout:
         """A report may be saved at the top of the folder, beside the experiment's own files."""
         path, root = path.resolve(), self.root.resolve()
         if path.parent == root:
-            return path.name in (_SETTINGS, _LOCK, self.curves.name, self.labels.name, self.tiles.name)
+            return path.name in (
+                _SETTINGS,
+                _LOCK,
+                *(own.name for own in (*self.curves, self.labels, self.tiles)),
+            )
         return path.is_relative_to(root)
 
     def check_free(self) -> None:
@@ -85,36 +115,47 @@ class Layout:
         if _SETTINGS not in names and any(name != _LOCK and not _DRAFT.fullmatch(name) for name in names):
             raise InputError(f"{self.root} holds files that rotbench train did not write; give another --out")
 
-    def _agree(self, settings: dict[str, Any]) -> None:
+    def stored(self) -> Shared | None:
         path = self.root / _SETTINGS
-        if not path.exists():
-            save_record(path, {"settings": settings})
-        earlier = _DEFAULTS | load_record(path).get("settings", {})
-        changes = [
-            f"{name.replace('_', '-')} {earlier.get(name)}, not {value}"
-            for name, value in settings.items()
-            if earlier.get(name) != value
-        ]
-        if changes:
-            raise InputError(
-                f"{self.root} holds runs with other settings ({'; '.join(changes[:3])}); give another --out"
-            )
+        with reading(self.root):
+            if not path.exists():
+                return None
+        record = load_record(path)
+        try:
+            settings = dict(record["settings"])
+            data = settings.pop("data")
+            return Shared(data, Recipe(**settings), record.get("in_words", ""), record.get("notes", []))
+        except (KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is damaged: it does not hold the settings of a run") from None
 
     @contextmanager
-    def claimed(self, settings: dict[str, Any]) -> Iterator[None]:
-        lock = FileLock(self.root / _LOCK, timeout=0)
-        try:
-            self.check_free()
-            self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another rotbench train is at work in {self.root}") from None
-        except OSError as error:
-            raise InputError(f"cannot write {self.root}: {error.strerror}") from error
-        try:
-            self._agree(settings)
-            for draft in self.root.glob("*/seed*/.checkpoint.pt.*.tmp"):
-                draft.unlink()
+    def opened(self, shared: Shared) -> Iterator[None]:
+        """For writing what the runs share. Another command waits meanwhile."""
+        self.check_free()
+        with locked(self.root, wait=True):
+            if stored := self.stored():
+                stored.check_agrees(shared.settings, self.root)
+            else:
+                record = {"settings": shared.settings, "in_words": shared.in_words, "notes": shared.notes}
+                save_record(self.root / _SETTINGS, record)
             yield
-        finally:
-            lock.release()
+
+
+@contextmanager
+def locked(folder: Path, wait: bool) -> Iterator[bool]:
+    """Gives False if another command is at work in the folder."""
+    from filelock import FileLock, Timeout  # of the train extra, which reading a folder does not need
+
+    lock = FileLock(folder / _LOCK, timeout=-1 if wait else 0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(Timeout):
+            lock.acquire()
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}") from error
+    try:
+        for draft in folder.glob(".checkpoint.pt.*.tmp") if lock.is_locked else ():
+            draft.unlink()
+        yield lock.is_locked
+    finally:
+        lock.release()

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import box_convert
 
-from rotbench.detector.backbones import pyramid
+from rotbench.detector.backbones import Pyramid, pyramid
 from rotbench.detector.coding import anchor_shapes, as_quads, decode
 from rotbench.detector.recipe import Recipe
 
@@ -30,11 +30,12 @@ class Stage(NamedTuple):
 
 
 class _Branch(nn.Module):
-    def __init__(self, channels: int, depth: int, anchors: int, outputs: int, bias: float = 0) -> None:
+    def __init__(self, pyramid: Pyramid, anchors: int, outputs: int, bias: float = 0) -> None:
         super().__init__()
+        channels, design = pyramid.network.out_channels, pyramid.head
         self.outputs = outputs
         self.layers = nn.Sequential()
-        for _ in range(depth):
+        for _ in range(design.depth):
             hidden = nn.Conv2d(channels, channels, 3, padding=1)
             # RetinaNet's 0.01 at its 256 channels; a narrower branch needs more to pass a signal on.
             nn.init.normal_(hidden.weight, std=0.01 * math.sqrt(256 / channels))
@@ -45,20 +46,27 @@ class _Branch(nn.Module):
         for name, parameter in self.layers.named_parameters():
             if name.endswith("bias"):
                 nn.init.constant_(parameter, bias if parameter is last.bias else 0)
+        norm = nn.BatchNorm2d if design.batch_norm else nn.Identity
+        self.norms = nn.ModuleList(norm(channels) for _ in range(design.depth * len(pyramid.anchor_sizes)))
 
     def forward(self, levels: list[Tensor]) -> Tensor:
-        maps = [self.layers(level).permute(0, 2, 3, 1) for level in levels]
-        return torch.cat([values.reshape(len(values), -1, self.outputs) for values in maps], 1)
+        norms, rows = iter(self.norms), []
+        for values in levels:
+            for layer in self.layers:
+                values = layer(next(norms)(values) if isinstance(layer, nn.ReLU) else values)
+            rows.append(values.permute(0, 2, 3, 1).reshape(len(values), -1, self.outputs))
+        return torch.cat(rows, 1)
 
 
 class _Head(nn.Module):
-    def __init__(self, channels: int, depth: int, anchors: int, classes: int, parameters: int) -> None:
+    def __init__(self, pyramid: Pyramid, anchors: int, classes: int, parameters: int) -> None:
         super().__init__()
-        self.classify = _Branch(channels, depth, anchors, classes, math.log(_PRIOR / (1 - _PRIOR)))
-        self.regress = _Branch(channels, depth, anchors, parameters)
+        self.delta_unit = pyramid.head.delta_unit
+        self.classify = _Branch(pyramid, anchors, classes, math.log(_PRIOR / (1 - _PRIOR)))
+        self.regress = _Branch(pyramid, anchors, parameters)
 
     def forward(self, levels: list[Tensor], start: Tensor, anchors: Tensor) -> Stage:
-        return Stage(self.classify(levels), self.regress(levels), start, anchors)
+        return Stage(self.classify(levels), self.regress(levels) * self.delta_unit, start, anchors)
 
 
 class _Realign(nn.Module):
@@ -81,38 +89,48 @@ class _Realign(nn.Module):
 
 
 class RSDet(nn.Module):
-    anchors: Tensor
-    start: Tensor
     mean: Tensor
     std: Tensor
 
     def __init__(self, recipe: Recipe, classes: int, parameters: int) -> None:
         super().__init__()
-        self.backbone, self.strides, sizes, ratios, depth = pyramid(recipe)
-        channels, self.per_cell = self.backbone.out_channels, len(sizes[0]) * len(ratios)
-        self.head = _Head(channels, depth, self.per_cell, classes, parameters)
+        design = pyramid(recipe)
+        self.backbone, sizes, ratios, head = design
+        self.strides = [8 << level for level in range(len(sizes))]
+        self.per_cell, self.match_ious = len(sizes[0]) * len(ratios), head.match_ious
+        self.head = _Head(design, self.per_cell, classes, parameters)
         self.refine = recipe.refine
         if recipe.refine:
-            self.realign = _Realign(channels)
-            self.second_head = _Head(channels, depth, 1, classes, parameters)
-        # The generator's own forward would guess the strides, and take 114 for 128 at a size of 800.
-        grids = [[math.ceil(recipe.size / stride)] * 2 for stride in self.strides]
-        generator = AnchorGenerator(sizes, (ratios,) * len(sizes))
-        bounds = torch.cat(generator.grid_anchors(grids, [[stride] * 2 for stride in self.strides]))
-        anchors = functional.pad(box_convert(bounds, "xyxy", "cxcywh"), (0, 1))
-        for name, constant in {
-            "anchors": anchors,
-            "start": anchor_shapes(anchors, parameters, recipe.convention),
-            "mean": torch.tensor(_IMAGENET_MEAN),
-            "std": torch.tensor(_IMAGENET_STD),
-        }.items():
-            self.register_buffer(name, constant, persistent=False)
+            self.realign = _Realign(self.backbone.out_channels)
+            self.second_head = _Head(design, 1, classes, parameters)
+        self._generator = AnchorGenerator(tuple(map(tuple, sizes)), (tuple(ratios),) * len(sizes))
+        self._parameters_a_box, self._convention = parameters, recipe.convention
+        self._anchors: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
+        self.register_buffer("mean", torch.tensor(_IMAGENET_MEAN), persistent=False)
+        self.register_buffer("std", torch.tensor(_IMAGENET_STD), persistent=False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    def anchors(self, side: int) -> tuple[Tensor, Tensor]:
+        """Of a square image: the anchors written as the targets are, and as upright boxes."""
+        if (side, self.device) not in self._anchors:
+            # The generator's own forward would guess the strides, and take 114 for 128 at a side of 800.
+            grids = [[math.ceil(side / stride)] * 2 for stride in self.strides]
+            bounds = self._generator.grid_anchors(grids, [[stride] * 2 for stride in self.strides])
+            upright = functional.pad(box_convert(torch.cat(bounds), "xyxy", "cxcywh"), (0, 1))
+            start = anchor_shapes(upright, self._parameters_a_box, self._convention)
+            self._anchors[side, self.device] = start.to(self.device), upright.to(self.device)
+        return self._anchors[side, self.device]
+
     def forward(self, pixels: Tensor) -> list[Stage]:
-        """From (B, size, size, 3) bytes."""
+        """From (B, side, side, 3) bytes."""
         levels = list(self.backbone(((pixels - self.mean) / self.std).permute(0, 3, 1, 2)).values())
-        first = self.head(levels, *(rows.expand(len(pixels), -1, -1) for rows in (self.start, self.anchors)))
+        first = self.head(
+            levels, *(rows.expand(len(pixels), -1, -1) for rows in self.anchors(pixels.shape[1]))
+        )
         return [first, self._refined(levels, first)] if self.refine else [first]
 
     def _refined(self, levels: list[Tensor], first: Stage) -> Stage:
@@ -123,4 +141,4 @@ class RSDet(nn.Module):
             start = first.shapes(torch.arange(len(rows), device=rows.device)[:, None], rows)
         parts = start.split([level.shape[2] * level.shape[3] for level in levels], 1)
         aligned = [self.realign(*each) for each in zip(levels, parts, self.strides, strict=True)]
-        return self.second_head(aligned, start, self.anchors[rows])
+        return self.second_head(aligned, start, first.anchors[0, rows])

@@ -5,21 +5,20 @@ from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
 import rotloss
-from rotbench.detector.assignment import IGNORED, assign
+from rotbench.detector.assignment import IGNORED
 from rotbench.detector.batches import Batch
 from rotbench.detector.coding import as_quads
 from rotbench.detector.loss_state import LossState, parameters_behind
 from rotbench.detector.network import Stage
-from rotbench.detector.recipe import Recipe
 from rotbench.errors import InputError, describe_exception
 from rotbench.losses.under_test import LossUnderTest
 
 
-def head_size(loss: LossUnderTest, recipe: Recipe) -> int:
+def head_size(loss: LossUnderTest, given: int | None) -> int:
     record = loss.record
-    if recipe.head == 8 and record and not record.corners:
+    if given == 8 and record and not record.corners:
         raise InputError(f"{loss.label} takes boxes, not corners, so it cannot train --head 8")
-    return recipe.head or (8 if record and record.corners else 5)
+    return given or (8 if record and record.corners else 5)
 
 
 def box_loss(loss: LossUnderTest, pred: Tensor, target: Tensor, anchors: Tensor) -> Tensor:
@@ -36,13 +35,13 @@ def box_loss(loss: LossUnderTest, pred: Tensor, target: Tensor, anchors: Tensor)
         ) from error
 
 
-def try_out(loss: LossUnderTest, recipe: Recipe, device: torch.device) -> LossState:
+def try_out(loss: LossUnderTest, head: int | None, device: torch.device) -> LossState:
     """A loss that cannot train must fail now, not after the losses before it have had their hours."""
     state = LossState(loss.function, device)
     boxes = torch.tensor(
         [[40, 30, 24, 9, -0.4], [42, 31, 20, 10, -0.6], [39, 33, 28, 8, -0.3]], device=device
     )
-    shapes = rotloss.order_corners(as_quads(boxes)) if head_size(loss, recipe) == 8 else boxes
+    shapes = rotloss.order_corners(as_quads(boxes)) if head_size(loss, head) == 8 else boxes
     pred = shapes[:2].clone().requires_grad_()
     value = box_loss(loss, pred, shapes[1:], boxes[:2])
     state.learn(list(parameters_behind(value)))
@@ -53,9 +52,8 @@ def try_out(loss: LossUnderTest, recipe: Recipe, device: torch.device) -> LossSt
     return state
 
 
-def stage_sums(stage: Stage, batch: Batch, loss: LossUnderTest, refining: bool) -> Tensor:
+def stage_sums(stage: Stage, batch: Batch, loss: LossUnderTest, match: Tensor) -> Tensor:
     """The class loss and the box loss, each summed over the batch, and the number of positive anchors."""
-    match = assign(stage, batch, refining)
     images, rows = (match >= 0).nonzero(as_tuple=True)
     objects = match[images, rows]
     wanted = torch.zeros_like(stage.logits)

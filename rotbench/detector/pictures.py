@@ -5,20 +5,21 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from rotbench.detector.inference import Found
 from rotbench.detector.samples import Source
-from rotbench.losses.plot import styles
+from rotbench.losses.plot import labelled_styles
 from rotbench.output.canvas import add_legend, literal, new_figure, new_grid, save
 
 _POINTS = 100
 _SHOWN_IMAGES, _SHOWN_SIDE, _SHOWN_SCORE = 8, 800, 0.3
 
 
-def draw_curves(path: Path, runs: Sequence[tuple[str, int, np.ndarray]]) -> None:
+def draw_curves(runs: Sequence[tuple[str, int, np.ndarray]]) -> Figure:
     """RSDet's Fig. 7, from each run's loss, head size and (steps, 2) curve."""
-    heads, looks = sorted({head for _, head, _ in runs}), styles(loss for loss, _, _ in runs)
+    heads, looks = sorted({head for _, head, _ in runs}), labelled_styles(loss for loss, _, _ in runs)
     figure, panels = new_figure(1, len(heads) + 1)
     for loss, head, curve in runs:
         parts = np.array_split(curve, min(_POINTS, len(curve)))
@@ -26,7 +27,7 @@ def draw_curves(path: Path, runs: Sequence[tuple[str, int, np.ndarray]]) -> None
         style["linewidth"] = 1.1
         mean, low, high = (np.array([f(part, axis=0) for part in parts]) for f in (np.mean, np.min, np.max))
         panel = panels[heads.index(head)]
-        panel.plot(steps, mean[:, 1], label=literal(loss), **style)
+        panel.plot(steps, mean[:, 1], **style)
         # The band keeps the spikes that a mean would hide, and that the figure is about.
         panel.fill_between(steps, low[:, 1], high[:, 1], color=style["color"], alpha=0.1, linewidth=0)
         panels[-1].plot(steps, mean[:, 0], **style)
@@ -39,7 +40,7 @@ def draw_curves(path: Path, runs: Sequence[tuple[str, int, np.ndarray]]) -> None
             panel.yaxis.set_major_formatter("{x:g}")
             panel.yaxis.set_minor_formatter(NullFormatter())
     add_legend(figure)
-    save(figure, path)
+    return figure
 
 
 def draw_detections(path: Path, source: Source, found: list[Found], title: str) -> None:

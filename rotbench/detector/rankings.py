@@ -1,8 +1,5 @@
-"""What the papers claim about pairs of losses, and whether a set of runs bears it out."""
+"""What the papers claim about pairs of losses."""
 
-import math
-from collections.abc import Sequence
-from statistics import fmean, variance
 from typing import NamedTuple
 
 
@@ -29,13 +26,3 @@ CLAIMS = [
     for source, (figures, pairs) in _TABLES.items()
     for better, worse in (pair.split(">") for pair in pairs.split())
 ]
-
-
-def verdict(better: Sequence[float], worse: Sequence[float]) -> str:
-    """The spread is twice the standard deviation of the difference between one run of each."""
-    if min(len(better), len(worse)) < 2:
-        return "one seed"
-    gain = fmean(better) - fmean(worse)
-    if abs(gain) <= 2 * math.sqrt(variance(better) + variance(worse)):
-        return "within spread"
-    return "holds" if gain > 0 else "reversed"

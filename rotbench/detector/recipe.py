@@ -1,17 +1,20 @@
 """Every setting that decides what a run computes, apart from its data, its loss and its seed."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rotbench.errors import InputError
+
+_FROM_LABELS = ("crop", "anchor_sizes", "anchor_ratios")
 
 
 @dataclass(frozen=True)
 class Recipe:
     backbone: str
     weights: str  # "imagenet", "none", or the digest of a file
-    optimiser: str  # "sgd" on the paper's schedule, or "adamw" on a cosine
+    optimiser: str  # "sgd" on the paper's schedule, or "adamw" or "muon" on a cosine
     epochs: int
     batch_size: int  # of all processes together
     lr: float
@@ -24,10 +27,27 @@ class Recipe:
     head: int | None = None  # 5 or 8 parameters; None leaves it to the loss
     convention: str = "oc"  # how five-parameter targets are written
     box_weight: float = 1.0
+    # Only the small recipe for real data has these. They are in the network's pixels.
+    crop: int | None = None  # it trains on squares of this side, cut from the tiles
+    anchor_sizes: Sequence[Sequence[float]] | None = None  # for each level
+    anchor_ratios: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.backbone == "small" and self.weights != "none":
+            raise InputError("the small backbone has no pretrained weights; leave out --weights")
+        if self.overlap > self.tile * 3 // 4:
+            raise InputError(f"--overlap {self.overlap} is more than three quarters of a tile of {self.tile}")
+        if not math.isfinite(self.lr * self.box_weight):
+            raise InputError("--lr and --box-weight must be finite")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As files hold it, and as a folder is named after it."""
+        return {name: value for name, value in asdict(self).items() if value or name not in _FROM_LABELS}
 
     def lr_at(self, fraction: float) -> float:
         """The learning rate once `fraction` of the run is done."""
-        if self.optimiser == "adamw":
+        if self.optimiser != "sgd":
             return self.lr * min(0.1 + 0.9 * fraction / 0.03, (1 + math.cos(math.pi * fraction)) / 2)
         warm_up = min(0.1 + 0.9 * fraction / 0.25, 1)
         return self.lr * warm_up * 0.1 ** ((fraction >= 18 / 30) + (fraction >= 24 / 30))
@@ -42,8 +62,7 @@ PAPER = Recipe(
 
 
 def choose_recipe(real_data: bool, processes: int, **given: Any) -> Recipe:
-    """Sizes default by the data and the optimiser by the backbone. A setting of None is not given."""
-    given = {name: value for name, value in given.items() if value is not None}
+    """Sizes default by the data and the optimiser by the backbone."""
     usual = PAPER if real_data else SYNTHETIC
     small = given.get("backbone", usual.backbone) == "small"
     batch_size = given.get("batch_size", max(usual.batch_size, processes))
@@ -57,13 +76,4 @@ def choose_recipe(real_data: bool, processes: int, **given: Any) -> Recipe:
         "overlap": tile * usual.overlap // usual.tile,
         "size": tile * usual.size // usual.tile,
     }
-    recipe = replace(usual, **derived | given)
-    if small and recipe.weights != "none":
-        raise InputError("the small backbone has no pretrained weights; leave out --weights")
-    if recipe.overlap > recipe.tile * 3 // 4:
-        raise InputError(f"--overlap {recipe.overlap} is more than three quarters of a tile of {recipe.tile}")
-    if recipe.batch_size < processes:
-        raise InputError(f"--batch-size {recipe.batch_size} cannot be shared by {processes} processes")
-    if not math.isfinite(recipe.lr * recipe.box_weight):
-        raise InputError("--lr and --box-weight must be finite")
-    return recipe
+    return replace(usual, **derived | given)

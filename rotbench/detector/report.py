@@ -1,23 +1,28 @@
 """An experiment as a report."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from datetime import timedelta
+from functools import cache
+from itertools import product
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from rotbench.detector.experiment import Experiment, Result
-from rotbench.detector.rankings import CLAIMS, verdict
+from rotbench.detector.differences import CONFIDENCE, FIGURES, Difference, Measured, differences, measure
+from rotbench.detector.rankings import CLAIMS
+from rotbench.detector.recipe import Recipe
+from rotbench.detector.results import Experiment, Result, read_experiment
+from rotbench.losses.names import loss_names
 from rotbench.output.environment import headline
-from rotbench.output.tables import Cell, Document, Mark, Table
-from rotbench.output.wording import counted
+from rotbench.output.tables import Block, Cell, Document, Mark, Name, Table
+from rotbench.output.wording import counted, some_of
 from rotbench.scoring import Scores
 from rotbench.scoring import report as scoring
 
-_FIGURES = {"map50": "AP50", "map75": "AP75", "map50_95": "mAP50:95"}
 _TALLY = ("step", "skipped", "seconds", "cpu_seconds")
 
 ByLoss = dict[str, list[Result]]
+Pair = dict[str, Any]  # "better", "worse", a Difference for each figure, and what a paper says of them
 
 
 def _scores(runs: list[Result]) -> list[Scores]:
@@ -36,70 +41,92 @@ def _mean(values: list[float]) -> Cell:
     return f"{fmean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
 
 
-def _comparison(experiment: Experiment, by_loss: ByLoss) -> Table:
+def _losses(recipe: Recipe, by_loss: ByLoss) -> Table:
+    names = loss_names(by_loss)
     rows = [
         [
-            experiment.recipe.backbone + "+refine" * experiment.recipe.refine,
-            loss,
+            names[loss],
             "five-param." if runs[0].head == 5 else "eight-param.",
-            *(_mean(_percent(runs, figure)) for figure in _FIGURES),
+            *(_mean(_percent(runs, figure)) for figure in FIGURES),
             *(str(timedelta(seconds=round(fmean(run.record[key] for run in runs)))) for key in _TALLY[2:]),
         ]
         for loss, runs in by_loss.items()
     ]
-    seeds = len(experiment.results) // len(by_loss)
-    spread = f", mean ± standard deviation of {seeds} seeds" if seeds > 1 else ""
-    columns = ["backbone", "loss", "regression", *_FIGURES.values(), "time", "CPU time"]
-    return Table("Losses", columns, rows, f"AP is in percent{spread}. Times are of one run's training.", 3)
+    least, most = (f(map(len, by_loss.values())) for f in (min, max))
+    spread = f", mean ± standard deviation of {f'{least} to ' * (least < most)}{most} seeds" * (most > 1)
+    note = f"Backbone: {recipe.backbone}{'+refine' * recipe.refine}. AP is in percent{spread}."
+    columns = ["loss", "regression", *FIGURES.values(), "time", "CPU time"]
+    return Table("Losses", columns, rows, f"{note} Times are of one run's training.", 2)
 
 
 def _by_class(by_loss: ByLoss) -> Iterator[Table]:
     scored = {loss: scores for loss, runs in by_loss.items() if (scores := _scores(runs))}
-    if scored:
+    classes = [name for each in list(scored.values())[:1] for name, own in each[0].classes.items() if own.ap]
+    if len(classes) > 1:
         rows = [
             [str(name)]
             + [
                 f"{100 * fmean(fmean(s.classes[name].ap.values()) for s in each):.1f}"
                 for each in scored.values()
             ]
-            for name, result in next(iter(scored.values()))[0].classes.items()
-            if result.ap
+            for name in classes
         ]
-        yield Table("AP50:95 by class", ["class", *scored], rows)
+        yield Table("AP50:95 by class", ["class", *loss_names(scored).values()], rows)
 
 
-def _claims(by_loss: ByLoss) -> list[dict[str, Any]]:
-    records = []
-    for claim in CLAIMS:
-        pair = [by_loss.get(loss, []) for loss in (claim.better, claim.worse)]
-        if all(map(_scores, pair)):
-            record = claim._asdict()
-            for figure in _FIGURES:
-                better, worse = (_percent(runs, figure) for runs in pair)
-                record[figure] = {"gain": fmean(better) - fmean(worse), "verdict": verdict(better, worse)}
-            records.append(record)
-    return records
+def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> tuple[list[Pair], list[Pair]]:
+    """The papers' claims, and each of the user's losses against each other loss."""
+    images = len(list(experiment.layout.labels.glob("*.txt")))
+    kinds = {loss: runs[0].built_in for loss, runs in by_loss.items() if _scores(runs)}
+
+    @cache
+    def measured(loss: str) -> Measured:
+        return measure([run.matches for run in by_loss[loss] if run.matches], images, form)
+
+    def pair(better: str, worse: str, **more: Any) -> Pair:
+        return more | {"better": better, "worse": worse} | differences(measured(better), measured(worse))
+
+    claims = [
+        pair(better, worse, source=claim.source, gain=claim.gain)
+        for claim, better, worse in product(CLAIMS, kinds, kinds)
+        if (kinds[better], kinds[worse]) == (claim.better, claim.worse)
+    ]
+    order = sorted(kinds, key=lambda loss: bool(kinds[loss]))
+    return claims, [
+        pair(own, other) for i, own in enumerate(order) if not kinds[own] for other in order[i + 1 :]
+    ]
 
 
-def _claims_table(claims: list[dict[str, Any]]) -> Table:
-    def cell(gain: float, verdict: str) -> Cell:
-        text = f"{gain:+.2f} {verdict}"
+def _pairs_table(title: str, pairs: list[Pair], names: dict[str, Name]) -> Table:
+    def cell(difference: Difference) -> Cell:
+        gain, margin, verdict = *difference, difference.verdict
+        text = f"{gain:+.1f}" + ("" if margin is None else f" ± {margin:.1f} {verdict}")
         return Mark(text, "good" if verdict == "holds" else "bad" if verdict == "reversed" else "quiet")
 
-    rows = [
-        [f"{c['better']} > {c['worse']}", f"{c['gain']:+.2f}", *(cell(**c[figure]) for figure in _FIGURES)]
-        for c in claims
+    sources = "; ".join(dict.fromkeys(pair["source"] for pair in pairs if "source" in pair))
+    rows: list[list[Cell]] = [
+        [
+            Name(*map(" > ".join, zip(names[pair["better"]], names[pair["worse"]], strict=True))),
+            *([f"{pair['gain']:+.1f}"] if sources else []),
+            *(cell(pair[figure]) for figure in FIGURES),
+        ]
+        for pair in pairs
     ]
-    sources = "; ".join(dict.fromkeys(claim["source"] for claim in claims))
-    note = (
-        f"Gains in points. The papers' are in AP50 on DOTA ({sources}).\n"
-        "The spread is twice the standard deviation of a difference between two runs, rough with few seeds."
+    note = "Gains in points, with" + (
+        f" {CONFIDENCE:.0%} confidence intervals over seeds and held-out images."
+        if any(pair["map50"].margin is not None for pair in pairs)
+        else " no confidence intervals: those need two seeds or more."
     )
-    return Table("The papers' rankings", ["claim", "paper", *_FIGURES.values()], rows, note)
+    note += f" The papers' gains are in AP50 on DOTA ({sources})." * bool(sources)
+    return Table(title, ["claim", *["paper"] * bool(sources), *FIGURES.values()], rows, note)
+
+
+def _saved(pair: Pair) -> dict[str, Any]:
+    return pair | {figure: pair[figure]._asdict() | {"verdict": pair[figure].verdict} for figure in FIGURES}
 
 
 def _record(run: Result) -> dict[str, Any]:
-    figures = {figure: getattr(run.scores, figure, None) for figure in _FIGURES}
+    figures = {figure: getattr(run.scores, figure, None) for figure in FIGURES}
     identity = {"loss": run.loss, "seed": run.seed, "head": run.head, "diverged": not run.scores}
     return identity | figures | {key: run.record[key] for key in _TALLY}
 
@@ -118,30 +145,47 @@ def _files(experiment: Experiment) -> str:
     run = results[0].folder.relative_to(root).as_posix() if len(results) == 1 else "LOSS/seedN"
     test = f", {experiment.test_folder}" if experiment.test_folder else ""
     files = f"checkpoint.pt{', detections.png, Task1' + test if experiment.last_task else ''}"
-    return f"\nIn {root}: curves.png, labelTxt, and in {run}: {files}"
+    return f"\nIn {root}: curves.png, curves.pdf, labelTxt, and in {run}: {files}"
+
+
+def _setting(experiment: Experiment, form: str) -> Iterator[str]:
+    shared, recipe = experiment.shared, experiment.shared.recipe
+    yield from dict.fromkeys(headline(run.record["environment"]) for run in experiment.results)
+    yield (
+        f"{shared.in_words}; {counted(recipe.epochs, 'epoch')} in batches of {recipe.batch_size}; {form} AP."
+        + "\nThese are not DOTA figures, and the losses may rank otherwise on real images."
+        * bool(shared.scenes)
+    )
+    if sizes := recipe.anchor_sizes:
+        yield (
+            f"Tiles of {recipe.tile} pixels scaled to {recipe.size}, crops of {recipe.crop},"
+            f" anchors of {sizes[0][0]:.0f} to {sizes[-1][-1]:.0f},"
+            f" {'no ' * (not recipe.augment)}flips or turns."
+        )
+    yield from shared.notes
+    if experiment.unfinished:
+        names = [path.relative_to(experiment.layout.root).as_posix() for path in experiment.unfinished]
+        yield f"Not finished, and left out: {some_of(names)}."
 
 
 def document(experiment: Experiment, form: str) -> Document:
-    recipe, results = experiment.recipe, experiment.results
+    shared, results = experiment.shared, experiment.results
     by_loss: ByLoss = {}
     for run in results:
         by_loss.setdefault(run.loss, []).append(run)
-    claims = _claims(by_loss)
-    blocks: list[Table | Cell] = [
-        *dict.fromkeys(headline(run.record["environment"]) for run in results),
-        f"{experiment.data}; {counted(recipe.epochs, 'epoch')} in batches of {recipe.batch_size}; {form} AP."
-        + "\nThese are not DOTA figures, and the losses may rank otherwise on real images."
-        * experiment.synthetic,
-        *experiment.notes,
-    ]
+    claims, own = _comparisons(experiment, by_loss, form)
+    blocks: list[Block] = [*_setting(experiment, form)]
     if len(results) == 1 and results[0].scores and experiment.last_task:
         blocks += scoring.document(results[0].scores, experiment.last_task).blocks
-    blocks.append(_comparison(experiment, by_loss))
+    blocks.append(_losses(shared.recipe, by_loss))
     if len(results) > 1:
         blocks += _by_class(by_loss)
-    if claims:
-        blocks.append(_claims_table(claims))
-    blocks += [*_troubles(results), _files(experiment)]
+    for title, pairs in (("The papers' rankings", claims), ("Your losses against the others", own)):
+        if pairs:
+            blocks.append(_pairs_table(title, pairs, loss_names(by_loss)))
+    blocks += _troubles(results)
+    if experiment.curves:
+        blocks.append(_files(experiment))
     runs = [
         _record(run)
         | {
@@ -152,9 +196,18 @@ def document(experiment: Experiment, form: str) -> Document:
         for run in results
     ]
     data = {
-        "data": experiment.data,
-        "synthetic": experiment.synthetic,
+        "data": shared.in_words,
+        "notes": shared.notes,
+        "synthetic": bool(shared.scenes),
         "form": form,
-        "recipe": asdict(recipe),
+        "recipe": shared.recipe.settings,
+        "runs": runs,
+        "claims": list(map(_saved, claims)),
+        "comparisons": list(map(_saved, own)),
     }
-    return Document("train", blocks, list(map(_record, results)), data | {"runs": runs, "claims": claims})
+    return Document("train", blocks, list(map(_record, results)), data)
+
+
+def folder_document(folder: Path, form: str = "11-point") -> Document:
+    """Of every finished run in it. Nothing is written."""
+    return document(read_experiment(folder, form), form)

@@ -16,6 +16,7 @@ from rotloss.conventions import convert
 
 BALANCED_COUNT = 10_000
 _MIN_SIDE = 1.0  # pixels; real labels hold boxes of no area
+_NO_LABEL = "no training label is a pixel wide and inside its image; corners must be in pixels"
 _ANGLES = [degrees for degrees in range(-90, 91, 15) if degrees]
 
 
@@ -30,18 +31,27 @@ class Tile(NamedTuple):
         return f"{self.image}_{self.x}_{self.y}.png"
 
 
+def trainable(dataset: Dataset) -> list[Objects]:
+    """Each training image's objects, but for those under a pixel wide."""
+    wide = [
+        objects.where(convert(objects.quads.reshape(-1, 8), "corners", "le90")[:, 3] >= _MIN_SIDE)
+        for _, objects in dataset.train
+    ]
+    if not any(len(objects.classes) for objects in wide):
+        raise InputError(_NO_LABEL)
+    return wide
+
+
 def plan_tiles(dataset: Dataset, recipe: Recipe) -> list[Tile]:
-    """The training tiles with an object. An object belongs, whole, to each tile that holds its centre."""
-    tiles = []
-    for number, (image, objects) in enumerate(dataset.train):
-        objects = objects.where(convert(objects.quads.reshape(-1, 8), "corners", "le90")[:, 3] >= _MIN_SIDE)
-        for x, y in origins(image.width, image.height, recipe):
-            inside = objects.moved(objects.quads - (x, y)).centred_in(recipe.tile)
-            if len(inside.classes):
-                tiles.append(Tile(number, x, y, inside))
-    if not tiles:
-        raise InputError("no training label is a pixel wide and inside its image; corners must be in pixels")
-    return tiles
+    """An object belongs, whole, to each tile that holds its centre. Only crops come from empty tiles."""
+    tiles = [
+        Tile(number, x, y, objects.moved(objects.quads - (x, y)).centred_in(recipe.tile))
+        for number, ((image, _), objects) in enumerate(zip(dataset.train, trainable(dataset), strict=True))
+        for x, y in origins(image.width, image.height, recipe)
+    ]
+    if not (occupied := [tile for tile in tiles if len(tile.objects.classes)]):
+        raise InputError(_NO_LABEL)
+    return tiles if recipe.crop else occupied
 
 
 def balanced(counts: np.ndarray) -> list[int]:
@@ -60,20 +70,37 @@ def balanced(counts: np.ndarray) -> list[int]:
     return epoch
 
 
+def epoch_of(tiles: list[Tile], classes: int, balance: bool) -> list[int]:
+    """The tiles with an object, as indices."""
+    counts = np.array([np.bincount(tile.objects.classes, minlength=classes) for tile in tiles])
+    return [index for index in (balanced(counts) if balance else range(len(tiles))) if counts[index].any()]
+
+
 class Tiled:
     """Tiles are kept as files: decoding a whole image for each would starve a GPU."""
 
-    def __init__(self, dataset: Dataset, tiles: list[Tile], recipe: Recipe, folder: Path) -> None:
-        self.dataset, self.tiles, self.recipe, self.folder = dataset, tiles, recipe, folder
+    def __init__(self, dataset: Dataset, recipe: Recipe, folder: Path) -> None:
+        self.dataset, self.recipe, self.folder = dataset, recipe, folder
+        self.tiles = plan_tiles(dataset, recipe)
         self.classes = dataset.classes
         self.held_out = dataset.held_out_names
-        counts = np.array([np.bincount(tile.objects.classes, minlength=len(self.classes)) for tile in tiles])
-        self.epoch = balanced(counts) if recipe.balance else list(range(len(tiles)))
+        self.epoch = epoch_of(self.tiles, len(self.classes), recipe.balance)
+
+    def _file(self, tile: Tile) -> Path:
+        """An image that fits in one tile needs no copy."""
+        image = self.dataset.train[tile.image].image
+        return (
+            image.path if max(image.width, image.height) <= self.recipe.tile else self.folder / tile.file_name
+        )
+
+    def pixels(self, tile: Tile) -> Pixels:
+        """At the network's scale."""
+        return scaled(cut(read_pixels(self._file(tile)), 0, 0, self.recipe.tile), self.recipe.size)
 
     def write_tiles(self, threads: int, progress: Progress) -> None:
         missing: dict[int, list[Tile]] = {}
         for tile in self.tiles:
-            if not (self.folder / tile.file_name).exists():
+            if not self._file(tile).exists():
                 missing.setdefault(tile.image, []).append(tile)
 
         def write(image: int) -> None:
@@ -89,7 +116,7 @@ class Tiled:
     def training_sample(self, index: int, rng: np.random.Generator) -> Sample:
         tile, recipe = self.tiles[self.epoch[index]], self.recipe
         sample = Sample(
-            scaled(read_pixels(self.folder / tile.file_name), recipe.size),
+            self.pixels(tile),
             tile.objects.moved(tile.objects.quads * (recipe.size / recipe.tile)),
         )
         if not recipe.augment:

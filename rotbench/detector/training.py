@@ -11,20 +11,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from rotbench.detector.assignment import assign
 from rotbench.detector.batches import Batch, Batches
 from rotbench.detector.distributed import Distributed
 from rotbench.detector.loss_state import LossState, seed_everything
+from rotbench.detector.muon import Muon
 from rotbench.detector.network import RSDet
 from rotbench.detector.objective import head_size, stage_sums
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.samples import Source
 from rotbench.detector.storage import load_checkpoint, save_checkpoint
+from rotbench.detector.tally import Tally
 from rotbench.detector.weights import State
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.weighted import Weighted
 from rotbench.output.progress import Progress
 
 MAX_GRADIENT_NORM = 10.0
-MAX_SKIPPED_IN_A_ROW = 20
 
 
 @dataclass(frozen=True)
@@ -39,20 +41,9 @@ class Setup:
     checkpoint_seconds: float
 
 
-@dataclass
-class Tally:
-    step: int = 0
-    skipped: int = 0  # steps whose gradient was not finite
-    skipped_in_a_row: int = 0
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0  # the main process's
-
-    @property
-    def diverged(self) -> bool:
-        return self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW or 0 < self.step == self.skipped
-
-
 def _optimiser(recipe: Recipe, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    if recipe.optimiser == "muon":
+        return Muon(parameters, recipe.lr)
     if recipe.optimiser == "adamw":
         return torch.optim.AdamW(parameters, recipe.lr, weight_decay=1e-2, fused=True)
     return torch.optim.SGD(parameters, recipe.lr, momentum=0.9, weight_decay=1e-4)
@@ -62,14 +53,15 @@ class Run:
     """One loss and one seed, taken up from its checkpoint if there is one."""
 
     def __init__(
-        self, setup: Setup, loss: LossUnderTest, loss_state: LossState, seed: int, checkpoint: Path
+        self, setup: Setup, weighted: Weighted, loss_state: LossState, seed: int, checkpoint: Path
     ) -> None:
+        loss, self.weight, self.label = weighted.loss, weighted.weight, weighted.label
         self.setup, self.loss, self.seed, self.checkpoint = setup, loss, seed, checkpoint
-        self.name = f"{loss.label}, seed {seed}"
+        self.name = f"{self.label}, seed {seed}"
         recipe, distributed = setup.recipe, setup.distributed
         self.batches = Batches(setup.source, recipe, seed, distributed.rank, distributed.size)
         self.steps = recipe.epochs * self.batches.per_epoch
-        self.head = head_size(loss, recipe)
+        self.head = head_size(loss, recipe.head)
         torch.manual_seed(seed)
         self.model = RSDet(recipe, len(setup.source.classes), self.head)
         if setup.pretrained:
@@ -99,10 +91,10 @@ class Run:
 
     def _save(self) -> None:
         state = {
-            "recipe": asdict(self.setup.recipe),
+            "recipe": self.setup.recipe.settings,
             "classes": list(self.setup.source.classes),
             "head": self.head,
-            "loss": self.loss.label,
+            "loss": self.label,
             "seed": self.seed,
             "tally": asdict(self.tally),
             "curve": self.curve,
@@ -117,13 +109,18 @@ class Run:
         if not self.loss.record:  # so that a resumed run draws the same random numbers
             seed_everything(self.seed, tally.step, distributed.rank)
         stages = network(batch.pixels)
-        sums = torch.stack([stage_sums(stage, batch, self.loss, i > 0) for i, stage in enumerate(stages)])
+        sums = torch.stack(
+            [
+                stage_sums(stage, batch, self.loss, assign(stage, batch, i > 0, self.model.match_ious))
+                for i, stage in enumerate(stages)
+            ]
+        )
         totals = distributed.total(sums)
         positives = totals[:, 2:].clamp(min=1)
         # Gradients are averaged over processes, and this makes that the gradient of the whole batch.
         class_loss, box_loss = (sums[:, :2] * distributed.size / positives).sum(0)
         self.optimiser.zero_grad()
-        (class_loss + recipe.box_weight * box_loss).backward()
+        (class_loss + recipe.box_weight * self.weight * box_loss).backward()
         for parameter in self.loss_state.parameters:  # DistributedDataParallel averages only the network's
             own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             parameter.grad = distributed.total(own) / distributed.size
@@ -147,7 +144,7 @@ class Run:
 
     def train(self, progress: Progress) -> None:
         setup, distributed, tally = self.setup, self.setup.distributed, self.tally
-        if tally.step == self.steps or tally.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+        if tally.step == self.steps or tally.stuck:
             return
         network = DistributedDataParallel(self.model) if distributed.size > 1 else self.model
         loader = DataLoader(
@@ -163,7 +160,7 @@ class Run:
             self._step(network, batch.to(distributed.device))
             now = time.monotonic()
             tally.seconds, tally.cpu_seconds = now - began, time.process_time() - cpu_began
-            if tally.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            if tally.stuck:
                 break
             if now - shown > 0.25:
                 shown = now

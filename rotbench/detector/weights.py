@@ -33,6 +33,8 @@ def load_weights(backbone: str, weights: str) -> State | None:
     """From "imagenet", "none" or a file: exactly what the backbone's body holds."""
     if weights == "none":
         return None
+    if weights.startswith("file ") and not Path(weights).exists():  # as a folder's settings name it
+        raise InputError("the runs in this folder began from a file; give it again as --weights")
     state = _download(backbone) if weights == "imagenet" else load_tensors(Path(weights))
     with torch.device("meta"):
         wanted = models.get_model(backbone).state_dict()

@@ -6,16 +6,20 @@ from pathlib import PurePath
 
 from rotbench.losses.catalogue import RECORDS, Record
 from rotbench.losses.loading import split_address
+from rotbench.losses.weighted import split_weight
 from rotbench.output.tables import Name
 
 
 def record_of(label: str) -> Record | None:
     """Of one of ours, with any parameters, unless the user has given it a name."""
-    return RECORDS.get(label.partition(":")[0])
+    return RECORDS.get(split_weight(label)[0].partition(":")[0])
 
 
 def _candidates(label: str) -> list[str]:
     """From the shortest name to the label itself. Parameters that were changed are always shown."""
+    name, weight = split_weight(label)
+    if weight != 1:
+        return [*(f"{shorter} ×{weight:g}" for shorter in _candidates(name)), label]
     if record := record_of(label):
         names, settings = [record.display_name or record.name], label.partition(":")[2]
     elif address := split_address(label):

@@ -22,7 +22,6 @@ from rotbench.detector.inference import detect
 from rotbench.detector.loss_state import LossState
 from rotbench.detector.network import RSDet, Stage
 from rotbench.detector.objective import stage_sums
-from rotbench.detector.rankings import verdict
 from rotbench.detector.recipe import PAPER, SYNTHETIC, choose_recipe
 from rotbench.detector.samples import flipped, rotated
 from rotbench.detector.scenes import Scenes
@@ -32,6 +31,7 @@ from rotbench.detector.training import Run, Setup
 from rotbench.detector.weights import load_weights
 from rotbench.errors import InputError
 from rotbench.losses.under_test import resolve
+from rotbench.losses.weighted import Weighted
 
 
 def test_the_papers_schedule_and_tiles():
@@ -100,10 +100,11 @@ def test_processes_share_a_batch_and_an_epoch_covers_every_sample():
 def test_targets_and_anchors_are_written_in_the_convention(convention, low, high):
     recipe = replace(SYNTHETIC, convention=convention)
     targets, model = Batches(Scenes(16), recipe, 0)[0].boxes, RSDet(recipe, 4, 5)
-    degrees = torch.cat([targets, model.start])[:, 4].rad2deg()
+    start, anchors = model.anchors(96)
+    degrees = torch.cat([targets, start])[:, 4].rad2deg()
     assert low <= degrees.min() < low + 10
     assert high - 10 < degrees.max() < high
-    assert rotloss.skew_iou(model.start, model.anchors).min() > 0.9999
+    assert rotloss.skew_iou(start, anchors).min() > 0.9999
 
 
 def test_assignment_follows_retinanets_rule():
@@ -111,7 +112,8 @@ def test_assignment_follows_retinanets_rule():
     match = assign(model(batch.pixels)[0], batch, refining=False)
     corners = batch.quads.view(-1, 4, 2)
     iou = box_iou(
-        torch.cat([corners.amin(1), corners.amax(1)], 1), box_convert(model.anchors[:, :4], "cxcywh", "xyxy")
+        torch.cat([corners.amin(1), corners.amax(1)], 1),
+        box_convert(model.anchors(96)[1][:, :4], "cxcywh", "xyxy"),
     )
     for own, objects in zip(match, torch.arange(len(iou)).split(batch.counts), strict=True):
         best, index = iou[objects].max(0)
@@ -139,7 +141,8 @@ def test_every_parameter_gets_a_gradient_even_with_no_object(loss, head, empty):
     if empty:
         batch = Batch(batch.pixels, batch.quads[:0], batch.boxes[:0], batch.classes[:0], [0, 0])
     model = RSDet(replace(SYNTHETIC, refine=True), 4, head)
-    sums = [stage_sums(stage, batch, resolve(loss), i > 0) for i, stage in enumerate(model(batch.pixels))]
+    stages = enumerate(model(batch.pixels))
+    sums = [stage_sums(stage, batch, resolve(loss), assign(stage, batch, i > 0)) for i, stage in stages]
     assert [bool(box > 0) for _, box, _ in sums] == [not empty] * 2
     sum(sums)[:2].sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
@@ -147,7 +150,7 @@ def test_every_parameter_gets_a_gradient_even_with_no_object(loss, head, empty):
 
 def test_tiles_are_merged_in_the_images_own_pixels():
     class FindsTheWhiteSquare:
-        anchors = torch.zeros(1, 5)
+        device = torch.device("cpu")
 
         def __call__(self, pixels):
             white = (pixels[0, :, :, 0] > 127).nonzero().flip(1) + 0.5
@@ -167,14 +170,19 @@ def test_a_resnet_starts_from_a_weights_file_and_has_the_papers_anchors(tmp_path
     weights = load_weights("resnet50", str(tmp_path / "weights.pt"))
     setup = Setup(PAPER, Scenes(1), weights, Distributed(torch.device("cpu")), 0, 0)
     model = Run(
-        setup, resolve("eel"), LossState(None, setup.distributed.device), 0, tmp_path / "checkpoint.pt"
+        setup,
+        Weighted(resolve("eel")),
+        LossState(None, setup.distributed.device),
+        0,
+        tmp_path / "checkpoint.pt",
     ).model
     body = model.backbone.body
     assert torch.equal(body.layer4[2].conv3.weight, state["layer4.2.conv3.weight"])
     assert (body.bn1.running_mean == 3).all()
     assert not body.conv1.weight.requires_grad
-    assert len(model.anchors) == 21 * (100**2 + 50**2 + 25**2 + 13**2 + 7**2)
-    assert model.anchors[-1, :2].tolist() == [6 * 128, 6 * 128]
+    _, anchors = model.anchors(800)
+    assert len(anchors) == 21 * (100**2 + 50**2 + 25**2 + 13**2 + 7**2)
+    assert anchors[-1, :2].tolist() == [6 * 128, 6 * 128]
     with pytest.raises(InputError, match="not the state dict of torchvision's resnet101"):
         load_weights("resnet101", str(tmp_path / "weights.pt"))
 
@@ -186,10 +194,3 @@ def test_a_failed_download_says_what_to_do(monkeypatch):
     monkeypatch.setattr(models.WeightsEnum, "get_state_dict", offline)
     with pytest.raises(InputError, match=r"no network.*--weights FILE"):
         load_weights("resnet50", "imagenet")
-
-
-def test_a_ranking_needs_a_gain_beyond_the_spread():
-    assert verdict([80, 81], [70, 71]) == "holds"
-    assert verdict([70, 71], [80, 81]) == "reversed"
-    assert verdict([80, 83], [78, 79]) == "within spread"
-    assert verdict([90], [10]) == "one seed"

@@ -17,9 +17,13 @@ pytest.importorskip("torchvision")
 from filelock import FileLock
 
 from rotbench.cli import main
-from rotbench.detector import training
+from rotbench.detector import tally, training
+from rotbench.detector.dataset import read_dataset
+from rotbench.detector.layout import Layout
+from rotbench.detector.report import folder_document
 from rotbench.detector.scenes import SIDE, Scenes
-from rotbench.detector.storage import digest, file_digest
+from rotbench.detector.storage import digest, file_digest, save_record
+from rotbench.output.progress import silent
 from tests.torchrun import torchrun
 
 TINY = ("--scenes", "8", "--epochs", "2", "--batch-size", "4")
@@ -86,8 +90,8 @@ def dota_folder(folder, images, across=2, first=0):
 def test_it_learns_a_dota_folder_and_score_reads_what_it_writes():
     dota_folder("data/train", 24, across=3)
     dota_folder("data/val", 3, across=3, first=24)
-    arguments = "--data data --test data/val/images --backbone small --tile 84 --size 96 --batch-size 8"
-    output = train(*arguments.split(), "--epochs", "3", "--out", "run", "--json", "train.json")
+    arguments = "--data data --test data/val/images --backbone small "
+    output = train(*arguments.split(), "--epochs", "16", "--out", "run", "--json", "train.json")
     (run,) = read("train.json")["runs"]
     assert run["head"] == 8
     assert run["map50"] > 0.5
@@ -118,6 +122,70 @@ def test_one_table_for_several_losses_and_seeds_and_nothing_is_done_twice(monkey
     assert train(*both) == output
 
 
+def test_each_loss_has_its_own_weight_and_a_folder_is_read_without_training():
+    Path("mine.py").write_text(
+        "import rotloss\n\ndef f(p, t):\n    return rotloss.gwd_loss(p, t, reduction='none')\n"
+    )
+    losses = ("Wide=gwd@5", "gwd", "eel:tsize=20", "mine.py:f@5")
+    train(*TINY, *(f"--loss={loss}" for loss in losses), "--out", "run", "--json", "run.json")
+    train(*TINY, "--loss", "gwd", "--box-weight", "5", "--out", "shared")
+    weights = {path.parts[1]: torch.load(path)["model"] for path in Path("run").glob("*/seed0/checkpoint.pt")}
+    torch.testing.assert_close(weights["gwd@5"], checkpoint("shared")["model"], rtol=0, atol=0)
+    assert not torch.equal(*(weights[name]["head.regress.layers.0.bias"] for name in ("gwd", "gwd@5")))
+    saved = read("run.json")
+    assert [(claim["better"], claim["worse"]) for claim in saved["claims"]] == [
+        ("eel:tsize=20", "Wide@5"),
+        ("eel:tsize=20", "gwd"),
+    ]
+    assert [pair["worse"] for pair in saved["comparisons"]] == ["Wide@5", "gwd", "eel:tsize=20"]
+    Path("run/kld/seed0").mkdir(parents=True)
+    before, document = files(), folder_document(Path("run"))
+    assert files() == before
+    assert {run["loss"]: run["map50"] for run in document.data["runs"]} == {
+        run["loss"]: run["map50"] for run in saved["runs"]
+    }
+    assert "Not finished, and left out: kld/seed0." in document.blocks
+
+
+def test_commands_share_a_folder_and_each_run_is_done_once(monkeypatch):
+    Path("run/eel/seed0").mkdir(parents=True)
+    monkeypatch.setattr(Layout, "check_free", lambda layout: None)
+    other, begun, original = FileLock("run/eel/seed0/.rotbench.lock"), [], training.Run.train
+
+    def train_while_the_other_ends(run, progress):
+        begun.append(run.seed)
+        other.release()
+        original(run, progress)
+
+    monkeypatch.setattr(training.Run, "train", train_while_the_other_ends)
+    other.acquire()
+    train(*TINY, "--loss", "eel", "--seeds", "2", "--out", "run", "--json", "out.json")
+    assert begun == [1, 0]
+    assert [run["seed"] for run in read("out.json")["runs"]] == [0, 1]
+
+
+def test_a_held_out_image_is_not_trained_on_but_a_stored_folder_keeps_its_images_and_settings():
+    dota_folder("data/train", 3, across=1)
+    dota_folder("data/val", 1, across=1, first=2)
+    Image.open("data/val/images/P2.png").save("data/val/images/P2.bmp")  # other bytes, the same pixels
+    Path("data/val/images/P2.png").unlink()
+    output = train("--data", "data", *SMALL)
+    assert "2 images" in output
+    assert "1 training image is also held out (P2.png), and left out of training." in output
+    assert "every training image" in refused("--data", "data/val", "--val", "data/val", *SMALL)
+
+    whole = read_dataset(Path("data"), None, None, 0, silent)
+    recipe = {"backbone": "small", "weights": "none", "optimiser": "adamw", "epochs": 2, "batch_size": 1}
+    recipe |= {"lr": 0.004, "tile": 96, "overlap": 24, "size": 128, "augment": True, "balance": False}
+    recipe |= {"refine": False, "head": None, "convention": "le90", "box_weight": 2.0}
+    as_release_0_1_wrote_it = {"data": f"folder {whole.fingerprint()[:16]}"} | recipe
+    save_record(Path("old/experiment.json"), {"settings": as_release_0_1_wrote_it})
+    output = train("--data", "data", "--backbone", "small", "--out", "old")
+    assert "train on them all the same" in output
+    assert (checkpoint("old")["recipe"], checkpoint("old")["tally"]["step"]) == (recipe, 6)
+    assert checkpoint("old")["model"]["head.regress.layers.4.weight"].shape == (6 * 8, 48, 3, 3)
+
+
 def interrupt_at_step_3(monkeypatch):
     """Once. Returns the list of the steps that are begun."""
     step, steps = training.Run._step, []
@@ -132,15 +200,17 @@ def interrupt_at_step_3(monkeypatch):
     return steps
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch):
-    train(*TINY, "--out", "whole")
+@pytest.mark.parametrize("settings", [TINY, ("--data", "data", "--backbone", "small", "--epochs", "4")])
+def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch, settings):
+    dota_folder("data", 2)
+    train(*settings, "--out", "whole")
     steps = interrupt_at_step_3(monkeypatch)
-    train(*TINY, "--out", "parts", "--checkpoint-seconds", "0", code=130)
+    train(*settings, "--out", "parts", "--checkpoint-seconds", "0", code=130)
     as_release_0_1_wrote_it = {
         key: value for key, value in checkpoint("parts").items() if key != "loss_state"
     }
     torch.save(as_release_0_1_wrote_it, "parts/modulated_8p/seed0/checkpoint.pt")
-    train(*TINY, "--out", "parts")
+    train(*settings, "--out", "parts")
     assert steps == [0, 1, 2, 3, 3]
     whole, parts = checkpoint("whole"), checkpoint("parts")
     assert whole["format_version"] == 1
@@ -280,7 +350,7 @@ def test_the_same_data_in_other_formats_is_the_same_run():
 
 
 def test_a_loss_that_diverges_is_reported_beside_the_others(monkeypatch):
-    monkeypatch.setattr(training, "MAX_SKIPPED_IN_A_ROW", 2)
+    monkeypatch.setattr(tally, "MAX_SKIPPED_IN_A_ROW", 2)
     Path("mine.py").write_text("def nan(pred, target):\n    return (-pred[:, 2]).sqrt()\n")
     output = train(*TINY, "--loss", "mine.py:nan", "--loss", "eel", "--json", "out.json", code=1)
     assert "mine.py:nan, seed 0 was stopped at step 2" in output
@@ -294,8 +364,6 @@ def test_out_never_takes_over_other_files():
     train(*TINY, "--out", "run")
     assert "(lr 0.004, not 0.1)" in refused(*TINY, "--out", "run", "--lr", "0.1")
     assert "among the files" in refused(*TINY, "--out", "run", "--json", "run/experiment.json")
-    with FileLock("run/.rotbench.lock"):
-        assert "another rotbench train" in refused(*TINY, "--out", "run")
     path = Path("run/modulated_8p/seed0/checkpoint.pt")
     torch.save(checkpoint("run") | {"format_version": 2}, path)
     assert "later release" in refused(*TINY, "--out", "run")
@@ -338,6 +406,8 @@ def test_a_bad_file_stops_the_run_at_its_start(name, damage, message):
     ("arguments", "message"),
     [
         ("--loss nope", "unknown loss"),
+        ("--loss eel@0", "must be above 0"),
+        ("--loss a=eel --loss a=kld", "two losses are named a"),
         ("--loss eel --head 8", "takes boxes"),
         ("--loss mine.py:flat", "gives no gradient"),
         ("--tile 512", "needs --data"),

@@ -1,0 +1,111 @@
+"""From a request to a recipe, a folder and images to train on. It checks everything and writes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rotbench.detector.crops import Cropped
+from rotbench.detector.dataset import Dataset, read_dataset
+from rotbench.detector.layout import Layout, Shared
+from rotbench.detector.recipe import Recipe, choose_recipe
+from rotbench.detector.samples import Source
+from rotbench.detector.scenes import SCENES, Scenes
+from rotbench.detector.small_recipe import small_recipe
+from rotbench.detector.storage import digest
+from rotbench.detector.tiled import Tiled
+from rotbench.errors import InputError
+from rotbench.losses.weighted import Weighted
+from rotbench.output.progress import Progress
+from rotbench.output.wording import counted, some_of
+
+
+@dataclass(frozen=True)
+class Request:
+    losses: Sequence[Weighted]
+    seeds: Sequence[int] = (0,)
+    settings: dict[str, Any] = field(default_factory=dict)  # the fields of Recipe that were given
+    weights: str | None = None
+    scenes: int | None = None
+    data: Path | None = None
+    val: Path | None = None
+    format: str | None = None
+    test: Path | None = None
+    out: Path | None = None
+    reports: Sequence[Path] = ()  # files that the caller will write
+    form: str = "11-point"
+    workers: int = 0
+    checkpoint_seconds: float | None = None
+
+
+class Prepared(NamedTuple):
+    layout: Layout
+    shared: Shared
+    source: Source
+
+
+def _identity(dataset: Dataset) -> str:
+    return f"folder {dataset.fingerprint()[:16]}"
+
+
+def _without_copies(dataset: Dataset, stored: Shared | None) -> Dataset:
+    """A held-out image is not trained on, unless the folder's runs have begun with it."""
+    if not (copies := dataset.copies()):
+        return dataset
+    note = f"{counted(len(copies), 'training image is', 'training images are')} also held out"
+    note += f" ({some_of([image.path.name for image in copies])})"
+    if stored and stored.data == _identity(dataset):
+        note += ". This folder's runs train on them all the same, which flatters their AP."
+    elif len(copies) == len(dataset.train):
+        raise InputError("every training image is also held out; give another --val")
+    else:
+        dataset, note = dataset.without(copies), f"{note}, and left out of training."
+    return replace(dataset, notes=[*dataset.notes, note])
+
+
+def _layout(request: Request, name: str, shared: Shared) -> Layout:
+    layout = Layout(request.out or Path("runs", f"{name}-{digest(shared.settings)[:8]}"))
+    for path in filter(layout.owns, request.reports):
+        raise InputError(f"{path} lies among the files of the runs; save the report elsewhere")
+    return layout
+
+
+def _real(
+    request: Request, recipe: Recipe | None, stored: Shared | None, processes: int, progress: Progress
+) -> Prepared:
+    assert request.data
+    dataset = read_dataset(request.data, request.val, request.format, request.workers, progress)
+    dataset = _without_copies(dataset, stored)
+    recipe = recipe or small_recipe(dataset, processes, **request.settings)
+    shared = Shared(_identity(dataset), recipe, notes=dataset.notes)
+    layout = _layout(
+        request, request.data.resolve().name if request.data.is_dir() else request.data.stem, shared
+    )
+    for image, _ in (dataset.train[0], dataset.held_out[0]):
+        if layout.root.resolve().is_relative_to(image.path.parent.resolve()):
+            raise InputError(f"{layout.root} lies among the images; give another --out")
+    source = (Cropped if recipe.crop else Tiled)(dataset, recipe, layout.tiles)
+    tiles = f"{counted(len(source.tiles), 'tile')}, {len(source):,} an epoch"
+    words = f"{counted(len(dataset.train), 'image')} ({tiles}), {len(dataset.held_out):,} held out"
+    return Prepared(layout, replace(shared, in_words=words), source)
+
+
+def prepare(request: Request, stored: Shared | None, processes: int, progress: Progress) -> Prepared:
+    """What a folder has stored holds for all that the request leaves open."""
+    recipe = None
+    if stored:
+        stored.check_agrees(request.settings, request.out)
+        recipe = stored.recipe
+    elif not (request.data and request.settings.get("backbone") == "small"):
+        recipe = choose_recipe(bool(request.data), processes, **request.settings)
+    if (
+        batch_size := recipe.batch_size if recipe else request.settings.get("batch_size", processes)
+    ) < processes:
+        raise InputError(f"--batch-size {batch_size} cannot be shared by {processes} processes")
+    if request.data:
+        return _real(request, recipe, stored, processes, progress)
+    assert recipe
+    scenes = Scenes(request.scenes or (stored and stored.scenes) or SCENES, recipe.augment)
+    words = f"{counted(len(scenes), 'synthetic scene')}, {len(scenes.held_out):,} held out"
+    shared = Shared(f"{len(scenes)} scenes", recipe, words)
+    return Prepared(_layout(request, "synthetic", shared), shared, scenes)

@@ -1,0 +1,86 @@
+"""Finished runs, read back from their folder. Nothing here needs the images or the network."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from rotbench.detector.layout import Layout, Shared
+from rotbench.detector.storage import load_checkpoint, load_record
+from rotbench.detector.tally import Tally
+from rotbench.errors import InputError
+from rotbench.losses.catalogue import RECORDS
+from rotbench.losses.weighted import split_weight
+from rotbench.output.wording import counted
+from rotbench.scoring import Scores, Task1, read_task1
+from rotbench.scoring.precision import Matches, match
+
+
+@dataclass(frozen=True)
+class Result:
+    loss: str
+    seed: int
+    head: int
+    folder: Path
+    record: dict[str, Any]  # the tally and the environment
+    matches: Matches | None  # this and the next are None if it diverged
+    scores: Scores | None
+
+    @property
+    def built_in(self) -> str | None:
+        """Which of our losses it is, whatever its name, parameters and weight. Its folder tells."""
+        folder = split_weight(self.folder.parent.name)[0]
+        names = [name for name in RECORDS if re.fullmatch(rf"{name}(_\w+=.*)?", folder)]
+        return max(names, key=len, default=None)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    shared: Shared
+    layout: Layout
+    results: list[Result]
+    last_task: Task1 | None = None
+    test_folder: str | None = None
+    curves: Figure | None = None
+    unfinished: list[Path] = field(default_factory=list)
+
+
+def read_run(
+    layout: Layout, folder: Path, loss: str, seed: int, head: int, form: str
+) -> tuple[Result, Task1 | None]:
+    """Scored from its files, so that `rotbench score` gives the same."""
+    record = load_record(folder / "run.json")
+    if Tally.of(record).diverged:
+        return Result(loss, seed, head, folder, record, None, None), None
+    task = read_task1(folder / "Task1", layout.labels, format="dota", results_format="task1")
+    matches = match(task.detections, task.labels)
+    return Result(loss, seed, head, folder, record, matches, matches.scores(form)), task
+
+
+def read_experiment(root: Path, form: str) -> Experiment:
+    """Every finished run of a folder, in the order in which the losses were first trained."""
+    layout = Layout(root)
+    if not (stored := layout.stored()):
+        raise InputError(f"{root} is not a folder that rotbench train wrote: it has no experiment.json")
+    folders = sorted(path for path in root.glob("*/seed*") if path.is_dir())
+    results = []
+    for folder in (folder for folder in folders if (folder / "run.json").exists()):
+        state = load_checkpoint(folder / "checkpoint.pt")
+        results.append(read_run(layout, folder, state["loss"], state["seed"], state["head"], form)[0])
+    if not results:
+        raise InputError(f"{root} holds no finished run")
+    results.sort(key=lambda run: (run.seed, run.record["environment"]["datetime"]))
+    # A loss that was edited has several folders, and one that was renamed has several names.
+    names = {run.folder.parent.name: run.loss for run in results}
+    uses = Counter(names.values())
+    names = {folder: name if uses[name] == 1 else f"{folder} ({name})" for folder, name in names.items()}
+    held_out = counted(len(list(layout.labels.glob("*.txt"))), "held-out image")
+    return Experiment(
+        replace(stored, in_words=stored.in_words or held_out),
+        layout,
+        [replace(run, loss=names[run.folder.parent.name]) for run in results],
+        unfinished=sorted(set(folders) - {run.folder for run in results}),
+    )

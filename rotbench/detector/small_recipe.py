@@ -1,0 +1,64 @@
+"""The small backbone's recipe for real data, worked out from the training labels."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rotbench.detector.dataset import Dataset
+from rotbench.detector.recipe import Recipe
+from rotbench.detector.tiled import epoch_of, plan_tiles, trainable
+from rotloss.conventions import convert
+
+PIXELS_A_RUN, CROPS_A_RUN = 360_000_000, 24_000  # whichever comes first; they set a run's time
+# In the network's pixels.
+_MEDIAN_SIZE, _MEDIAN_WIDTH = 28, 12  # the median object has at least this size, and this short side
+_LARGEST_TILE = 768
+_CROPS = (96, 256)
+_ANCHOR_SPAN = (16, 64)  # at least
+_MAX_SCALE = 4
+_FOURTH_LEVEL_FROM = 160
+# Flips and turns slow a short run down, and blur any offset that the labels have from their objects.
+# They pay once a run would show each object more often than this.
+_MAX_REPEATS = 50
+
+
+def _anchors(bounds: np.ndarray) -> dict[str, Any]:
+    """From the (N, 2) sides of the objects' upright bounds: two sizes a level, and three shapes."""
+    least, most = np.percentile(np.sqrt(bounds.prod(1)), (2, 99))
+    least, most = min(least, _ANCHOR_SPAN[0]), max(most, _ANCHOR_SPAN[1])
+    sizes = np.geomspace(max(least, 4), most, 8 if most > _FOURTH_LEVEL_FROM else 6).round(1)
+    ratio = round(float(np.percentile(bounds.max(1) / bounds.min(1), 67).clip(1.5, 8)), 1)
+    return {"anchor_sizes": sizes.reshape(-1, 2).tolist(), "anchor_ratios": [round(1 / ratio, 3), 1, ratio]}
+
+
+def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
+    """What is given holds, and the rest follows from it."""
+    quads = np.concatenate([objects.quads for objects in trainable(dataset)])
+    bounds, widths = np.ptp(quads, axis=1), convert(quads.reshape(-1, 8), "corners", "le90")[:, 3]
+    scale = max(_MEDIAN_SIZE / np.median(np.sqrt(bounds.prod(1))), _MEDIAN_WIDTH / np.median(widths))
+    scale = min(scale, _MAX_SCALE)
+    images = np.percentile([max(image.width, image.height) for image, _ in dataset.train], 95)
+    tile = given.get("tile", math.ceil(np.clip(images, _CROPS[0] / scale, _LARGEST_TILE / scale)))
+    size = given.get("size", max(round(tile * scale), 1))
+    scale = size / tile
+    long, longest = np.percentile(bounds.max(1), (95, 99))
+    derived: dict[str, Any] = {
+        "backbone": "small",
+        "weights": "none",
+        "optimiser": "muon",
+        "lr": 6e-3,
+        "epochs": 1,
+        "tile": tile,
+        "size": size,
+        "overlap": min(math.ceil(longest), tile // 2),
+        "crop": (crop := int(np.clip(32 * round(long * scale / 32), *_CROPS))),
+        "batch_size": max(8, processes),
+    }
+    recipe = Recipe(**derived | _anchors(bounds * scale) | given)
+    epoch = len(epoch_of(plan_tiles(dataset, recipe), len(dataset.classes), recipe.balance))
+    epoch = recipe.batch_size * math.ceil(epoch / recipe.batch_size)
+    epochs = given.get("epochs", max(round(min(PIXELS_A_RUN / crop**2, CROPS_A_RUN) / epoch), 1))
+    augment = given.get("augment", epochs * epoch > _MAX_REPEATS * len(quads))
+    return replace(recipe, epochs=epochs, augment=augment)

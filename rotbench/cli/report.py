@@ -25,6 +25,11 @@ def _pdf_path(folder: str, name: str) -> Path:
 
 @click.command("report", short_help="Answer which loss to use, in one page.")
 @options.loss_option
+@click.option(
+    "--train",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Add the tables of this finished `rotbench train` folder.",
+)
 @click.option("--pdf", type=click.Path(file_okay=False), help="Write each picture into this folder, as PDF.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Seeds of the fit.")
 @click.option(
@@ -46,7 +51,9 @@ def _pdf_path(folder: str, name: str) -> Path:
 @options.device_option
 @reports
 @boxes_options
-def command(pdf: str | None, annotations: "Annotations | None", **given: Any) -> tuple["Document", bool]:
+def command(
+    train: Path | None, pdf: str | None, annotations: "Annotations | None", **given: Any
+) -> tuple["Document", bool]:
     """Check, draw, fit and time each loss, and say which to try first. --html writes it all as one page.
 
     Exits with 1 if a loss has a failure. The report is written all the same.
@@ -63,6 +70,11 @@ def command(pdf: str | None, annotations: "Annotations | None", **given: Any) ->
             check_writable(_pdf_path(pdf, "curves"))
         except OSError as error:
             raise InputError(f"cannot write into {shorten_path(pdf)}: {error.strerror}") from error
+    trained = None
+    if train:
+        from rotbench.detector.report import folder_document
+
+        trained = folder_document(train)
     device, waived = options.pick_device(given["device"]), waived_families(given["waive"])
     where = environment.describe(device, given["seed"])  # before a user's file can change the threads
     losses, boxes = resolve_all(given["losses"], given["tsize"]), annotations.boxes if annotations else None
@@ -73,8 +85,8 @@ def command(pdf: str | None, annotations: "Annotations | None", **given: Any) ->
         found = run.compare(
             losses, settings, given["seeds"], given["batches"] or (), given["timeout"], update
         )
-    given |= {"device": device, "waive": list(waived), **boxes_given()}
-    document = report.document(found, None, given, where, command_line())
+    given |= {"device": device, "waive": list(waived), "train": train and str(train), **boxes_given()}
+    document = report.document(found, trained, given, where, command_line())
     for block in document.blocks:
         if pdf is not None and isinstance(block, Picture):
             canvas.save(block.figure, _pdf_path(pdf, block.name))

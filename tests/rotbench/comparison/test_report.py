@@ -142,7 +142,12 @@ def test_a_loss_that_always_raises_is_told_of_once(family, told):
 
 @pytest.mark.parametrize(
     ("words", "named"),
-    [("--loss nowhere.py:fn", "nowhere.py"), ("--waive round", "round"), ("--pdf {old}/pdf", "cannot write")],
+    [
+        ("--loss nowhere.py:fn", "nowhere.py"),
+        ("--waive round", "round"),
+        ("--pdf {old}/pdf", "cannot write"),
+        ("--train {folder}", "experiment.json"),
+    ],
 )
 def test_bad_input_is_refused_before_any_work(words, named, tmp_path, monkeypatch):
     monkeypatch.delattr(run, "compare")

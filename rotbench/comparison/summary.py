@@ -70,7 +70,7 @@ def _training(runs: list[Json], name: Namer) -> str:
     if min(len(first), len(second)) < 2:
         doubt = "With one seed, that may be chance."
     elif min(first) > max(second):
-        doubt = "Each of its seeds is ahead of each of the other's."
+        doubt = "Each of its seeds is ahead of each of the other's, but other test images might differ."
     else:
         doubt = "Their seeds overlap, so that may be chance."
     return (

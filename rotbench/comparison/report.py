@@ -123,10 +123,10 @@ def document(
     }
     rows, gaps = table.rows(specs, **parts), _gaps(comparison)
     failing = {check.loss for check in verified.failed} | {gap.loss for gap in gaps}
-    runs = trained.data["runs"] if trained else []
+    leaders = trained.data["leaders"] if trained else None
     own = [loss.label for loss in comparison.losses if not loss.record]
     disturbed = comparison.busy or any(found.disturbed for found in comparison.timings)
-    answer = summary(Evidence(rows, failing, own, table.call_seconds(parts["speed"]), disturbed, runs))
+    answer = summary(Evidence(rows, failing, own, table.call_seconds(parts["speed"]), disturbed, leaders))
 
     choosing = table.table(rows, failing)
     if options["boxes"]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from rotbench.comparison.table import Json, Row
 from rotbench.losses.names import loss_names
@@ -22,7 +21,7 @@ class Evidence:
     own: Collection[str]  # the user's losses
     call_seconds: dict[str, dict[int, float]]  # by loss and batch
     disturbed: bool  # other work ran during the timings
-    trained: list[Json]  # the runs of a `train` folder
+    leaders: Json | None  # the two best losses of a `train` folder, as its JSON compares them
 
 
 def _listed(words: Sequence[str]) -> str:
@@ -58,24 +57,18 @@ def _finalists(shortlist: list[Row]) -> list[Row]:
     return sorted(tied, key=lambda row: row.spread or 0)
 
 
-def _training(runs: list[Json], name: Namer) -> str:
-    by_loss: dict[str, list[float | None]] = {}
-    for run in runs:
-        by_loss.setdefault(run["loss"], []).append(run["map50_95"])
-    scores = {loss: [100 * (x or 0) for x in each] for loss, each in by_loss.items() if None not in each}
-    ranked = sorted(scores, key=lambda loss: -fmean(scores[loss]))
-    if len(ranked) < 2:
+def _training(leaders: Json | None, name: Namer) -> str:
+    if not leaders:
         return ""
-    first, second = (scores[loss] for loss in ranked[:2])
-    if min(len(first), len(second)) < 2:
+    lead = leaders["map50_95"]
+    if lead["margin"] is None:
         doubt = "With one seed, that may be chance."
-    elif min(first) > max(second):
-        doubt = "Each of its seeds is ahead of each of the other's, but other test images might differ."
     else:
-        doubt = "Their seeds overlap, so that may be chance."
+        meaning = "so that may be chance" if lead["verdict"] == "unclear" else "so the lead is clear"
+        doubt = f"The 95% confidence interval is ± {lead['margin']:.1f}, {meaning}."
     return (
-        f"In training, {name(ranked[0])} scored best: mAP50:95 {fmean(first):.1f}, against "
-        f"{fmean(second):.1f} for {name(ranked[1])}. {doubt}"
+        f"In training, {name(leaders['better'])} scored best, {lead['gain']:.1f} points of mAP50:95 above "
+        f"{name(leaders['worse'])}. {doubt}"
     )
 
 
@@ -146,7 +139,7 @@ def _findings(evidence: Evidence, name: Namer) -> Iterator[str]:
 
 
 def _sentences(evidence: Evidence, name: Namer) -> Iterator[str]:
-    if training := _training(evidence.trained, name):
+    if training := _training(evidence.leaders, name):
         yield training
     opening = "Apart from training, the measurements favour {}." if training else "Try {} first."
     yield _choice(evidence, name, opening)
@@ -163,6 +156,7 @@ def _sentences(evidence: Evidence, name: Namer) -> Iterator[str]:
 
 
 def summary(evidence: Evidence) -> list[Name]:
-    names = loss_names([*(row.loss for row in evidence.rows), *(run["loss"] for run in evidence.trained)])
+    trained = [evidence.leaders[place] for place in ("better", "worse")] if evidence.leaders else []
+    names = loss_names([*(row.loss for row in evidence.rows), *trained])
     as_typed, for_print = (_sentences(evidence, name) for name in (str, lambda loss: names[loss].display))
     return [Name(wrapped(text), display) for text, display in zip(as_typed, for_print, strict=True)]

@@ -52,14 +52,17 @@ def _without_copies(dataset: Dataset, stored: Shared | None) -> Dataset:
     """A held-out image is not trained on, unless the folder's runs have begun with it."""
     if not (copies := dataset.copies()):
         return dataset
-    note = f"{counted(len(copies), 'training image is', 'training images are')} also held out"
-    note += f" ({some_of([image.path.name for image in copies])})"
     if stored and stored.data == _identity(dataset):
-        note += ". This folder's runs train on them all the same, which flatters their AP."
+        outcome = "This folder's runs train on them all the same, which flatters their AP"
     elif len(copies) == len(dataset.train):
         raise InputError("every training image is also held out; give another --val")
     else:
-        dataset, note = dataset.without(copies), f"{note}, and left out of training."
+        dataset, outcome = dataset.without(copies), "Left out of training"
+    originals = counted(
+        len({image.pixel_digest for image in copies}), "held-out image is", "held-out images are"
+    )
+    names = some_of([image.path.name for image in copies])
+    note = f"{originals} among the training images, in {counted(len(copies), 'file')}.\n{outcome}: {names}."
     return replace(dataset, notes=[*dataset.notes, note])
 
 

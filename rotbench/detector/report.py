@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import cache
-from itertools import product
+from itertools import combinations, pairwise, product
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from rotbench.detector.differences import CONFIDENCE, FIGURES, Difference, Measured, differences, measure
 from rotbench.detector.rankings import CLAIMS
@@ -74,8 +74,13 @@ def _by_class(by_loss: ByLoss) -> Iterator[Table]:
         yield Table("AP50:95 by class", ["class", *loss_names(scored).values()], rows)
 
 
-def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> tuple[list[Pair], list[Pair]]:
-    """The papers' claims, and each of the user's losses against each other loss."""
+class _Comparisons(NamedTuple):
+    claims: list[Pair]  # the papers'
+    own: list[Pair]  # each of the user's losses against each other loss
+    leaders: list[Pair]  # the best in mAP50:95 against the next, if there are two
+
+
+def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> _Comparisons:
     images = len(list(experiment.layout.labels.glob("*.txt")))
     kinds = {loss: runs[0].built_in for loss, runs in by_loss.items() if _scores(runs)}
 
@@ -84,17 +89,17 @@ def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> tuple[li
         return measure([run.matches for run in by_loss[loss] if run.matches], images, form)
 
     def pair(better: str, worse: str, **more: Any) -> Pair:
-        return more | {"better": better, "worse": worse} | differences(measured(better), measured(worse))
+        return {"better": better, "worse": worse} | more | differences(measured(better), measured(worse))
 
     claims = [
         pair(better, worse, source=claim.source, gain=claim.gain)
         for claim, better, worse in product(CLAIMS, kinds, kinds)
         if (kinds[better], kinds[worse]) == (claim.better, claim.worse)
     ]
-    order = sorted(kinds, key=lambda loss: bool(kinds[loss]))
-    return claims, [
-        pair(own, other) for i, own in enumerate(order) if not kinds[own] for other in order[i + 1 :]
-    ]
+    users_first = sorted(kinds, key=lambda loss: bool(kinds[loss]))
+    own = [pair(first, second) for first, second in combinations(users_first, 2) if not kinds[first]]
+    ranked = sorted(kinds, key=lambda loss: -fmean(_percent(by_loss[loss], "map50_95")))
+    return _Comparisons(claims, own, [pair(*both) for both in pairwise(ranked[:2])])
 
 
 def _pairs_table(title: str, pairs: list[Pair], names: dict[str, Name]) -> Table:
@@ -173,7 +178,7 @@ def document(experiment: Experiment, form: str) -> Document:
     by_loss: ByLoss = {}
     for run in results:
         by_loss.setdefault(run.loss, []).append(run)
-    claims, own = _comparisons(experiment, by_loss, form)
+    claims, own, leaders = _comparisons(experiment, by_loss, form)
     blocks: list[Block] = [*_setting(experiment, form)]
     if len(results) == 1 and results[0].scores and experiment.last_task:
         blocks += scoring.document(results[0].scores, experiment.last_task).blocks
@@ -204,6 +209,7 @@ def document(experiment: Experiment, form: str) -> Document:
         "runs": runs,
         "claims": list(map(_saved, claims)),
         "comparisons": list(map(_saved, own)),
+        "leaders": next(map(_saved, leaders), None),
     }
     return Document("train", blocks, list(map(_record, results)), data)
 

@@ -21,7 +21,7 @@ _MAX_SCALE = 4
 _FOURTH_LEVEL_FROM = 160
 # Flips and turns slow a short run down, and blur any offset that the labels have from their objects.
 # They pay once a run would show each object more often than this.
-_MAX_REPEATS = 50
+_MAX_REPEATS = 100
 
 
 def _anchors(bounds: np.ndarray) -> dict[str, Any]:

@@ -10,9 +10,8 @@ def row(loss, iou, spread, **changes):
     return table.Row(loss, True, 0.0, True, True, True, 0.9, spread, 1.0, iou, 1e-8)._replace(**changes)
 
 
-def said(rows, failing=(), trained=(), own=(), times=None):
-    runs = [{"loss": loss, "map50_95": score} for loss, scores in dict(trained).items() for score in scores]
-    return [line.display for line in summary(Evidence(rows, failing, own, times or {}, False, runs))]
+def said(rows, failing=(), leaders=None, own=(), times=None):
+    return [line.display for line in summary(Evidence(rows, failing, own, times or {}, False, leaders))]
 
 
 @pytest.mark.parametrize(
@@ -52,15 +51,16 @@ def test_the_findings():
 
 
 @pytest.mark.parametrize(
-    ("trained", "words"),
+    ("margin", "verdict", "words"),
     [
-        ({"a": [0.3], "b": [0.4]}, "b scored best: mAP50:95 40.0, against 30.0 for a. With one seed"),
-        ({"a": [0.3, 0.42], "b": [0.4, 0.41]}, "Their seeds overlap"),
-        ({"a": [0.3, 0.32], "b": [0.4, 0.41], "c": [0.9, None]}, "31.0 for a. Each of its seeds is ahead"),
+        (None, "one seed", "b scored best, 2.0 points of mAP50:95 above a. With one seed"),
+        (3, "unclear", "is ± 3.0, so that may be chance"),
+        (1, "holds", "is ± 1.0, so the lead is clear"),
     ],
 )
-def test_training_leads_and_names_its_doubt(trained, words):
-    first, second, *_ = said([row("a", 0.9, 0.1), row("b", 0.8, 0.1)], trained=trained)
+def test_training_leads_and_names_its_doubt(margin, verdict, words):
+    leaders = {"better": "b", "worse": "a", "map50_95": {"gain": 2, "margin": margin, "verdict": verdict}}
+    first, second, *_ = said([row("a", 0.9, 0.1), row("b", 0.8, 0.1)], leaders=leaders)
     assert words in first
     assert second.startswith("Apart from training, the measurements favour a.")
 

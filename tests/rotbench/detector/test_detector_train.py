@@ -138,6 +138,10 @@ def test_each_loss_has_its_own_weight_and_a_folder_is_read_without_training():
         ("eel:tsize=20", "gwd"),
     ]
     assert [pair["worse"] for pair in saved["comparisons"]] == ["Wide@5", "gwd", "eel:tsize=20"]
+    by_loss = {run["loss"]: run["map50_95"] for run in saved["runs"]}
+    assert [by_loss[saved["leaders"][place]] for place in ("worse", "better")] == sorted(by_loss.values())[
+        -2:
+    ]
     Path("run/kld/seed0").mkdir(parents=True)
     before, document = files(), folder_document(Path("run"))
     assert files() == before
@@ -171,7 +175,9 @@ def test_a_held_out_image_is_not_trained_on_but_a_stored_folder_keeps_its_images
     Path("data/val/images/P2.png").unlink()
     output = train("--data", "data", *SMALL)
     assert "2 images" in output
-    assert "1 training image is also held out (P2.png), and left out of training." in output
+    assert (
+        "1 held-out image is among the training images, in 1 file.\nLeft out of training: P2.png." in output
+    )
     assert "every training image" in refused("--data", "data/val", "--val", "data/val", *SMALL)
 
     whole = read_dataset(Path("data"), None, None, 0, silent)

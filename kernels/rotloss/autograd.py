@@ -30,7 +30,7 @@ def describe(
     widths = pred.shape[-1], target.shape[-1]
     if isinstance(formula, Traced):
         call = Signature(options, dtype, widths if anchor is None else (*widths, 5), pred.device)
-        return formula.kernel(call, numbers)
+        return formula.kernel(call, numbers, pred.numel() // widths[0])
     return Kernel(formula, dtype, widths, len(numbers), options), numbers
 
 

@@ -168,6 +168,78 @@ def test_containers_and_new_attributes_are_not_frozen():
         agrees(fused, *pairs)
 
 
+def test_a_change_inside_a_large_container_is_followed():
+    table, long, nested = np.full(5000, 2.5), [3.5] * 5000, [[4.5] for _ in range(100)]
+    fused = fuse(lambda pred, target: pred[:, 0] * float(table[4500] * long[4500] * nested[70][0]))
+    for container, at in ((table, 4500), (long, 4500), (nested[70], 0)):
+        container[at] += 1.1
+        agrees(fused, *nearby_pairs(5))
+    huge = np.zeros(2**20 + 1)
+    with pytest.raises(FuseError, match="ndarray of over 1,048,576 items"):
+        fuse(lambda pred, target: pred[:, 0] * huge[0])
+
+
+def later_rows_capped(p, t):
+    values = p[:, 0].clone()
+    values[100:].clamp_(max=1e3)
+    return values
+
+
+def one_of_two(p, t):
+    plain, capped = p[:, 0], p[:, 0].clamp(max=1e3)
+    return capped if p.size(0) > 100 else plain
+
+
+BY_SIZE = {
+    "a branch": lambda p, t: p[:, 0].clamp(max=1e3) if len(p) > 100 else p[:, 0],
+    "one size": lambda p, t: p[:, 0].clamp(max=1e3) if p.shape[0] == 150 else p[:, 0],
+    "a number": lambda p, t: p[:, 0].clamp(max=1e3 * max(len(p), 64)),
+    "a hidden number": lambda p, t, gain=0.0: p[:, 0] + gain * (p.numel() // 500),
+    "a tensor": lambda p, t: p[:, 0] * (torch.arange(len(p)) < 100),
+    "chunks": lambda p, t: torch.cat([x[:, 0] * (i + 1) for i, x in enumerate(p.split(64))]),
+    "one of ours": lambda p, t: rotloss.kld_loss(p, t, tau=1 + len(p) // 100, reduction="none"),
+    "a slice": later_rows_capped,
+    "a choice": one_of_two,
+}
+
+
+@pytest.mark.parametrize("function", BY_SIZE.values(), ids=BY_SIZE)
+def test_what_changes_at_a_large_batch_is_refused_there(function):
+    fused = fuse(function)
+    for _ in range(2):
+        with pytest.raises(FuseError, match=f"(?s)number of pairs.*{__file__}, line"):
+            fused(*nearby_pairs(150))
+
+
+def test_a_keyword_that_meets_the_size_is_checked_again():
+    fused = fuse(lambda p, t, limit=1000: p[:, 0] * 2 if len(p) > limit else p[:, 0])
+    agrees(fused, *nearby_pairs(150))
+    with pytest.raises(FuseError, match="between 3 and 150"):
+        fused(*nearby_pairs(150), limit=100)
+
+
+def test_harmless_uses_of_the_size_are_checked_once_for_each():
+    calls = itertools.count()
+
+    def shaped(pred, target, gain=1.0):
+        next(calls)
+        assert pred.shape == target.shape
+        assert len(pred) < 1000
+        if len(pred) == 0:
+            return pred.sum(-1)
+        return gain * pred[:, :4].reshape(pred.shape[0] * 2, 2).view(len(pred), 4)[:, 0].squeeze().view(-1)
+
+    fused, sizes = fuse(shaped), (1, 5, 150, 64)
+    for size in sizes:
+        agrees(fused, *nearby_pairs(size))
+    before = next(calls)
+    for size in (*sizes, 0):
+        fused(*nearby_pairs(size), gain=size / 7)
+    assert next(calls) == before + 1
+    with pytest.raises(AssertionError):  # as in PyTorch
+        fused(*nearby_pairs(1000))
+
+
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_a_count_of_steps_in_a_tensor_compiles_nothing(shape):
     step, kernels = torch.zeros(shape, dtype=torch.long), set()

@@ -8,16 +8,18 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from operator import getitem
+from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-_LIBRARIES = {"torch", "numpy", "rotloss", "rotref", *sys.stdlib_module_names}
-_SMALL = 32  # a container of up to this many items is watched whole, a larger one by the names in the code
-_LARGE = 4096  # up to this many, its numbers are watched too
+from rotloss.formula.tracing.errors import FuseError
+
+_LIBRARIES = {"torch", "numpy", "rotloss", "rotref", "_pytest", *sys.stdlib_module_names}
+_SMALL = 32  # a container of up to this many items is watched item by item, a larger one in one pass
+_MOST_ITEMS = 2**20  # in one container, since every call reads them all
 _DEEPEST = 12
 
 
@@ -38,11 +40,20 @@ def _size(container: Any, _: str) -> int:
     return len(container)
 
 
-def _numbers(container: Any, _: str) -> bytes:
-    if isinstance(container, np.ndarray):
-        return container.tobytes()
-    items = container.values() if isinstance(container, dict) else container
-    return array("d", [x for x in items if isinstance(x, (int, float))]).tobytes()
+def _numbers(numbers: Any, _: str) -> bytes:
+    return np.asarray(numbers).tobytes()
+
+
+def _members(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _check_size(thing: Any, size: int) -> None:
+    if size > _MOST_ITEMS:
+        raise FuseError(
+            f"cannot fuse a function that reads an outside {type(thing).__name__} of over {_MOST_ITEMS:,} "
+            "items: pass the numbers that it needs as keywords"
+        )
 
 
 class State:
@@ -97,9 +108,9 @@ class State:
                 self._visit(getattr(thing, part, None), depth + 1)
         elif isinstance(thing, (dict, list, tuple, deque, set)):
             self._items(thing, depth)
-        elif isinstance(thing, np.ndarray):
-            if thing.size <= _LARGE:
-                self._watch(thing, "<numbers>", depth, _numbers)
+        elif isinstance(thing, (np.ndarray, array, bytearray)):
+            _check_size(thing, np.size(thing))
+            self._watch(thing, "<numbers>", depth, _numbers)
         elif isinstance(thing, type):
             for base in thing.__mro__:
                 if not _in_library(base.__module__):
@@ -113,8 +124,14 @@ class State:
         if len(thing) <= _SMALL and not isinstance(thing, set):
             for key in list(thing) if isinstance(thing, dict) else range(len(thing)):
                 self._watch(thing, key, depth)
-        elif len(thing) <= _LARGE and not isinstance(thing, tuple):
-            self._watch(thing, "<numbers>", depth, _numbers)
+        else:
+            _check_size(thing, len(thing))
+            members = _members(thing)
+            if not isinstance(thing, tuple):
+                self._watch(thing, "<items>", depth, lambda *_: all(map(is_, _members(thing), members)))
+            for member in members:
+                if not (isinstance(member, (int, float, str, ModuleType)) or callable(member)):
+                    self._visit(member, depth + 1)
         if isinstance(thing, dict):
             self._named(thing, depth)
 
@@ -125,7 +142,7 @@ class State:
                 self._names.update(thing._modules, thing._parameters, thing._buffers)
             for members in (thing._parameters, thing._buffers, thing._modules):
                 self._named(members, depth)
-        for name in self._names.intersection(getattr(thing, "__slots__", ())):
+        for name in self._names.intersection(getattr(thing, "__slots__", None) or ()):
             self._watch(thing, name, depth, lambda owner, name: getattr(owner, name, None))
         if (space := getattr(thing, "__dict__", None)) is not None:
             self._watch(space, "<size>", depth, _size)  # a new attribute may hide its class's

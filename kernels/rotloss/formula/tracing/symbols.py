@@ -19,6 +19,7 @@ class Usage:
     """What one trace has done with the numbers."""
 
     def __init__(self, numbers: Sequence[float], salt: int) -> None:
+        self.numbers = numbers
         self.guards: list[Source] = []
         self.escaped: set[int] = set()  # read where no symbol can follow, as by `math.log`
         self.tokens: dict[float, Symbol] = {}

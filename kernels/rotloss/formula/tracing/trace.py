@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from rotloss.formula.program import Program, ancestry, record, substitute
 from rotloss.formula.tracing.errors import Place
 from rotloss.formula.tracing.memory import Memory, convert
 from rotloss.formula.tracing.parameters import Options, rebuild
+from rotloss.formula.tracing.sizes import Sizes
 from rotloss.formula.tracing.symbols import Source, Symbol, Usage, read_tensors
 from rotloss.formula.tracing.tracer import Tracer
 
@@ -59,6 +61,7 @@ class Trace(NamedTuple):
     sources: list[Source]
     guards: list[Source]
     tensors: list[Tensor]  # from outside the function; their elements follow the numbers of the call
+    sizes: Sizes
 
     def parameters(self, numbers: tuple[float, ...], guarded: bool = True) -> tuple[float, ...] | None:
         """The kernel's parameters for a call, or None if this trace does not hold for it."""
@@ -82,7 +85,7 @@ def _definition(function: Any) -> Place:
 
 
 @contextmanager
-def _plain_pytorch() -> Iterator[None]:
+def plain_pytorch() -> Iterator[None]:
     """A first call may come under no_grad, autocast or another tracer, or from inside an operator."""
     keys = torch._C.DispatchKey
     with (
@@ -109,10 +112,35 @@ def _mixing(tracer: Tracer, outputs: Row, pair_of: dict[Value, int]) -> Place | 
     )
 
 
+def _number(plain: set[int], usage: Usage, at: int, kind: type) -> Any:
+    value = kind(usage.numbers[at])
+    return value if at in plain else Symbol(value, lambda numbers: kind(numbers[at]), frozenset([at]), usage)
+
+
+def _prepare(
+    function: Callable[..., Any], call: Signature, plain: set[int], pairs: int, usage: Usage
+) -> tuple[list[Tensor], Callable[..., Tensor]]:
+    """For `Sizes`. The boxes are well apart, so that little cancels and rounding stays small."""
+    options = {"dtype": getattr(torch, call.dtype), "device": call.device}
+    boxes = [
+        (torch.tensor(_BOX if width == 5 else _CORNERS, **options) * (1 + i / 4)).repeat(pairs, 1)
+        for i, width in enumerate(call.widths)
+    ]
+    keywords = rebuild(call.options, partial(_number, plain, usage), partial(_small_tensor, call, usage))
+    keywords |= dict(zip(["anchor"], boxes[2:], strict=False))
+    return boxes, lambda pred, target, *_: function(pred, target, **keywords)
+
+
+def _small_tensor(
+    call: Signature, usage: Usage, places: list[int], shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    numbers = [usage.numbers[at] for at in places]
+    return torch.tensor(numbers, dtype=torch.float64).to(call.device, dtype).view(shape)
+
+
 def _run(
     function: Callable[..., Any],
     call: Signature,
-    numbers: Sequence[float],
     memory: Memory,
     plain: set[int],
     pairs: int,
@@ -136,18 +164,12 @@ def _run(
         )
         tensors.append(tensor_of(sample, values, differentiable=i == 0))
 
-    def number(at: int, kind: type) -> Any:
-        value = kind(numbers[at])
-        symbol = Symbol(value, lambda numbers: kind(numbers[at]), frozenset([at]), memory.usage)
-        return value if at in plain else symbol
-
     def small_tensor(places: list[int], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         values = [memory.parameter(lambda numbers, at=at: numbers[at]) for at in places]  # type: ignore[misc]
-        return tensor_of(
-            torch.tensor([numbers[at] for at in places], dtype=torch.float64).to(dtype).view(shape), values
-        )
+        return tensor_of(_small_tensor(call, memory.usage, places, shape, dtype), values)
 
-    keywords = rebuild(call.options, number, small_tensor) | dict(zip(["anchor"], tensors[2:], strict=False))
+    keywords = rebuild(call.options, partial(_number, plain, memory.usage), small_tensor)
+    keywords |= dict(zip(["anchor"], tensors[2:], strict=False))
     out = tracer.run(lambda: function(*tensors[:2], **keywords))
     if not isinstance(out, Tensor):
         raise place.refusal(f"it returns a {type(out).__name__}, not a tensor with one value a pair")
@@ -180,7 +202,7 @@ def _trace(
     for pairs in (3, 2):
         usage = Usage(numbers, salt=pairs)
         memory = Memory(call.dtype, usage, lift or bool(plain))
-        results = _run(function, call, numbers, memory, plain, pairs)
+        results = _run(function, call, memory, plain, pairs)
         if usage.lost() or (usage.pinned and not lift):
             return _trace(function, call, numbers, plain | usage.lost(), True)
         known = numbers + read_tensors(usage.tensors)
@@ -199,12 +221,13 @@ def _trace(
     guards = [lambda numbers: [source(numbers) for source in pinned] == values] if pinned else []
     formula = Recorded(name_of(function), [*row, *used], recorded)
     formula = _FORMULAS.setdefault((formula.__name__, call.widths, program), formula)
-    return Trace(formula, [memory.sources[x] for x in used], [*guards, *usage.guards], usage.tensors)
+    sizes = Sizes(partial(_prepare, function, call, plain), numbers, _definition(function))
+    return Trace(formula, [memory.sources[x] for x in used], [*guards, *usage.guards], usage.tensors, sizes)
 
 
 def trace(function: Callable[..., Any], call: Signature, numbers: tuple[float, ...], lift: bool) -> Trace:
     """If `lift`, the function's constants become parameters, so that new ones compile nothing."""
-    with _plain_pytorch():
+    with plain_pytorch():
         try:
             return _trace(function, call, numbers, set(), lift)
         except Exception:  # a symbol does not pass everywhere that a number does

@@ -9,7 +9,7 @@ from typing import Any
 
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.tracing.state import State
-from rotloss.formula.tracing.trace import Signature, Trace, name_of, trace
+from rotloss.formula.tracing.trace import Signature, Trace, name_of, plain_pytorch, trace
 
 _KEPT = 8  # traces for one signature
 _BY_KEY: dict[tuple[str, str], "Traced"] = {}
@@ -36,24 +36,35 @@ class Traced:
         keys = ((module, f"{name}#{i}") for i in count())
         self.key = next(key for key in keys if _BY_KEY.setdefault(key, self) is self)
 
-    def kernel(self, call: Signature, numbers: tuple[float, ...]) -> tuple[Kernel, tuple[float, ...]]:
+    def kernel(
+        self, call: Signature, numbers: tuple[float, ...], pairs: int
+    ) -> tuple[Kernel, tuple[float, ...]]:
         """The kernel for a call, and its parameters."""
         if self._state.changed():
             self._traces, self._lift, self._last = {}, True, (None, None)
         last_call, last_result = self._last
-        if last_call == (call, numbers):
+        if last_call == (call, numbers, pairs):
             return last_result
+        found, kernel, parameters = self._trace(call, numbers)
+        if not found.sizes.hold(pairs, numbers):
+            with _tracing, plain_pytorch():
+                found.sizes.add(pairs, numbers)
+                if self._state.changed():  # by the function itself
+                    self._state = State(self.function)
+        if not found.tensors:
+            self._last = (call, numbers, pairs), (kernel, parameters)
+        return kernel, parameters
+
+    def _trace(self, call: Signature, numbers: tuple[float, ...]) -> tuple[Trace, Kernel, tuple[float, ...]]:
         for found, kernel in self._traces.get(call, ()):
             if (parameters := found.parameters(numbers)) is not None:
-                if not found.tensors:
-                    self._last = (call, numbers), (kernel, parameters)
-                return kernel, parameters
+                return found, kernel, parameters
         with _tracing:
             found = trace(self.function, call, numbers, self._lift)
             kernel = Kernel(found.formula, call.dtype, (call.widths[0], call.widths[1]), len(found.sources))
             self._traces[call] = [(found, kernel), *self._traces.get(call, ())][:_KEPT]
             self._state = State(self.function)
-        return kernel, found.parameters(numbers, guarded=False) or ()
+        return found, kernel, found.parameters(numbers, guarded=False) or ()
 
 
 def find(module: str, name: str) -> Traced:

@@ -5,6 +5,7 @@ The function runs on real tensors, so shapes, types and what autograd records ar
 
 import re
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -51,26 +52,22 @@ def _by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
 class _Calls(TorchFunctionMode):
     """Sees the functions that the user calls: their names, and those that pass the dispatcher by."""
 
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, follower: "Follower") -> None:
         super().__init__()
-        self.tracer = tracer
+        self.follower = follower
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "an operation")
-        self.tracer.calling = {"__getitem__": "indexing", "__setitem__": "indexing"}.get(
-            name, name.strip("_")
-        )
-        if name in _EXITS:
-            self.tracer.leave(args[0], "it takes a tensor that depends on the boxes out of the kernel")
-        return function(*args, **(kwargs or {}))
+        self.follower.calling = "indexing" if name in ("__getitem__", "__setitem__") else name.strip("_")
+        return self.follower.invoke(function, args, kwargs or {})
 
 
-class Tracer(TorchDispatchMode):
-    def __init__(self, memory: Memory, pairs: int) -> None:
+class Follower(TorchDispatchMode, ABC):
+    """Runs a function, and sees what it calls."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.memory, self.pairs, self.calling = memory, pairs, ""
-        self.log: list[tuple[Place, Row]] = []  # what each operator computed
-        self._decomposing = False
+        self.calling = ""
         self._refusal: FuseError | None = None
         # The function may call a compiled one, and Dynamo would then go on to compile this class.
         self._handle = torch.compiler.disable(self._apply) if "torch._dynamo" in sys.modules else self._apply
@@ -80,7 +77,6 @@ class Tracer(TorchDispatchMode):
         return False  # importing it would take longer than the trace
 
     def run(self, function: Callable[[], Any]) -> Any:
-        pointwise.tie_shares(), pointwise.closed_shares()  # now, since they need autograd
         with _Calls(self), self:
             out = function()
         if self._refusal:  # the function caught it, and so took a path that it would not take in PyTorch
@@ -90,6 +86,46 @@ class Tracer(TorchDispatchMode):
     def refuse(self, reason: str, operation: str = "") -> NoReturn:
         self._refusal = here(operation or self.calling).refusal(reason)
         raise self._refusal from None
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._handle(function, args, kwargs or {})
+        except NotImplementedError as error:
+            self.refuse(str(error))
+
+    @abstractmethod
+    def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """One of PyTorch's functions, as the user calls it."""
+
+    @abstractmethod
+    def _apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """One of the operators that it comes down to."""
+
+    @abstractmethod
+    def call(
+        self, name: str, formula: Callable[..., Value], numbers: Sequence[Any], *boxes: Tensor | None
+    ) -> Tensor:
+        """One of our own losses, inside the function. `formula` takes a row of each, then the numbers."""
+
+    @staticmethod
+    def stand_in(boxes: Sequence[Tensor | None]) -> Tensor:
+        """It has the shape, type and grad_fn of a loss of these boxes."""
+        return torch.cat([x[..., :1] for x in _tensors(boxes)], -1).sum(-1) * 0 + 0.5
+
+
+class Tracer(Follower):
+    def __init__(self, memory: Memory, pairs: int) -> None:
+        super().__init__()
+        self.memory, self.pairs = memory, pairs
+        self.log: list[tuple[Place, Row]] = []  # what each operator computed
+        self._decomposing = False
+        pointwise.tie_shares(), pointwise.closed_shares()  # now, since they need autograd
+
+    def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if getattr(function, "__name__", "") in _EXITS:
+            self.leave(args[0], "it takes a tensor that depends on the boxes out of the kernel")
+        return function(*args, **kwargs)
 
     def leave(self, tensor: Tensor, reason: str) -> None:
         """Python is about to read a tensor. That is allowed if it depends on no box."""
@@ -118,13 +154,6 @@ class Tracer(TorchDispatchMode):
         self.memory.write(tensor, values, differentiable)
         if values is not None:
             self.log.append((here(self.calling), list(self.memory.read(tensor).flat)))
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            with torch._C.DisableTorchFunction():
-                return self._handle(function, args, kwargs or {})
-        except NotImplementedError as error:
-            self.refuse(str(error))
 
     def check_gradient(self, tensor: Tensor) -> None:
         node, memory = tensor.grad_fn, self.memory
@@ -286,9 +315,7 @@ class Tracer(TorchDispatchMode):
     def call(
         self, name: str, formula: Callable[..., Value], numbers: Sequence[Any], *boxes: Tensor | None
     ) -> Tensor:
-        """One of our own losses, inside the function. `formula` takes a row of each, then the numbers."""
-        given = _tensors(boxes)
-        out = torch.cat([x[..., :1] for x in given], -1).sum(-1) * 0 + 0.5  # for its shape, type and grad_fn
+        out = self.stand_in(boxes)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self.calling, dtype = name, self.memory.dtype_of(out)
             parameters = [self.memory.number(self.memory.usage.passed(x), dtype) for x in numbers]
@@ -298,9 +325,9 @@ class Tracer(TorchDispatchMode):
         return out
 
 
-def active() -> Tracer | None:
-    """The tracer that is following this thread, if any."""
+def active() -> Follower | None:
+    """What is following this thread, if any."""
     if torch.compiler.is_dynamo_compiling() or not torch._C._len_torch_dispatch_stack():
         return None
     mode = _get_current_dispatch_mode()
-    return mode if isinstance(mode, Tracer) else None
+    return mode if isinstance(mode, Follower) else None

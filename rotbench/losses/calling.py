@@ -48,6 +48,7 @@ class UserCall:
             reduction: self._reducing(function, parameters, arguments, reduction)
             for reduction in ("none", "mean")
         }
+        self._calls["own"] = function, parameters  # it reduces as it has been set to
         self.reduces = self._calls["none"] != self._calls["mean"]
 
     @staticmethod

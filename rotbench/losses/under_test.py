@@ -130,6 +130,10 @@ class LossUnderTest:
         pred, target = self._boxes(pred, target)
         return self.call.mean(pred, target, weight, avg_factor, **needed)
 
+    def as_set(self, pred: Tensor, target: Tensor) -> Tensor:
+        """What a plain function or module returns when it is not told how to reduce."""
+        return self.call("own", *self._boxes(pred, target))
+
     def reference(self, pred: Any, target: Any, **keywords: Any) -> Any:
         assert self.record, "only our own losses have a reference"
         return getattr(rotref, f"{self.record.name}_loss")(pred, target, **self.parameters, **keywords)

@@ -66,6 +66,7 @@ class Caller(NamedTuple):
     loss: LossUnderTest
     backend: str | None = None
     withhold_weights: bool = False  # apply them outside, even if it takes them
+    own_reduction: bool = False  # do not ask it for the mean
 
     @property
     def passes_weights(self) -> bool:
@@ -74,6 +75,9 @@ class Caller(NamedTuple):
     def _mean(self, inputs: Inputs) -> Callable[[], Tensor]:
         loss, backend = self.loss, self.backend
         pred, target, anchor, weight, avg_factor = inputs
+        if self.own_reduction and not loss.has_backends:
+            # Unreduced values are told from their mean and their sum by taking the first.
+            return lambda: loss.as_set(pred, target).flatten()[0]
         if weight is not None and not self.passes_weights:
             return mean_of(loss, inputs)
         if loss.has_backends:  # directly, as a microsecond shows here

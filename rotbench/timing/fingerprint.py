@@ -5,12 +5,14 @@ The errors that are allowed are measured then too, so a later version cannot exc
 
 import base64
 import math
+import random
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from rotbench.boxes import families
@@ -27,7 +29,15 @@ from rotbench.timing.precheck import TOLERANCE
 TIMED = "the timed call"
 _FAMILY = 64  # pairs of each
 _LARGE = 8200  # rows: past the usual sizes of a block or a chunk
+_OTHER_CALLS = ("float64", "padded", "twice", "own reduction")
 _NUMBERS = 18  # in a saved row: two boxes, the value, its gradient, and the two errors allowed
+
+
+def _generators(device: str) -> list[Any]:
+    """The states of the global random generators."""
+    states = [torch.get_rng_state(), *([] if device == "cpu" else [torch.cuda.get_rng_state(device)])]
+    _, key, *place = np.random.get_state()
+    return [random.getstate(), np.asarray(key).tobytes(), place, *(x.numpy().tobytes() for x in states)]
 
 
 class Probe(NamedTuple):
@@ -39,9 +49,20 @@ class Probe(NamedTuple):
     pairs: Pairs
 
     def run(self, caller: Caller, device: str) -> Observed:
-        inputs = partial(make_inputs, self.call, self.batch, device=device)
+        caller = caller._replace(own_reduction=self.call == "own reduction")
+        inputs = partial(
+            make_inputs, "forward" if caller.own_reduction else self.call, self.batch, device=device
+        )
         swapped = Pairs(self.pairs.target, self.pairs.pred)
         return caller.observe(inputs(self.pairs), inputs(swapped) if self.call == "twice" else None)
+
+    def moves_generator(self, caller: Caller, device: str) -> bool:
+        """Ask after `run`, since compiling may draw numbers."""
+        # A generator that is still where the last call's seed left it would not show the next.
+        random.random(), np.random.random(), torch.rand(1), torch.rand(1, device=device)
+        before = _generators(device)
+        self.run(caller, device)
+        return _generators(device) != before
 
 
 class Recording(NamedTuple):
@@ -50,6 +71,7 @@ class Recording(NamedTuple):
     allowed: NDArray[np.float64]  # (N, 2): errors of value and gradient
     mean: float = math.nan
     dead_rows_move: bool = False
+    moves_generator: bool = True  # a baseline that does not say cannot show that it is new
 
 
 Fingerprint = list[Recording]
@@ -81,6 +103,7 @@ def _probes(case: Case, timed: Pairs, seed: int, targets: Boxes | None, large: b
 
     for batch in range(6):  # where the rows are as many as some columns, a wrong axis goes unnoticed
         yield Probe(f"a batch of {batch}", call, batch, first(batch))
+    yield Probe("a call that leaves the reduction to the loss", "own reduction", 4, first(4))
     if large:
         yield Probe(f"a batch of {_LARGE:,}", call, _LARGE, first(61))
     if call == "gradient":
@@ -121,7 +144,7 @@ def record(
     large = live_count(case.call, case.batch) < _LARGE and needs < memory.budget(device) / 2
     for probe in _probes(case, timed, seed, targets, large):
         try:
-            seen = probe.run(caller, device)
+            seen, draws = probe.run(caller, device), probe.moves_generator(caller, device)
         except Exception:
             if probe.name == TIMED:
                 raise
@@ -134,7 +157,7 @@ def record(
         if probe.batch:
             with np.errstate(over="ignore"):
                 allowed += 4 * _movement(probe, caller, device)
-        recordings.append(Recording(probe, outcome, allowed, seen.mean, seen.dead_rows_move))
+        recordings.append(Recording(probe, outcome, allowed, seen.mean, seen.dead_rows_move, draws))
     return recordings
 
 
@@ -174,6 +197,9 @@ def compare(caller: Caller, fingerprint: Fingerprint, device: str) -> Change | N
     for then in fingerprint:
         try:
             seen = then.probe.run(caller, device)
+            if not then.moves_generator and then.probe.moves_generator(caller, device):
+                what = f"it now reseeds or draws from a global random generator, in {then.probe.name}"
+                return Change(f"{what}\n  Give it a generator of its own, such as a torch.Generator.", False)
         except Exception as error:
             return Change(f"{why_it_failed(error)}, in {then.probe.name}", False)
         for change in _changes(then, seen):
@@ -185,27 +211,29 @@ def compare(caller: Caller, fingerprint: Fingerprint, device: str) -> Change | N
 
 def as_json(fingerprint: Fingerprint) -> list[dict[str, Any]]:
     entries = []
-    for probe, (value, gradient), allowed, mean, moves in fingerprint:
+    for probe, (value, gradient), allowed, mean, moves, draws in fingerprint:
         absent = np.zeros((len(value), 5))
         table = np.column_stack([*probe.pairs, value, absent if gradient is None else gradient, allowed])
         with np.errstate(over="ignore"):
             rows = base64.b64encode(table.astype("<f4").tobytes()).decode()
         entry = {"name": probe.name, "call": probe.call, "batch": probe.batch, "mean": mean}
-        entries.append(entry | {"has_gradient": gradient is not None, "dead_rows_move": moves, "rows": rows})
+        entry |= {"has_gradient": gradient is not None, "dead_rows_move": moves, "moves_generator": draws}
+        entries.append(entry | {"rows": rows})
     return entries
 
 
 def _recording(entry: dict[str, Any]) -> Recording:
     rows = np.frombuffer(base64.b64decode(entry["rows"], validate=True), "<f4").reshape(-1, _NUMBERS)
     name, call, batch = str(entry["name"]), entry["call"], entry["batch"]
-    if call not in (*CALLS, "float64", "padded", "twice") or type(batch) is not int or batch > MOST_ROWS:
+    if call not in (*CALLS, *_OTHER_CALLS) or type(batch) is not int or batch > MOST_ROWS:
         raise ValueError(f"a fingerprint has a call {call!r} of {batch!r} pairs")
     if not min(batch, 1) <= len(rows) <= live_count(call, batch):
         raise ValueError(f"a fingerprint has {len(rows)} rows for {name}")
     numbers = rows.astype(float)
     outcome = Outcome(numbers[:, 10], numbers[:, 11:16] if entry["has_gradient"] else None)
     probe = Probe(name, call, batch, Pairs(rows[:, :5], rows[:, 5:10]))
-    return Recording(probe, outcome, numbers[:, 16:], float(entry["mean"]), bool(entry["dead_rows_move"]))
+    moves = bool(entry["dead_rows_move"]), bool(entry.get("moves_generator", True))
+    return Recording(probe, outcome, numbers[:, 16:], float(entry["mean"]), *moves)
 
 
 def _from_first_release(saved: dict[str, Any]) -> Recording:

@@ -1,6 +1,7 @@
 """`gate`. Nothing here asserts a speed: slowdowns are planted in the clock or the baseline."""
 
 import json
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
@@ -146,6 +147,11 @@ BROKEN = {
     ),
     "overwrites": (ending("target.data.mul_(1.5)"), "overwrites its target"),
     "overwrites rarely": (ending("target.data[:, 2].clamp_(min=1)"), "overwrites its target, in"),
+    "reseeds": (ending("torch.manual_seed(0)"), "global random generator"),
+    "reseeds NumPy rarely": (
+        ending("import numpy", "len(pred) == 1 and numpy.random.seed(0)"),
+        "global random generator, in a batch of 1",
+    ),
     "exits": (ending("sys.exit()"), "sys.exit()"),
     "exits backwards": (ending("value.register_hook(lambda _: sys.exit(0))"), "SystemExit"),
     "exits on import": (LOSS + "sys.exit(0)", "cannot import"),
@@ -204,6 +210,32 @@ def loss(pred, target, weight=None, avg_factor=None, reduction="mean"):
 def test_the_handling_of_weights_is_held_too(old, new, reason, gate, tmp_path):
     baseline = record(tmp_path / "before", MASKED, "--batch", 64)
     assert reason in said(gate(MASKED.replace(old, new), baseline=baseline))
+
+
+MODULE = """
+import torch
+
+class Loss(torch.nn.Module):
+    reduction = "mean"
+
+    def forward(self, pred, target, weight=None, avg_factor=None, reduction_override=None):
+        torch.manual_seed(0)  # it did so in the baseline too
+        values, how = (pred - target).square().sum(1), reduction_override or self.reduction
+        return values if how == "none" else getattr(values, how)()
+
+loss = Loss()
+"""
+
+
+def test_a_module_is_held_to_its_own_reduction(gate, tmp_path):
+    baseline = record(tmp_path / "before", MODULE, "--batch", 64)
+    assert gate(MODULE, baseline=baseline).exit_code == 0
+    for other in ("sum", "none"):
+        (folder := tmp_path / other).mkdir()  # a file is imported once
+        with chdir(folder):
+            result = gate(MODULE.replace('"mean"', repr(other)), baseline=baseline)
+        assert result.exit_code == 1
+        assert "mean has changed in a call that leaves the reduction to the loss" in said(result)
 
 
 def test_a_loss_that_looks_at_its_whole_batch_passes(gate, tmp_path):

@@ -14,7 +14,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import register_jitable
 from torch import Tensor
 
-from rotloss.cpu import jobs, lanes
+from rotloss.cpu import jobs, lanes, trees
 from rotloss.cpu.lanes import LANES
 from rotloss.formula import op
 from rotloss.formula.kernel import Kernel
@@ -177,36 +177,11 @@ def _compiled(kernel: Kernel) -> Any:
     return jobs.compile_worker(worker, jobs.Layout(_FIELDS, parameters=number_count))
 
 
-def _packing(boxes: np.ndarray) -> np.ndarray:
-    """An order with neighbours together: by group, then in upright strips, then down each strip.
-
-    The first two numbers of any kind of box are a point of it.
-    """
-    count, groups = len(boxes), boxes[:, -1].astype(np.int64)
-    position = np.empty((2, count), np.int64)
-    for axis in (0, 1):
-        position[axis, np.argsort(boxes[:, axis])] = np.arange(count)
-    strips = (np.sqrt(np.bincount(groups) / LANES) / 2 + 1).astype(np.int64)  # of each group
-    strip = groups * strips.max() + position[0] * strips[groups] // count
-    return np.argsort(strip * count + position[1])
-
-
-def _children(count: int) -> np.ndarray:
-    """For each node, from the leaves up, the block of LANES nodes below it, or −1."""
-    blocks, start = -(-count // LANES), 0
-    levels = [np.full(blocks * LANES, -1)]
-    while blocks > 1:
-        levels.append(np.full(-(-blocks // LANES) * LANES, -1))
-        levels[-1][:blocks] = np.arange(start, start + blocks)
-        start, blocks = start + blocks, len(levels[-1]) // LANES
-    return np.concatenate(levels)
-
-
 def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
     """Which of some float64 boxes, best first, are kept. Boxes and numbers are as in `formula.nms`."""
     boxes, function = np.ascontiguousarray(ranked.numpy()), _compiled(kernel)
-    count, children = len(boxes), _children(len(boxes))
-    ranks, tree, marks = _packing(boxes), np.full(len(children) * _NODE, -1.0), np.full(count, _FREE)
+    count, children = len(boxes), trees.children(len(boxes))
+    ranks, tree, marks = trees.packing(boxes), np.full(len(children) * _NODE, -1.0), np.full(count, _FREE)
     places, stack, queue = (np.empty(size, np.int64) for size in (count, len(children), 2 * (count + LANES)))
     arrays = (boxes, ranks, places, tree, children, marks, stack, queue, np.zeros(2 * LANES * boxes.shape[1]))
     job = function.job(*(array.ctypes.data for array in arrays), count, len(children), *numbers)

@@ -14,10 +14,9 @@ from numba import carray
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from rotloss.cpu import jobs, lanes
+from rotloss.cpu import jobs, lanes, trees
 from rotloss.cpu.jobs import TAKEN, count_up
 from rotloss.cpu.lanes import LANES
-from rotloss.cpu.nms import _packing
 from rotloss.formula.search import Search, plan
 
 _FIELDS = (
@@ -117,24 +116,15 @@ def _compiled(search: Search) -> Any:
     return jobs.compile_worker(worker, jobs.Layout(_FIELDS, parameters=1))
 
 
-def _level_starts(count: int) -> np.ndarray:
-    """The first block of each level of the tree over `count` boxes, and last the number of blocks."""
-    starts = [0]
-    while count > 1 or len(starts) == 1:
-        count = -(-count // LANES)
-        starts.append(starts[-1] + count)
-    return np.array(starts)
-
-
 def launch(search: Search, threshold: float, a: Tensor, b: Tensor, listing: bool) -> tuple[Tensor, ...]:
     """The pairs as (first indices, second indices, values), or else whether each box of `a` has one.
 
     Both sets hold one box or more, of the kernel's dtype. If not `listing`, the boxes of `b` begin with a
     point and end with the number of their group.
     """
-    function, levels, dtype = _compiled(search), _level_starts(len(b)), search.kernel.dtype
+    function, levels, dtype = _compiled(search), trees.level_starts(len(b)), search.kernel.dtype
     if not listing:  # no index of b is returned, so its neighbours can be put together
-        b = b.index_select(0, torch.from_numpy(_packing(b.numpy())))
+        b = b.index_select(0, torch.from_numpy(trees.packing(b.numpy())))
     tree = np.empty(levels[-1] * len(plan(search).first_bounds.outputs) * LANES, dtype)
     second = (*jobs.matrix(b), len(b), tree.ctypes.data, levels.ctypes.data, len(levels) - 1, threshold)
     counts = np.empty(len(a), np.int64)

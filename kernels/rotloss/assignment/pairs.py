@@ -11,7 +11,8 @@ from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin, into_axes, pick
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
-from rotloss.formula.search import Interval, Search, upright
+from rotloss.formula.pairwise import Interval, upright
+from rotloss.formula.search import Search
 from rotloss.geometry.iou import FLAT, MODES, Mode, iou_kernel, outline
 
 _UPRIGHT = 4  # the numbers in (x1, y1, x2, y2)

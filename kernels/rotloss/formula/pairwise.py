@@ -12,6 +12,7 @@ from rotloss.formula.program import Program, ancestry, invariants, record
 
 # Outlines grow by this share, so that rounding never parts two boxes that touch.
 MARGIN = 1e-5
+Interval = tuple[Value, Value]
 
 
 class Split(NamedTuple):
@@ -44,10 +45,11 @@ def indicator(test: Value) -> Value:
     return op.where(test, op.constant(1, "float32"), 0)
 
 
-def reach(box: Outline) -> tuple[Value, Value]:
-    """Half the sides of the upright rectangle around an outline."""
+def upright(box: Outline) -> list[Interval]:
+    """The x and y intervals of the upright rectangle around an outline."""
     a, b, cos, sin = box.a * (1 + MARGIN), box.b * (1 + MARGIN), abs(box.cos), abs(box.sin)
-    return a * cos + b * sin, a * sin + b * cos
+    dx, dy = a * cos + b * sin, a * sin + b * cos
+    return [(box.x - dx, box.x + dx), (box.y - dy, box.y + dy)]
 
 
 def bounds_apart(kernel: Kernel, first: Row, second: Row) -> Value:
@@ -57,12 +59,11 @@ def bounds_apart(kernel: Kernel, first: Row, second: Row) -> Value:
     """
 
     def bounds(box: Row) -> Row:
-        outline = kernel.outline(box)
-        dx, dy = (side + nan_if_nonfinite(box) for side in reach(outline))
-        edges = (outline.x - dx, outline.y - dy, outline.x + dx, outline.y + dy)
-        return [op.cast(edge, "float32") for edge in edges]
+        outline, nan = kernel.outline(box), nan_if_nonfinite(box)
+        intervals = upright(outline._replace(x=outline.x + nan, y=outline.y + nan))
+        return [op.cast(edge, "float32") for interval in intervals for edge in interval]
 
-    (left, top, right, bottom), (Left, Top, Right, Bottom) = bounds(first), bounds(second)
+    (left, right, top, bottom), (Left, Right, Top, Bottom) = bounds(first), bounds(second)
     return (right < Left) | (Right < left) | (bottom < Top) | (Bottom < top)
 
 

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite
-from rotloss.formula.kernel import Kernel, Outline
+from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
-from rotloss.formula.pairwise import Split, indicator, reach, split
+from rotloss.formula.pairwise import Interval, Split, indicator, split
 from rotloss.formula.program import Program, record
 
-Interval = tuple[Value, Value]
 # (box, threshold) -> an interval along each axis: x, y, and any other by which pairs are ruled out
 Bounds = Callable[[Row, Value], Sequence[Interval]]
 
@@ -33,12 +32,6 @@ class Plan(NamedTuple):
     meet: Program  # (*first bounds, *second bounds) -> 1 or 0
     value: Split  # each box is followed by the threshold
     exceeds: Program  # (value, threshold) -> 1 or 0
-
-
-def upright(outline: Outline) -> list[Interval]:
-    """The x and y intervals of an outline."""
-    dx, dy = reach(outline)
-    return [(outline.x - dx, outline.x + dx), (outline.y - dy, outline.y + dy)]
 
 
 def _bounds(bounds: Bounds, width: int, dtype: op.DType) -> Program:

@@ -256,6 +256,11 @@ def test_a_number_that_a_decomposition_reads_is_followed():
     agrees(fused, *nearby_pairs(5), eps=0.1)
 
 
+def test_a_function_may_take_a_gradient_itself():
+    fused = fuse(lambda p, t: torch.autograd.grad(p.square().sum(), p, create_graph=True)[0][:, 0])
+    agrees(fused, *nearby_pairs(5))
+
+
 def test_a_zero_keeps_its_sign():
     def bearings(pred, target):
         rise, run = pred[:, 1] - target[:, 1], -pred[:, 2]

@@ -26,6 +26,7 @@ class Usage:
         self.claimed: set[float] = set()
         self.pinned: list[Source] = []  # elements of tensors that Python has read
         self.tensors: list[Tensor] = []
+        self.autograd = False  # the function takes a gradient itself
         self._count, self._salt = len(numbers), salt
 
     def extend(self, tensor: Tensor) -> range:

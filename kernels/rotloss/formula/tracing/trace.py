@@ -118,7 +118,7 @@ def _number(plain: set[int], usage: Usage, at: int, kind: type) -> Any:
 
 
 def _prepare(
-    function: Callable[..., Any], call: Signature, plain: set[int], pairs: int, usage: Usage
+    function: Callable[..., Any], call: Signature, plain: set[int], autograd: bool, pairs: int, usage: Usage
 ) -> tuple[list[Tensor], Callable[..., Tensor]]:
     """For `Sizes`. The boxes are well apart, so that little cancels and rounding stays small."""
     options = {"dtype": getattr(torch, call.dtype), "device": call.device}
@@ -126,6 +126,7 @@ def _prepare(
         (torch.tensor(_BOX if width == 5 else _CORNERS, **options) * (1 + i / 4)).repeat(pairs, 1)
         for i, width in enumerate(call.widths)
     ]
+    boxes[0] = boxes[0].requires_grad_().clone() if autograd else boxes[0]
     keywords = rebuild(call.options, partial(_number, plain, usage), partial(_small_tensor, call, usage))
     keywords |= dict(zip(["anchor"], boxes[2:], strict=False))
     return boxes, lambda pred, target, *_: function(pred, target, **keywords)
@@ -221,7 +222,7 @@ def _trace(
     guards = [lambda numbers: [source(numbers) for source in pinned] == values] if pinned else []
     formula = Recorded(name_of(function), [*row, *used], recorded)
     formula = _FORMULAS.setdefault((formula.__name__, call.widths, program), formula)
-    sizes = Sizes(partial(_prepare, function, call, plain), numbers, _definition(function))
+    sizes = Sizes(partial(_prepare, function, call, plain, usage.autograd), numbers, _definition(function))
     return Trace(formula, [memory.sources[x] for x in used], [*guards, *usage.guards], usage.tensors, sizes)
 
 

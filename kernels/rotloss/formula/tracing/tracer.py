@@ -123,6 +123,7 @@ class Tracer(Follower):
         pointwise.tie_shares(), pointwise.closed_shares()  # now, since they need autograd
 
     def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.memory.usage.autograd |= function is torch.autograd.grad
         if getattr(function, "__name__", "") in _EXITS:
             self.leave(args[0], "it takes a tensor that depends on the boxes out of the kernel")
         return function(*args, **kwargs)

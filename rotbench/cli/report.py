@@ -62,6 +62,7 @@ def command(
     from rotbench.checks.run import waived_families
     from rotbench.comparison import report, run
     from rotbench.losses.under_test import resolve_all
+    from rotbench.losses.weighted import split_weight
     from rotbench.output import canvas, environment
     from rotbench.output.tables import Picture
 
@@ -77,7 +78,9 @@ def command(
         trained = folder_document(train)
     device, waived = options.pick_device(given["device"]), waived_families(given["waive"])
     where = environment.describe(device, given["seed"])  # before a user's file can change the threads
-    losses, boxes = resolve_all(given["losses"], given["tsize"]), annotations.boxes if annotations else None
+    # A weight, as `train` takes it, matters only beside a class loss.
+    losses = resolve_all([split_weight(text)[0] for text in given["losses"]], given["tsize"])
+    boxes = annotations.boxes if annotations else None
     settings = Settings(
         seed=given["seed"], device=device, targets=boxes, waived=waived, detached=given["detached"]
     )

@@ -130,7 +130,7 @@ def command(
 
     from rotbench.detector.distributed import joined
     from rotbench.detector.experiment import conduct
-    from rotbench.detector.loss_state import seed_everything
+    from rotbench.detector.loss_state import resolve_seeded
     from rotbench.detector.preparation import Request
     from rotbench.detector.report import document
     from rotbench.detector.weights import identify
@@ -144,9 +144,8 @@ def command(
         for name, value in options.items()
         if name not in own and ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
     }
-    seed_everything(0)  # a loss may draw its first parameters as it is loaded
     request = Request(
-        resolve_weighted(losses),
+        resolve_weighted(losses, resolve_seeded),
         range(seed, seed + seeds),
         out=Path(out) if out else None,
         reports=report_paths(),

@@ -1,13 +1,15 @@
 """Each step's batch, as a function of the seed and the step alone, so that a resumed run repeats it."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rotbench.detector.recipe import Recipe
+from rotbench.detector.crops import Cropped
+from rotbench.detector.recipe import WIDE_SHARE, Recipe
 from rotbench.detector.samples import Source
 from rotloss.conventions import convert
 
@@ -33,6 +35,8 @@ class Batches(torch.utils.data.Dataset[Batch]):
         self.source, self.recipe, self.seed = source, recipe, seed
         self.share = range(rank, recipe.batch_size, processes)
         self.per_epoch = math.ceil(len(source) / recipe.batch_size)
+        self.in_epochs = recipe.epochs * self.per_epoch
+        self.steps = self.in_epochs + (int(WIDE_SHARE * self.in_epochs) if recipe.crop else 0)
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
     def __getitem__(self, step: int) -> Batch:
@@ -40,8 +44,11 @@ class Batches(torch.utils.data.Dataset[Batch]):
         if epoch != self._epoch:
             self._epoch = epoch
             self._order = np.random.default_rng([0, epoch, self.seed]).permutation(len(self.source))
+        draw = self.source.training_sample
+        if step >= self.in_epochs and isinstance(self.source, Cropped):
+            draw = partial(self.source.training_sample, wide=True)
         samples = [
-            self.source.training_sample(
+            draw(
                 int(self._order[(index * self.recipe.batch_size + place) % len(self._order)]),
                 np.random.default_rng([1, step, place, self.seed]),
             )

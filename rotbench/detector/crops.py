@@ -1,37 +1,56 @@
 """Training on small squares cut from the tiles, so that little time goes to empty pixels."""
 
+import io
 import math
-from functools import cached_property, lru_cache
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from rotbench.detector.samples import Sample
-from rotbench.detector.tiled import Tiled
+from rotbench.detector.dataset import Dataset
+from rotbench.detector.recipe import WIDE_FACTOR, Recipe
+from rotbench.detector.samples import Pixels, Sample
+from rotbench.detector.tiled import Tile, Tiled
+from rotbench.detector.tiles import scaled
+from rotbench.errors import InputError
+from rotbench.output.files import write_atomically
 
 _ANYWHERE = 0.25  # the share of crops that are not aimed at an object
 _DRAWS = 3  # such a crop is of the busiest of so many tiles: plain ground is soon learned
 _LOG_ZOOM = 0.25
-_CACHE_BYTES = 2**30
 
 
 class Cropped(Tiled):
-    def _decode(self, number: int) -> Image.Image:
-        """At the network's scale, without the black that fills a tile beyond its image."""
-        tile, recipe = self.tiles[number], self.recipe
-        image = self.dataset.train[tile.image].image
+    """Tiles are stored at the network's scale, as Pillow holds them, so a crop reads only its own pixels."""
+
+    suffix = ".npy"
+
+    def __init__(self, dataset: Dataset, recipe: Recipe, folder: Path) -> None:
+        super().__init__(dataset, recipe, folder)
+        self._contrasts: dict[int, float] = {}
+
+    def write(self, tile: Tile, pixels: Pixels) -> None:
+        """Without the black that fills a tile beyond its image."""
+        recipe, image, content = self.recipe, self.dataset.train[tile.image].image, io.BytesIO()
         inside = np.minimum([image.width - tile.x, image.height - tile.y], recipe.tile)
         width, height = -(-inside * recipe.size // recipe.tile)
-        return Image.fromarray(self.pixels(tile)[:height, :width])
+        picture = Image.fromarray(scaled(pixels, recipe.size)[:height, :width])
+        np.save(content, np.asarray(picture.convert("RGBX")))
+        write_atomically(self.file(tile), content.getvalue())
 
-    @cached_property  # at first use, since a cache cannot be sent to another process
-    def _picture(self) -> Any:
-        return lru_cache(_CACHE_BYTES // (4 * self.recipe.size**2))(self._decode)
+    def _picture(self, number: int) -> Image.Image:
+        path = self.file(self.tiles[number])
+        try:
+            stored = np.load(path, mmap_mode="r")
+            return Image.frombuffer("RGBX", stored.shape[1::-1], stored, "raw", "RGBX", 0, 1)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"cannot read the tile {path}; delete it, and run the command again") from error
 
-    @cached_property
-    def _contrast(self) -> Any:
-        return lru_cache(None)(lambda number: np.std(self._picture(number).convert("L").reduce(8)))
+    def _contrast(self, number: int) -> float:
+        if number not in self._contrasts:
+            coarse = np.asarray(self._picture(number).convert("L").reduce(8))
+            self._contrasts[number] = float(coarse.std())
+        return self._contrasts[number]
 
     def _view(self, rng: np.random.Generator) -> np.ndarray:
         """The matrix that takes a step in the crop to a step in the tile."""
@@ -42,8 +61,9 @@ class Cropped(Tiled):
         cos, sin = math.cos(angle), math.sin(angle)
         return zoom * np.array([[cos, -sin], [sin, cos]]) * (rng.choice([-1, 1]), 1)
 
-    def training_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        side, anywhere = self.recipe.crop or 0, rng.random() < _ANYWHERE
+    def training_sample(self, index: int, rng: np.random.Generator, wide: bool = False) -> Sample:
+        side = (self.recipe.crop or 0) * (WIDE_FACTOR if wide else 1)
+        anywhere = rng.random() < _ANYWHERE
         number = self.epoch[index]
         if anywhere:
             number = max(rng.integers(len(self.tiles), size=_DRAWS).tolist(), key=self._contrast)
@@ -60,4 +80,4 @@ class Cropped(Tiled):
         affine = np.column_stack([view, origin]).ravel().tolist()
         crop = picture.transform((side, side), Image.Transform.AFFINE, affine, Image.Resampling.BILINEAR)
         moved = objects.moved((quads - origin) @ np.linalg.inv(view).T)
-        return Sample(np.asarray(crop), moved.centred_in(side))
+        return Sample(np.asarray(crop.convert("RGB")), moved.centred_in(side))

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
@@ -25,6 +25,7 @@ from rotbench.detector.storage import digest, save_record
 from rotbench.detector.tiled import Tiled
 from rotbench.detector.training import Run, Setup
 from rotbench.detector.weights import load_weights
+from rotbench.errors import InputError
 from rotbench.output import canvas
 from rotbench.output.environment import describe, threads
 from rotbench.output.progress import Progress, silent
@@ -41,7 +42,7 @@ def _detect_all(run: Run, count: int, pixels: Callable[[int], Pixels], progress:
     return [found[index] for index in sorted(found)]
 
 
-def _finish(run: Run, folder: Path, progress: Progress) -> None:
+def _finish(run: Run, folder: Path, sources: Mapping[Path, str], progress: Progress) -> None:
     """The record is written last: it marks the run as done."""
     distributed, source = run.setup.distributed, run.setup.source
     run.train(progress)
@@ -54,7 +55,9 @@ def _finish(run: Run, folder: Path, progress: Progress) -> None:
             write_results(folder / "Task1", source.classes, source.held_out, found)
             pictures.draw_detections(folder / "detections.png", source, found, run.name)
         environment = describe(str(distributed.device), run.seed) | {"processes": distributed.size}
-        save_record(folder / "run.json", asdict(run.tally) | {"environment": environment})
+        files = {str(path): content for path, content in sources.items()}
+        identity = {"loss": run.label, "seed": run.seed, "head": run.head, "sources": files}
+        save_record(folder / "run.json", identity | asdict(run.tally) | {"environment": environment})
 
     distributed.from_main(write)
 
@@ -103,6 +106,12 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
     states = {label: try_out(loss, head, distributed.device) for label, loss in losses.items()}
     # Now, since a user may edit a loss's file while the runs go on.
     folders = {label: loss_folder(loss, bool(states[label].parameters)) for label, loss in losses.items()}
+    places: dict[tuple[str, float], str] = {}
+    for each in request.losses:
+        if (
+            other := places.setdefault((folders[each.loss.label].name, each.weight), each.label)
+        ) != each.label:
+            raise InputError(f"{other} and {each.label} are the same loss")
     pretrained = None
 
     def begin() -> tuple[Prepared, list[ImageFile]]:
@@ -137,7 +146,7 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
             each, seed = runs[folder]
             run = Run(setup, each, states[each.loss.label], seed, folder / "checkpoint.pt")
             if not distributed.from_main((folder / "run.json").exists) or not run.tally.step:
-                _finish(run, folder, progress)
+                _finish(run, folder, folders[each.loss.label].sources, progress)
             if test_folder and not run.tally.diverged:
                 _submit(run, folder / test_folder, test, progress)
             if distributed.is_main:

@@ -30,21 +30,25 @@ def _suppress(shapes: Tensor, classes: Tensor, scores: Tensor) -> tuple[Tensor, 
     return shapes[kept], classes[kept], scores[kept]
 
 
-def _in_tile(model: RSDet, pixels: Pixels) -> tuple[Tensor, Tensor, Tensor]:
+def _in_tile(model: RSDet, pixels: Pixels, room: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
+    """`room` is where the image ends, and the black begins that fills the tile."""
     stage = model(torch.tensor(pixels, device=model.device)[None])[-1]
     scores = stage.logits[0].sigmoid()
     rows, classes = (scores > MIN_SCORE).nonzero(as_tuple=True)
     scores, top = scores[rows, classes].topk(min(len(rows), _MAX_CANDIDATES))
     shapes = stage.shapes(torch.zeros_like(top), rows[top])
     sane = (shapes.abs() < 1e6).all(1)  # a run that is blowing up must still give files that can be read
+    centres = as_quads(shapes).unflatten(1, (4, 2)).mean(1)
+    sane &= (centres <= centres.new_tensor(room)).all(1)
     return _suppress(shapes[sane], classes[top][sane], scores[sane])
 
 
 @torch.no_grad()
 def detect(model: RSDet, pixels: Pixels, recipe: Recipe) -> Found:
-    parts = []
-    for x, y in origins(pixels.shape[1], pixels.shape[0], recipe):
-        shapes, classes, scores = _in_tile(model, scaled(cut(pixels, x, y, recipe.tile), recipe.size))
+    parts, (height, width, _) = [], pixels.shape
+    for x, y in origins(width, height, recipe):
+        tile, scale = scaled(cut(pixels, x, y, recipe.tile), recipe.size), recipe.size / recipe.tile
+        shapes, classes, scores = _in_tile(model, tile, ((width - x) * scale, (height - y) * scale))
         quads = as_quads(shapes.double()) * (recipe.tile / recipe.size)
         parts.append((quads + quads.new_tensor([x, y] * 4), classes, scores))
     merged = parts[0] if len(parts) == 1 else _suppress(*map(torch.cat, zip(*parts, strict=True)))

@@ -1,7 +1,7 @@
 """The folder that holds an experiment: runs that differ only in loss and seed."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -53,6 +53,7 @@ class LossFolder(NamedTuple):
     # Release 0.1 named it after the loss's own file alone. That folder is taken over if no import is newer.
     earlier_name: str = ""
     imports: Sequence[Path] = ()
+    sources: Mapping[Path, str] = {}  # the digests of the user's files
 
 
 def loss_folder(loss: LossUnderTest, learns: bool) -> LossFolder:
@@ -64,10 +65,11 @@ def loss_folder(loss: LossUnderTest, learns: bool) -> LossFolder:
     file = own_file(place)
     own, imports = file_digest(file) if file else place, imported_files(file) if file else []
     plain = f"{name}-{digest(own)[:8]}"
+    sources = {path: file_digest(path) for path in filter(None, [file, *imports])}
     if not (settings or imports or learns):
-        return LossFolder(plain)
-    parts = [own, settings, sorted(map(file_digest, imports)), learns]
-    return LossFolder(f"{name}-{digest(parts)[:8]}", "" if settings or learns else plain, imports)
+        return LossFolder(plain, sources=sources)
+    parts = [own, settings, sorted(sources[path] for path in imports), learns]
+    return LossFolder(f"{name}-{digest(parts)[:8]}", "" if settings or learns else plain, imports, sources)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def own_file(place: str) -> Path | None:
     return Path(file).expanduser().resolve() if file else None
 
 
-def _users_file(module: object) -> Path | None:
+def users_file(module: object) -> Path | None:
     """None for the standard library and installed packages."""
     names = vars(module) if isinstance(module, ModuleType) else {}
     if not isinstance(file := names.get("__file__"), str) or names["__name__"].partition(".")[0] in _OURS:
@@ -47,11 +47,11 @@ def _imported_by(module: ModuleType, file: Path) -> Iterator[object]:
 
 def imported_files(file: Path) -> list[Path]:
     """The user's own modules that this file imports, directly or through one another."""
-    waiting = [(module, file) for module in list(sys.modules.values()) if _users_file(module) == file]
+    waiting = [(module, file) for module in list(sys.modules.values()) if users_file(module) == file]
     found = {file}
     while waiting:
         for module in _imported_by(*waiting.pop()):
-            if isinstance(module, ModuleType) and (path := _users_file(module)) and path not in found:
+            if isinstance(module, ModuleType) and (path := users_file(module)) and path not in found:
                 found.add(path)
                 waiting.append((module, path))
     return sorted(found - {file})

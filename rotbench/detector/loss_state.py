@@ -1,23 +1,76 @@
 """What a user's loss keeps between steps: parameters that it learns, buffers, and random numbers."""
 
+import gc
 import random
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from types import CodeType, FunctionType, ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rotbench.detector.loss_files import users_file
+from rotbench.losses.under_test import LossUnderTest, resolve
 
-def seed_everything(*keys: int) -> None:
-    """Seeds the generators that a loss may draw from."""
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def seed_everything(*keys: int, own: Sequence[object] = ()) -> None:
+    """Seeds the global generators, and a loss's `own`."""
+    seed, *more = np.random.SeedSequence(keys).generate_state(1 + len(own)).tolist()
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    for generator, seed in zip(own, more, strict=True):
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        elif isinstance(generator, np.random.RandomState | random.Random):
+            generator.seed(seed)
+
+
+def resolve_seeded(text: str) -> LossUnderTest:
+    """The parameters that it draws must not depend on the losses before it, which may import its file."""
+    for _ in range(2):
+        seed_everything(0)
+        loss = resolve(text)
+    return loss
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _parts(thing: object) -> Iterable[object]:
+    """What it refers to. A library's code is not followed, since that leads everywhere."""
+    if isinstance(thing, FunctionType):
+        own = users_file(sys.modules.get(thing.__globals__.get("__name__", "")))
+        named = map(thing.__globals__.get, _names(thing.__code__)) if own else ()
+        return [*named, thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)]
+    if isinstance(thing, ModuleType | type):
+        own = users_file(thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__))
+        members = [value for name, value in vars(thing).items() if name == "__call__" or name[:2] != "__"]
+        return [*members, *getattr(thing, "__bases__", ())] if own else ()
+    return () if isinstance(thing, (Tensor, *_GENERATORS)) else gc.get_referents(thing)
+
+
+def _reachable(function: object) -> list[object]:
+    """Through its attributes, its closure and the globals that it names."""
+    found, waiting = {}, [function]
+    while waiting:
+        if id(thing := waiting.pop()) not in found:
+            found[id(thing)] = thing
+            waiting += reversed(list(_parts(thing)))
+    return list(found.values())
 
 
 def parameters_behind(value: Tensor) -> Iterator[nn.Parameter]:
-    """From the graph, so also those that a function keeps in a global or a closure."""
+    """From the graph, so also those that an installed package keeps."""
     nodes, seen = [value.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
@@ -31,28 +84,41 @@ class LossState:
     """The runs of one command share the loss, so each starts by putting back its first values."""
 
     def __init__(self, function: object, device: torch.device) -> None:
-        owner = getattr(function, "__self__", function)
-        self._module = owner.to(device) if isinstance(owner, nn.Module) else nn.Module()
+        self._function, self._device = function, device
+        self._modules: list[nn.Module] = []
+        self._first: dict[Hashable, Tensor] = {}
         self.parameters: list[nn.Parameter] = []
-        self._first_values: list[Tensor] = []
-        self._first_buffers = self.save()
-        self.learn(list(self._module.parameters()))
+        self.generators: list[object] = []
+        self.learn(())
 
-    def learn(self, parameters: Sequence[nn.Parameter]) -> None:
-        for parameter in parameters:
-            if parameter.requires_grad and all(parameter is not known for known in self.parameters):
-                self.parameters.append(parameter)
-                self._first_values.append(parameter.detach().clone())
+    def learn(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Adds these, and whatever the loss has made since the last time."""
+        for thing in [*_reachable(self._function), *parameters]:
+            if isinstance(thing, nn.Module):
+                _add(self._modules, thing.to(self._device))
+            elif isinstance(thing, nn.Parameter) and thing.requires_grad:
+                _add(self.parameters, thing)
+            elif isinstance(thing, _GENERATORS):
+                _add(self.generators, thing)
+        for key, tensor in self._tensors().items():
+            self._first.setdefault(key, tensor.detach().clone())
 
-    def _tensors(self) -> list[Tensor]:
-        return [*self.parameters, *self._module.buffers()]
+    def _tensors(self) -> dict[Hashable, Tensor]:
+        tensors: dict[Hashable, Tensor] = dict(enumerate(self.parameters))
+        for place, module in enumerate(self._modules):
+            tensors.update({(place, name): buffer for name, buffer in module.named_buffers(recurse=False)})
+        return {key: tensor for key, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
     def save(self) -> list[Tensor]:
-        return [tensor.detach().clone() for tensor in self._tensors()]
+        return [tensor.detach().clone() for tensor in self._tensors().values()]
 
     def load(self, saved: Sequence[Tensor] = ()) -> None:
         """With nothing saved, the values that the loss was loaded with."""
-        for tensor, value in zip(
-            self._tensors(), saved or self._first_values + self._first_buffers, strict=False
-        ):
+        for place, (key, tensor) in enumerate(self._tensors().items()):
+            value = saved[place] if place < len(saved) else self._first.get(key, tensor)
             tensor.data = value.to(tensor.device, copy=True)
+
+
+def _add(known: list, thing: object) -> None:
+    if all(thing is not other for other in known):
+        known.append(thing)

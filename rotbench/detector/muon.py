@@ -13,6 +13,8 @@ _MOMENTUM = 0.9
 
 def orthogonalised(matrix: Tensor) -> Tensor:
     """The same singular vectors, with the singular values brought near 1 by Newton-Schulz steps."""
+    if len(matrix) > matrix.shape[1]:  # the smaller Gram matrix is cheaper
+        return orthogonalised(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-7)
     for _ in range(4):
         gram = matrix @ matrix.T
@@ -36,5 +38,5 @@ class Muon(torch.optim.AdamW):
             ahead = grad.lerp(state["momentum"].lerp_(grad, 1 - _MOMENTUM), _MOMENTUM).permute(0, 2, 3, 1)
             update = orthogonalised(ahead.flatten(1))
             size = 0.2 * math.sqrt(max(update.shape))  # as large as AdamW's steps
-            weight.sub_(update.view(ahead.shape).permute(0, 3, 1, 2), alpha=group["lr"] * size)
+            weight.sub_(update.reshape(ahead.shape).permute(0, 3, 1, 2), alpha=group["lr"] * size)
         super().step()

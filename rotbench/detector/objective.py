@@ -8,7 +8,7 @@ import rotloss
 from rotbench.detector.assignment import IGNORED
 from rotbench.detector.batches import Batch
 from rotbench.detector.coding import as_quads
-from rotbench.detector.loss_state import LossState, parameters_behind
+from rotbench.detector.loss_state import LossState, parameters_behind, seed_everything
 from rotbench.detector.network import Stage
 from rotbench.errors import InputError, describe_exception
 from rotbench.losses.under_test import LossUnderTest
@@ -37,14 +37,15 @@ def box_loss(loss: LossUnderTest, pred: Tensor, target: Tensor, anchors: Tensor)
 
 def try_out(loss: LossUnderTest, head: int | None, device: torch.device) -> LossState:
     """A loss that cannot train must fail now, not after the losses before it have had their hours."""
-    state = LossState(loss.function, device)
+    state = LossState(None if loss.record else loss.function, device)
+    seed_everything(0, own=state.generators)  # a lazy layer draws its parameters at the first call
     boxes = torch.tensor(
         [[40, 30, 24, 9, -0.4], [42, 31, 20, 10, -0.6], [39, 33, 28, 8, -0.3]], device=device
     )
     shapes = rotloss.order_corners(as_quads(boxes)) if head_size(loss, head) == 8 else boxes
     pred = shapes[:2].clone().requires_grad_()
     value = box_loss(loss, pred, shapes[1:], boxes[:2])
-    state.learn(list(parameters_behind(value)))
+    state.learn(parameters_behind(value))
     try:
         torch.autograd.grad(value, pred)
     except RuntimeError as error:

@@ -7,6 +7,9 @@ from typing import Any
 
 from rotbench.errors import InputError
 
+# In a crop every coarse cell sees the convolutions' padding, and the network comes to rely on it: on whole
+# tiles it then finds objects in plain ground. So a run on crops ends with some steps on wider ones.
+WIDE_SHARE, WIDE_FACTOR, WIDE_LR = 1 / 8, 2, 0.2
 _FROM_LABELS = ("crop", "anchor_sizes", "anchor_ratios")
 
 
@@ -46,7 +49,9 @@ class Recipe:
         return {name: value for name, value in asdict(self).items() if value or name not in _FROM_LABELS}
 
     def lr_at(self, fraction: float) -> float:
-        """The learning rate once `fraction` of the run is done."""
+        """The learning rate once `fraction` of the epochs are done. The steps on wide crops come after 1."""
+        if fraction >= 1:
+            return self.lr * WIDE_LR * (1 + math.cos(math.pi * (fraction - 1) / WIDE_SHARE)) / 2
         if self.optimiser != "sgd":
             return self.lr * min(0.1 + 0.9 * fraction / 0.03, (1 + math.cos(math.pi * fraction)) / 2)
         warm_up = min(0.1 + 0.9 * fraction / 0.25, 1)

@@ -98,7 +98,8 @@ def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> _Compari
     ]
     users_first = sorted(kinds, key=lambda loss: bool(kinds[loss]))
     own = [pair(first, second) for first, second in combinations(users_first, 2) if not kinds[first]]
-    ranked = sorted(kinds, key=lambda loss: -fmean(_percent(by_loss[loss], "map50_95")))
+    current = [loss for loss in kinds if not by_loss[loss][0].edited]
+    ranked = sorted(current, key=lambda loss: -fmean(_percent(by_loss[loss], "map50_95")))
     return _Comparisons(claims, own, [pair(*both) for both in pairwise(ranked[:2])])
 
 
@@ -168,6 +169,8 @@ def _setting(experiment: Experiment, form: str) -> Iterator[str]:
             f" {'no ' * (not recipe.augment)}flips or turns."
         )
     yield from shared.notes
+    for loss in dict.fromkeys(run.loss for run in experiment.results if run.edited):
+        yield f"The code of {loss} has been edited since these runs began. Train it again."
     if experiment.unfinished:
         names = [path.relative_to(experiment.layout.root).as_posix() for path in experiment.unfinished]
         yield f"Not finished, and left out: {some_of(names)}."

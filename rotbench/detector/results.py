@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from rotbench.detector.layout import Layout, Shared
-from rotbench.detector.storage import load_checkpoint, load_record
+from rotbench.detector.storage import file_digest, load_checkpoint, load_record
 from rotbench.detector.tally import Tally
 from rotbench.errors import InputError
 from rotbench.losses.catalogue import RECORDS
@@ -36,6 +36,12 @@ class Result:
         names = [name for name in RECORDS if re.fullmatch(rf"{name}(_\w+=.*)?", folder)]
         return max(names, key=len, default=None)
 
+    @property
+    def edited(self) -> bool:
+        """A file of the user's loss has changed since. Of files that are gone, nothing is known."""
+        sources = self.record.get("sources", {})
+        return any(Path(path).is_file() and file_digest(Path(path)) != sources[path] for path in sources)
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -53,6 +59,8 @@ def read_run(
 ) -> tuple[Result, Task1 | None]:
     """Scored from its files, so that `rotbench score` gives the same."""
     record = load_record(folder / "run.json")
+    if missing := {"environment", *asdict(Tally())} - record.keys():
+        raise InputError(f"{folder / 'run.json'} is damaged: it has no {min(missing)!r}")
     if Tally.of(record).diverged:
         return Result(loss, seed, head, folder, record, None, None), None
     task = read_task1(folder / "Task1", layout.labels, format="dota", results_format="task1")
@@ -65,16 +73,17 @@ def read_experiment(root: Path, form: str) -> Experiment:
     layout = Layout(root)
     if not (stored := layout.stored()):
         raise InputError(f"{root} is not a folder that rotbench train wrote: it has no experiment.json")
-    folders = sorted(path for path in root.glob("*/seed*") if path.is_dir())
+    folders = sorted(path for path in root.glob("*/seed*") if re.fullmatch(r"seed\d+", path.name))
     results = []
     for folder in (folder for folder in folders if (folder / "run.json").exists()):
-        state = load_checkpoint(folder / "checkpoint.pt")
+        if not {"loss", "seed", "head"} <= (state := load_record(folder / "run.json")).keys():
+            state = load_checkpoint(folder / "checkpoint.pt")  # release 0.1 kept them only there
         results.append(read_run(layout, folder, state["loss"], state["seed"], state["head"], form)[0])
     if not results:
         raise InputError(f"{root} holds no finished run")
     results.sort(key=lambda run: (run.seed, run.record["environment"]["datetime"]))
     # A loss that was edited has several folders, and one that was renamed has several names.
-    names = {run.folder.parent.name: run.loss for run in results}
+    names = {run.folder.parent.name: f"{'earlier ' * run.edited}{run.loss}" for run in results}
     uses = Counter(names.values())
     names = {folder: name if uses[name] == 1 else f"{folder} ({name})" for folder, name in names.items()}
     held_out = counted(len(list(layout.labels.glob("*.txt"))), "held-out image")

@@ -14,7 +14,8 @@ from rotloss.conventions import convert
 PIXELS_A_RUN, CROPS_A_RUN = 360_000_000, 24_000  # whichever comes first; they set a run's time
 # In the network's pixels.
 _MEDIAN_SIZE, _MEDIAN_WIDTH = 28, 12  # the median object has at least this size, and this short side
-_LARGEST_TILE = 768
+_SMALL_SIZE = 10  # nine objects in ten have at least this
+_TILE, _WHOLE_UP_TO = 768, 1200  # a somewhat larger image would give four tiles that are nearly the same
 _CROPS = (96, 256)
 _ANCHOR_SPAN = (16, 64)  # at least
 _MAX_SCALE = 4
@@ -37,13 +38,15 @@ def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
     """What is given holds, and the rest follows from it."""
     quads = np.concatenate([objects.quads for objects in trainable(dataset)])
     bounds, widths = np.ptp(quads, axis=1), convert(quads.reshape(-1, 8), "corners", "le90")[:, 3]
-    scale = max(_MEDIAN_SIZE / np.median(np.sqrt(bounds.prod(1))), _MEDIAN_WIDTH / np.median(widths))
-    scale = min(scale, _MAX_SCALE)
+    small, median = np.percentile(np.sqrt(bounds.prod(1)), (10, 50))
+    long, longest = np.percentile(bounds.max(1), (95, 99))
+    scale = max(_MEDIAN_SIZE / median, _MEDIAN_WIDTH / np.median(widths), _SMALL_SIZE / small)
+    scale = min(scale, _MAX_SCALE, _TILE / 2 / longest)
     images = np.percentile([max(image.width, image.height) for image, _ in dataset.train], 95)
-    tile = given.get("tile", math.ceil(np.clip(images, _CROPS[0] / scale, _LARGEST_TILE / scale)))
+    tile = max(images, _CROPS[0] / scale) if images * scale <= _WHOLE_UP_TO else _TILE / scale
+    tile = given.get("tile", math.ceil(tile))
     size = given.get("size", max(round(tile * scale), 1))
     scale = size / tile
-    long, longest = np.percentile(bounds.max(1), (95, 99))
     derived: dict[str, Any] = {
         "backbone": "small",
         "weights": "none",

@@ -26,10 +26,6 @@ class Tile(NamedTuple):
     y: int
     objects: Objects
 
-    @property
-    def file_name(self) -> str:
-        return f"{self.image}_{self.x}_{self.y}.png"
-
 
 def trainable(dataset: Dataset) -> list[Objects]:
     """Each training image's objects, but for those under a pixel wide."""
@@ -79,6 +75,8 @@ def epoch_of(tiles: list[Tile], classes: int, balance: bool) -> list[int]:
 class Tiled:
     """Tiles are kept as files: decoding a whole image for each would starve a GPU."""
 
+    suffix = ".png"
+
     def __init__(self, dataset: Dataset, recipe: Recipe, folder: Path) -> None:
         self.dataset, self.recipe, self.folder = dataset, recipe, folder
         self.tiles = plan_tiles(dataset, recipe)
@@ -86,27 +84,22 @@ class Tiled:
         self.held_out = dataset.held_out_names
         self.epoch = epoch_of(self.tiles, len(self.classes), recipe.balance)
 
-    def _file(self, tile: Tile) -> Path:
-        """An image that fits in one tile needs no copy."""
-        image = self.dataset.train[tile.image].image
-        return (
-            image.path if max(image.width, image.height) <= self.recipe.tile else self.folder / tile.file_name
-        )
+    def file(self, tile: Tile) -> Path:
+        return self.folder / f"{tile.image}_{tile.x}_{tile.y}{self.suffix}"
 
-    def pixels(self, tile: Tile) -> Pixels:
-        """At the network's scale."""
-        return scaled(cut(read_pixels(self._file(tile)), 0, 0, self.recipe.tile), self.recipe.size)
+    def write(self, tile: Tile, pixels: Pixels) -> None:
+        write_png(self.file(tile), pixels)
 
     def write_tiles(self, threads: int, progress: Progress) -> None:
         missing: dict[int, list[Tile]] = {}
         for tile in self.tiles:
-            if not self._file(tile).exists():
+            if not self.file(tile).exists():
                 missing.setdefault(tile.image, []).append(tile)
 
         def write(image: int) -> None:
             pixels = read_pixels(self.dataset.train[image].image.path)
             for tile in missing[image]:
-                write_png(self.folder / tile.file_name, cut(pixels, tile.x, tile.y, self.recipe.tile))
+                self.write(tile, cut(pixels, tile.x, tile.y, self.recipe.tile))
 
         in_threads(write, list(missing), threads, "cutting tiles", progress)
 
@@ -116,7 +109,7 @@ class Tiled:
     def training_sample(self, index: int, rng: np.random.Generator) -> Sample:
         tile, recipe = self.tiles[self.epoch[index]], self.recipe
         sample = Sample(
-            self.pixels(tile),
+            scaled(read_pixels(self.file(tile)), recipe.size),
             tile.objects.moved(tile.objects.quads * (recipe.size / recipe.tile)),
         )
         if not recipe.augment:

@@ -60,7 +60,7 @@ class Run:
         self.name = f"{self.label}, seed {seed}"
         recipe, distributed = setup.recipe, setup.distributed
         self.batches = Batches(setup.source, recipe, seed, distributed.rank, distributed.size)
-        self.steps = recipe.epochs * self.batches.per_epoch
+        self.steps = self.batches.steps
         self.head = head_size(loss, recipe.head)
         torch.manual_seed(seed)
         self.model = RSDet(recipe, len(setup.source.classes), self.head)
@@ -107,7 +107,9 @@ class Run:
     def _step(self, network: nn.Module, batch: Batch) -> None:
         recipe, distributed, tally = self.setup.recipe, self.setup.distributed, self.tally
         if not self.loss.record:  # so that a resumed run draws the same random numbers
-            seed_everything(self.seed, tally.step, distributed.rank)
+            seed_everything(self.seed, tally.step, distributed.rank, own=self.loss_state.generators)
+        if tally.step >= self.batches.in_epochs:
+            self.model.eval()  # batch norm keeps its statistics
         stages = network(batch.pixels)
         sums = torch.stack(
             [
@@ -126,7 +128,7 @@ class Run:
             parameter.grad = distributed.total(own) / distributed.size
         if nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True).isfinite():
             for group in self.optimiser.param_groups:
-                group["lr"] = recipe.lr_at(tally.step / self.steps)
+                group["lr"] = recipe.lr_at(tally.step / self.batches.in_epochs)
             self.optimiser.step()
             tally.skipped_in_a_row = 0
         else:
@@ -139,8 +141,9 @@ class Run:
         class_loss, box_loss = torch.tensor(self._curve[-20:]).mean(0).tolist()
         step = self.tally.step
         left = timedelta(seconds=round(self.tally.seconds / step * (self.steps - step)))
-        epoch = f"{(step - 1) // self.batches.per_epoch + 1}/{self.setup.recipe.epochs}"
-        return f"{self.name}: epoch {epoch}, class {class_loss:.3f}, box {box_loss:.3f}, {left} left"
+        epoch = f"epoch {(step - 1) // self.batches.per_epoch + 1}/{self.setup.recipe.epochs}"
+        part = epoch if step <= self.batches.in_epochs else "wide crops"
+        return f"{self.name}: {part}, class {class_loss:.3f}, box {box_loss:.3f}, {left} left"
 
     def train(self, progress: Progress) -> None:
         setup, distributed, tally = self.setup, self.setup.distributed, self.tally

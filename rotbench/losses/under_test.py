@@ -160,6 +160,8 @@ class LossUnderTest:
 
 
 def built_in(name: str, **parameters: Any) -> LossUnderTest:
+    if "@" in name:
+        raise InputError(f"cannot read {name!r}: a weight is for train, and comes last, as in kld:tau=1@5.5")
     if name not in RECORDS:
         raise unknown("loss", name, [*RECORDS, "or FILE.py:FUNCTION"])
     usual, function = defaults(name), getattr(rotloss, f"{name}_loss")

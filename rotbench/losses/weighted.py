@@ -1,11 +1,11 @@
 """A loss with a weight of its own, written `gwd@5`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest, resolve
+from rotbench.losses.under_test import LossUnderTest
 
 MAX_WEIGHT = 1e6
 _WEIGHTED = re.compile(r"(.+?)\s*@\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.I)
@@ -28,7 +28,7 @@ class Weighted(NamedTuple):
         return with_weight(self.loss.label, self.weight)
 
 
-def resolve_weighted(texts: Sequence[str]) -> list[Weighted]:
+def resolve_weighted(texts: Sequence[str], load: Callable[[str], LossUnderTest]) -> list[Weighted]:
     """Each once. A loss may come with several weights."""
     found: dict[str, Weighted] = {}
     for text, weight in map(split_weight, texts):
@@ -36,7 +36,7 @@ def resolve_weighted(texts: Sequence[str]) -> list[Weighted]:
             raise InputError(
                 f"the weight of {text} must be above 0 and at most {MAX_WEIGHT:,.0f}, not {weight:g}"
             )
-        new = Weighted(resolve(text), weight)
+        new = Weighted(load(text), weight)
         if found.setdefault(new.label, new).loss.spec != new.loss.spec:
             raise InputError(f"two losses are named {new.label}")
     return list(found.values())

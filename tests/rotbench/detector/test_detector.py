@@ -163,6 +163,18 @@ def test_tiles_are_merged_in_the_images_own_pixels():
     assert found.quads.tolist() == [pytest.approx([960, 480, 990, 480, 990, 510, 960, 510], abs=0.01)]
 
 
+def test_nothing_is_found_in_the_black_that_fills_a_tile():
+    class FindsTwo:
+        device = torch.device("cpu")
+
+        def __call__(self, pixels):
+            boxes = torch.tensor([[[100.0, 390, 40, 40, 0], [200, 410, 40, 40, 0]]])
+            return [Stage(torch.ones(1, 2, 1), 0 * boxes, boxes, boxes)]
+
+    (quad,) = detect(FindsTwo(), np.zeros((300, 600, 3), np.uint8), PAPER).quads
+    assert quad.reshape(4, 2).mean(0).tolist() == [75, 292.5]
+
+
 def test_a_resnet_starts_from_a_weights_file_and_has_the_papers_anchors(tmp_path):
     state = models.resnet50().state_dict()
     state["bn1.running_mean"] += 3

@@ -23,6 +23,7 @@ from rotbench.detector.layout import Layout
 from rotbench.detector.report import folder_document
 from rotbench.detector.scenes import SIDE, Scenes
 from rotbench.detector.storage import digest, file_digest, save_record
+from rotbench.errors import InputError
 from rotbench.output.progress import silent
 from tests.torchrun import torchrun
 
@@ -206,7 +207,7 @@ def interrupt_at_step_3(monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize("settings", [TINY, ("--data", "data", "--backbone", "small", "--epochs", "4")])
+@pytest.mark.parametrize("settings", [TINY, ("--data", "data", "--backbone", "small", "--epochs", "8")])
 def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch, settings):
     dota_folder("data", 2)
     train(*settings, "--out", "whole")
@@ -217,7 +218,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch, settings):
     }
     torch.save(as_release_0_1_wrote_it, "parts/modulated_8p/seed0/checkpoint.pt")
     train(*settings, "--out", "parts")
-    assert steps == [0, 1, 2, 3, 3]
+    assert steps == [0, 1, 2, 3, *range(3, 9 if "--data" in settings else 4)]  # the ninth is on wide crops
     whole, parts = checkpoint("whole"), checkpoint("parts")
     assert whole["format_version"] == 1
     assert torch.equal(whole["curve"], parts["curve"])
@@ -268,30 +269,47 @@ def test_an_edit_to_an_imported_module_or_a_new_parameter_starts_a_new_run():
     assert runs("Mine=mine.py:f") == [first]
     assert len(runs("mine.py:f:alpha=2", "mine.py:f")) == 2
     Path("parts_of_mine.py").write_text("POWER = 2.0\n")
-    assert len(runs("mine.py:f")) == 3
+    assert len(runs("mine.py:f", "l1")) == 3
+    for path in Path("run").glob("*/seed0/checkpoint.pt"):
+        path.unlink()
+    found = folder_document(Path("run")).data
+    losses = {"earlier mine.py:f", "earlier mine.py:f:alpha=2", "mine.py:f", "l1"}
+    assert {run["loss"] for run in found["runs"]} == losses
+    assert {found["leaders"]["better"], found["leaders"]["worse"]} == {"mine.py:f", "l1"}
 
 
 LEARNING = """
 import random
+import numpy
 import torch
-SHIFT = torch.nn.Parameter(torch.randn(()))
+SHIFT, SELDOM = torch.nn.Parameter(torch.randn(())), torch.nn.Parameter(torch.zeros(()))
+OWN = numpy.random.default_rng(0), random.Random(0)
 
 class Loss(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.log_scale = torch.nn.Parameter(torch.zeros(()))
+        self.log_scale = torch.nn.Parameter(torch.rand(()) / 1000)
+        self.lazy, self.own = torch.nn.LazyLinear(1), torch.Generator()
         self.register_buffer("calls", torch.zeros(()))
 
     def forward(self, pred, target):
         self.calls += 1
         noise = random.random() + torch.rand(len(pred)) + self.calls
-        return (pred - target + SHIFT).abs().sum(1) * noise / self.log_scale.exp() + self.log_scale
+        noise += sum(own.random() for own in OWN) + torch.rand((), generator=self.own)
+        error = (pred - target + SHIFT).abs().sum(1) + self.lazy(pred - target).abs()[:, 0]
+        return error * noise / self.log_scale.exp() + self.log_scale + (SELDOM if len(pred) > 2 else 0)
+
+MODULE = Loss()
+
+def function(pred, target):
+    return MODULE(pred, target)
 """
 
 
-def test_a_loss_learns_its_parameters_and_resumes_with_its_random_numbers(monkeypatch):
+@pytest.mark.parametrize("name", ["Loss", "function"])
+def test_a_loss_learns_its_parameters_and_resumes_with_its_random_numbers(monkeypatch, name):
     Path("mine.py").write_text(LEARNING)
-    arguments = (*TINY, "--loss", "mine.py:Loss", "--checkpoint-seconds", "0")
+    arguments = (*TINY, "--loss", f"mine.py:{name}", "--checkpoint-seconds", "0")
 
     def in_a_new_process(*more, code=0):
         for name in [name for name in sys.modules if name.startswith("rotbench_user_mine")]:
@@ -303,8 +321,9 @@ def test_a_loss_learns_its_parameters_and_resumes_with_its_random_numbers(monkey
     interrupt_at_step_3(monkeypatch)
     in_a_new_process("--out", "parts", code=130)
     in_a_new_process("--out", "parts")
-    log_scale, _, calls = checkpoint("whole")["loss_state"]
-    assert (log_scale > 0.005, calls) == (True, 4)
+    *learned, calls = checkpoint("whole")["loss_state"]
+    assert (len(learned), calls) == (5, 4)
+    assert all(value.abs().max() > 0.005 for value in learned)
     for seed, other in ((0, "parts"), (1, "second")):
         for key in ("model", "loss_state"):
             torch.testing.assert_close(
@@ -375,6 +394,9 @@ def test_out_never_takes_over_other_files():
     assert "later release" in refused(*TINY, "--out", "run")
     path.write_bytes(path.read_bytes()[:1000])
     assert f"{path} is damaged" in refused(*TINY, "--out", "run")
+    save_record(path.with_name("run.json"), {"loss": "l1", "seed": 0, "head": 5})
+    with pytest.raises(InputError, match=r"run\.json is damaged"):
+        folder_document(Path("run"))
 
 
 def test_a_run_follows_its_data_when_it_moves_but_not_when_it_changes():
@@ -412,6 +434,8 @@ def test_a_bad_file_stops_the_run_at_its_start(name, damage, message):
     ("arguments", "message"),
     [
         ("--loss nope", "unknown loss"),
+        ("--loss eel@5,5", "as in kld:tau=1@5.5"),
+        ("--loss a=eel --loss b=eel", "a and b are the same loss"),
         ("--loss eel@0", "must be above 0"),
         ("--loss a=eel --loss a=kld", "two losses are named a"),
         ("--loss eel --head 8", "takes boxes"),

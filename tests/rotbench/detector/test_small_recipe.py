@@ -53,6 +53,16 @@ def test_the_anchors_span_the_objects(longest):
     assert steps.max() < np.log(1.5)
 
 
+def test_neither_small_objects_are_shrunk_away_nor_long_ones_cut_up():
+    def recipe(*boxes):
+        return small_recipe(Dataset(["ship"], [labelled(boxes, 3000)], [], [], []), 1)
+
+    mixed = recipe(*[[500, 500, 300, 150, 0]] * 6, *[[900, 900, 24, 12, 0]] * 4)
+    assert 12 * mixed.size / mixed.tile > 6
+    wires = recipe([500, 500, 400, 1.5, 0])
+    assert wires.overlap >= 400
+
+
 def test_only_a_small_set_is_flipped_and_what_is_given_holds():
     assert small_recipe(ships(30), 1).augment
     assert not small_recipe(ships(600), 1).augment

@@ -16,7 +16,7 @@ from rotbench.detector import pictures
 from rotbench.detector.distributed import Distributed
 from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels, result_names
 from rotbench.detector.inference import Found, detect
-from rotbench.detector.layout import Layout, Shared, locked, loss_folder
+from rotbench.detector.layout import Layout, LossFolder, Shared, locked, loss_folder
 from rotbench.detector.objective import try_out
 from rotbench.detector.preparation import Prepared, Request, prepare
 from rotbench.detector.results import Experiment, read_run
@@ -26,6 +26,7 @@ from rotbench.detector.tiled import Tiled
 from rotbench.detector.training import Run, Setup
 from rotbench.detector.weights import load_weights
 from rotbench.errors import InputError
+from rotbench.losses.weighted import Weighted
 from rotbench.output import canvas
 from rotbench.output.environment import describe, threads
 from rotbench.output.progress import Progress, silent
@@ -98,6 +99,14 @@ def _stored(out: Path | None) -> Shared | None:
     return Layout(out).stored()
 
 
+def _check_distinct(losses: Sequence[Weighted], folders: dict[str, LossFolder]) -> None:
+    labels: dict[tuple[str, float], str] = {}
+    for each in losses:
+        other = labels.setdefault((folders[each.loss.label].name, each.weight), each.label)
+        if other != each.label:
+            raise InputError(f"{other} and {each.label} are the same loss")
+
+
 def conduct(request: Request, distributed: Distributed, progress: Progress = silent) -> Experiment | None:
     """Does what is not yet done. Only the main process gets the results."""
     stored = distributed.from_main(partial(_stored, request.out))
@@ -106,12 +115,7 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
     states = {label: try_out(loss, head, distributed.device) for label, loss in losses.items()}
     # Now, since a user may edit a loss's file while the runs go on.
     folders = {label: loss_folder(loss, bool(states[label].parameters)) for label, loss in losses.items()}
-    places: dict[tuple[str, float], str] = {}
-    for each in request.losses:
-        if (
-            other := places.setdefault((folders[each.loss.label].name, each.weight), each.label)
-        ) != each.label:
-            raise InputError(f"{other} and {each.label} are the same loss")
+    _check_distinct(request.losses, folders)
     pretrained = None
 
     def begin() -> tuple[Prepared, list[ImageFile]]:

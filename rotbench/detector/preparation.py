@@ -101,9 +101,8 @@ def prepare(request: Request, stored: Shared | None, processes: int, progress: P
         recipe = stored.recipe
     elif not (request.data and request.settings.get("backbone") == "small"):
         recipe = choose_recipe(bool(request.data), processes, **request.settings)
-    if (
-        batch_size := recipe.batch_size if recipe else request.settings.get("batch_size", processes)
-    ) < processes:
+    batch_size = recipe.batch_size if recipe else request.settings.get("batch_size", processes)
+    if batch_size < processes:
         raise InputError(f"--batch-size {batch_size} cannot be shared by {processes} processes")
     if request.data:
         return _real(request, recipe, stored, processes, progress)

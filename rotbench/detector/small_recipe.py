@@ -43,8 +43,7 @@ def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
     scale = max(_MEDIAN_SIZE / median, _MEDIAN_WIDTH / np.median(widths), _SMALL_SIZE / small)
     scale = min(scale, _MAX_SCALE, _TILE / 2 / longest)
     images = np.percentile([max(image.width, image.height) for image, _ in dataset.train], 95)
-    tile = max(images, _CROPS[0] / scale) if images * scale <= _WHOLE_UP_TO else _TILE / scale
-    tile = given.get("tile", math.ceil(tile))
+    tile = given.get("tile", math.ceil(images if images * scale <= _WHOLE_UP_TO else _TILE / scale))
     size = given.get("size", max(round(tile * scale), 1))
     scale = size / tile
     derived: dict[str, Any] = {

@@ -61,6 +61,7 @@ def test_neither_small_objects_are_shrunk_away_nor_long_ones_cut_up():
     assert 12 * mixed.size / mixed.tile > 6
     wires = recipe([500, 500, 400, 1.5, 0])
     assert wires.overlap >= 400
+    assert recipe([500, 500, 1e6, 1e6, 0]).tile == 3000
 
 
 def test_only_a_small_set_is_flipped_and_what_is_given_holds():

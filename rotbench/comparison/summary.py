@@ -150,7 +150,7 @@ def _sentences(evidence: Evidence, name: Namer) -> Iterator[str]:
         + (
             "does. Where the two disagree, trust the training."
             if training
-            else "would. To test that, run rotbench train with several losses, and add its folder with --train."
+            else "would. To test that, train with several losses, and name the folder with --train."
         )
     )
 

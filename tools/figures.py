@@ -87,8 +87,15 @@ def choosing() -> str:
     return markdown_table(table.table(table.rows(losses, **results)))
 
 
+def training() -> str:
+    """The losses' AP, without the times, and the papers' claims."""
+    losses, claims = re.findall(r"(?:^\|.*\n)+", _text("train-ssdd.md"), flags=re.M)
+    rows = [line.split("|") for line in losses.splitlines()]
+    return "\n".join([*("|".join([*row[:2], *row[3:6], ""]) for row in rows), "", claims.strip()])
+
+
 def refreshed(page: Path) -> str:
-    tables = {"step": step, "speed": speed, "verify": verify, "choosing": choosing}
+    tables = {"step": step, "speed": speed, "verify": verify, "choosing": choosing, "training": training}
     return _BLOCK.sub(lambda found: f"{found[1]}{tables[found[2]]()}\n{found[3]}", page.read_text("utf-8"))
 
 

@@ -118,7 +118,7 @@ IN_NUMPY = "def reference(pred, target):\n    return numpy.square(pred - target)
 def test_a_loss_is_timed_beside_its_reference(reference, baseline):
     result, rows = speed(LOSS + reference, "--like", "mine.py:reference")
     assert (result.exit_code, rows[baseline]["status"]) == (0, "ok")
-    assert "The baselines of mine.py:loss run mine.py:reference." in result.stdout
+    assert "The baselines of mine.py:loss run mine.py:reference." in " ".join(result.stdout.split())
 
 
 def test_a_loss_that_is_unlike_its_reference_is_not_timed():

@@ -1,16 +1,18 @@
-"""What a user's loss keeps between steps: parameters that it learns, buffers, and random numbers."""
+"""What a user's loss keeps between steps: parameters, buffers, variables and random numbers."""
 
 import gc
 import random
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rotbench.detector.loss_files import users_file
+from rotbench.detector.loss_variables import Variables
 from rotbench.losses.under_test import LossUnderTest, resolve
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -89,11 +91,13 @@ class LossState:
         self._first: dict[Hashable, Tensor] = {}
         self.parameters: list[nn.Parameter] = []
         self.generators: list[object] = []
+        self._variables = Variables(_reachable(function), device)
         self.learn(())
 
     def learn(self, parameters: Iterable[nn.Parameter]) -> None:
         """Adds these, and whatever the loss has made since the last time."""
-        for thing in [*_reachable(self._function), *parameters]:
+        things, before = _reachable(self._function), self._count()
+        for thing in [*things, *parameters]:
             if isinstance(thing, nn.Module):
                 _add(self._modules, thing.to(self._device))
             elif isinstance(thing, nn.Parameter) and thing.requires_grad:
@@ -102,6 +106,11 @@ class LossState:
                 _add(self.generators, thing)
         for key, tensor in self._tensors().items():
             self._first.setdefault(key, tensor.detach().clone())
+        if self._count() > before:  # it has set itself up, and would do so again if its flags were put back
+            self._variables = Variables(things, self._device)
+
+    def _count(self) -> int:
+        return len(self._modules) + len(self.generators) + len(self._first)
 
     def _tensors(self) -> dict[Hashable, Tensor]:
         tensors: dict[Hashable, Tensor] = dict(enumerate(self.parameters))
@@ -109,14 +118,18 @@ class LossState:
             tensors.update({(place, name): buffer for name, buffer in module.named_buffers(recurse=False)})
         return {key: tensor for key, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
-    def save(self) -> list[Tensor]:
-        return [tensor.detach().clone() for tensor in self._tensors().values()]
+    def save(self) -> dict[str, Any]:
+        """Entries for a checkpoint."""
+        tensors = [tensor.detach().clone() for tensor in self._tensors().values()]
+        return {"loss_state": tensors, "loss_variables": self._variables.save()}
 
-    def load(self, saved: Sequence[Tensor] = ()) -> None:
-        """With nothing saved, the values that the loss was loaded with."""
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
+        """What the checkpoint lacks gets the value that the loss was loaded with."""
+        saved = checkpoint.get("loss_state", ())
         for place, (key, tensor) in enumerate(self._tensors().items()):
             value = saved[place] if place < len(saved) else self._first.get(key, tensor)
             tensor.data = value.to(tensor.device, copy=True)
+        self._variables.load(checkpoint.get("loss_variables", {}))
 
 
 def _add(known: list, thing: object) -> None:

@@ -70,7 +70,7 @@ class Run:
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimiser = _optimiser(recipe, self.parameters)
         self.loss_state = loss_state
-        loss_state.load()
+        loss_state.load({})
         if loss_state.parameters:
             self.optimiser.add_param_group({"params": loss_state.parameters, "weight_decay": 0})
             self.parameters = self.parameters + loss_state.parameters
@@ -81,7 +81,7 @@ class Run:
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        self.loss_state.load(state.get("loss_state", ()))
+        self.loss_state.load(state)
         self.optimiser.load_state_dict(state["optimiser"])
         self.tally, self._curve = Tally(**state["tally"]), state["curve"].tolist()
 
@@ -99,7 +99,7 @@ class Run:
             "tally": asdict(self.tally),
             "curve": self.curve,
             "model": self.model.state_dict(),
-            "loss_state": self.loss_state.save(),
+            **self.loss_state.save(),
             "optimiser": self.optimiser.state_dict(),
         }
         save_checkpoint(self.checkpoint, state)

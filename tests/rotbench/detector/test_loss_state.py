@@ -1,0 +1,133 @@
+"""What a user's loss remembers is put back for each run, and survives a checkpoint."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("torchvision")
+
+from rotbench.detector.loss_state import resolve_seeded
+from rotbench.detector.objective import try_out
+from rotbench.detector.storage import load_checkpoint, save_checkpoint
+
+HEAD = """
+import collections, dataclasses, types
+import numpy, torch
+
+def error(pred, target):
+    return (pred - target).abs().sum(1)
+"""
+REMEMBERING = {
+    "class attribute": """
+class f:
+    mean = 1.0
+    def __call__(self, pred, target):
+        f.mean = 0.5 * f.mean + error(pred, target).mean().item()
+        return error(pred, target) / f.mean
+""",
+    "attributes that start as None or are missing": """
+class f(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = None
+    def forward(self, pred, target):
+        now = error(pred, target).mean().detach()
+        self.mean = now if self.mean is None else 0.9 * self.mean + now
+        self.steps = getattr(self, "steps", numpy.int32(0)) + 1
+        return error(pred, target) * self.mean * self.steps.item()
+""",
+    "global": """
+steps = 0
+def f(pred, target):
+    global steps
+    steps += 1
+    return error(pred, target) * steps
+""",
+    "closure": """
+def make(steps=0):
+    def f(pred, target):
+        nonlocal steps
+        steps += 1
+        return error(pred, target) * steps
+    return f
+f = make()
+""",
+    "default argument": """
+def f(pred, target, seen={"last": collections.deque(maxlen=2)}):
+    seen["last"].append(error(pred, target).sum().item())
+    return error(pred, target) * sum(seen["last"])
+""",
+    "changed in place, under two names": """
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    sums: numpy.ndarray
+SUMS = numpy.zeros(2)
+FROZEN, SPACE = Frozen(SUMS), types.SimpleNamespace(total=torch.zeros(()))
+def f(pred, target):
+    SUMS[0] += 1
+    SPACE.total += 1
+    return error(pred, target) * FROZEN.sums[0] * SPACE.total
+""",
+}
+
+
+@pytest.fixture
+def loaded(tmp_path, monkeypatch):
+    """Loads the losses of a text as a new process would, and gives each one's function and state."""
+    monkeypatch.chdir(tmp_path)
+
+    def load(text, *names):
+        Path("mine.py").write_text(HEAD + text)
+        for name in [name for name in sys.modules if name.startswith("rotbench_user_mine")]:
+            monkeypatch.delitem(sys.modules, name)
+        losses = [resolve_seeded(f"mine.py:{name}") for name in names]
+        return [(loss.function, try_out(loss, None, torch.device("cpu"))) for loss in losses]
+
+    return load
+
+
+def values(function, steps):
+    return [function(torch.full((2, 5), 1.0 + step % 2), torch.zeros(2, 5)).sum().item() for step in steps]
+
+
+@pytest.mark.parametrize("text", REMEMBERING.values(), ids=REMEMBERING)
+def test_variables_start_anew_in_each_run_and_resume(loaded, text):
+    exec(HEAD + text, untouched := {"__name__": __name__})
+    expected = values(untouched["f"]() if isinstance(untouched["f"], type) else untouched["f"], range(6))
+    assert expected[0] != expected[2]
+
+    ((function, state),) = loaded(text, "f")
+    assert values(function, range(6)) == expected
+    state.load({})
+    assert values(function, range(3)) == expected[:3]
+    save_checkpoint(Path("checkpoint.pt"), state.save())
+    ((function, state),) = loaded(text, "f")
+    state.load(load_checkpoint(Path("checkpoint.pt")))
+    assert values(function, range(3, 6)) == expected[3:]
+
+
+def test_losses_that_share_a_variable_each_start_from_its_first_value(loaded):
+    for function, state in loaded(REMEMBERING["global"] + "g = lambda p, t: f(p, t)\n", "f", "g"):
+        state.load({})
+        assert values(function, [0]) == [10]
+
+
+SETS_ITSELF_UP = """
+TABLE = torch.arange(1000.0)
+class f:
+    ready = False
+    def __call__(self, pred, target):
+        if not self.ready:
+            self.scale, self.ready = torch.nn.Parameter(torch.ones(())), True
+        return error(pred, target) * self.scale * TABLE[1]
+"""
+
+
+def test_a_loss_sets_itself_up_once_and_its_constants_are_not_saved(loaded):
+    ((function, state),) = loaded(SETS_ITSELF_UP, "f")
+    state.load({})
+    function(torch.ones(2, 5), torch.zeros(2, 5)).sum().backward()
+    assert [parameter.grad.item() for parameter in state.parameters] == [10]
+    assert state.save()["loss_variables"] == {}

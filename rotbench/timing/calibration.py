@@ -5,6 +5,7 @@ detection, then slows the loss and not the measure that it is held against.
 """
 
 import atexit
+import math
 import os
 import subprocess
 import sys
@@ -83,3 +84,27 @@ def cores_are_free() -> bool:
     while (passed := perf_counter() - begun) < 0.05:
         large.sigmoid_()
     return process_time() - used > 0.92 * passed * torch.get_num_threads()
+
+
+class AllThreads:
+    """Times a function on all threads, beside a fixed loop that shows whether each thread has a whole core.
+
+    A virtual machine's cores can be two halves of one for seconds at a time, and its system cannot tell.
+    """
+
+    _SHARE = 2**18  # numbers for each thread: enough that starting the threads does not count
+
+    def __init__(self, limit: float) -> None:
+        self._limit, self._alone = limit, math.inf
+
+    def best(self, work: Work, seconds: float) -> float | None:
+        """None if the loop took over `limit` times as long as one thread's share does alone."""
+        if not cores_are_free():
+            return None
+        large = torch.ones(self._SHARE * torch.get_num_threads()).sigmoid_()
+        with threads(1):
+            alone = interleave({"loop": large[: self._SHARE].sigmoid_}, 0)["loop"]
+        self._alone = min(self._alone, alone.best)
+        found = interleave({"work": work, "loop": large.sigmoid_}, seconds)
+        whole = found["loop"].best <= self._limit * self._alone
+        return found["work"].best if whole and cores_are_free() else None

@@ -18,9 +18,9 @@ from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
 from rotbench.output.wording import counted
 from rotbench.timing import fingerprint, precheck
-from rotbench.timing.calibration import calibrated, cores_are_free
+from rotbench.timing.calibration import AllThreads, calibrated
 from rotbench.timing.calls import why_it_failed
-from rotbench.timing.clock import Work, interleave
+from rotbench.timing.clock import Work
 from rotbench.timing.measure import Setup, Trial, prepare
 from rotbench.timing.saved import Baseline, Recorded
 from rotbench.timing.scenes import GEOMETRY
@@ -59,7 +59,9 @@ class Verdict:
     @property
     def parallel_ratio(self) -> float | None:
         then = self.recorded
-        return self.seconds / then.seconds * then.calibration / self.calibration if self.free_looks else None
+        # Never made stricter: the baseline's calibration ran before this timing, perhaps in a slow spell.
+        correction = min(1, then.calibration / self.calibration)
+        return self.seconds / then.seconds * correction if self.free_looks else None
 
     @property
     def mean_ratio(self) -> float | None:
@@ -96,8 +98,9 @@ def _decide(verdict: Verdict, threshold: float) -> None:
     verdict.status = "slower"
     if serial > limit:
         verdict.reason = f"{serial - 1:.0%} slower at its best in {looks}"
-    elif parallel and parallel > limit and verdict.free_looks == verdict.looks:
-        verdict.reason = f"{parallel - 1:.0%} slower on all threads in {looks}, though not on one"
+    elif parallel and parallel > limit and (verdict.free_looks > 1 or verdict.looks < len(LOOKS)):
+        free = counted(verdict.free_looks, "measurement")
+        verdict.reason = f"{parallel - 1:.0%} slower on all threads in {free}, though not on one"
     elif mean and mean > limit * _MEAN_NOISE:
         verdict.reason = (
             f"{mean - 1:.0%} slower on average in {looks}, though not at its best: some calls stall"
@@ -108,17 +111,15 @@ def _decide(verdict: Verdict, threshold: float) -> None:
         verdict.status, verdict.reason = "ok", f"within {threshold:.0%}"
 
 
-def _time(verdict: Verdict, work: Work, device: str, threaded: bool) -> None:
+def _time(verdict: Verdict, work: Work, device: str, team: AllThreads | None) -> None:
     seconds = LOOKS[verdict.looks]
     verdict.looks += 1
     found = calibrated(work, seconds, device)
     verdict.serial_seconds = min(verdict.serial_seconds, found.samples.best)
     verdict.calibration = min(verdict.calibration, found.best)
     verdict.relative_mean = min(verdict.relative_mean, found.relative_mean or math.inf)
-    if threaded and cores_are_free():
-        best = interleave({OURS: work}, seconds / 2)[OURS].best
-        if cores_are_free():
-            verdict.seconds, verdict.free_looks = min(verdict.seconds, best), verdict.free_looks + 1
+    if team and (best := team.best(work, seconds / 2)):
+        verdict.seconds, verdict.free_looks = min(verdict.seconds, best), verdict.free_looks + 1
 
 
 def _users_trial(recorded: Recorded, setup: Setup) -> Trial | None:
@@ -145,7 +146,9 @@ def _fault(verdict: Verdict, workload: Workload, trial: Trial | None, accept_val
     )
 
 
-def _look(verdict: Verdict, setup: Setup, threshold: float, accept_values: bool, threaded: bool) -> None:
+def _look(
+    verdict: Verdict, setup: Setup, threshold: float, accept_values: bool, team: AllThreads | None
+) -> None:
     recorded = verdict.recorded
     trial = _users_trial(recorded, setup)
     workload = trial.workload() if trial else prepare(recorded.case, setup)
@@ -154,7 +157,7 @@ def _look(verdict: Verdict, setup: Setup, threshold: float, accept_values: bool,
     first = not verdict.looks
     fault = _fault(verdict, workload, trial, accept_values) if first else ""
     if not fault and not recorded.absent:
-        _time(verdict, work, setup.device, threaded)
+        _time(verdict, work, setup.device, team)
         if trial and first:  # it may go wrong only after many calls
             with threads(1):
                 fault = _fault(verdict, workload, trial, accept_values)
@@ -184,13 +187,12 @@ def judge(
         except InputError as error:
             verdict.status, verdict.reason = "missing", str(error)
     waiting = [verdict for verdict in verdicts if verdict.status != "missing"]
+    team = AllThreads(1 + threshold) if setup.device == "cpu" and baseline.threads > 1 else None
     for look in range(len(LOOKS)):
         for done, verdict in enumerate(waiting):
             progress(verdict.recorded.case.name + ", again" * bool(look), done, len(waiting))
             try:
-                _look(
-                    verdict, setup, threshold, accept_values, setup.device == "cpu" and baseline.threads > 1
-                )
+                _look(verdict, setup, threshold, accept_values, team)
             except (Exception, SystemExit) as error:
                 verdict.status, verdict.reason = "wrong", why_it_failed(error)
         waiting = [verdict for verdict in waiting if verdict.status == "slower"]

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from rotbench.output.environment import threads
+from rotbench.timing import calibration
 from rotbench.timing.calibration import Calibrated
 from rotbench.timing.cases import Case
 from rotbench.timing.clock import Samples
 from rotbench.timing.gate import judge
 from rotbench.timing.measure import Setup
 from rotbench.timing.saved import Baseline, Recorded, read_baseline
-from rotbench.timing.workload import OURS
 from tests.support import ROOT, cli, python
 
 DATA = ROOT / "tests" / "data"
@@ -349,22 +349,33 @@ def test_what_a_baseline_names_is_never_overwritten(tmp_path, monkeypatch):
         ([(3, 1, 1, 3), (1.5, 1, 1, 3), (1, 1, 1, 1)], True, "ok"),  # a disturbance passes
         ([(1, 1, 2, 1)] * 4, True, "slower"),  # it has stopped using its threads
         ([(1, 1, 2, 1)], False, "ok"),
+        ([(1, 1, 1.8, 1, 1.8)], True, "ok"),  # two of the machine's cores are halves of one
+        ([(1, 1, 2, 1), (1, 1, 2, 1, 2)] * 2, True, "slower"),  # now and then, which hides nothing
+        ([(1, 1, 2, 1), *[(1, 1, 2, 1, 2)] * 3], True, "ok"),  # one measurement is too few
+        ([(0.85, 0.7, 1, 0.85)], True, "ok"),  # the baseline's calibration met a slow spell
         ([(1, 1, 1, 2)] * 4, True, "slower"),  # some calls stall
         ([(0.5, 1, 0.5, 0.5)], True, "faster"),
     ],
 )
 def test_verdicts(looks, free, status, monkeypatch):
-    """A look is four times: the best on one thread, the calibration's, the best on all, the mean on one."""
+    """A look's times: the best on one thread, the calibration's, the best on all, the mean on one.
+
+    A fifth is that of the fixed loop on all threads, if it is not 1.
+    """
     remaining, now = list(looks), []
 
     def look(*_):
         now[:] = remaining.pop(0)
         return Calibrated(Samples([now[0]], 1), now[1], now[3] / now[1])
 
+    def interleave(works, _):
+        loop = now[4] if "work" in works and now[4:] else 1
+        return {"work": Samples([now[2]], 1), "loop": Samples([loop], 1)}
+
     monkeypatch.setattr(judge, "LOOKS", (1, 1, 1, 1))
     monkeypatch.setattr(judge, "calibrated", look)
-    monkeypatch.setattr(judge, "interleave", lambda *_: {OURS: Samples([now[2]], 1)})
-    monkeypatch.setattr(judge, "cores_are_free", lambda: free)
+    monkeypatch.setattr(calibration, "interleave", interleave)
+    monkeypatch.setattr(calibration, "cores_are_free", lambda: free)
     baseline = Baseline([Recorded(Case("l1", "gradient", 8), 1, 1, 1, 1)], None, 2, 0, {})
     with threads(2):
         (verdict,) = judge.judge(baseline, Setup(), 0.25)

@@ -52,16 +52,20 @@ class Verdict:
         return self.status not in ("ok", "faster", "new")
 
     @property
+    def _machine(self) -> float:
+        """Above 1 if the machine is slower now than for the baseline."""
+        return self.calibration / self.recorded.calibration
+
+    @property
     def serial_ratio(self) -> float:
-        then = self.recorded
-        return self.serial_seconds / then.serial_seconds * then.calibration / self.calibration
+        # A neighbour on the same core slows the calibration more than it slows some kernels.
+        # So if the baseline met one, a loss is expected to gain only half of what the calibration has.
+        return self.serial_seconds / self.recorded.serial_seconds / max(self._machine, self._machine**0.5)
 
     @property
     def parallel_ratio(self) -> float | None:
-        then = self.recorded
-        # Never made stricter: the baseline's calibration ran before this timing, perhaps in a slow spell.
-        correction = min(1, then.calibration / self.calibration)
-        return self.seconds / then.seconds * correction if self.free_looks else None
+        # No gain is expected: this time was not recorded in the calibration's rounds.
+        return self.seconds / self.recorded.seconds / max(self._machine, 1) if self.free_looks else None
 
     @property
     def mean_ratio(self) -> float | None:

@@ -352,7 +352,8 @@ def test_what_a_baseline_names_is_never_overwritten(tmp_path, monkeypatch):
         ([(1, 1, 1.8, 1, 1.8)], True, "ok"),  # two of the machine's cores are halves of one
         ([(1, 1, 2, 1), (1, 1, 2, 1, 2)] * 2, True, "slower"),  # now and then, which hides nothing
         ([(1, 1, 2, 1), *[(1, 1, 2, 1, 2)] * 3], True, "ok"),  # one measurement is too few
-        ([(0.85, 0.7, 1, 0.85)], True, "ok"),  # the baseline's calibration met a slow spell
+        ([(0.88, 0.6, 1, 0.88)], True, "ok"),  # the baseline met a slow spell, which eel hardly feels
+        ([(1, 0.6, 1, 1)] * 4, True, "slower"),  # that does not excuse everything
         ([(1, 1, 1, 2)] * 4, True, "slower"),  # some calls stall
         ([(0.5, 1, 0.5, 0.5)], True, "faster"),
     ],

@@ -108,7 +108,7 @@ def command(
     from rotbench.losses.under_test import resolve
     from rotbench.output import environment
     from rotbench.timing import calibration, geometry, peers, report
-    from rotbench.timing.measure import Measurement, Setup, measure
+    from rotbench.timing.measure import Measurement, Setup, look_again, measure
 
     device = options.pick_device(device, backend)
     if (backend == "triton" and device == "cpu") or (
@@ -144,6 +144,8 @@ def command(
                 found = measure(case, setup, [name for name in baselines if name != "none"])
             found.excused = allow_missing
             measurements.append(found)
+        if setup.for_gate:
+            look_again(measurements, setup, update)
 
     def draw() -> "Figure":
         from rotbench.timing import plot

@@ -33,6 +33,11 @@ class Calibrated(NamedTuple):
     best: float
     relative_mean: float | None  # the function's mean over the calibration's, where waiting is known
 
+    def joined(self, other: "Calibrated") -> "Calibrated":
+        """The bests of both, and the mean of the quieter."""
+        samples = self.samples._replace(seconds=self.samples.seconds + other.samples.seconds)
+        return min(self, other, key=lambda each: each.best)._replace(samples=samples)
+
 
 @cache
 def start(device: str) -> subprocess.Popen[bytes]:

@@ -12,6 +12,7 @@ from rotbench.checks.reference import Reference, load_reference
 from rotbench.errors import describe_exception
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
+from rotbench.output.progress import Progress, silent
 from rotbench.timing import assignment, baselines, fingerprint, geometry, graphs, memory, precheck
 from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
 from rotbench.timing.calls import Caller, why_it_failed
@@ -25,6 +26,8 @@ from rotbench.timing.workload import OURS, Workload
 SERIAL = "rotloss, one thread"
 RIVAL = "loss "  # and its label: another loss of the run, timed beside a user's
 _PILOT = 256  # rows, from which a large case's memory is estimated
+_FURTHER_LOOKS = 4  # at a baseline's case, at most
+_SLOW_SPELL = 1.15  # the calibration takes over so many times its best of the run
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,7 @@ def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None
                     raise
                 found.skipped[name] = describe_exception(error)
     # First, since it waits for the calibration's process, which takes a core while it starts.
-    found.calibration = calibrated(works[OURS], setup.seconds * (2 if setup.for_gate else 0.25), setup.device)
+    found.calibration = calibrated(works[OURS], setup.seconds * (1 if setup.for_gate else 0.25), setup.device)
     for name, samples in interleave(works, setup.seconds, setup.device).items():
         found.timings[name] = Timing(samples, peaks[name], bool(agreement[name]))
     found.timings[SERIAL] = Timing(found.calibration.samples)
@@ -193,3 +196,24 @@ def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
         if "grad" in found.problem:
             found.problem += "; time its value alone with --call forward"
     return found
+
+
+def look_again(measurements: Sequence[Measurement], setup: Setup, progress: Progress = silent) -> None:
+    """A baseline from a slow spell would let slowdowns pass, so each case is also timed after the others.
+
+    Those that have still met only slow spells get further turns.
+    """
+    waiting = [found for found in measurements if found.calibration]
+    for _ in range(_FURTHER_LOOKS):
+        for done, found in enumerate(waiting):
+            progress(f"{found.case.name}, again", done, len(waiting))
+            assert found.calibration
+            try:
+                (work := prepare(found.case, setup).providers[OURS])()
+                found.calibration = found.calibration.joined(calibrated(work, setup.seconds, setup.device))
+                found.timings[SERIAL] = Timing(found.calibration.samples)
+            except (Exception, SystemExit) as error:
+                found.problem, found.timings, found.calibration = why_it_failed(error), {}, None
+        bests = [(found, found.calibration.best) for found in measurements if found.calibration]
+        least = min((best for _, best in bests), default=0)
+        waiting = [found for found, best in bests if best > _SLOW_SPELL * least]

@@ -13,7 +13,7 @@ from rotbench.losses.under_test import resolve
 from rotbench.timing import calibration, memory, report
 from rotbench.timing.cases import CALLS, Case, make_cases
 from rotbench.timing.clock import Samples
-from rotbench.timing.measure import Setup, measure
+from rotbench.timing.measure import SERIAL, Measurement, Setup, look_again, measure
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
 from tests.support import cli, python
@@ -188,3 +188,25 @@ def test_pytest_benchmark_reads_our_json():
     assert "tsize" in Path("plot.svg").read_text()
     assert ">EEL<" in Path("plot.svg").read_text()
     assert "EEL tsize=12 & 32 &" in Path("speed.tex").read_text()
+
+
+def test_a_baseline_times_a_case_again_until_a_slow_spell_is_over(monkeypatch):
+    def look(seconds):
+        return calibration.Calibrated(Samples([seconds], 1), seconds, seconds)
+
+    coming = [1.6, 1.1, 1.5, 1.05]  # both cases, then the first until it is near the second
+    monkeypatch.setattr("rotbench.timing.measure.calibrated", lambda *_: look(coming.pop(0)))
+    slow, quiet = (Measurement(Case("l1", "gradient", 8), calibration=look(first)) for first in (1.7, 1))
+    look_again([slow, quiet], QUICK)
+    assert not coming
+    assert (slow.calibration.best, slow.timings[SERIAL].samples.best) == (1.05, 1.05)
+    assert (quiet.calibration.best, quiet.timings[SERIAL].samples.best) == (1, 1)
+
+
+def test_a_loss_that_fails_when_it_is_timed_again_gets_no_baseline():
+    Path("mine.py").write_text("def loss(pred, target):\n    raise ValueError('late')\n")
+    first = calibration.Calibrated(Samples([1], 1), 1, 1)
+    found = Measurement(Case("mine.py:loss", "gradient", 8), calibration=first)
+    look_again([found], QUICK)
+    assert "late" in found.problem
+    assert not found.timings

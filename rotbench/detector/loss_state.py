@@ -91,12 +91,11 @@ class LossState:
         self._first: dict[Hashable, Tensor] = {}
         self.parameters: list[nn.Parameter] = []
         self.generators: list[object] = []
-        self._variables = Variables(_reachable(function), device)
         self.learn(())
 
     def learn(self, parameters: Iterable[nn.Parameter]) -> None:
         """Adds these, and whatever the loss has made since the last time."""
-        things, before = _reachable(self._function), self._count()
+        things = _reachable(self._function)
         for thing in [*things, *parameters]:
             if isinstance(thing, nn.Module):
                 _add(self._modules, thing.to(self._device))
@@ -106,11 +105,8 @@ class LossState:
                 _add(self.generators, thing)
         for key, tensor in self._tensors().items():
             self._first.setdefault(key, tensor.detach().clone())
-        if self._count() > before:  # it has set itself up, and would do so again if its flags were put back
-            self._variables = Variables(things, self._device)
-
-    def _count(self) -> int:
-        return len(self._modules) + len(self.generators) + len(self._first)
+        # Not those from before its first call: it would set itself up again, with new parameters or hooks.
+        self._variables = Variables(things, self._device)
 
     def _tensors(self) -> dict[Hashable, Tensor]:
         tensors: dict[Hashable, Tensor] = dict(enumerate(self.parameters))
@@ -124,12 +120,12 @@ class LossState:
         return {"loss_state": tensors, "loss_variables": self._variables.save()}
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
-        """What the checkpoint lacks gets the value that the loss was loaded with."""
+        """What the checkpoint lacks gets its first value."""
+        self._variables.load(checkpoint.get("loss_variables", {}))
         saved = checkpoint.get("loss_state", ())
         for place, (key, tensor) in enumerate(self._tensors().items()):
             value = saved[place] if place < len(saved) else self._first.get(key, tensor)
             tensor.data = value.to(tensor.device, copy=True)
-        self._variables.load(checkpoint.get("loss_variables", {}))
 
 
 def _add(known: list, thing: object) -> None:

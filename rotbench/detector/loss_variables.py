@@ -1,69 +1,25 @@
-"""What a loss keeps in ordinary variables, as Wise-IoU keeps its running mean in a class attribute."""
+"""What a loss keeps in ordinary variables, as Wise-IoU keeps its running mean in a class attribute.
 
+Every object is put back in place, so that views of it and other names for it stay true.
+"""
+
+import inspect
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rotbench.detector.loss_files import users_file
+from rotbench.detector.packing import SCALARS, UNPACKABLE, Packed, pack, unpack
 
-Packed = Any  # a value in the few types that `torch.load` takes with `weights_only`
-_OTHER = ("other",)  # stands for a value that is not plain data, which is left alone
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-
-
-def _pack(value: Any, known: dict[int, Packed]) -> Packed:
-    """Through `known`, an object with two names stays one object."""
-    kind = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if id(value) not in known:
-        known[id(value)] = _OTHER
-        if kind is Tensor and value.layout == torch.strided and not (value.is_leaf and value.requires_grad):
-            known[id(value)] = "tensor", value.detach().to("cpu", copy=True), value.is_cpu
-        elif kind is np.ndarray or issubclass(kind, np.generic):
-            with suppress(TypeError, ValueError):  # text, objects, or the other byte order
-                known[id(value)] = "numpy", torch.from_numpy(np.array(value)), kind is np.ndarray
-        elif kind in (list, tuple, deque, dict):
-            items = [_pack(item, known) for item in ([*value, *value.values()] if kind is dict else value)]
-            if all(item is not _OTHER for item in items):
-                known[id(value)] = kind.__name__, items, getattr(value, "maxlen", None)
-    return known[id(value)]
-
-
-def _unpack(packed: Packed, device: torch.device, known: dict[int, object]) -> object:
-    if not isinstance(packed, tuple):
-        return packed
-    if id(packed) not in known:
-        kind, content, detail = packed
-        if kind == "tensor":
-            value = content.to("cpu" if detail else device, copy=True)
-        elif kind == "numpy":
-            value = content.numpy().copy() if detail else content.numpy()[()]
-        else:
-            value = [_unpack(item, device, known) for item in content]
-            if kind == "dict":
-                value = dict(zip(value[: len(value) // 2], value[len(value) // 2 :], strict=True))
-            elif kind != "list":
-                value = deque(value, detail) if kind == "deque" else tuple(value)
-        known[id(packed)] = value
-    return known[id(packed)]
-
-
-def _same(first: Packed, second: Packed) -> bool:
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, Tensor):
-        return first.dtype == second.dtype and torch.equal(first, second)
-    if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
-    return first == second
+Content = Tensor | np.ndarray | dict[Any, Any]  # a copy of an object's numbers, or its parts by name
 
 
 def _owners(thing: object) -> list[object]:
@@ -73,50 +29,104 @@ def _owners(thing: object) -> list[object]:
         return [module, thing, *(thing.__closure__ or ())] if users_file(module) else []
     kind = thing if isinstance(thing, type) else type(thing)
     module = thing if isinstance(thing, ModuleType) else sys.modules.get(kind.__module__)
-    return [thing] if isinstance(thing, SimpleNamespace) or users_file(module) else []
+    own = users_file(module) or (isinstance(thing, partial) and _owners(thing.func))
+    return [thing] if own or isinstance(thing, SimpleNamespace) else []
 
 
 def _attributes(owner: object) -> Iterator[tuple[str, object]]:
-    if isinstance(owner, CellType):
-        with suppress(ValueError):  # it is still empty
-            yield "cell_contents", owner.cell_contents
-    if isinstance(owner, FunctionType):
-        yield from ((name, getattr(owner, name)) for name in ("__defaults__", "__kwdefaults__"))
-    for name, value in getattr(owner, "__dict__", {}).items():
-        if name[:2] != "__" and not (isinstance(owner, nn.Module) and name in _OF_EVERY_MODULE):
-            yield name, value
+    slots = [name for name, _ in inspect.getmembers_static(type(owner), inspect.ismemberdescriptor)]
+    names = [name for name in [*getattr(owner, "__dict__", ()), *slots] if name[:2] != "__"]
+    names += {CellType: ["cell_contents"], FunctionType: ["__defaults__", "__kwdefaults__"]}.get(
+        type(owner), []
+    )
+    for name in names:
+        with suppress(AttributeError, ValueError):  # an empty slot or cell
+            value = vars(owner)[name] if isinstance(owner, type) else object.__getattribute__(owner, name)
+            if not isinstance(value, ModuleType):  # an import cannot be undone
+                yield name, value
+
+
+def _same(first: Content, second: Content) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        pairs = zip([*first, *first.values()], [*second, *second.values()], strict=True)
+        return len(first) == len(second) and all(
+            a is b or (type(a) is type(b) in SCALARS and a == b) for a, b in pairs
+        )
+    return first.shape == second.shape and bool((first == second).all())  # type: ignore[union-attr]
+
+
+def _fill(thing: Any, now: Content, wanted: Any) -> None:
+    if not isinstance(now, dict):
+        with suppress(RuntimeError, ValueError):  # a view that cannot be written follows its base
+            (thing.detach() if isinstance(thing, Tensor) else thing)[...] = wanted
+    elif isinstance(thing, dict | set):
+        thing.clear()
+        thing.update(wanted)
+    elif isinstance(thing, list | deque):
+        thing.clear()
+        thing.extend(wanted.values())
+    else:
+        base: Any = type if isinstance(thing, type) else object  # so that a frozen dataclass takes it
+        for name in now.keys() - wanted.keys():
+            base.__delattr__(thing, name)
+        for name, value in wanted.items():
+            if name not in now or now[name] is not value:
+                base.__setattr__(thing, name, value)
 
 
 class Variables:
-    """The plain data among these things. What never changes is neither saved nor touched."""
+    """A snapshot of the user's objects among these things, and of the containers and arrays in them."""
 
     def __init__(self, things: Iterable[object], device: torch.device) -> None:
-        self._owners = list({id(owner): owner for thing in things for owner in _owners(thing)}.values())
-        self._device, self._first = device, self._now()
+        self._owners = {id(owner): owner for thing in things for owner in _owners(thing)}
+        self._device = device
+        self._paths: dict[int, str] = {}  # an object has the same path in every process
+        self._objects: dict[str, object] = {}
+        self._first: dict[str, Content] = {}
+        waiting = deque((str(place), owner) for place, owner in enumerate(self._owners.values()))
+        while waiting:
+            path, thing = waiting.popleft()
+            self._objects[path] = thing
+            if id(thing) not in self._paths:
+                self._paths[id(thing)] = path
+                self._first[path] = content = self._content(thing)
+                for place, (key, part) in enumerate(content.items() if isinstance(content, dict) else ()):
+                    if type(part) not in SCALARS or type(part) is str:  # so that a token is never saved
+                        waiting.append((f"{path}.{key!r}" if type(key) is str else f"{path}.{place}", part))
 
-    def _now(self) -> dict[tuple[int, str], Packed]:
-        known: dict[int, Packed] = {}
-        return {
-            (place, name): _pack(value, known)
-            for place, owner in enumerate(self._owners)
-            for name, value in _attributes(owner)
-        }
+    def _content(self, thing: object) -> Content:
+        if type(thing) is Tensor and thing.layout == torch.strided:
+            with suppress(RuntimeError):  # one from inside `vmap` cannot be read
+                return thing.detach().clone()
+        if type(thing) is np.ndarray and thing.dtype.kind in "biufc":
+            return thing.copy()
+        if isinstance(thing, dict | set):
+            return dict(thing) if isinstance(thing, dict) else dict.fromkeys(thing)
+        if isinstance(thing, list | tuple | deque):
+            return dict(enumerate(thing))
+        return dict(_attributes(thing)) if id(thing) in self._owners else {}
 
-    def save(self) -> dict[tuple[int, str], Packed]:
-        return {
-            key: value
-            for key, value in self._now().items()
-            if value is not _OTHER and not _same(value, self._first.get(key, _OTHER))
-        }
+    def save(self) -> dict[str, Packed]:
+        """Only what has changed. A part that a checkpoint cannot hold is saved as it was at first."""
+        known: dict[int, Packed] = {number: ("path", path, None) for number, path in self._paths.items()}
+        now = {path: self._content(self._objects[path]) for path in self._first}
+        for path, first in self._first.items():
+            if _same(content := now[path], first):
+                del now[path]
+            elif isinstance(content, dict) and isinstance(first, dict):
+                for key, part in list(content.items()):
+                    if pack(key, known) is UNPACKABLE or (
+                        key not in first and pack(part, known) is UNPACKABLE
+                    ):
+                        del content[key]
+                    elif pack(part, known) is UNPACKABLE:
+                        content[key] = first[key]
+        return {path: each for path in now if (each := pack(now[path], known)) is not UNPACKABLE}
 
-    def load(self, saved: Mapping[tuple[int, str], Packed]) -> None:
-        """Every other variable gets its first value back."""
+    def load(self, saved: Mapping[str, Packed]) -> None:
+        """Every other object gets its first content back."""
         known: dict[int, object] = {}
-        for place, name in self.save() | dict(saved):
-            owner = self._owners[place]
-            base: Any = type if isinstance(owner, type) else object  # so that a frozen dataclass takes it
-            value = saved.get((place, name), self._first.get((place, name), _OTHER))
-            if value is not _OTHER:
-                base.__setattr__(owner, name, _unpack(value, self._device, known))
-            elif (place, name) not in self._first:
-                base.__delattr__(owner, name)
+        for path, first in self._first.items():
+            wanted = unpack(saved[path], self._objects, self._device, known) if path in saved else first
+            if not _same(now := self._content(self._objects[path]), wanted):
+                _fill(self._objects[path], now, wanted)

@@ -50,7 +50,6 @@ def try_out(loss: LossUnderTest, head: int | None, device: torch.device) -> Loss
         torch.autograd.grad(value, pred)
     except RuntimeError as error:
         raise InputError(f"{loss.label} gives no gradient: {describe_exception(error)}") from error
-    state.load({})  # the next loss may share its variables
     return state
 
 

@@ -52,7 +52,7 @@ class Verdict:
         return self.status not in ("ok", "faster", "new")
 
     @property
-    def _machine(self) -> float:
+    def machine(self) -> float:
         """Above 1 if the machine is slower now than for the baseline."""
         return self.calibration / self.recorded.calibration
 
@@ -60,12 +60,12 @@ class Verdict:
     def serial_ratio(self) -> float:
         # A neighbour on the same core slows the calibration more than it slows some kernels.
         # So if the baseline met one, a loss is expected to gain only half of what the calibration has.
-        return self.serial_seconds / self.recorded.serial_seconds / max(self._machine, self._machine**0.5)
+        return self.serial_seconds / self.recorded.serial_seconds / max(self.machine, self.machine**0.5)
 
     @property
     def parallel_ratio(self) -> float | None:
         # No gain is expected: this time was not recorded in the calibration's rounds.
-        return self.seconds / self.recorded.seconds / max(self._machine, 1) if self.free_looks else None
+        return self.seconds / self.recorded.seconds / max(self.machine, 1) if self.free_looks else None
 
     @property
     def mean_ratio(self) -> float | None:
@@ -109,7 +109,9 @@ def _decide(verdict: Verdict, threshold: float) -> None:
         verdict.reason = (
             f"{mean - 1:.0%} slower on average in {looks}, though not at its best: some calls stall"
         )
-    elif serial < 1 / limit:
+    elif parallel and parallel > limit:
+        verdict.status, verdict.reason = "ok", "slower on all threads, but the cores were free only once"
+    elif verdict.serial_seconds / verdict.recorded.serial_seconds < min(verdict.machine, 1) / limit:
         verdict.status, verdict.reason = "faster", "consider a new baseline"
     else:
         verdict.status, verdict.reason = "ok", f"within {threshold:.0%}"

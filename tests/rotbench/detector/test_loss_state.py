@@ -13,7 +13,7 @@ from rotbench.detector.objective import try_out
 from rotbench.detector.storage import load_checkpoint, save_checkpoint
 
 HEAD = """
-import collections, dataclasses, types
+import collections, dataclasses, functools, types
 import numpy, torch
 
 def error(pred, target):
@@ -70,6 +70,47 @@ def f(pred, target):
     SPACE.total += 1
     return error(pred, target) * FROZEN.sums[0] * SPACE.total
 """,
+    "a dict that a partial holds": """
+def counted(pred, target, state):
+    state["steps"] += 1
+    return error(pred, target) * state["steps"]
+f = functools.partial(counted, state={"steps": 0, "dtype": torch.float32})
+""",
+    "views, and a cache by device": """
+class f:
+    device = None
+    def __call__(self, pred, target):
+        if self.device != pred.device:
+            self.device, self.sums = pred.device, torch.zeros(2)
+            self.total, self.count = self.sums
+        self.sums += torch.tensor([error(pred, target).sum().item(), 1])
+        return error(pred, target) * self.total / self.count**2
+""",
+    "an object with slots that the first call makes": """
+@dataclasses.dataclass(slots=True)
+class Sums:
+    steps: int = 0
+    by_name: dict = dataclasses.field(default_factory=lambda: collections.defaultdict(float))
+    seen: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+SUMS = None
+def f(pred, target):
+    global SUMS
+    SUMS = SUMS or Sums()
+    SUMS.steps += 1
+    SUMS.by_name[SUMS.steps % 2] += error(pred, target).sum().item()
+    SUMS.seen[len(pred)] += 2
+    return error(pred, target) * (SUMS.by_name[1] + SUMS.seen[2]) / SUMS.steps
+""",
+    "beside values that no checkpoint can hold": """
+class f:
+    steps = 0
+    def one(self, pred, target):
+        self.difference = pred - target
+        return self.difference.abs().sum()
+    def __call__(self, pred, target):
+        self.steps, self.last = self.steps + 1, object()
+        return torch.vmap(self.one)(pred, target) * self.steps
+""",
 }
 
 
@@ -94,11 +135,12 @@ def values(function, steps):
 
 @pytest.mark.parametrize("text", REMEMBERING.values(), ids=REMEMBERING)
 def test_variables_start_anew_in_each_run_and_resume(loaded, text):
-    exec(HEAD + text, untouched := {"__name__": __name__})
-    expected = values(untouched["f"]() if isinstance(untouched["f"], type) else untouched["f"], range(6))
+    ((function, _),) = loaded(text, "f")
+    expected = values(function, range(6))
     assert expected[0] != expected[2]
 
     ((function, state),) = loaded(text, "f")
+    state.load({})
     assert values(function, range(6)) == expected
     state.load({})
     assert values(function, range(3)) == expected[:3]
@@ -106,12 +148,6 @@ def test_variables_start_anew_in_each_run_and_resume(loaded, text):
     ((function, state),) = loaded(text, "f")
     state.load(load_checkpoint(Path("checkpoint.pt")))
     assert values(function, range(3, 6)) == expected[3:]
-
-
-def test_losses_that_share_a_variable_each_start_from_its_first_value(loaded):
-    for function, state in loaded(REMEMBERING["global"] + "g = lambda p, t: f(p, t)\n", "f", "g"):
-        state.load({})
-        assert values(function, [0]) == [10]
 
 
 SETS_ITSELF_UP = """
@@ -131,3 +167,12 @@ def test_a_loss_sets_itself_up_once_and_its_constants_are_not_saved(loaded):
     function(torch.ones(2, 5), torch.zeros(2, 5)).sum().backward()
     assert [parameter.grad.item() for parameter in state.parameters] == [10]
     assert state.save()["loss_variables"] == {}
+
+
+def test_text_that_does_not_change_stays_out_of_the_checkpoint(loaded):
+    ((function, state),) = loaded('TOKEN = "not for others"' + REMEMBERING["global"], "f")
+    values(function, range(2))
+    save_checkpoint(Path("checkpoint.pt"), state.save())
+    assert b"not for others" not in Path("checkpoint.pt").read_bytes()
+    state.load(load_checkpoint(Path("checkpoint.pt")))
+    assert (function.__globals__["TOKEN"], function.__globals__["steps"]) == ("not for others", 3)

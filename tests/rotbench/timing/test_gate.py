@@ -353,6 +353,8 @@ def test_what_a_baseline_names_is_never_overwritten(tmp_path, monkeypatch):
         ([(1, 1, 2, 1), (1, 1, 2, 1, 2)] * 2, True, "slower"),  # now and then, which hides nothing
         ([(1, 1, 2, 1), *[(1, 1, 2, 1, 2)] * 3], True, "ok"),  # one measurement is too few
         ([(0.88, 0.6, 1, 0.88)], True, "ok"),  # the baseline met a slow spell, which eel hardly feels
+        ([(0.6, 0.6, 0.6, 0.6)], True, "ok"),  # the whole machine is fast
+        ([(1.2, 1.7, 1.2, 1.2)], True, "ok"),  # a slow spell makes no loss faster
         ([(1, 0.6, 1, 1)] * 4, True, "slower"),  # that does not excuse everything
         ([(1, 1, 1, 2)] * 4, True, "slower"),  # some calls stall
         ([(0.5, 1, 0.5, 0.5)], True, "faster"),

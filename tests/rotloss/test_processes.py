@@ -121,6 +121,7 @@ def test_a_child_forked_while_another_thread_compiles(busy, tmp_path):
 LONG_CALLS = """
 import _thread, signal, threading, torch, rotloss
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 boxes = torch.tensor([0.0, 0, 1000, 1e-3, 0]).repeat(600_000, 1)
 boxes[:, 4] = torch.arange(len(boxes)) * (3 / len(boxes))  # every pair crosses, so each call takes minutes
 fat = boxes + torch.tensor([0, 0, 0, 900, 0])

@@ -166,7 +166,7 @@ def main(parts: list[str]) -> None:
             f"on one thread, with Ultralytics {where['versions']['ultralytics']}. A batch is {IMAGES} "
             f"images of {crowds.SIDE} pixels. Their labels are generated, and their number varies by a "
             "quarter either way. "
-            "A step's time is the median of three, so a difference of a few percent is noise. "
+            "A step's time is the median of three, and its ratio can differ by a fifth from run to run. "
             "The box loss alone is at most "
             f"{max(shares):.1%} of YOLO11n's stock step, so a faster loss hardly shortens training."
         )

@@ -29,6 +29,15 @@ def users_file(module: object) -> Path | None:
     return Path(file).resolve() if Path(file).is_file() else None
 
 
+def module_of(thing: object) -> object:
+    """The module that defines a function, a class, or an object's class. A module is its own."""
+    if isinstance(thing, ModuleType):
+        return thing
+    if isinstance(thing, FunctionType):  # not `__module__`, which a decorator copies from what it wraps
+        return sys.modules.get(thing.__globals__.get("__name__", ""))
+    return sys.modules.get((thing if isinstance(thing, type) else type(thing)).__module__)
+
+
 def _imported_by(module: ModuleType, file: Path) -> Iterator[object]:
     """What its import statements name, also inside functions, and the modules of its globals."""
     for value in list(vars(module).values()):

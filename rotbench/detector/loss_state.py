@@ -2,7 +2,6 @@
 
 import gc
 import random
-import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rotbench.detector.loss_files import users_file
+from rotbench.detector.loss_files import module_of, users_file
 from rotbench.detector.loss_variables import Variables
 from rotbench.losses.under_test import LossUnderTest, resolve
 
@@ -51,11 +50,11 @@ def _names(code: CodeType) -> Iterator[str]:
 def _parts(thing: object) -> Iterable[object]:
     """What it refers to. A library's code is not followed, since that leads everywhere."""
     if isinstance(thing, FunctionType):
-        own = users_file(sys.modules.get(thing.__globals__.get("__name__", "")))
+        own = users_file(module_of(thing))
         named = map(thing.__globals__.get, _names(thing.__code__)) if own else ()
         return [*named, thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)]
     if isinstance(thing, ModuleType | type):
-        own = users_file(thing if isinstance(thing, ModuleType) else sys.modules.get(thing.__module__))
+        own = users_file(module_of(thing))
         members = [value for name, value in vars(thing).items() if name == "__call__" or name[:2] != "__"]
         return [*members, *getattr(thing, "__bases__", ())] if own else ()
     return () if isinstance(thing, (Tensor, *_GENERATORS)) else gc.get_referents(thing)
@@ -91,12 +90,18 @@ class LossState:
         self._first: dict[Hashable, Tensor] = {}
         self.parameters: list[nn.Parameter] = []
         self.generators: list[object] = []
-        self.learn(())
+        self._variables = Variables((), device)
+        self._collect(_reachable(function))
 
     def learn(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Adds these, and whatever the loss has made since the last time."""
+        """After the loss's first call: adds these, and whatever that call made."""
         things = _reachable(self._function)
-        for thing in [*things, *parameters]:
+        self._collect([*things, *parameters])
+        # Not those from before that call: it would set itself up again, with new parameters or hooks.
+        self._variables = Variables(things, self._device)
+
+    def _collect(self, things: Iterable[object]) -> None:
+        for thing in things:
             if isinstance(thing, nn.Module):
                 _add(self._modules, thing.to(self._device))
             elif isinstance(thing, nn.Parameter) and thing.requires_grad:
@@ -105,8 +110,6 @@ class LossState:
                 _add(self.generators, thing)
         for key, tensor in self._tensors().items():
             self._first.setdefault(key, tensor.detach().clone())
-        # Not those from before its first call: it would set itself up again, with new parameters or hooks.
-        self._variables = Variables(things, self._device)
 
     def _tensors(self) -> dict[Hashable, Tensor]:
         tensors: dict[Hashable, Tensor] = dict(enumerate(self.parameters))

@@ -4,7 +4,6 @@ Every object is put back in place, so that views of it and other names for it st
 """
 
 import inspect
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,19 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rotbench.detector.loss_files import users_file
+from rotbench.detector.loss_files import module_of, users_file
 from rotbench.detector.packing import SCALARS, UNPACKABLE, Packed, pack, unpack
 
 Content = Tensor | np.ndarray | dict[Any, Any]  # a copy of an object's numbers, or its parts by name
+_HIDDEN = {CellType: ["cell_contents"], FunctionType: ["__defaults__", "__kwdefaults__"]}
 
 
 def _owners(thing: object) -> list[object]:
     """The objects of the user's own whose attributes it may change."""
+    module = module_of(thing)
     if isinstance(thing, FunctionType):
-        module = sys.modules.get(thing.__globals__.get("__name__", ""))
         return [module, thing, *(thing.__closure__ or ())] if users_file(module) else []
-    kind = thing if isinstance(thing, type) else type(thing)
-    module = thing if isinstance(thing, ModuleType) else sys.modules.get(kind.__module__)
     own = users_file(module) or (isinstance(thing, partial) and _owners(thing.func))
     return [thing] if own or isinstance(thing, SimpleNamespace) else []
 
@@ -36,9 +34,7 @@ def _owners(thing: object) -> list[object]:
 def _attributes(owner: object) -> Iterator[tuple[str, object]]:
     slots = [name for name, _ in inspect.getmembers_static(type(owner), inspect.ismemberdescriptor)]
     names = [name for name in [*getattr(owner, "__dict__", ()), *slots] if name[:2] != "__"]
-    names += {CellType: ["cell_contents"], FunctionType: ["__defaults__", "__kwdefaults__"]}.get(
-        type(owner), []
-    )
+    names += _HIDDEN.get(type(owner), [])
     for name in names:
         with suppress(AttributeError, ValueError):  # an empty slot or cell
             value = vars(owner)[name] if isinstance(owner, type) else object.__getattribute__(owner, name)
@@ -74,6 +70,21 @@ def _fill(thing: Any, now: Content, wanted: Any) -> None:
                 base.__setattr__(thing, name, value)
 
 
+def _packable(now: Content, first: Content, known: dict[int, Packed]) -> Content:
+    """A part that a checkpoint cannot hold is taken as it was at first, or left out if it is new."""
+    if not (isinstance(now, dict) and isinstance(first, dict)):
+        return now
+    parts = {}
+    for key, part in now.items():
+        if pack(key, known) is UNPACKABLE:
+            continue
+        if pack(part, known) is not UNPACKABLE:
+            parts[key] = part
+        elif key in first:
+            parts[key] = first[key]
+    return parts
+
+
 class Variables:
     """A snapshot of the user's objects among these things, and of the containers and arrays in them."""
 
@@ -91,7 +102,8 @@ class Variables:
                 self._paths[id(thing)] = path
                 self._first[path] = content = self._content(thing)
                 for place, (key, part) in enumerate(content.items() if isinstance(content, dict) else ()):
-                    if type(part) not in SCALARS or type(part) is str:  # so that a token is never saved
+                    # Text gets a path too, so that a constant such as an API key is never written out.
+                    if type(part) not in SCALARS or type(part) is str:
                         waiting.append((f"{path}.{key!r}" if type(key) is str else f"{path}.{place}", part))
 
     def _content(self, thing: object) -> Content:
@@ -107,21 +119,14 @@ class Variables:
         return dict(_attributes(thing)) if id(thing) in self._owners else {}
 
     def save(self) -> dict[str, Packed]:
-        """Only what has changed. A part that a checkpoint cannot hold is saved as it was at first."""
+        """Only what has changed."""
         known: dict[int, Packed] = {number: ("path", path, None) for number, path in self._paths.items()}
-        now = {path: self._content(self._objects[path]) for path in self._first}
-        for path, first in self._first.items():
-            if _same(content := now[path], first):
-                del now[path]
-            elif isinstance(content, dict) and isinstance(first, dict):
-                for key, part in list(content.items()):
-                    if pack(key, known) is UNPACKABLE or (
-                        key not in first and pack(part, known) is UNPACKABLE
-                    ):
-                        del content[key]
-                    elif pack(part, known) is UNPACKABLE:
-                        content[key] = first[key]
-        return {path: each for path in now if (each := pack(now[path], known)) is not UNPACKABLE}
+        changed = {
+            path: _packable(now, first, known)
+            for path, first in self._first.items()
+            if not _same(now := self._content(self._objects[path]), first)
+        }
+        return {path: each for path in changed if (each := pack(changed[path], known)) is not UNPACKABLE}
 
     def load(self, saved: Mapping[str, Packed]) -> None:
         """Every other object gets its first content back."""

@@ -20,9 +20,8 @@ def pack(value: Any, known: dict[int, Packed]) -> Packed:
         return known.get(id(value), value)
     if id(value) not in known:
         known[id(value)] = UNPACKABLE
-        with suppress(
-            TypeError, ValueError, RuntimeError
-        ):  # an array of text, or a tensor from inside `vmap`
+        # An array of text raises, as does a tensor from inside `vmap`.
+        with suppress(TypeError, ValueError, RuntimeError):
             if kind is Tensor and value.layout == torch.strided:
                 known[id(value)] = "tensor", value.detach().to("cpu", copy=True), value.is_cpu
             elif kind is np.ndarray or issubclass(kind, np.generic):

@@ -59,7 +59,7 @@ class Verdict:
     @property
     def serial_ratio(self) -> float:
         # A neighbour on the same core slows the calibration more than it slows some kernels.
-        # So if the baseline met one, a loss is expected to gain only half of what the calibration has.
+        # So if the baseline met one, a loss is expected to gain only the root of the calibration's gain.
         return self.serial_seconds / self.recorded.serial_seconds / max(self.machine, self.machine**0.5)
 
     @property

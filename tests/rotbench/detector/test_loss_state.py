@@ -116,15 +116,15 @@ class f:
 
 @pytest.fixture
 def loaded(tmp_path, monkeypatch):
-    """Loads the losses of a text as a new process would, and gives each one's function and state."""
+    """Loads a text's loss `f` as a new process would, and gives its function and state."""
     monkeypatch.chdir(tmp_path)
 
-    def load(text, *names):
+    def load(text):
         Path("mine.py").write_text(HEAD + text)
         for name in [name for name in sys.modules if name.startswith("rotbench_user_mine")]:
             monkeypatch.delitem(sys.modules, name)
-        losses = [resolve_seeded(f"mine.py:{name}") for name in names]
-        return [(loss.function, try_out(loss, None, torch.device("cpu"))) for loss in losses]
+        loss = resolve_seeded("mine.py:f")
+        return loss.function, try_out(loss, None, torch.device("cpu"))
 
     return load
 
@@ -135,17 +135,17 @@ def values(function, steps):
 
 @pytest.mark.parametrize("text", REMEMBERING.values(), ids=REMEMBERING)
 def test_variables_start_anew_in_each_run_and_resume(loaded, text):
-    ((function, _),) = loaded(text, "f")
+    function, _ = loaded(text)
     expected = values(function, range(6))
     assert expected[0] != expected[2]
 
-    ((function, state),) = loaded(text, "f")
+    function, state = loaded(text)
     state.load({})
     assert values(function, range(6)) == expected
     state.load({})
     assert values(function, range(3)) == expected[:3]
     save_checkpoint(Path("checkpoint.pt"), state.save())
-    ((function, state),) = loaded(text, "f")
+    function, state = loaded(text)
     state.load(load_checkpoint(Path("checkpoint.pt")))
     assert values(function, range(3, 6)) == expected[3:]
 
@@ -162,7 +162,7 @@ class f:
 
 
 def test_a_loss_sets_itself_up_once_and_its_constants_are_not_saved(loaded):
-    ((function, state),) = loaded(SETS_ITSELF_UP, "f")
+    function, state = loaded(SETS_ITSELF_UP)
     state.load({})
     function(torch.ones(2, 5), torch.zeros(2, 5)).sum().backward()
     assert [parameter.grad.item() for parameter in state.parameters] == [10]
@@ -170,7 +170,7 @@ def test_a_loss_sets_itself_up_once_and_its_constants_are_not_saved(loaded):
 
 
 def test_text_that_does_not_change_stays_out_of_the_checkpoint(loaded):
-    ((function, state),) = loaded('TOKEN = "not for others"' + REMEMBERING["global"], "f")
+    function, state = loaded('TOKEN = "not for others"' + REMEMBERING["global"])
     values(function, range(2))
     save_checkpoint(Path("checkpoint.pt"), state.save())
     assert b"not for others" not in Path("checkpoint.pt").read_bytes()

@@ -41,8 +41,8 @@ def _decoded(data: bytes) -> Any:
 
 
 class JsonFile:
-    def __init__(self, path: Path, data: bytes) -> None:
-        self.path = path
+    def __init__(self, path: Path, data: bytes, rules: int) -> None:
+        self.path, self.rules = path, rules
         refusal = InputError if _KEYS.search(data) else NotLabels  # a log or a setting is passed over
         try:
             self.root = _decoded(data)
@@ -118,10 +118,21 @@ def _coco_shape(item: dict[str, Any]) -> list[float] | str:
     return "upright bbox annotation" if rotation is None else _upright(left, top, w, h, rotation)
 
 
-def _is_difficult(item: dict[str, Any]) -> bool:
-    cvat = (item.get("attributes") or {}).get("difficult")
-    flags = (item.get("iscrowd"), item.get("ignore"), item.get("difficult"), cvat)
+def _any_set(*flags: object) -> bool:
     return any(flags) and any(map(is_set, flags))
+
+
+def _add_coco_object(found: Collector, image: int, name: str, item: dict[str, Any], rules: int) -> None:
+    shape, ignored = _coco_shape(item), _any_set(item.get("iscrowd"), item.get("ignore"))
+    if ignored and isinstance(shape, str) and len(item.get("bbox") or ()) == 4 and rules > 1:
+        shape = _upright(*item["bbox"])
+    if isinstance(shape, str):
+        found.skipped[shape] += 1
+    elif ignored:
+        found.add_ignored(image, name, shape)
+    else:
+        difficult = _any_set(item.get("difficult"), (item.get("attributes") or {}).get("difficult"))
+        found.add(image, name, shape, difficult, item.get("score"))
 
 
 def fits_coco(file: JsonFile) -> bool:
@@ -142,13 +153,10 @@ def read_coco(file: JsonFile) -> Part:
         names = {item["id"]: str(item["name"]) for item in root.get("categories", ())}
         names = names or {item["category_id"]: str(item["category_id"]) for item in root["annotations"]}
         for item in root["annotations"]:
-            shape, image, category = _coco_shape(item), item["image_id"], item["category_id"]
+            image, category = item["image_id"], item["category_id"]
             if image not in images or category not in names:
                 raise ValueError(f"its image {image!r} or its category {category!r} is not listed")
-            if isinstance(shape, str):
-                found.skipped[shape] += 1
-            else:
-                found.add(images[image], names[category], shape, _is_difficult(item), item.get("score"))
+            _add_coco_object(found, images[image], names[category], item, file.rules)
         # Roboflow lists the others' supercategory first, and a detector has no number for it.
         parents = {item.get("supercategory") for item in root.get("categories", ()) if item["id"]}
         if 0 in names and names[0] in parents and all(item["category_id"] for item in root["annotations"]):

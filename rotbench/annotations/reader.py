@@ -22,7 +22,18 @@ from rotbench.annotations.recognise import (
     read_as_one,
     read_file,
 )
-from rotbench.annotations.records import MAX_VALUE, Annotations, Floats, Image, Names, NotLabels, Part, Size
+from rotbench.annotations.records import (
+    MAX_VALUE,
+    RULES,
+    Annotations,
+    Floats,
+    Image,
+    Names,
+    NotLabels,
+    Part,
+    Size,
+    is_ignore_class,
+)
 from rotbench.annotations.shapes import boxes_around
 from rotbench.annotations.task1 import TASK1_NAME
 from rotbench.errors import InputError
@@ -93,7 +104,7 @@ def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dic
     count = sum(map(len, parts))
     shapes, scores = np.full((count, 8), np.nan), np.full(count, np.nan)
     image_index, class_index = np.zeros((2, count), np.intp)
-    difficult, unreadable, in_fractions = np.zeros((3, count), bool)
+    difficult, ignored, in_fractions = np.zeros((3, count), bool)
     images: list[Image] = []
     classes: dict[str, int] = {}
     formats: Counter[str] = Counter()
@@ -122,7 +133,7 @@ def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dic
             ]
             formats[part.format] += len(part)
         difficult[rows] = False if part.difficult is None else part.difficult
-        unreadable[rows] = False if part.unreadable is None else part.unreadable
+        ignored[rows] = False if part.ignored is None else part.ignored
         scores[rows] = np.nan if part.scores is None else part.scores
         in_fractions[rows] = part.in_fractions
         polygons |= {rows.start + row: points for row, points in part.polygons.items()}
@@ -144,12 +155,19 @@ def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dic
         categories=categories,
         formats=dict(formats),
         files=sum(part.files for part in parts),
-        unreadable=unreadable,
+        ignored=ignored,
         skipped_objects=dict(skipped),
         skipped_files=tuple(sorted(skipped_files)),
         unused_options={},
         why_empty="",
     )
+
+
+def _with_ignored_regions(found: Annotations, rules: int) -> Annotations:
+    if rules == 1:
+        return replace(found, ignored=np.zeros_like(found.ignored))
+    ignored = found.ignored | Names(found.classes, found.class_index).where(is_ignore_class)
+    return replace(found, ignored=ignored, difficult=found.difficult | ignored)
 
 
 def read_files(
@@ -168,7 +186,7 @@ def read_files(
     yolo = next((part.path.parent for part in parts if part.format == "yolo-obb"), None)
     if names is None:
         names = ultralytics.class_names_near(yolo) if yolo else {}
-    found = _joined(path, parts, [*others, *refused], names)
+    found = _with_ignored_regions(_joined(path, parts, [*others, *refused], names), settings.rules)
     if unit and not any(part.needs_unit for part in parts):
         found.unused_options[f"--format {unit}"] = "no angle lacks a unit"
     if len(found.shapes):
@@ -213,14 +231,14 @@ def images_in_fractions(found: Annotations) -> list[int]:
 
 
 def read_boxes(
-    path: Path, format: str | None = None, image_size: Size | None = None, *, recorded: bool = False
+    path: Path, format: str | None = None, image_size: Size | None = None, *, rules: int = RULES
 ) -> Annotations:
     """Read an annotation file, a folder or zip of them, or an Ultralytics data set.
 
     `image_size` is (width, height), for corners in fractions of an image that is not found.
-    `recorded` is for the options of a saved baseline, which may be older than the need to give them.
+    `rules` is the version of the reading rules that a saved baseline stores.
     """
-    path, settings = Path(path), Settings(format, five_numbers=recorded)
+    path, settings = Path(path), Settings(format, rules=rules)
     if image_size is not None and not (len(image_size) == 2 and all(0 < s <= MAX_VALUE for s in image_size)):
         raise InputError(f"the image size must be a positive width and height, not {image_size}")
     data_set = ultralytics.find_data_set(path)
@@ -230,7 +248,7 @@ def read_boxes(
     beside = ImagesBeside()
     own = {image: beside.size(found.images[image]) for image in images_in_fractions(found)}
     unknown = [image for image, size in own.items() if size is None]
-    if unknown and not (image_size or recorded):
+    if unknown and not (image_size or rules == 1):
         unpack = "unpack the zip if it holds the images, or " if path.suffix.lower() == ".zip" else ""
         raise InputError(
             f"{found.images[unknown[0]].source} gives corners as fractions of the image, so angles and"

@@ -11,7 +11,7 @@ from rotbench.annotations.folders import File, pickle_refusal, reading
 from rotbench.annotations.formats import ANGLE_UNITS, FORMATS
 from rotbench.annotations.json_formats import JsonFile
 from rotbench.annotations.lines import LineFile
-from rotbench.annotations.records import Image, NotLabels, Part
+from rotbench.annotations.records import RULES, Image, NotLabels, Part
 from rotbench.annotations.shapes import has_xs_first, is_plausible
 from rotbench.annotations.xml_formats import XmlFile
 from rotbench.errors import InputError
@@ -110,7 +110,7 @@ def _claims(file: LineFile, fitting: list[str]) -> tuple[dict[str, Part], InputE
 class Settings(NamedTuple):
     format: str | None = None
     prefer: str = "icdar2015"  # of formats that all give the same boxes
-    five_numbers: bool = False  # take a table of five numbers with no header as cx cy w h theta
+    rules: int = RULES
 
 
 def _read_text(file: LineFile, settings: Settings, usual: str | None) -> Part:
@@ -126,7 +126,7 @@ def _read_text(file: LineFile, settings: Settings, usual: str | None) -> Part:
             return _read(name, file)
     if not plain:
         columns.refuse_unknown_header(file)
-    if settings.five_numbers and lookalikes.has_five_numbers(file):
+    if settings.rules == 1 and lookalikes.has_five_numbers(file):  # release 0.1.0 took them as radians
         return _read("csv", file)
     return _by_layout(file, fitting, settings, usual)
 
@@ -171,9 +171,8 @@ def read_file(file: File, settings: Settings, usual: str | None) -> Part:
             return _read("npy", file.path)
     data = data if small else file.read()
     if kind != "text":
-        return _read_tree(
-            kind, XmlFile(file.path, data) if kind == "XML" else JsonFile(file.path, data), given
-        )
+        tree = XmlFile(file.path, data) if kind == "XML" else JsonFile(file.path, data, settings.rules)
+        return _read_tree(kind, tree, given)
     lines = LineFile(file.path, data)
     if lines.empty:
         return Part(file.path, np.empty((0, 8)))

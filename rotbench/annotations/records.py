@@ -24,6 +24,10 @@ Size = tuple[float, float]  # width and height
 # Far above any pixel or map coordinate, and low enough that areas cannot overflow in float32.
 MAX_VALUE = 1e12
 UNNAMED = "object"  # the class where a file gives none
+# The version of the rules by which files are read. Run folders and baselines store it, so that they get the
+# same boxes from the same files in every later release. Version 1 is that of releases 0.1.0 and 0.2.0.
+RULES = 2
+_IGNORE_CLASS = re.compile(r"###|dontcare|donotcare|ignored?(region|area)?s?")
 
 
 class NotLabels(InputError):
@@ -78,7 +82,7 @@ class Part:
     categories: dict[int, str] = field(default_factory=dict)  # the names of the class numbers
     in_fractions: bool = False  # of the image's width and height
     needs_unit: bool = False  # nothing in the file says whether its angles are radians
-    unreadable: Flags | None = None
+    ignored: Flags | None = None
     skipped: Counter[str] = field(default_factory=Counter)  # objects that are no rotated box, by kind
     format: str = ""
     files: int = 1
@@ -101,6 +105,7 @@ class Collector:
         self._images: list[int] = []
         self._classes: list[Hashable] = []
         self._difficult: list[bool] = []
+        self._ignored: list[int] = []  # row numbers
         self._boxes: list[bool] = []
         self._polygons: dict[int, Floats] = {}
 
@@ -130,6 +135,11 @@ class Collector:
         self._difficult.append(bool(difficult) and is_set(difficult))
         self._classes.append(name)
 
+    def add_ignored(self, image: int, name: Hashable, numbers: list[float]) -> None:
+        """Add a region that counts as neither an object nor background."""
+        self._ignored.append(len(self))
+        self.add(image, name, numbers, difficult=True)
+
     def _four_points(self, numbers: list[float]) -> list[float]:
         if len(numbers) % 2 or not numbers:
             raise ValueError(f"{len(numbers)} numbers are no list of points")
@@ -143,6 +153,8 @@ class Collector:
         part = Part(self.path, values, Names.of(self._classes), np.array(self._difficult, bool), scores)
         part.images, part.image_of_box = self.images, np.array(self._images, np.intp)
         part.polygons, part.skipped = self._polygons, self.skipped
+        part.ignored = np.zeros(len(self), bool)
+        part.ignored[self._ignored] = True
         check_range(values, part.where)
         values[np.array(self._boxes, bool), 5:] = np.nan
         part.in_fractions = shapes.are_fractions(values)
@@ -161,8 +173,8 @@ class Annotations:
     shapes: Floats  # (N, 8): four corners as written, or a box padded with NaN
     image_index: Indices  # into `images`
     class_index: Indices  # into `classes`
-    difficult: Flags
-    unreadable: Flags  # ICDAR's ###
+    difficult: Flags  # need not be found; includes every ignored region
+    ignored: Flags  # regions that are neither an object nor background, such as ICDAR's ### and COCO's crowds
     scores: Floats  # NaN where there is none
     in_fractions: Flags  # of the image; `read_boxes` leaves none
     images: list[Image]  # also those with no box; one that several files name is listed for each
@@ -194,6 +206,11 @@ def is_set(flag: object) -> bool:
 def class_key(name: str) -> str:
     """A class is spelled in file names and in labels, and not always alike."""
     return re.sub(r"[\s_]+", "-", name.strip().casefold())
+
+
+def is_ignore_class(name: str) -> bool:
+    """Return whether a class, such as DontCare, marks regions to ignore and not a kind of object."""
+    return bool(_IGNORE_CLASS.fullmatch(re.sub(r"[-\s_'’]", "", name.casefold())))
 
 
 def check_range(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rotbench.annotations.records import Annotations, Floats
+from rotbench.annotations.records import RULES, Annotations, Floats
 from rotbench.annotations.shapes import is_degenerate
 from rotbench.annotations.xml_formats import UPRIGHT
 from rotbench.output.tables import Table
@@ -25,7 +25,7 @@ class Profile:
     formats: dict[str, int]
     files: int
     difficult: int
-    unreadable: int
+    ignored: int
     degenerate: int
     skipped_bndbox: int
     skipped_objects: dict[str, int]  # by kind, the plain bndbox objects too
@@ -56,8 +56,8 @@ def profile(annotations: Annotations) -> Profile:
         boxes_read=len(annotations.boxes),
         formats=annotations.formats,
         files=annotations.files,
-        difficult=int((annotations.difficult & ~annotations.unreadable).sum()),
-        unreadable=int(annotations.unreadable.sum()),
+        difficult=int((annotations.difficult & ~annotations.ignored).sum()),
+        ignored=int(annotations.ignored.sum()),
         degenerate=len(annotations.boxes) - len(boxes),
         skipped_bndbox=annotations.skipped_objects.get(UPRIGHT, 0),
         skipped_objects=annotations.skipped_objects,
@@ -73,7 +73,7 @@ def profile(annotations: Annotations) -> Profile:
 
 def as_dict(profile: Profile) -> dict[str, Any]:
     """To be merged into the top level of a command's JSON."""
-    return {"boxes_read": profile.boxes_read, "boxes": asdict(profile)}
+    return {"boxes_read": profile.boxes_read, "boxes": asdict(profile) | {"rules": RULES}}
 
 
 def object_notes(skipped: dict[str, int]) -> list[str]:
@@ -95,7 +95,7 @@ def _note(profile: Profile) -> str:
     kept = {
         "degenerate": profile.degenerate,
         "difficult": profile.difficult,
-        "marked ###": profile.unreadable,
+        "marked to be ignored": profile.ignored,
     }
     if any(kept.values()):
         sentences.append(f"Kept: {', '.join(f'{count:,} {kind}' for kind, count in kept.items() if count)}.")

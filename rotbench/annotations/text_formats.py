@@ -92,7 +92,6 @@ def read_dota(file: LineFile) -> Part:
         file.path, parsed.values, classes, texts.where(lambda text: bool((found[text][2] or "").strip("0")))
     )
     part.lines, part.in_fractions = parsed.lines, are_fractions(parsed.values)
-    part.unreadable = classes.where("###".__eq__) if "###" in classes.distinct else None
     return part
 
 
@@ -126,7 +125,7 @@ def read_icdar(file: LineFile) -> Part:
     parsed = file.parse(_ICDAR)
     _refuse_polygons(file)
     unreadable = parsed.texts[0].where("###".__eq__)
-    return Part(file.path, parsed.values, "text", unreadable, unreadable=unreadable)
+    return Part(file.path, parsed.values, "text", unreadable, ignored=unreadable)
 
 
 def fits_yolo(file: LineFile) -> bool:

@@ -60,9 +60,8 @@ def command(
     if given["boxes"]:
         for check in (protect, protect_data_set):
             check(Path(given["boxes"]), "'--boxes' of the baseline")
-        targets = read_boxes(
-            Path(given["boxes"]), given["format"], parse_image_size(given["image-size"]), recorded=True
-        ).boxes
+        size, rules = parse_image_size(given["image-size"]), int(given["rules"] or 1)
+        targets = read_boxes(Path(given["boxes"]), given["format"], size, rules=rules).boxes
     where, setup = environment.describe(device, baseline.seed), Setup(device, None, baseline.seed, targets)
 
     def reported(verdicts: list[judge.Verdict]) -> "Document":

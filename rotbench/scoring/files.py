@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rotbench.annotations.reader import no_garbage_collection
-from rotbench.annotations.records import Annotations, Size, class_key
+from rotbench.annotations.records import RULES, Annotations, Size, class_key
 from rotbench.annotations.report import object_notes, option_notes
 from rotbench.errors import InputError
 from rotbench.output.wording import counted
@@ -54,15 +54,17 @@ def read_task1(
     image_size: Size | None = None,
     classes: str | Path | Sequence[str] | None = None,
     merge_iou: float | None = None,
+    rules: int = RULES,
 ) -> Task1:
     """Results and labels in any format. The keywords are the options of `rotbench score`.
 
-    One Task1 file brings only the labels of its class.
+    One Task1 file brings only the labels of its class. `rules` is the version of the reading rules that a run
+    folder stores.
     """
     if merge_iou is not None and not 0 <= merge_iou <= 1:
         raise InputError(f"--merge-iou must be from 0 to 1, not {merge_iou}")
     found, by_class = read_results(Path(results), results_format)
-    truth = read_labels(Path(labels), format, found)
+    truth = read_labels(Path(labels), format, found, rules)
     match = match_images(found, truth, bool(by_class))
     found, true, size_used = in_one_unit(found, truth, match, image_size)
     names = match_classes(found, true, class_names(classes), match.by_id, list(by_class))

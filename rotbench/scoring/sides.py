@@ -64,8 +64,8 @@ def _truth(labels: Annotations, unlabelled: Sequence[Path], note: str = "") -> T
     return Truth(labels, images, image_of_box, note)
 
 
-def read_labels(path: Path, format: str | None, results: Annotations) -> Truth:
-    settings = Settings(format, "dota")
+def read_labels(path: Path, format: str | None, results: Annotations, rules: int) -> Truth:
+    settings = Settings(format, "dota", rules=rules)
     listed = ultralytics.find_data_set(path)
     if data_set := listed or ultralytics.data_set_by_folders(path):
         names = {image.name for image in results.images}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rotbench.annotations.records import RULES
 from rotbench.errors import InputError
 from rotbench.output.formats import FORMAT_VERSION
 from rotbench.timing import calibration, fingerprint
@@ -168,6 +169,7 @@ def _baseline(data: dict[str, Any]) -> Baseline:
         name: data["options"][name] and str(data["options"][name])
         for name in ("boxes", "format", "image-size")
     }
+    boxes["rules"] = str(_whole(data.get("boxes", {}).get("rules", 1), 1, RULES))
     return Baseline(
         cases,
         data["hardware"]["gpu"],

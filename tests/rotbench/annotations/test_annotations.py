@@ -222,7 +222,7 @@ def test_a_baseline_needs_no_format_for_five_numbers(tmp_path):
     write(tmp_path, {"a.csv": "0,1,2,3,4\n" + CSV, "b.txt": DOTA})
     with pytest.raises(InputError, match="--format radians"):
         read_boxes(tmp_path)
-    np.testing.assert_allclose(read_boxes(tmp_path, recorded=True).boxes, np.tile(BOXES, (2, 1)), atol=1e-9)
+    np.testing.assert_allclose(read_boxes(tmp_path, rules=1).boxes, np.tile(BOXES, (2, 1)), atol=1e-9)
 
 
 def test_an_option_with_no_effect_is_named(tmp_path):
@@ -256,7 +256,7 @@ def test_a_folder_is_counted_and_its_other_files_are_reported(tmp_path):
     found = read_boxes(tmp_path)
     assert found.formats == {"dota": 3, "icdar2015": 2, "rolabelimg": 2}
     seen = profile(found)
-    counts = seen.files, seen.difficult, seen.unreadable, seen.degenerate, seen.skipped_bndbox
+    counts = seen.files, seen.difficult, seen.ignored, seen.degenerate, seen.skipped_bndbox
     assert counts == (5, 1, 1, 1, 1)
     assert set(found.skipped_files) == {tmp_path / name for name in others}
     np.testing.assert_allclose(np.delete(found.boxes, 2, axis=0), np.tile(BOXES, (3, 1)), atol=1e-9)

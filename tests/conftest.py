@@ -10,6 +10,13 @@ import rotloss
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def pytest_configure():
+    if INTERPRETED:
+        from rotloss.gpu.interpreter import accelerate
+
+        accelerate()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.compiler import ASTSource
 
-from rotloss.gpu import offline
+from rotloss.gpu import interpreter, offline
 
 _LAUNCH_OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
 _AS_IN_NUMPY = (
@@ -89,6 +89,7 @@ def prepare_process(interpret: bool) -> None:
     """For a process of its own. The interpreter lacks libdevice, so NumPy stands in for it."""
     triton.knobs.runtime.interpret = interpret  # whatever a user's file puts in the environment
     if interpret:
+        interpreter.accelerate()
         np.seterr(all="ignore")  # masked lanes hold zeros, and both sides of every `where` are computed
         functions = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
         functions |= {"rsqrt": lambda x: 1 / np.sqrt(x), "sqrt_rn": np.sqrt, "div_rn": np.divide}

@@ -44,7 +44,7 @@ gpu:
 	@mkdir -p $(OUT)
 	@failed=0; \
 	$(CHECKOUT) -m pytest -q -o addopts= -m gpu $(GPU_TESTS) > $(OUT)/gpu-tests.txt || failed=1; tail -n 20 $(OUT)/gpu-tests.txt; \
-	$(CHECKOUT) -m rotbench verify --backend triton --device cuda $(call saved,gpu-verify) || failed=1; \
+	$(CHECKOUT) -m rotbench verify --thorough --backend triton --device cuda $(call saved,gpu-verify) || failed=1; \
 	$(CHECKOUT) -m rotbench speed --device cuda --tsize 50 --batch 512,65536,4194304 $(call saved,gpu-speed) || failed=1; \
 	$(CHECKOUT) -m rotbench speed --device cuda --loss eel --batch 65536 --against eager,compile $(call saved,gpu-compile) || failed=1; \
 	exit $$failed

@@ -73,6 +73,7 @@ def for_boxes(loss: LossUnderTest, device: str) -> LossUnderTest:
     def runs(candidate: LossUnderTest) -> bool:
         return isinstance(_attempt(implementation(candidate, device, gradient=False), _easy()), Outcome)
 
+    loss.move_to(device)
     if loss.has_backends or runs(loss):
         return loss
     on_corners = replace(loss, takes_corners=True)

@@ -1,4 +1,4 @@
-"""Running jobs in a new process, so that one which crashes or hangs is a result like any other."""
+"""Child processes that run jobs, so that a job which crashes or hangs gives a result like any other."""
 
 import faulthandler
 import os
@@ -9,36 +9,30 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from queue import SimpleQueue
+from typing import Any, BinaryIO, Self, TypeVar
 
 import rotloss
 import rotref
 from rotbench.losses.source import users_line
 
-Job = Callable[[], Any]
-Setup = Callable[[], AbstractContextManager[Any]]
-_TIMEOUT = "Timeout ("  # how faulthandler begins
+T = TypeVar("T")
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_TIMEOUT = "Timeout ("  # how faulthandler begins its message
 
 
-class Died(NamedTuple):
-    """The result of the job during which the process ended. No result follows it."""
+class Died(ChildProcessError):
+    """The child process ended during a job."""
 
-    how: str
-    last_words: str  # the user's line that it was at, or else what it printed
-
-
-def _environment(folder: str) -> dict[str, str]:
-    roots = [str(Path(package.__path__[0]).parent) for package in (rotloss, rotref)]
-    roots.append(str(Path(__file__).parents[2]))
-    paths = dict.fromkeys(filter(None, [*sys.path, *roots]))  # so that a user's modules are found again
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    if not os.access(os.environ.get("TRITON_HOME") or Path.home(), os.W_OK):
-        environment.setdefault("TRITON_CACHE_DIR", folder)
-    return environment
+    def __init__(self, how: str, last_words: str = "") -> None:
+        super().__init__(f"a child process {how}")
+        self.how = how
+        self.last_words = last_words  # the user's line that it had reached, or else what it printed
 
 
 def _died(code: int, log: str, timeout: float | None) -> Died:
@@ -53,65 +47,96 @@ def _died(code: int, log: str, timeout: float | None) -> Died:
     return Died(how, users_line(stack) or "\n".join(dump[:6]) or log.strip()[-400:])
 
 
-@contextmanager
-def in_child(
-    jobs: Sequence[Job],
-    variables: Mapping[str, str] = {},
-    setup: Setup = nullcontext,
-    timeout: float | None = None,
-) -> Iterator[Iterator[Any]]:
-    """Start the jobs at once, and yield an iterator that waits for each result.
+@cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
 
-    `variables` are added to the environment. `setup` is entered before any job is unpickled, which is
-    what imports a user's file. `timeout` is in seconds, for each job.
+
+def _environment() -> dict[str, str]:
+    roots = [str(Path(package.__path__[0]).parent) for package in (rotloss, rotref)]
+    roots.append(str(Path(__file__).parents[2]))
+    paths = dict.fromkeys(filter(None, [*sys.path, *roots]))  # so that a user's modules are found again
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    if not os.access(os.environ.get("TRITON_HOME") or Path.home(), os.W_OK):
+        environment.setdefault("TRITON_CACHE_DIR", _temporary_cache().name)
+    return environment
+
+
+class Child:
+    """A new Python process that runs one job at a time. It ends when it is closed or when its parent ends.
+
+    `variables` are added to its environment. The constructor does not wait for the process to start.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        orders, log = Path(folder, "jobs"), Path(folder, "log")
-        with orders.open("wb") as file:
-            pickler = pickle.Pickler(file)  # one for all, so that what they share is written once
-            for item in ((setup, len(jobs), timeout), *jobs):
-                pickler.dump(item)
-        with log.open("wb") as errors:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", str(orders)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=errors,
-                env=_environment(folder) | dict(variables),
-            )
 
-        def results() -> Iterator[Any]:
-            assert child.stdout
-            try:
-                for _ in jobs:
-                    yield pickle.load(child.stdout)
-            except (EOFError, pickle.UnpicklingError):
-                yield _died(child.wait(), log.read_text(errors="replace"), timeout)
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=_environment() | dict(variables or {}),
+        )
+        self.pid = self._process.pid
 
-        with child:
-            try:
-                yield results()
-            finally:
-                child.kill()
+    def run(self, job: Callable[[], T], timeout: float | None = None) -> T:
+        """Return the job's result. Raise `Died` if it raises, crashes or exceeds `timeout` seconds."""
+        requests, results = self._process.stdin, self._process.stdout
+        assert requests
+        assert results
+        request = pickle.dumps(job), timeout
+        try:
+            pickle.dump(request, requests)
+            requests.flush()
+            return pickle.load(results)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            code = self._process.wait()
+        self._log.seek(0)
+        raise _died(code, self._log.read().decode(errors="replace"), timeout)
+
+    def kill(self) -> None:
+        """End the process. Another thread that is waiting in `run` then gets `Died`."""
+        self._process.kill()
+
+    def close(self) -> None:
+        with suppress(OSError), self._process:  # closing a pipe fails if it still holds a request
+            self.kill()
+        self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
-def _end_with_parent(lifeline: int) -> None:
-    os.read(lifeline, 1)  # nothing is ever written: this returns when the parent's end closes
-    os._exit(1)
+def _receive(pipe: BinaryIO, requests: SimpleQueue[Any]) -> None:
+    """This runs in a thread, so that the parent's end is noticed during a job too."""
+    try:
+        while True:
+            requests.put(pickle.load(pipe))
+    finally:
+        os._exit(1)
 
 
 def serve() -> None:
-    """The child's side of `in_child`."""
-    threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    """Run the jobs that `Child.run` sends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and then ends this process
     faulthandler.enable(all_threads=False)
-    with os.fdopen(os.dup(1), "wb") as pipe, Path(sys.argv[1]).open("rb") as file:
-        os.dup2(2, 1)  # whatever a compiler or a user's file prints must stay out of the results
-        orders = pickle.Unpickler(file)
-        setup, count, timeout = orders.load()
-        with setup():
-            for _ in range(count):
-                if timeout:
-                    faulthandler.dump_traceback_later(timeout, exit=True)
-                pickle.dump(orders.load()(), pipe)
-                pipe.flush()
+    requests: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_receive, args=(os.fdopen(os.dup(0), "rb"), requests), daemon=True).start()
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # whatever a compiler or a user's file prints must stay out of the results
+    try:
+        while True:
+            job, timeout = requests.get()
+            if timeout:
+                faulthandler.dump_traceback_later(timeout, exit=True)
+            result = pickle.loads(job)()  # unpickling is what imports a user's file
+            faulthandler.cancel_dump_traceback_later()
+            pickle.dump(result, results)
+            results.flush()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)  # a normal exit would wait for the pipe that the other thread is reading

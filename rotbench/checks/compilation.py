@@ -1,6 +1,7 @@
 """Do the Triton kernels compile for real GPUs? This needs none."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 
@@ -8,7 +9,7 @@ from rotbench.boxes.families import family
 from rotbench.checks import assignment, fused, geometry, no_gpu
 from rotbench.checks.abilities import for_boxes
 from rotbench.checks.evaluate import differentiate, raised_at
-from rotbench.checks.records import Check, Failure
+from rotbench.checks.records import Check, Failure, Settings
 from rotbench.losses.under_test import LossUnderTest
 from rotloss.gpu import calls, offline
 
@@ -20,7 +21,7 @@ def recorded_calls(work: Callable[[], object]) -> list[calls.Call]:
     return recorded
 
 
-def _compile(label: str, work: Callable[[], object], targets: Iterable[str] = offline.TARGETS) -> Check:
+def _compile(label: str, work: Callable[[], object], targets: Iterable[str]) -> Check:
     """Whatever `work` launches, through rotloss or by itself."""
     check, used = Check(label, "compile"), []
     for target in targets:
@@ -48,7 +49,7 @@ def _compile(label: str, work: Callable[[], object], targets: Iterable[str] = of
     return check
 
 
-def check_compiles(loss: LossUnderTest, whole_call: bool = True) -> Check:
+def check_compiles(loss: LossUnderTest, settings: Settings, whole_call: bool = True) -> Check:
     def ours() -> None:
         box = torch.ones(64, 5)
         pred = box.clone().requires_grad_()
@@ -62,12 +63,13 @@ def check_compiles(loss: LossUnderTest, whole_call: bool = True) -> Check:
         differentiate(lambda boxes: on_boxes(boxes, target), pred)
 
     # Compiling is the slowest check, and another setting of a loss differs only in its arithmetic.
-    targets = offline.TARGETS if whole_call else ["sm_90"]
+    targets = settings.gpu_targets if whole_call else ("sm_90",)
     check = _compile(loss.label, ours if loss.has_backends else theirs, targets)
     for failure in check.failures if loss.original else ():
         failure.blame = fused.OURS
     return check
 
 
-def check_geometry_compiles(row: str) -> Check:
-    return _compile(row, assignment.launch_all if row == assignment.ROW else lambda: geometry.launch_all(row))
+def check_geometry_compiles(row: str, settings: Settings) -> Check:
+    work = assignment.launch_all if row == assignment.ROW else partial(geometry.launch_all, row)
+    return _compile(row, work, settings.gpu_targets)

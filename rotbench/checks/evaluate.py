@@ -1,8 +1,10 @@
 """Running a loss on NumPy boxes: batches in, values and gradients out."""
 
+import hashlib
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -171,6 +173,28 @@ def evaluator(
     return evaluate
 
 
+def remembered(
+    evaluate: Evaluate, outcomes: dict[Any, Outcome] | None = None, name: object = None
+) -> Evaluate:
+    """Evaluate each batch only once. Functions with different names can share one table of `outcomes`."""
+    known = {} if outcomes is None else outcomes
+
+    def once(batch: Batch) -> Outcome:
+        arrays = (batch.pred, batch.target, batch.anchor, batch.held)
+        key = name, *(None if x is None else hashlib.sha1(x.tobytes()).digest() for x in arrays)
+        if key not in known:
+            known[key] = evaluate(batch)
+        return known[key]
+
+    return once
+
+
+@lru_cache(maxsize=1)
+def shared_outcomes(subject: object) -> dict[Any, Outcome]:
+    """Return the table of a reference's results, which is kept while its backends are checked in turn."""
+    return {}
+
+
 def reference_rows(loss: LossUnderTest) -> int:
     """Few enough that a grid's masks stay in the processor's cache."""
     return max(1, 2**17 // loss.tsize**2) if loss.tsize else 8192
@@ -184,6 +208,7 @@ def reference(loss: LossUnderTest) -> Evaluate:
         rows=reference_rows(loss),
         holds=bool(loss.tsize),
     )
+    evaluate = remembered(evaluate, shared_outcomes(loss.spec))
     return lambda batch: evaluate(batch.astype(np.float64))
 
 

@@ -14,7 +14,7 @@ import rotloss
 import rotref
 from rotbench.boxes import shapes
 from rotbench.boxes.families import Boxes, around, boxes, generator
-from rotbench.checks.evaluate import Batch, Outcome, array, evaluator
+from rotbench.checks.evaluate import Batch, Outcome, array, evaluator, remembered, shared_outcomes
 from rotbench.checks.records import Check, Failure, Settings
 from rotbench.checks.rule import FAINT_OVERLAP, TOLERANCES, Typical, compare, counted, written
 from rotloss.arguments import Backend
@@ -101,11 +101,17 @@ def _check_values(
     def oracle(pairs: Batch) -> Outcome:
         return Outcome(measure.function(rotref)(pairs.pred, pairs.target), None)
 
-    compare(check, tested, oracle, batch, _none_exempt, tolerance, Typical())
+    truth = remembered(oracle, shared_outcomes(check.loss), measure)
+    compare(check, tested, truth, batch, _none_exempt, tolerance, Typical())
 
 
 def _check_gradient(
-    check: Check, tested: Callable[..., Tensor], reference: Callable[..., Tensor], batch: Batch, device: str
+    check: Check,
+    name: object,
+    tested: Callable[..., Tensor],
+    reference: Callable[..., Tensor],
+    batch: Batch,
+    device: str,
 ) -> None:
     """Of the first argument."""
 
@@ -113,11 +119,14 @@ def _check_gradient(
         faint = value > FAINT_OVERLAP  # the logarithm of next to no overlap
         return np.column_stack([faint, faint | np.isin(pairs.family, _NO_GRADIENT + _AT_REST)])
 
-    ours, truth = evaluator(lambda a, b, _: tested(a, b), device), evaluator(lambda a, b, _: reference(a, b))
+    ours = remembered(evaluator(lambda a, b, _: tested(a, b), device))
+    truth = remembered(evaluator(lambda a, b, _: reference(a, b)), shared_outcomes(check.loss), name)
     compare(check, ours, lambda pairs: truth(pairs.astype(np.float64)), batch, exempt, typical=Typical())
-    still = batch.take(np.isin(batch.family, _AT_REST))
-    gradient = ours(still).gradient if len(still.pred) else None
-    if gradient is not None and (moves := np.asarray(gradient.any(1))).any():
+    at_rest, gradient = np.isin(batch.family, _AT_REST), ours(batch).gradient
+    if gradient is None:
+        return
+    still, gradient = batch.take(at_rest), gradient[at_rest]
+    if (moves := np.asarray(gradient.any(1))).any():
         row = int(moves.argmax())
         what = f"its gradient is not 0 for {still.family[row]} shapes"
         check.failures.append(counted(still.failure(row, what, "0", written(gradient[[row]])), still, moves))
@@ -192,10 +201,12 @@ def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -
         )
         with _failures_of(check, measure.name()):
             _check_values(check, ours, measure, batch, device)
-            _check_gradient(check, ours, reference, few, device)
+            _check_gradient(check, (measure, "first"), ours, reference, few, device)
         with _failures_of(check, f"{measure.name()}(target, pred)"):
             exchanged = few._replace(pred=few.target, target=few.pred)
-            _check_gradient(check, _exchanged(ours), _exchanged(reference), exchanged, device)
+            _check_gradient(
+                check, (measure, "second"), _exchanged(ours), _exchanged(reference), exchanged, device
+            )
         with _failures_of(check, measure.name("pairwise_")):
             _check_matrix(check, measure, few, backend, device)
         if measure.mode == "iou" and measure.width != 7:
@@ -206,7 +217,7 @@ def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -
             loss: Any = partial(rotloss.skew_iou_loss, reduction="none", backend=backend)
             with _failures_of(check, f"skew_iou_loss:mode={mode}"):
                 reference = partial(rotref.skew_iou_loss, mode=mode, xp=torch)
-                _check_gradient(check, partial(loss, mode=mode), reference, few, device)
+                _check_gradient(check, mode, partial(loss, mode=mode), reference, few, device)
     return check
 
 

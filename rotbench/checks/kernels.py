@@ -18,6 +18,7 @@ from rotbench.checks.evaluate import (
     implementation,
     reference,
     reference_rows,
+    remembered,
 )
 from rotbench.checks.records import Check, Failure, Settings
 from rotbench.checks.reference import reference_of
@@ -27,11 +28,12 @@ from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest
 
 
-def _check_sum(check: Check, loss: LossUnderTest, batch: Batch, backend: str, device: str) -> None:
+def _check_sum(
+    check: Check, loss: LossUnderTest, batch: Batch, each: NDArray, backend: str, device: str
+) -> None:
     def total(pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
         return loss.on_backend(pred, target, anchor=anchor, reduction="sum", backend=backend)[None]
 
-    each = implementation(loss, device, backend, gradient=False)(batch).value
     (got,) = evaluator(total, device, gradient=False)(batch).value
     if abs(got - each.sum()) > 1e-5 * abs(each).sum() or np.isnan(got) != np.isnan(each.sum()):
         check.failures.append(Failure(f"the sum of {len(each)} rows is wrong", str(each.sum()), str(got)))
@@ -58,7 +60,7 @@ def check_kernel(
     exempt, batch = exemption(loss), draw(loss, settings, dtype)
     tolerance = TOLERANCES[min(dtype, truth.dtype)]
     noise = fused.own_rounding(truth, dtype, device) if loss.original else None
-    tested = implementation(loss, device, backend)
+    tested = remembered(implementation(loss, device, backend))
 
     def judge(evaluate: Evaluate, batch: Batch) -> None:
         if not check.failures:  # one fault would fail all that follows too
@@ -76,13 +78,16 @@ def check_kernel(
     if loss.original and not check.failures:
         fused.check_keeps_nan(check, tested, truth, batch)
     if whole_call:
-        judge(implementation(loss, device, backend, gradient=False), batch.take(slice(None, None, 7)))
-        judge(evaluator(halved, device), anchored_pairs(settings, dtype))
+        values = remembered(implementation(loss, device, backend, gradient=False))
+        weighted = remembered(evaluator(halved, device))
+        sample, anchored = batch.take(slice(None, None, 7)), anchored_pairs(settings, dtype)
+        judge(values, sample)
+        judge(weighted, anchored)
         if loss.record and loss.record.corners:
             judge(tested, _quads(settings, dtype))
         if not check.failures:
             check_weights(check, loss, settings, dtype, backend)
-            _check_sum(check, loss, anchored_pairs(settings, dtype), backend, device)
+            _check_sum(check, loss, sample, values(sample).value, backend, device)
     for failure in check.failures if loss.original else ():
         failure.blame = fused.THEIRS if failure.what == "its reference failed" else fused.OURS
     return check

@@ -87,6 +87,7 @@ def _interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def prepare_process(interpret: bool) -> None:
     """For a process of its own. The interpreter lacks libdevice, so NumPy stands in for it."""
+    triton.runtime.driver.set_active(_Driver("sm_90"))
     triton.knobs.runtime.interpret = interpret  # whatever a user's file puts in the environment
     if interpret:
         interpreter.accelerate()

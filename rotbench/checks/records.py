@@ -11,6 +11,10 @@ QUANTITIES = ("value", "gradient")
 DEAD_ROWS = "dead rows"  # those of weight 0, which can be waived like a family
 
 
+def gpu_targets(thorough: bool) -> tuple[str, ...]:
+    return ("sm_80", "sm_90", "gfx942") if thorough else ("sm_90",)
+
+
 @dataclass(frozen=True)
 class Settings:
     pairs: int = 500  # in each family
@@ -21,6 +25,12 @@ class Settings:
     like: LossUnderTest | None = None
     expected: Traits = field(default_factory=dict)
     detached: bool = False
+    thorough: bool = False
+
+    @property
+    def gpu_targets(self) -> tuple[str, ...]:
+        """What Triton kernels are compiled for on a machine with no GPU."""
+        return gpu_targets(self.thorough)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 from rotbench.boxes.families import Boxes
 from rotbench.checks import failures, geometry, repeat
-from rotbench.checks.records import QUANTITIES, Behaviour, Check
+from rotbench.checks.records import QUANTITIES, Behaviour, Check, gpu_targets
 from rotbench.losses.traits import OF_THE_GRADIENT, TRAITS
 from rotbench.output import environment
 from rotbench.output.tables import Block, Cell, Document, Mark, Table, as_text, plain, wrapped
@@ -25,7 +25,7 @@ _ASKED = {
     "weights": "weight, avg_factor and dead rows",
     "like": "against that reference",
     "traits": "those that --expect names",
-    "compile": "for sm_80, sm_90 and gfx942",
+    "compile": "for {targets}",
 }
 _FIGURES = {
     "rank_correlation": ("rank correlation\nwith 1 − IoU", ".3f"),
@@ -118,12 +118,16 @@ def _error(checks: list[Check], name: str) -> str:
     return f"{max(sizes):.1e}" if sizes else ""
 
 
+def _gpu_targets(report: Report) -> str:
+    return ", ".join(gpu_targets(report.options.get("thorough", False)))
+
+
 def _has_kernels(report: Report) -> set[str]:
     return {check.loss for check in report.checks if check.name.split()[0] in ("cpu", "triton")}
 
 
 def _kernel_table(report: Report) -> list[Table]:
-    """The settings that a full run adds are folded into their loss's row."""
+    """The settings that --thorough adds are folded into their loss's row."""
     rows: dict[str, dict[str, list[Check]]] = defaultdict(lambda: defaultdict(list))
     losses = _has_kernels(report)
     shown = [
@@ -142,7 +146,7 @@ def _kernel_table(report: Report) -> list[Table]:
     if rows.keys() & geometry.ROWS:
         notes.append("Rows geometry to 3D are exact IoU and NMS, against Shapely; geometry is on rectangles.")
     if "compile" in columns:
-        notes.append("With no GPU, Triton ran in its interpreter, and compiled for sm_80, sm_90 and gfx942.")
+        notes.append(f"With no GPU, Triton ran in its interpreter, and compiled for {_gpu_targets(report)}.")
     notes += dict.fromkeys(f"Skipped: {check.skipped}." for check in shown if check.skipped)
     headings = ["loss", *(_KERNEL_COLUMNS[name] for name in columns), "value error", "gradient error"]
     return [Table("Kernels against the float64 reference", headings, body, "\n".join(notes))] if rows else []
@@ -164,6 +168,7 @@ def _audit_tables(report: Report) -> list[Table]:
                 skipped[check.skipped].append(check.name)
                 continue
             asked = _ASKED["like" if check.name.startswith("like ") else check.name]
+            asked = asked.format(targets=_gpu_targets(report))
             asked += f" ({check.detail})" * bool(check.detail and check.name != "compile")
             rows.append([check.name, _result([check]), asked, *(_error([check], x) for x in QUANTITIES)])
         notes = [f"Skipped {'; '.join(names)}: {reason}." for reason, names in skipped.items()]

@@ -1,6 +1,5 @@
 """A whole run of `verify`: which checks there are, where each runs, and in what order."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -14,12 +13,13 @@ import torch
 
 from rotbench.annotations import read_boxes
 from rotbench.boxes.families import FAMILIES, Boxes
-from rotbench.checks import assignment, geometry, repeat, tasks
+from rotbench.checks import assignment, geometry, repeat
 from rotbench.checks.abilities import needs_gpu
 from rotbench.checks.records import DEAD_ROWS, Behaviour, Check, Settings
 from rotbench.checks.reference import reference_of
 from rotbench.checks.report import Report
-from rotbench.checks.tasks import EXAMINE, Findings, Task
+from rotbench.checks.scheduler import Job, Place, run_jobs
+from rotbench.checks.tasks import EXAMINE, Results, Task
 from rotbench.errors import InputError, unknown
 from rotbench.losses.loading import stop_if_being_loaded
 from rotbench.losses.preserving import preserved
@@ -30,8 +30,6 @@ from rotbench.output.progress import Progress, silent
 
 MOST_PAIRS = 100_000
 Loss = str | Callable[..., Any]
-# Where a task runs: in this process, in a child with Triton's interpreter, or in a child with its compiler.
-_HERE, _INTERPRETER, _COMPILER = "here", "interpreter", "compiler"
 _LOCAL = "Triton needs a second process, which can import only what is defined at the top level of a file"
 
 
@@ -73,12 +71,13 @@ def _targets(boxes: Any) -> Boxes | None:
     return targets
 
 
-def _kernel_tasks(losses: list[LossUnderTest], everything: bool, column: str) -> Iterator[Task]:
-    """A full run adds every other setting of each loss."""
+def _kernel_tasks(
+    losses: list[LossUnderTest], everything: bool, column: str, settings: Settings
+) -> Iterator[Task]:
     yield from (
         Task(loss, column) for loss in losses if loss.record or (loss.original and column != "reference")
     )
-    for record in (loss.record for loss in losses if loss.record and everything):
+    for record in (loss.record for loss in losses if loss.record and everything and settings.thorough):
         yield from (Task(resolve(f"{record.name}:{setting}"), column, True) for setting in record.settings)
     if everything or any(loss.record and loss.record.name == "skew_iou" for loss in losses):
         yield from (Task(None, column, row=row) for row in geometry.ROWS)
@@ -88,19 +87,21 @@ def _kernel_tasks(losses: list[LossUnderTest], everything: bool, column: str) ->
 
 def _plan(
     losses: list[LossUnderTest], everything: bool, backend: str | None, settings: Settings
-) -> Iterator[tuple[Task, str]]:
-    """Each task, and where it runs or else why it cannot."""
+) -> Iterator[tuple[Task, Place | str]]:
+    """Yield each task, with the place where it runs or else the reason why it cannot run."""
     has_triton = find_spec("triton") is not None
     offline = has_triton and settings.device == "cpu"
-    triton = "Triton is not installed" if not has_triton else _INTERPRETER if offline else _HERE
-    columns = {"reference": _HERE}
-    for name, place in (("cpu", _HERE), ("triton", triton)):
+    triton = "Triton is not installed" if not has_triton else Place.INTERPRETER if offline else Place.HERE
+    # Only this process uses the GPU, because a cluster may allow no more than one context on it.
+    on_cpu = Place.ANY_CHILD if everything else Place.HERE
+    columns: dict[str, Place | str] = {"reference": on_cpu}
+    for name, place in (("cpu", on_cpu), ("triton", triton)):
         columns |= {f"{name} {dtype}": place for dtype in ("float32", "float64") if backend in (None, name)}
     if offline and backend != "cpu":
-        columns["compile"] = _COMPILER
+        columns["compile"] = Place.COMPILER
     for column, place in columns.items():
-        for task in _kernel_tasks(losses, everything, column):
-            local = task.loss and not task.loss.spec and place in (_INTERPRETER, _COMPILER)
+        for task in _kernel_tasks(losses, everything, column, settings):
+            local = task.loss and not task.loss.spec and place in (Place.INTERPRETER, Place.COMPILER)
             if local and backend == "triton":
                 raise InputError(f"cannot check {task.label}: {_LOCAL}")
             yield task, _LOCAL if local else place
@@ -109,37 +110,45 @@ def _plan(
         if own_kernel and loss.spec and (backend == "triton" or needs_gpu(loss)):
             if settings.like and not settings.like.spec:
                 raise InputError(f"cannot compare with {settings.like.label}: {_LOCAL}")
-            yield Task(loss, EXAMINE), _INTERPRETER
-            yield Task(loss, "compile"), _COMPILER
+            yield Task(loss, EXAMINE), Place.INTERPRETER
+            yield Task(loss, "compile"), Place.COMPILER
         elif own_kernel and not loss.spec and needs_gpu(loss):
             raise InputError(f"cannot check {loss.label}: {_LOCAL}")
         else:
-            yield Task(loss, EXAMINE), _HERE
+            yield Task(loss, EXAMINE), on_cpu if settings.device == "cpu" else Place.HERE
 
 
-def _carry_out(plan: list[tuple[Task, str]], settings: Settings, progress: Progress) -> Findings:
-    by_place: dict[str, list[Task]] = defaultdict(list)
-    for task, place in sorted(plan, key=lambda entry: entry[1] != _HERE):  # the children work meanwhile
-        by_place[place].append(task)
-    findings: Findings = []
-    steps = iter(range(len(plan)))
-    with ExitStack() as stack:
-        children = {
-            place: stack.enter_context(tasks.in_child(work, settings, place == _INTERPRETER))
-            for place, work in by_place.items()
-            if place in (_INTERPRETER, _COMPILER)
-        }
-        if children:  # threads that wait for a core taken by a child would slow everything
-            count = max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) - 2))
-            stack.enter_context(environment.threads(count))
-        for place, work in by_place.items():
-            for task in work:
-                progress(f"{task.label}: {task.column}", next(steps), len(plan))
-                if place in children:
-                    findings += next(children[place])
-                else:
-                    findings += tasks.run(task, settings) if place == _HERE else task.ended(skipped=place)
-    return findings
+def _jobs(plan: list[tuple[Task, Place | str]]) -> list[Job]:
+    """Group the tasks that use the same reference results or the same CPU kernels. Slow jobs come first."""
+    groups: dict[tuple[str, Place | bool], list[tuple[Task, Place]]] = defaultdict(list)
+    for task, place in plan:
+        if place in (Place.ANY_CHILD, Place.INTERPRETER):
+            groups[task.label, task.column == EXAMINE or task.column.endswith("float64")].append(
+                (task, place)
+            )
+        elif isinstance(place, Place):
+            groups[task.label, place].append((task, place))
+    jobs = []
+    for group in groups.values():
+        places = [place for _, place in group]
+        jobs.append(
+            Job(Place.INTERPRETER if Place.INTERPRETER in places else places[0], [x for x, _ in group])
+        )
+
+    def is_quick(job: Job) -> bool:
+        loss = job.tasks[0].loss
+        return loss is not None and not loss.tsize
+
+    return sorted(jobs, key=is_quick)
+
+
+def _carry_out(plan: list[tuple[Task, Place | str]], settings: Settings, progress: Progress) -> Results:
+    results = run_jobs(_jobs(plan), settings, progress)
+    return [
+        result
+        for task, place in plan
+        for result in (task.ended(skipped=place) if isinstance(place, str) else results[task])
+    ]
 
 
 def verify(
@@ -154,6 +163,7 @@ def verify(
     tsize: int = 50,
     pairs: int = 500,
     seed: int = 0,
+    thorough: bool = False,
     verbose: bool = False,
     progress: Progress = silent,
 ) -> Report:
@@ -180,7 +190,7 @@ def verify(
 
             stack.enter_context(stand_in_driver())
         tested, model = resolve_all(losses, tsize), None if like is None else resolve(like, tsize)
-    settings = Settings(pairs, seed, device, targets, waived, model, expected, detached)
+    settings = Settings(pairs, seed, device, targets, waived, model, expected, detached, thorough)
     with preserved(loss.function for loss in (*tested, model) if loss):
         if model:
             reference_of(model, device)  # one that cannot serve is refused before any long work
@@ -195,7 +205,8 @@ def verify(
         "device": device,
     }
     options |= {"like": model and (model.spec or model.label), "expect": expect, "detached": detached}
-    options |= {"waive": list(waived)} | ({"boxes": str(boxes)} if isinstance(boxes, str | Path) else {})
+    options |= {"thorough": thorough, "waive": list(waived)}
+    options |= {"boxes": str(boxes)} if isinstance(boxes, str | Path) else {}
     nameable = not model or model.spec
     return Report(
         [found for found in findings if isinstance(found, Check)],

@@ -1,18 +1,9 @@
-"""One part of a run of `verify` as a task, run here or in a child process.
+"""One part of a run of `verify` as a task, which can be sent to a child process."""
 
-Triton's interpreter and its compiler exclude each other, and are chosen before it is imported, so
-each gets a process. That also turns a kernel that crashes into a failed check.
-"""
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, cast
-
-import torch
-
-from rotbench.checks import assignment, child, geometry, kernels
+from rotbench.checks import assignment, geometry, kernels
 from rotbench.checks.evaluate import LossRaised, raised_at
 from rotbench.checks.examine import examine
 from rotbench.checks.records import Behaviour, Check, Failure, Settings
@@ -20,10 +11,11 @@ from rotbench.errors import describe_exception
 from rotbench.losses.under_test import LossUnderTest
 
 EXAMINE = "checks and traits"
-Findings = list[Check | Behaviour]
+Results = list[Check | Behaviour]
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Task:
     loss: LossUnderTest | None  # None stands for a row of the geometry
     column: str  # "reference", "compile", EXAMINE, or a backend and a dtype
     brief: bool = False  # another setting of a loss, on fewer pairs
@@ -33,8 +25,17 @@ class Task(NamedTuple):
     def label(self) -> str:
         return self.loss.label if self.loss else self.row
 
-    def ended(self, *failures: Failure, skipped: str = "") -> Findings:
-        """What stands for its results if it has none."""
+    @property
+    def activity(self) -> str:
+        """What the progress display shows."""
+        return f"{self.label}: {'compiling for GPUs' if self.column == 'compile' else self.column}"
+
+    def needed(self, settings: Settings) -> Settings:
+        """Leave out the reference of --like where it is not used, since a child might fail to import it."""
+        return settings if self.column == EXAMINE else replace(settings, like=None)
+
+    def ended(self, *failures: Failure, skipped: str = "") -> Results:
+        """Return what stands for its results if it has none."""
         name = "runs" if self.column == EXAMINE else self.column
         return [Check(self.label, name, failures=list(failures), skipped=skipped)]
 
@@ -45,9 +46,9 @@ def _check(task: Task, settings: Settings) -> Check:
         from rotbench.checks import compilation  # it needs Triton
 
         return (
-            compilation.check_compiles(loss, not task.brief)
+            compilation.check_compiles(loss, settings, not task.brief)
             if loss
-            else compilation.check_geometry_compiles(task.row)
+            else compilation.check_geometry_compiles(task.row, settings)
         )
     if task.row == assignment.ROW:
         if task.column == "reference":
@@ -64,7 +65,7 @@ def _check(task: Task, settings: Settings) -> Check:
     return kernels.check_kernel(loss, column[0], column[1], settings, not task.brief)
 
 
-def run(task: Task, settings: Settings) -> Findings:
+def run(task: Task, settings: Settings) -> Results:
     if task.column.startswith("cpu"):
         settings = replace(settings, device="cpu")
     try:
@@ -77,33 +78,3 @@ def run(task: Task, settings: Settings) -> Findings:
         return task.ended(
             Failure("it raised an exception", got=describe_exception(error), where=raised_at(error))
         )
-
-
-@contextmanager
-def _without_gpu(interpret: bool) -> Iterator[None]:
-    from rotbench.checks import no_gpu
-
-    torch.set_num_threads(1)
-    no_gpu.prepare_process(interpret)
-    with no_gpu.stand_in_driver():
-        yield
-
-
-@contextmanager
-def in_child(tasks: list[Task], settings: Settings, interpret: bool) -> Iterator[Iterator[Findings]]:
-    """Start the tasks at once, and yield an iterator that waits for each result."""
-    if not any(task.column == EXAMINE for task in tasks):
-        settings = replace(settings, like=None)
-
-    def findings(results: Iterator[Findings | child.Died]) -> Iterator[Findings]:
-        for task in tasks:
-            found = next(results, None)
-            if isinstance(found, child.Died):
-                yield task.ended(Failure("its process died", got=f"it {found.how}", where=found.last_words))
-            else:
-                yield task.ended(skipped="an earlier kernel crashed") if found is None else found
-
-    jobs = [partial(run, task, settings) for task in tasks]
-    variables = {"TRITON_INTERPRET": str(int(interpret))}
-    with child.in_child(jobs, variables, partial(_without_gpu, interpret)) as results:
-        yield findings(results)

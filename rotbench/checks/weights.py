@@ -93,12 +93,14 @@ class _Trial:
 
     def weight_shapes(self) -> list[tuple[int, ...]]:
         """The first that it takes; and one weight for each number too, as MMRotate's anchor heads pass."""
+        if self.loss.has_backends:
+            return [()] if self.loss.takes_corners else [(), (5,)]
         taken: list[tuple[int, ...]] = []
         for shape in ((), (5,), (1,)) if self.loss.takes_weight and not self.loss.takes_corners else ():
             with suppress(Exception):
                 self.run(_Call("", np.ones(_RAGGED)), shape)
                 taken.append(shape)
-        both = self.loss.has_backends or self.loss.call.like_mmrotate
+        both = self.loss.call.like_mmrotate
         return ([shape for shape in taken if shape != (1,)] if both else taken[:1]) or [()]
 
     def failure(self, call: _Call, shape: tuple[int, ...]) -> Failure | None:

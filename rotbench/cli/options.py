@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import warnings
 from typing import Any
 
 import click
@@ -73,12 +74,29 @@ backend_option = click.option(
 )
 
 
+def _why_no_gpu() -> str:
+    """Return PyTorch's reason for not using the GPUs that it can see, such as a driver that is too old."""
+    import torch
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available() or not torch.cuda.device_count():
+            return ""
+    reason = str(caught[0].message).partition(" (Triggered internally")[0] if caught else ""
+    return " ".join(reason.split()) or "torch.cuda.is_available() is false"
+
+
 def pick_device(device: str | None, backend: str | None = None) -> str:
     import torch
 
-    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    obstacle = _why_no_gpu()
+    gpus = [] if obstacle else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     if device is None:
+        if obstacle and backend != "cpu":
+            click.echo(f"Running on the CPU, because PyTorch cannot use the GPU: {obstacle}", err=True)
         return "cuda" if gpus and backend != "cpu" else "cpu"
+    if obstacle and device.lower().startswith("cuda"):
+        raise InputError(f"PyTorch cannot use the GPU: {obstacle}")
     choices = ["cpu", *(["cuda", *gpus] if gpus else [])]
     if device.lower() not in choices:
         raise unknown("device", device, choices)

@@ -117,8 +117,11 @@ def command(
         raise InputError(
             "the triton backend is timed only on a GPU, never in the interpreter; choose --backend cpu"
         )
+    paths = click.get_current_context().params
+    one_thread = bool(paths["json_path"] or paths["csv_path"])  # the tables do not show that time
     # Both come before any user's file is imported, which might change the threads or the environment.
-    calibration.start(device)
+    if one_thread:
+        calibration.start(device)
     where = environment.describe(device, seed, (peers.PACKAGES + geometry.PACKAGES) * ("peers" in baselines))
     missing = _unloadable(losses) if allow_missing else {}
     losses = tuple(loss for loss in losses if loss not in missing)
@@ -132,7 +135,8 @@ def command(
         annotations.boxes if annotations else None,
         like=load_reference(like, tsizes[0], device) if like else None,
         rivals=[case for case in cases if case.loss not in missing],
-        for_gate=bool(click.get_current_context().params["json_path"]),
+        for_gate=bool(paths["json_path"]),
+        one_thread=one_thread,
     )
     measurements = []
     with progress() as update:

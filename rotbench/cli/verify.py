@@ -44,6 +44,11 @@ waive_option = click.option(
 )
 @detached_option
 @waive_option
+@click.option(
+    "--thorough",
+    is_flag=True,
+    help="Also compile for sm_80 and gfx942 and, without --loss, check each loss's other settings.",
+)
 @click.option("-v", "--verbose", is_flag=True, help="Also show every check's pairs, allowance and registers.")
 @reports
 @boxes_options

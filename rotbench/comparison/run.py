@@ -4,7 +4,6 @@ All of them run in child processes, so a loss that crashes or hangs costs only i
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -15,9 +14,10 @@ import numpy as np
 import torch
 
 from rotbench.boxes.families import Boxes
-from rotbench.checks import child, tasks
+from rotbench.checks import tasks
 from rotbench.checks.abilities import needs_gpu
 from rotbench.checks.agreement import agreement
+from rotbench.checks.child import ONE_THREAD, Child, Died
 from rotbench.checks.records import Behaviour, Check, Settings
 from rotbench.curves import measure as curves
 from rotbench.curves import pairs
@@ -31,7 +31,6 @@ from rotbench.timing.cases import Case, make_cases
 
 FIT: dict[str, Any] = {"optimiser": "adam", "steps": 200, "pairs": 200}  # as `rotbench fit` has them
 _MOST_WORKERS = 8
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class Gap(NamedTuple):
@@ -58,7 +57,7 @@ class Comparison:
     busy: bool = False  # other work held some of the cores, so the timings used one thread
 
 
-def _verify(loss: LossUnderTest, settings: Settings) -> tasks.Findings:
+def _verify(loss: LossUnderTest, settings: Settings) -> tasks.Results:
     """Of a loss's kernels, only the one that training on this device would run."""
     on_cpu = settings.device == "cpu"
     if on_cpu and not loss.has_backends and needs_gpu(loss):
@@ -67,7 +66,7 @@ def _verify(loss: LossUnderTest, settings: Settings) -> tasks.Findings:
     return [found for column in columns for found in tasks.run(tasks.Task(loss, column), settings)]
 
 
-def _attempt(label: str, step: str, job: child.Job) -> Any:
+def _attempt(label: str, step: str, job: Callable[[], Any]) -> Any:
     try:
         return job()
     except InputError as error:
@@ -77,47 +76,40 @@ def _attempt(label: str, step: str, job: child.Job) -> Any:
 
 
 def _in_child(
-    loss: LossUnderTest, jobs: dict[str, child.Job], timeout: float, tell: Callable[[str], None]
+    loss: LossUnderTest, jobs: dict[str, Callable[[], Any]], timeout: float, tell: Callable[[str], None]
 ) -> dict[str, Any]:
     """Each step's result, or its gap."""
-    attempts = [partial(_attempt, loss.label, step, job) for step, job in jobs.items()]
     found = {}
     # Losses run side by side, and threads that wait for a busy core would slow them all.
-    with child.in_child(attempts, _ONE_THREAD, timeout=timeout) as results:
-        for step in jobs:
+    with Child(ONE_THREAD) as child:
+        for step, job in jobs.items():
             tell(f"{loss.label}: {step}")
-            found[step] = next(results)
-            if isinstance(found[step], child.Died):
-                return found | {step: _fatal(loss.label, step, found[step])}
+            try:
+                found[step] = child.run(partial(_attempt, loss.label, step, job), timeout)
+            except Died as died:
+                return found | {step: _fatal(loss.label, step, died)}
     return found
 
 
-def _fatal(label: str, step: str, died: child.Died) -> Gap:
+def _fatal(label: str, step: str, died: Died) -> Gap:
     return Gap(label, step, f"its process {died.how}", died.last_words, fatal=True)
-
-
-@contextmanager
-def _calibrating(device: str) -> Iterator[None]:
-    calibration.start(device)
-    yield
 
 
 def _time(
     cases: list[Case], setup: timing.Setup, busy: bool, timeout: float, tell: Callable[[str], None]
 ) -> Iterator[timing.Measurement | Gap]:
     """One process times them all, and a new one follows a crash."""
-    variables = _ONE_THREAD if busy else {}
     while cases:
-        jobs = [partial(timing.measure, case, setup, ()) for case in cases]
-        with child.in_child(jobs, variables, partial(_calibrating, setup.device), timeout) as results:
+        with Child(ONE_THREAD if busy else {}) as child:
             while cases:
                 case, *cases = cases
                 tell(f"{case.shown}: speed, {case.batch:,} pairs")
-                if isinstance(found := next(results), child.Died):
-                    yield _fatal(case.shown, "speed", found)
+                try:
+                    yield child.run(partial(timing.measure, case, setup, ()), timeout)
+                except Died as died:
+                    yield _fatal(case.shown, "speed", died)
                     cases = [other for other in cases if other.shown != case.shown]
                     break
-                yield found
 
 
 def _agree_on_own_boxes(comparison: Comparison) -> None:
@@ -154,14 +146,16 @@ def compare(
         progress(label, next(done), total)
 
     def untimed(loss: LossUnderTest) -> dict[str, Any]:
-        jobs: dict[str, child.Job] = {
+        jobs: dict[str, Callable[[], Any]] = {
             "verify": partial(_verify, loss, settings),
             "curves": partial(curves.measure, [loss], comparison.series, device),
             "fit": partial(fit, [loss], boxes, seed=seed, seeds=seeds, device=device, **FIT),
         }
         return _in_child(loss, jobs, timeout, tell)
 
-    with ThreadPool(min(torch.get_num_threads(), _MOST_WORKERS)) as pool:
+    # A cluster may allow only one process on a GPU.
+    workers = min(torch.get_num_threads(), _MOST_WORKERS) if device == "cpu" else 1
+    with ThreadPool(workers) as pool:
         steps = [item for found in pool.imap(untimed, losses) for item in found.values()]
     ended = {item.loss for item in steps if isinstance(item, Gap) and item.fatal}
     cases = [case for case in cases if case.shown not in ended]

@@ -30,7 +30,7 @@ def _snapshot(module: Module) -> Callable[[], None]:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
         for tensor, values, gradient in tensors:
-            if not torch.equal(tensor, values):
+            if tensor.device != values.device or not torch.equal(tensor, values):
                 tensor.data = values
             tensor.grad = gradient
 

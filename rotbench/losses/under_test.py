@@ -82,6 +82,13 @@ class LossUnderTest:
     def takes_weight(self) -> bool:
         return self.has_backends or self.call.takes_weight
 
+    def move_to(self, device: str) -> None:
+        """Move the parameters and buffers of a user's module to the device."""
+        function = (self.original or self).function
+        function = getattr(function, "func", function)
+        if isinstance(owner := getattr(function, "__self__", function), torch.nn.Module):
+            owner.to(device)
+
     def _boxes(self, pred: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if not self.takes_corners or pred.shape[-1] == 8:
             return pred, target

@@ -49,6 +49,15 @@ def headline(environment: dict[str, Any]) -> str:
     return f"{where}\n{versions}"
 
 
+def memory_size() -> int:
+    """Return the bytes of memory that the machine has, or the container's limit if that is lower."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**33
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdecimal():
+        return min(size, int(limit))
+    return size
+
+
 @contextmanager
 def threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()

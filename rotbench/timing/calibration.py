@@ -1,25 +1,26 @@
 """How fast the machine is right now, by a fixed workload that is timed between a loss's rounds.
 
-That workload has a process of its own. Whatever a user's file switches on, such as autograd's anomaly
-detection, then slows the loss and not the measure that it is held against.
+On the CPU that workload has a process of its own. Whatever a user's file switches on, such as autograd's
+anomaly detection, then slows the loss and not the measure that it is compared with. On a GPU it runs in this
+process, because a cluster may allow only one process on each GPU.
 """
 
 import atexit
 import math
 import os
-import subprocess
-import sys
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from time import perf_counter, process_time
+from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from rotbench.checks.child import ONE_THREAD, Child
 from rotbench.output.environment import threads
-from rotbench.timing.clock import Samples, Work, interleave
+from rotbench.timing.clock import BURST, BURSTS, Samples, Work, interleave
 
 # A new workload makes old baselines incomparable, so it needs a new number.
 VERSION = 1
@@ -40,41 +41,65 @@ class Calibrated(NamedTuple):
 
 
 @cache
-def start(device: str) -> subprocess.Popen[bytes]:
-    """Call it before a user's file is imported, which might change the environment."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("calibration_worker.py")), device]
-    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+def _workload(device: str) -> tuple[Callable[[int], float], int]:
+    """Return a function that times a burst of calls, and the number of calls in a burst."""
+    small = torch.linspace(0, 1, 64, dtype=torch.float32, device=device).requires_grad_()
+    large = torch.linspace(0, 1, 2**15 if device == "cpu" else 2**22, dtype=torch.float32, device=device)
+    out = torch.empty_like(large)
 
-    def stop() -> None:
-        with worker:
-            worker.kill()
+    def burst(calls: int) -> float:
+        """Like a loss, this is about half the overhead of small operators and half arithmetic."""
+        start = perf_counter()
+        for _ in range(calls):
+            torch.autograd.grad(((small * small + small).sigmoid() * small).sum(), small)
+            for _ in range(4):
+                torch.sigmoid(large, out=out)
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        return (perf_counter() - start) / calls
 
-    atexit.register(stop)
-    return worker
+    return burst, max(1, round(BURST / min(burst(1) for _ in range(20))))
 
 
-def _ask(worker: subprocess.Popen[bytes]) -> list[float]:
-    assert worker.stdin
-    assert worker.stdout
+def _time_workload(device: str) -> tuple[float, float]:
+    """Return the workload's best time and its mean processor time over a few short bursts."""
+    with torch.autograd.set_detect_anomaly(False):
+        burst, calls = _workload(device)
+        start = thread_time()
+        best = min(burst(calls) for _ in range(BURSTS))
+        return best, (thread_time() - start) / (calls * BURSTS)
+
+
+@cache
+def start(device: str) -> Child | None:
+    """Call this before a user's file is imported, which might change the environment."""
+    if device != "cpu":
+        return None
+    child = Child(ONE_THREAD)
+    atexit.register(child.close)
+    return child
+
+
+def _ask(device: str) -> tuple[float, float]:
+    child = start(device)
+    if child is None:
+        return _time_workload(device)
     with suppress(OSError):  # on Linux, run it on this thread's core: cores differ, as do their neighbours
         core = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()[36]
-        os.sched_setaffinity(worker.pid, {int(core)})
-    worker.stdin.write(b"\n")
-    if not (answer := worker.stdout.readline()):
-        raise ChildProcessError("the process that measures the machine's speed has ended")
-    return list(map(float, answer.split()))
+        os.sched_setaffinity(child.pid, {int(core)})
+    return child.run(partial(_time_workload, device))
 
 
 def calibrated(work: Work, seconds: float, device: str) -> Calibrated:
     """On one thread, which a busy neighbour disturbs least. On Linux, waiting for a core does not count."""
-    worker, answers = start(device), []
-    _ask(worker)  # it may still be starting
+    answers = []
+    _ask(device)  # its process may still be starting
     with threads(1), _SCHEDULER.open("rb") if _SCHEDULER.exists() else nullcontext() as file:
 
         def waited() -> float:
             return int(os.pread(file.fileno(), 99, 0).split()[1]) / 1e9 if file else 0.0
 
-        found = interleave({"work": work}, seconds, device, lambda: answers.append(_ask(worker)), waited)
+        found = interleave({"work": work}, seconds, device, lambda: answers.append(_ask(device)), waited)
     samples, (best, mean) = found["work"], np.transpose(answers)
     return Calibrated(
         samples, float(best.min()), float(np.mean(samples.seconds) / mean.mean()) if file else None

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping
+from itertools import count
 from time import perf_counter
 from typing import NamedTuple
 
@@ -9,9 +10,13 @@ import numpy as np
 import torch
 
 Work = Callable[[], object]
-_BURST = 0.002  # seconds: long enough for the clock, short enough to fit between interruptions
-_BURSTS = 4  # in a row, so that most find the caches as a training loop would leave them
+BURST = 0.002  # seconds: long enough for the clock, short enough to fit between interruptions
+BURSTS = 4  # in a row, so that most find the caches as a training loop would leave them
 _FEWEST_ROUNDS = 3
+_SLOW = 25 * BURST  # a call that takes longer is a sample by itself
+_VERY_SLOW = 0.25  # seconds: such a call is itself an average over more than a hundred bursts
+_AGREEMENT = 0.1  # two very slow calls that are this close need no third
+_SETTLED_SAMPLES, _SETTLED_ERROR = 20, 0.02
 
 
 class Samples(NamedTuple):
@@ -31,6 +36,20 @@ class Samples(NamedTuple):
         """The interquartile range over the median."""
         return float(np.subtract(*np.percentile(self.seconds, [75, 25]))) / self.median
 
+    @property
+    def are_enough(self) -> bool:
+        """Whether this is a very slow function, whose further samples would add little."""
+        if len(self.seconds) < 2 or self.best < _VERY_SLOW:
+            return False
+        return len(self.seconds) >= _FEWEST_ROUNDS or max(self.seconds) <= (1 + _AGREEMENT) * self.best
+
+    @property
+    def are_settled(self) -> bool:
+        """Whether the median is known to 2%. Its standard error is 0.93 interquartile ranges over √n."""
+        size = len(self.seconds)
+        enough = size >= (_SETTLED_SAMPLES if self.best < BURST * 2 else _FEWEST_ROUNDS)
+        return self.are_enough or (enough and 0.93 * self.spread / size**0.5 <= _SETTLED_ERROR)
+
 
 def interleave(
     works: Mapping[str, Work],
@@ -38,10 +57,14 @@ def interleave(
     device: str = "cpu",
     after_round: Work = lambda: None,
     waited: Callable[[], float] = lambda: 0.0,
+    first_calls: Mapping[str, float] | None = None,
+    until_settled: bool = False,
 ) -> dict[str, Samples]:
-    """For about `seconds`, and at least three rounds. Each function must have run once before.
+    """Time the functions for about `seconds`. Each must have run once before, and gets three samples or more.
 
-    `waited` is a clock of the time that is not to count.
+    `waited` is a clock of the time that is not to count. `first_calls` holds the seconds of each function's
+    earlier call. A very slow function needs only two samples if they agree, and that call may be one of them.
+    With `until_settled`, the rounds end as soon as every median is precise.
     """
     finish = (lambda: None) if device == "cpu" else (lambda: torch.cuda.synchronize(device))
 
@@ -63,19 +86,24 @@ def interleave(
         samples, bursts = {}, {}
         for name, work in works.items():
             once = burst(work, 1)
-            if once < 25 * _BURST:
-                once = min(burst(work, 1) for _ in range(3))
-            samples[name] = Samples([once] if once >= 25 * _BURST else [], max(1, round(_BURST / once)))
-            bursts[name] = 1 if once > 10 * _BURST else _BURSTS
+            if once < _SLOW:
+                once = min(burst(work, 1) for _ in range(3 if once < 10 * BURST else 1))
+            samples[name] = Samples([once] if once >= _SLOW else [], max(1, round(BURST / once)))
+            if first_calls and (both := Samples([first_calls[name], once], 1)).are_enough:
+                samples[name] = both
+            bursts[name] = 1 if once > 10 * BURST else BURSTS
         end = perf_counter() + seconds
-        rounds = 0
-        while rounds < _FEWEST_ROUNDS or perf_counter() < end:
-            rounds += 1
+        for rounds in count(1):
+            in_time = perf_counter() < end
             for name, work in works.items():
                 found = samples[name]
-                if len(found.seconds) < _FEWEST_ROUNDS or found.best < 1:  # three of a very slow one will do
+                if not found.are_enough and (in_time or len(found.seconds) < _FEWEST_ROUNDS * bursts[name]):
                     found.seconds.extend(burst(work, found.calls) for _ in range(bursts[name]))
             after_round()
+            settled = until_settled and all(found.are_settled for found in samples.values())
+            finished = all(found.are_enough for found in samples.values())
+            if rounds >= _FEWEST_ROUNDS and (settled or finished or perf_counter() >= end):
+                break
         return samples
     finally:
         if collecting:

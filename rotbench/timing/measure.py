@@ -13,7 +13,16 @@ from rotbench.errors import describe_exception
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
-from rotbench.timing import assignment, baselines, fingerprint, geometry, graphs, memory, precheck
+from rotbench.timing import (
+    assignment,
+    baselines,
+    calibration,
+    fingerprint,
+    geometry,
+    graphs,
+    memory,
+    precheck,
+)
 from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
 from rotbench.timing.calls import Caller, why_it_failed
 from rotbench.timing.cases import Case
@@ -25,6 +34,7 @@ from rotbench.timing.workload import OURS, Workload
 
 SERIAL = "rotloss, one thread"
 RIVAL = "loss "  # and its label: another loss of the run, timed beside a user's
+_NO_WARM_UP = ("eager", "numpy")  # these compile nothing, and the pilot batch has already run them
 _PILOT = 256  # rows, from which a large case's memory is estimated
 _FURTHER_LOOKS = 4  # at a baseline's case, at most
 _SLOW_SPELL = 1.15  # the calibration takes over so many times its best of the run
@@ -40,6 +50,7 @@ class Setup:
     like: Reference | None = None  # the reference of users' losses
     rivals: Sequence[Case] = ()  # the run's cases, if a user's loss is to be timed beside the others
     for_gate: bool = False  # record what users' losses give
+    one_thread: bool = True  # also time the loss on one thread, beside the calibration
 
 
 @dataclass
@@ -164,22 +175,30 @@ def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None
             if setup.for_gate:
                 _record(found, trial)
 
-    works, agreement, peaks = {}, {}, {}
+    works, agreement, peaks, first_calls = {}, {}, {}, {}
     for name, work in providers.items():
         if name not in found.skipped:
             try:
-                theirs = ours if name == OURS else work()
+                if name not in (OURS, *_NO_WARM_UP):
+                    work()
+                theirs, peaks[name], first_calls[name] = memory.traced_call(work, setup.device)
                 agreement[name] = name in (OURS, "floor") or name.startswith(RIVAL) or agrees(ours, theirs)
-                peaks[name], works[name] = memory.peak_bytes(work, setup.device), work
+                works[name] = work
             except BaseException as error:  # a panic in a peer's Rust is no Exception
                 if name == OURS or isinstance(error, KeyboardInterrupt):
                     raise
                 found.skipped[name] = describe_exception(error)
-    # First, since it waits for the calibration's process, which takes a core while it starts.
-    found.calibration = calibrated(works[OURS], setup.seconds * (1 if setup.for_gate else 0.25), setup.device)
-    for name, samples in interleave(works, setup.seconds, setup.device).items():
+    if setup.one_thread:  # first, since it waits for the calibration's process, which takes a core to start
+        seconds = setup.seconds * (1 if setup.for_gate else 0.25)
+        found.calibration = calibrated(works[OURS], seconds, setup.device)
+    # The gate compares best times, which need all the rounds.
+    timed = interleave(
+        works, setup.seconds, setup.device, first_calls=first_calls, until_settled=not setup.for_gate
+    )
+    for name, samples in timed.items():
         found.timings[name] = Timing(samples, peaks[name], bool(agreement[name]))
-    found.timings[SERIAL] = Timing(found.calibration.samples)
+    if found.calibration:
+        found.timings[SERIAL] = Timing(found.calibration.samples)
     found.disturbed = setup.device == "cpu" and not (cores_are_free() or cores_are_free())
     if trial and setup.device != "cpu" and case.call == "gradient" and trial.loss.has_backends:
         alone = graphs.time_kernel(trial.loss, trial.inputs(), setup.seconds / 2)
@@ -189,6 +208,8 @@ def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None
 
 def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
     found = Measurement(case)
+    if setup.one_thread:
+        calibration.start(setup.device)
     try:
         _measure(found, setup, against)
     except (Exception, SystemExit) as error:  # a backward hook can exit too

@@ -3,10 +3,12 @@
 import os
 import tracemalloc
 from itertools import accumulate
-from pathlib import Path
+from time import perf_counter
+from typing import Any
 
 import torch
 
+from rotbench.output.environment import memory_size
 from rotbench.timing.clock import Work
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
@@ -33,12 +35,24 @@ def peak_bytes(work: Work, device: str) -> int:
     return arrays + max(accumulate((event.nbytes() for event in events), initial=0))
 
 
+def traced_call(work: Work, device: str) -> tuple[Any, int, float]:
+    """Call a function once, and return its result, its peak memory and its seconds."""
+    result, seconds = None, 0.0
+
+    def timed() -> None:
+        nonlocal result, seconds
+        start = perf_counter()
+        result = work()
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        seconds = perf_counter() - start
+
+    peak = peak_bytes(timed, device)
+    return result, peak, seconds
+
+
 def budget(device: str) -> int:
     """Half of what is there, which leaves room for an estimate's error."""
     if device != "cpu":
         return torch.cuda.mem_get_info(device)[0] // 2
-    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**33
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdecimal():
-        room = min(room, int(limit))
-    return room // 2
+    return memory_size() // 2

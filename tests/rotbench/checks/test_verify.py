@@ -23,7 +23,16 @@ from tests.support import cli, copy_of_the_source, python
 
 
 def test_every_loss_passes_on_every_backend(tmp_path):
-    run = python("-m", "rotbench", "verify", "--device=cpu", "--pairs=40", "--json", tmp_path / "out.json")
+    run = python(
+        "-m",
+        "rotbench",
+        "verify",
+        "--device=cpu",
+        "--pairs=40",
+        "--thorough",
+        "--json",
+        tmp_path / "out.json",
+    )
     assert run.returncode == 0, run.stdout + run.stderr
     assert len(run.stdout.splitlines()) < 90
     assert run.stdout.startswith("PASS")

@@ -6,7 +6,7 @@ import re
 import shlex
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
 from html.parser import HTMLParser
 from types import SimpleNamespace
@@ -15,8 +15,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from rotbench.checks import child
 from rotbench.checks.agreement import agreement
+from rotbench.checks.child import Child, Died
 from rotbench.checks.records import Check, Failure
 from rotbench.comparison import report, run, table
 from rotbench.curves.pairs import scattered
@@ -84,7 +84,7 @@ def test_a_whole_report(made):
     assert crashed["overall_iou"] is crashed["seconds_per_pair"] is None
     assert all(row["passed"] and None not in row.values() for row in finished)
     for text in (made.result.stdout, made.page.text):
-        assert "signal 11" in text
+        assert "signal 11" in " ".join(text.split())
         assert "mine.py:7: ctypes.string_at(0)" in text
 
     # The figures are those of the user's boxes.
@@ -114,18 +114,19 @@ def test_a_whole_report(made):
 
 
 def test_a_job_that_hangs_is_stopped():
-    with child.in_child([partial(abs, -2), partial(time.sleep, 60), int], timeout=0.5) as results:
-        first, died = results
-    assert (first, died.how) == (2, "was stopped after 0.5 seconds")
+    with Child() as child:
+        assert child.run(partial(abs, -2), timeout=0.5) == 2
+        with pytest.raises(Died, match=r"was stopped after 0\.5 seconds"):
+            child.run(partial(time.sleep, 60), timeout=0.5)
 
 
 def test_the_timings_go_on_after_a_crash(monkeypatch):
-    @contextmanager
-    def in_child(jobs, *_):
-        cases = [job.args[0] for job in jobs]
-        yield (child.Died("exited with 3", "") if case.name == "b gradient 2" else case for case in cases)
+    def run_job(job, timeout):
+        if job.args[0].name == "b gradient 2":
+            raise Died("exited with 3")
+        return job.args[0]
 
-    monkeypatch.setattr(child, "in_child", in_child)
+    monkeypatch.setattr(run, "Child", lambda _: nullcontext(SimpleNamespace(run=run_job)))
     cases = [Case(loss, "gradient", batch) for loss in "abc" for batch in (1, 2, 3)]
     found = list(run._time(cases, run.timing.Setup(), False, 1, lambda label: None))
     assert found == [*cases[:4], run.Gap("b", "speed", "its process exited with 3", fatal=True), *cases[6:]]

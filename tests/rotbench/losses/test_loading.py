@@ -104,3 +104,20 @@ def test_checking_leaves_a_module_as_it_was(wrapped):
     assert (module.gain.grad, module.unused.grad, module.calls, module.history) == (3, None, 0, [])
     assert (module.reduction, module.state_dict()) == (before.reduction, before.state_dict())
     assert torch.equal(generator, torch.get_rng_state())
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scales", torch.arange(1.0, 6))
+
+    def forward(self, pred, target):
+        return ((pred - target) * self.scales).square().sum(1)
+
+
+@pytest.mark.gpu
+def test_a_module_is_moved_to_the_gpu_and_back():
+    module = Scaled()
+    assert rotbench.verify(module, device="cuda", pairs=5)
+    assert module.scales.is_cpu
+    assert cli("speed", "--loss", f"{__name__}:Scaled", "--device", "cuda", "--batch", 8).exit_code == 0

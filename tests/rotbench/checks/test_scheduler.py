@@ -1,0 +1,30 @@
+"""Tasks that run in child processes."""
+
+from rotbench.checks.records import Settings
+from rotbench.checks.scheduler import Job, Place, run_jobs
+from rotbench.checks.tasks import EXAMINE, Task
+from rotbench.losses.under_test import resolve
+
+SOURCE = """
+import ctypes
+
+def crashes(pred, target):
+    return ctypes.string_at(0)
+
+def correct(pred, target):
+    return (pred - target).square().sum(1)
+"""
+
+
+def test_a_crash_fails_its_own_check_and_the_next_task_still_runs(tmp_path):
+    (path := tmp_path / "mine.py").write_text(SOURCE)
+    tasks = [Task(resolve(f"{path}:{name}"), EXAMINE) for name in ("crashes", "correct")]
+    labels = []
+    results = run_jobs(
+        [Job(Place.ANY_CHILD, tasks)], Settings(pairs=2), lambda label, *_: labels.append(label)
+    )
+    (failure,) = results[tasks[0]][0].failures
+    assert "signal 11" in failure.got
+    assert "string_at" in failure.where
+    assert results[tasks[1]][0].status == "pass"
+    assert labels == [task.activity for task in tasks]

@@ -1,6 +1,7 @@
 """Each step's batch, as a function of the seed and the step alone, so that a resumed run repeats it."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rotbench.detector.crops import Cropped
 from rotbench.detector.recipe import WIDE_SHARE, Recipe
-from rotbench.detector.samples import Source
+from rotbench.detector.samples import IGNORE, Source
 from rotloss.conventions import convert
 
 
@@ -22,10 +23,12 @@ class Batch(NamedTuple):
     boxes: Tensor  # (N, 5)
     classes: Tensor  # (N,)
     counts: list[int]  # objects in each image
+    regions: Sequence[Tensor] = ()  # the (R, 8) corners of each image's ignored regions
 
     def to(self, device: torch.device) -> "Batch":
         pixels, quads, boxes, classes = (tensor.to(device, non_blocking=True) for tensor in self[:4])
-        return Batch(pixels, quads, boxes, classes, self.counts)
+        regions = [tensor.to(device, non_blocking=True) for tensor in self.regions]
+        return Batch(pixels, quads, boxes, classes, self.counts, regions)
 
 
 class Batches(torch.utils.data.Dataset[Batch]):
@@ -54,11 +57,14 @@ class Batches(torch.utils.data.Dataset[Batch]):
             )
             for place in self.share
         ]
-        quads = torch.from_numpy(np.concatenate([sample.objects.quads for sample in samples])).flatten(1)
+        objects = [sample.objects.without_regions() for sample in samples]
+        regions = [sample.objects.quads[sample.objects.classes == IGNORE] for sample in samples]
+        quads = torch.from_numpy(np.concatenate([each.quads for each in objects])).flatten(1)
         return Batch(
             torch.from_numpy(np.stack([sample.pixels for sample in samples])),
             quads.float(),
             convert(quads, "corners", self.recipe.convention).float(),
-            torch.from_numpy(np.concatenate([sample.objects.classes for sample in samples])),
-            [len(sample.objects.classes) for sample in samples],
+            torch.from_numpy(np.concatenate([each.classes for each in objects])),
+            [len(each.classes) for each in objects],
+            [torch.from_numpy(each).flatten(1).float() for each in regions],
         )

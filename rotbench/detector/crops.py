@@ -9,7 +9,7 @@ from PIL import Image
 
 from rotbench.detector.dataset import Dataset
 from rotbench.detector.recipe import WIDE_FACTOR, Recipe
-from rotbench.detector.samples import Pixels, Sample
+from rotbench.detector.samples import IGNORE, Pixels, Sample
 from rotbench.detector.tiled import Tile, Tiled
 from rotbench.detector.tiles import scaled
 from rotbench.errors import InputError
@@ -73,11 +73,11 @@ class Cropped(Tiled):
             centre = np.array(picture.size) / 2
             reach = np.maximum(centre - side / 3, 0)
         else:
-            aim = quads[rng.integers(len(quads))]
+            aim = quads[rng.choice(np.flatnonzero(objects.classes != IGNORE))]
             centre, reach = aim.mean(0), max(0.4 * side - np.ptp(aim, axis=0).max() / 3, 8)
         view = self._view(rng)
         origin = centre + rng.uniform(-reach, reach, 2) - view @ (side / 2, side / 2)
         affine = np.column_stack([view, origin]).ravel().tolist()
         crop = picture.transform((side, side), Image.Transform.AFFINE, affine, Image.Resampling.BILINEAR)
         moved = objects.moved((quads - origin) @ np.linalg.inv(view).T)
-        return Sample(np.asarray(crop.convert("RGB")), moved.centred_in(side))
+        return Sample(np.asarray(crop.convert("RGB")), moved.within(side))

@@ -1,7 +1,6 @@
 """A data set on disk: finding its splits, and pairing each image with its labels."""
 
 import re
-import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +20,11 @@ from rotbench.annotations.images import (
 )
 from rotbench.annotations.reader import no_boxes, read_path, read_splits
 from rotbench.annotations.recognise import Settings, read_file
-from rotbench.annotations.records import Annotations, Image, class_key
+from rotbench.annotations.records import RULES, Annotations, Image, class_key, is_ignore_class
 from rotbench.annotations.report import object_notes, option_notes
 from rotbench.detector.images import ImageFile, check_images, result_names
-from rotbench.detector.samples import Objects
+from rotbench.detector.samples import IGNORE, Objects
+from rotbench.detector.splits import Split, find_image_sets, hold_out_a_fifth, official_split
 from rotbench.detector.storage import digest
 from rotbench.errors import InputError
 from rotbench.output.progress import Progress
@@ -44,6 +44,7 @@ class _Entry(NamedTuple):
     quads: np.ndarray
     names: np.ndarray
     difficult: np.ndarray
+    ignored: np.ndarray
     in_fractions: np.ndarray
 
 
@@ -116,11 +117,23 @@ def _splits_in(root: Path) -> tuple[Path, Path | None]:
     return own or root, _child(top, _HELD_OUT)
 
 
+def _listed_parts(root: Path) -> list[Path]:
+    """Return the folders that hold the images which `ImageSets` lists. HRSC2016 has them in two layouts."""
+    if _child(root, IMAGE_FOLDERS):
+        return [root]
+    if whole := _child(root, ("FullDataSet",)):
+        return [whole]
+    train, test = _child(root, ("train",)), _child(root, ("test",))
+    if train and test and _child(test, LABEL_FOLDERS):
+        return [train, test]
+    return [_splits_in(root)[0]]
+
+
 class _Reader:
     """Reads the parts of one data set, and keeps what the report should say of them."""
 
-    def __init__(self, format: str | None) -> None:
-        self.settings = Settings(format, "dota")
+    def __init__(self, format: str | None, rules: int) -> None:
+        self.settings = Settings(format, "dota", rules=rules)
         self.notes: list[str] = []
 
     def _paired(self, found: Annotations, files: list[Path], where: Path) -> list[_Entry]:
@@ -143,9 +156,8 @@ class _Reader:
         order = np.argsort(image_of_box, kind="stable")
         ends = np.searchsorted(image_of_box[order], np.arange(1, len(paths)))
         names = np.array(list(map(class_key, found.classes)), object)[found.class_index]
-        columns = (
-            np.split(c[order], ends) for c in (found.corners, names, found.difficult, found.in_fractions)
-        )
+        whole = found.corners, names, found.difficult, found.ignored, found.in_fractions
+        columns = (np.split(column[order], ends) for column in whole)
         return [_Entry(*row) for row in zip(paths, *columns, strict=True)]
 
     def split(self, data_set: ultralytics.DataSet, name: str) -> list[_Entry]:
@@ -177,31 +189,41 @@ class _Reader:
                 read_file(File(other, other.stat().st_size), self.settings, "")
         return self._paired(found, files, folder)
 
-    def splits(self, root: Path, val: Path | None) -> tuple[list[_Entry], list[_Entry] | None]:
+    def _divided(self, entries: list[_Entry], split: Split) -> tuple[list[_Entry], list[_Entry]]:
+        self.notes += split.notes
+        return [entries[number] for number in split.train], [entries[number] for number in split.held_out]
+
+    def splits(self, root: Path, val: Path | None) -> tuple[list[_Entry], list[_Entry]]:
+        """Return the training images and the held-out images."""
+        lists = {}
         if (data_set := ultralytics.find_data_set(root)) and "train" in data_set.splits:
             if not val and data_set.splits.get("val") not in (None, data_set.splits["train"]):
                 val = root
-            return self.split(data_set, "train"), self.part(val) if val else None
-        train, own_val = _splits_in(root)
-        val = val or own_val
-        return self.part(train), self.part(val) if val else None
-
-
-def _hold_out_a_fifth(entries: list[_Entry], root: Path) -> tuple[list[_Entry], list[_Entry]]:
-    # Tiles that DOTA's tools cut are named P0001__1__0___0. They overlap, so they must stay together.
-    origin = [entry.path.stem.partition("__")[0] for entry in entries]
-    shuffled = sorted(set(origin), key=lambda name: (zlib.crc32(name.encode()), name))
-    if len(shuffled) < 2:
-        raise InputError(f"{root} has one image, so none can be held out; give --val")
-    held = set(shuffled[::5])
-    return (
-        [entry for entry, name in zip(entries, origin, strict=True) if name not in held],
-        [entry for entry, name in zip(entries, origin, strict=True) if name in held],
-    )
+            entries = self.split(data_set, "train")
+        else:
+            train, own_val = _splits_in(root)
+            val = val or own_val
+            if self.settings.rules > 1 and not own_val:
+                lists = find_image_sets(root)
+            entries = [
+                entry for part in (_listed_parts(root) if lists else [train]) for entry in self.part(part)
+            ]
+        images = [entry.path for entry in entries]
+        official = official_split(images, lists, bool(val)) if lists else None
+        if val:
+            return self._divided(entries, official)[0] if official else entries, self.part(val)
+        if lists and not official:
+            self.notes.append("The lists in ImageSets do not divide these images, so a fifth is held out.")
+        return self._divided(entries, official or hold_out_a_fifth(images, root, self.settings.rules))
 
 
 def _classes(entries: list[_Entry], root: Path) -> list[str]:
-    seen = {name: entry.path for entry in entries for name in entry.names}
+    seen = {
+        name: entry.path
+        for entry in entries
+        for name, ignored in zip(entry.names, entry.ignored, strict=True)
+        if not (ignored and is_ignore_class(name))
+    }
     if len(seen) > MAX_CLASSES:
         raise InputError(f"{root} has {len(seen):,} classes, more than the limit of {MAX_CLASSES}")
     for name, path in seen.items():
@@ -210,14 +232,24 @@ def _classes(entries: list[_Entry], root: Path) -> list[str]:
     return sorted(seen)
 
 
+def _labelled(image: ImageFile, entry: _Entry, classes: list[str], for_training: bool) -> Labelled:
+    """Convert an entry to pixels and class numbers. Only scoring needs the class of an ignored region."""
+    numbers = np.array([classes.index(name) if name in classes else IGNORE for name in entry.names], np.int64)
+    if for_training:
+        numbers[entry.ignored] = IGNORE
+    scale = np.where(entry.in_fractions[:, None, None], (image.width, image.height), 1)
+    return Labelled(image, Objects(entry.quads.reshape(-1, 4, 2) * scale, numbers, entry.difficult))
+
+
 def read_dataset(
-    root: Path, val: Path | None, format: str | None, threads: int, progress: Progress
+    root: Path, val: Path | None, format: str | None, threads: int, progress: Progress, rules: int = RULES
 ) -> Dataset:
-    """With no validation split in `root`, and no `val`, a fifth of the images is held out."""
-    reader = _Reader(format)
+    """Read and check a data set. If it has no split of its own and `val` is None, a fifth is held out.
+
+    `rules` is the version of the rules for reading and splitting that the run folder stores.
+    """
+    reader = _Reader(format, rules)
     train, held_out = reader.splits(root, val)
-    if held_out is None:
-        train, held_out = _hold_out_a_fifth(train, root)
     names = result_names([entry.path for entry in held_out])
     entries = train + held_out
     classes = _classes(entries, root)
@@ -225,13 +257,12 @@ def read_dataset(
         raise InputError(
             f"there is no label to find in the {counted(len(held_out), 'held-out image')}; give another --val"
         )
-    labelled = []
-    images = check_images([entry.path for entry in entries], threads, progress)
-    for image, entry in zip(images, entries, strict=True):
-        numbers = np.array([classes.index(name) for name in entry.names], np.int64)
-        scale = np.where(entry.in_fractions[:, None, None], (image.width, image.height), 1)
-        labelled.append(
-            Labelled(image, Objects(entry.quads.reshape(-1, 4, 2) * scale, numbers, entry.difficult))
-        )
+    images = check_images([entry.path for entry in entries], threads, progress, rules)
+    labelled = [
+        _labelled(image, entry, classes, for_training=number < len(train))
+        for number, (image, entry) in enumerate(zip(images, entries, strict=True))
+    ]
     notes = list(dict.fromkeys(reader.notes))
+    if regions := sum(int(entry.ignored.sum()) for entry in train):
+        notes.append(f"Training ignores {counted(regions, 'region')}, as the labels say.")
     return Dataset(classes, labelled[: len(train)], labelled[len(train) :], names, notes)

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -17,19 +17,23 @@ from rotbench.detector.distributed import Distributed
 from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels, result_names
 from rotbench.detector.inference import Found, detect
 from rotbench.detector.layout import Layout, LossFolder, Shared, locked, loss_folder
+from rotbench.detector.loss_files import forget_modules
+from rotbench.detector.loss_state import LossState, resolve_seeded
 from rotbench.detector.objective import try_out
 from rotbench.detector.preparation import Prepared, Request, prepare
 from rotbench.detector.results import Experiment, read_run
-from rotbench.detector.samples import Pixels, Source
-from rotbench.detector.storage import digest, save_record
+from rotbench.detector.samples import IGNORE, Pixels, Source
+from rotbench.detector.storage import digest, file_digest, save_record
 from rotbench.detector.tiled import Tiled
 from rotbench.detector.training import Run, Setup
 from rotbench.detector.weights import load_weights
 from rotbench.errors import InputError
+from rotbench.losses.under_test import LossUnderTest
 from rotbench.losses.weighted import Weighted
 from rotbench.output import canvas
 from rotbench.output.environment import describe, threads
 from rotbench.output.progress import Progress, silent
+from rotbench.output.wording import some_of
 
 
 def _detect_all(run: Run, count: int, pixels: Callable[[int], Pixels], progress: Progress) -> list[Found]:
@@ -58,7 +62,10 @@ def _finish(run: Run, folder: Path, sources: Mapping[Path, str], progress: Progr
         environment = describe(str(distributed.device), run.seed) | {"processes": distributed.size}
         files = {str(path): content for path, content in sources.items()}
         identity = {"loss": run.label, "seed": run.seed, "head": run.head, "sources": files}
-        save_record(folder / "run.json", identity | asdict(run.tally) | {"environment": environment})
+        resuming = {"unsaved": run.unsaved, "restarted": run.restarted}
+        save_record(
+            folder / "run.json", identity | asdict(run.tally) | resuming | {"environment": environment}
+        )
 
     distributed.from_main(write)
 
@@ -75,7 +82,8 @@ def _write_held_out_labels(folder: Path, source: Source) -> None:
     for index, name in enumerate(source.held_out):
         if not (path := folder / f"{name}.txt").exists():
             quads, numbers, difficult = source.held_out_objects(index)
-            write_labels(path, quads, [source.classes[number] for number in numbers], difficult)
+            names = ["DontCare" if number == IGNORE else source.classes[number] for number in numbers]
+            write_labels(path, quads, names, difficult)
 
 
 def _in_turn(folders: Sequence[Path], distributed: Distributed, progress: Progress) -> Generator[Path]:
@@ -92,6 +100,10 @@ def _in_turn(folders: Sequence[Path], distributed: Distributed, progress: Progre
                 queue.append((folder, True))
 
 
+def _all_exist(*paths: Path) -> bool:
+    return all(path.exists() for path in paths)
+
+
 def _stored(out: Path | None) -> Shared | None:
     if not out:
         return None
@@ -105,6 +117,26 @@ def _check_distinct(losses: Sequence[Weighted], folders: dict[str, LossFolder]) 
         other = labels.setdefault((folders[each.loss.label].name, each.weight), each.label)
         if other != each.label:
             raise InputError(f"{other} and {each.label} are the same loss")
+
+
+def _as_loaded(
+    loss: LossUnderTest, state: LossState, sources: Mapping[Path, str], head: int | None, device: torch.device
+) -> tuple[LossUnderTest, LossState]:
+    """Load the loss again if an earlier run has left state in it that cannot be put back."""
+    if not (leftovers := state.leftovers()):
+        return loss, state
+    for path, content in sources.items():
+        if file_digest(path) != content:
+            raise InputError(f"{path} was edited, so {loss.label} cannot be loaded again for its next run")
+    forget_modules(sources)
+    loss = replace(resolve_seeded(loss.spec), label=loss.label)
+    state = try_out(loss, head, device)
+    if shared := [name for name, thing in leftovers.items() if state.reaches(thing)]:
+        raise InputError(
+            f"{loss.label} keeps state from the last run in an installed package: {some_of(shared)};"
+            " run the command again with this loss alone to train its next seed"
+        )
+    return loss, state
 
 
 def conduct(request: Request, distributed: Distributed, progress: Progress = silent) -> Experiment | None:
@@ -123,7 +155,7 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
         unlabelled = find_images(request.test) if request.test else []
         layout, shared, source = prepared = prepare(request, stored, distributed.size, progress)
         pretrained = load_weights(shared.recipe.backbone, request.weights or shared.recipe.weights)
-        test = check_images(unlabelled, request.workers, progress)
+        test = check_images(unlabelled, request.workers, progress, shared.rules)
         with layout.opened(shared):
             for each in folders.values():
                 layout.take_over(each)
@@ -148,13 +180,21 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
     with threads(count), closing(_in_turn(list(runs), distributed, progress)) as turns:
         for folder in turns:
             each, seed = runs[folder]
-            run = Run(setup, each, states[each.loss.label], seed, folder / "checkpoint.pt")
-            if not distributed.from_main((folder / "run.json").exists) or not run.tally.step:
-                _finish(run, folder, folders[each.loss.label].sources, progress)
+            label, checkpoint = each.loss.label, folder / "checkpoint.pt"
+            sources = folders[label].sources
+            done = distributed.from_main(partial(_all_exist, folder / "run.json", checkpoint))
+            if not done:
+                fresh = _as_loaded(losses[label], states[label], sources, head, distributed.device)
+                losses[label], states[label] = fresh
+            run = Run(setup, each._replace(loss=losses[label]), states[label], seed, checkpoint)
+            if not done or not run.tally.step:
+                _finish(run, folder, sources, progress)
             if test_folder and not run.tally.diverged:
                 _submit(run, folder / test_folder, test, progress)
             if distributed.is_main:
-                results[folder], found = read_run(layout, folder, each.label, seed, run.head, request.form)
+                results[folder], found = read_run(
+                    layout, folder, each.label, seed, run.head, request.form, shared.rules
+                )
                 curves[folder], task = (each.label, run.head, run.curve.numpy()), found or task
     if not distributed.is_main:
         return None

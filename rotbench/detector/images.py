@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE
 
 from rotbench.annotations.folders import walk
 from rotbench.annotations.images import SUFFIXES
+from rotbench.annotations.records import RULES
 from rotbench.detector.samples import Pixels
 from rotbench.detector.storage import file_digest
 from rotbench.errors import InputError, describe_exception
@@ -34,13 +37,22 @@ class ImageFile(NamedTuple):
     pixel_digest: str
 
 
-def read_pixels(path: Path) -> Pixels:
+def _has_deep_colour(image: Image.Image) -> bool:
+    """Return whether Pillow would keep only the high byte of each channel. The mode does not show it."""
+    if tags := getattr(image, "tag_v2", None):
+        return bool(np.max(tags.get(BITSPERSAMPLE, 1)) > 8)
+    return bool(re.search(";16[BLN]", str(getattr(image, "tile", ""))))  # the layout that the decoder expects
+
+
+def read_pixels(path: Path, check_depth: bool = False) -> Pixels:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise InputError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels")
-            if image.mode.startswith(("I", "F")):  # converting would clip it to white
-                raise InputError(f"{path} has more than 8 bits a channel; convert it first")
+            if image.mode.startswith(("I", "F")) or (check_depth and _has_deep_colour(image)):
+                raise InputError(
+                    f"{path} has more than 8 bits per channel; scale it to 0-255 and save it with 8 bits"
+                )
             ImageOps.exif_transpose(image, in_place=True)
             return np.asarray(image.convert("RGB"))
     except InputError:
@@ -91,12 +103,14 @@ def in_threads(
     return results
 
 
-def check_images(paths: Sequence[Path], threads: int, progress: Progress) -> list[ImageFile]:
-    """Decodes each in full: a header does not show that a file was cut short."""
+def check_images(
+    paths: Sequence[Path], threads: int, progress: Progress, rules: int = RULES
+) -> list[ImageFile]:
+    """Decode each image in full, because a header does not show that a file was cut short."""
 
     def check(path: Path) -> ImageFile:
         content = file_digest(path)
-        pixels = read_pixels(path)
+        pixels = read_pixels(path, check_depth=rules > 1)
         return ImageFile(
             path, pixels.shape[1], pixels.shape[0], content, hashlib.sha256(pixels.data).hexdigest()
         )

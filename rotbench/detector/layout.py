@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rotbench.annotations.folders import reading
+from rotbench.annotations.records import RULES
 from rotbench.detector.loss_files import imported_files, own_file
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
@@ -27,6 +28,7 @@ class Shared:
     recipe: Recipe
     in_words: str = ""  # the data, for a report
     notes: list[str] = field(default_factory=list)
+    rules: int = RULES  # the version of the rules for reading and splitting the data
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -126,7 +128,8 @@ class Layout:
         try:
             settings = dict(record["settings"])
             data = settings.pop("data")
-            return Shared(data, Recipe(**settings), record.get("in_words", ""), record.get("notes", []))
+            words, notes, rules = record.get("in_words", ""), record.get("notes", []), record.get("rules", 1)
+            return Shared(data, Recipe(**settings), words, notes, int(rules))
         except (KeyError, TypeError, ValueError):
             raise InputError(f"{path} is damaged: it does not hold the settings of a run") from None
 
@@ -139,7 +142,7 @@ class Layout:
                 stored.check_agrees(shared.settings, self.root)
             else:
                 record = {"settings": shared.settings, "in_words": shared.in_words, "notes": shared.notes}
-                save_record(self.root / _SETTINGS, record)
+                save_record(self.root / _SETTINGS, record | {"rules": shared.rules})
             yield
 
 

@@ -3,7 +3,7 @@
 import ast
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from importlib.util import resolve_name
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -27,6 +27,13 @@ def users_file(module: object) -> Path | None:
     if "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib")):
         return None
     return Path(file).resolve() if Path(file).is_file() else None
+
+
+def forget_modules(files: Container[Path]) -> None:
+    """Make the next import of these files of the user's run them again."""
+    for name, module in list(sys.modules.items()):
+        if users_file(module) in files:
+            del sys.modules[name]
 
 
 def module_of(thing: object) -> object:

@@ -3,7 +3,7 @@
 import gc
 import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rotbench.detector.loss_files import module_of, users_file
 from rotbench.detector.loss_variables import Variables
+from rotbench.detector.loss_watch import Watch, names_in
 from rotbench.losses.under_test import LossUnderTest, resolve
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -40,18 +41,11 @@ def resolve_seeded(text: str) -> LossUnderTest:
     return loss
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
 def _parts(thing: object) -> Iterable[object]:
     """What it refers to. A library's code is not followed, since that leads everywhere."""
     if isinstance(thing, FunctionType):
         own = users_file(module_of(thing))
-        named = map(thing.__globals__.get, _names(thing.__code__)) if own else ()
+        named = map(thing.__globals__.get, names_in(thing.__code__)) if own else ()
         return [*named, thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)]
     if isinstance(thing, ModuleType | type):
         own = users_file(module_of(thing))
@@ -92,6 +86,7 @@ class LossState:
         self.generators: list[object] = []
         self._variables = Variables((), device)
         self._collect(_reachable(function))
+        self._watch = Watch(None, dict)
 
     def learn(self, parameters: Iterable[nn.Parameter]) -> None:
         """After the loss's first call: adds these, and whatever that call made."""
@@ -99,6 +94,7 @@ class LossState:
         self._collect([*things, *parameters])
         # Not those from before that call: it would set itself up again, with new parameters or hooks.
         self._variables = Variables(things, self._device)
+        self._watch = Watch(self._function, self._managed)
 
     def _collect(self, things: Iterable[object]) -> None:
         for thing in things:
@@ -117,10 +113,29 @@ class LossState:
             tensors.update({(place, name): buffer for name, buffer in module.named_buffers(recurse=False)})
         return {key: tensor for key, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
 
+    def _managed(self) -> dict[int, Hashable]:
+        tensors: dict[int, Hashable] = {
+            id(tensor): f"tensor {key}" for key, tensor in self._tensors().items()
+        }
+        return tensors | {id(generator): "generator" for generator in self.generators}
+
+    def leftovers(self) -> dict[str, object]:
+        """Return the objects that have changed and that `load` cannot put back, by name."""
+        with self._variables.rewound():
+            return self._watch.changed()
+
     def save(self) -> dict[str, Any]:
-        """Entries for a checkpoint."""
+        """Return the entries for a checkpoint. If `loss_unsaved` names anything, the run cannot resume."""
         tensors = [tensor.detach().clone() for tensor in self._tensors().values()]
-        return {"loss_state": tensors, "loss_variables": self._variables.save()}
+        variables, unsaved = self._variables.save()
+        return {
+            "loss_state": tensors,
+            "loss_variables": variables,
+            "loss_unsaved": [*unsaved, *self.leftovers()],
+        }
+
+    def reaches(self, thing: object) -> bool:
+        return self._watch.reaches(thing)
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         """What the checkpoint lacks gets its first value."""

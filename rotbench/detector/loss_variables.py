@@ -6,7 +6,7 @@ Every object is put back in place, so that views of it and other names for it st
 import inspect
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -42,12 +42,14 @@ def _attributes(owner: object) -> Iterator[tuple[str, object]]:
                 yield name, value
 
 
+def _same_part(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) in (*SCALARS, torch.device) and a == b)
+
+
 def _same(first: Content, second: Content) -> bool:
     if isinstance(first, dict) and isinstance(second, dict):
         pairs = zip([*first, *first.values()], [*second, *second.values()], strict=True)
-        return len(first) == len(second) and all(
-            a is b or (type(a) is type(b) in SCALARS and a == b) for a, b in pairs
-        )
+        return len(first) == len(second) and all(_same_part(a, b) for a, b in pairs)
     return first.shape == second.shape and bool((first == second).all())  # type: ignore[union-attr]
 
 
@@ -70,18 +72,18 @@ def _fill(thing: Any, now: Content, wanted: Any) -> None:
                 base.__setattr__(thing, name, value)
 
 
-def _packable(now: Content, first: Content, known: dict[int, Packed]) -> Content:
-    """A part that a checkpoint cannot hold is taken as it was at first, or left out if it is new."""
+def _packable(now: Content, first: Content, known: dict[int, Packed], unsaved: list[str]) -> Content:
+    """Return the parts that a checkpoint can hold, and describe the others in `unsaved`."""
     if not (isinstance(now, dict) and isinstance(first, dict)):
         return now
     parts = {}
     for key, part in now.items():
-        if pack(key, known) is UNPACKABLE:
-            continue
-        if pack(part, known) is not UNPACKABLE:
+        if key in first and _same_part(part, first[key]):
+            part = first[key]
+        if pack(key, known) is UNPACKABLE or pack(part, known) is UNPACKABLE:
+            unsaved.append(key if isinstance(key, str) else f"a {type(part).__name__}")
+        else:
             parts[key] = part
-        elif key in first:
-            parts[key] = first[key]
     return parts
 
 
@@ -118,15 +120,32 @@ class Variables:
             return dict(enumerate(thing))
         return dict(_attributes(thing)) if id(thing) in self._owners else {}
 
-    def save(self) -> dict[str, Packed]:
-        """Only what has changed."""
+    def _changed(self) -> dict[str, Content]:
+        contents = {path: self._content(self._objects[path]) for path in self._first}
+        return {path: now for path, now in contents.items() if not _same(now, self._first[path])}
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Give the objects their first contents for the duration of the block."""
+        changed = self._changed()
+        for path, now in changed.items():
+            _fill(self._objects[path], now, self._first[path])
+        try:
+            yield
+        finally:
+            for path, now in changed.items():
+                _fill(self._objects[path], self._first[path], now)
+
+    def save(self) -> tuple[dict[str, Packed], list[str]]:
+        """Return the contents that have changed, and a description of each part that cannot be saved."""
         known: dict[int, Packed] = {number: ("path", path, None) for number, path in self._paths.items()}
-        changed = {
-            path: _packable(now, first, known)
-            for path, first in self._first.items()
-            if not _same(now := self._content(self._objects[path]), first)
-        }
-        return {path: each for path in changed if (each := pack(changed[path], known)) is not UNPACKABLE}
+        unsaved: list[str] = []
+        # `known` goes by `id`, so all contents must stay alive until the last one is packed.
+        changed = self._changed()
+        contents = {path: _packable(now, self._first[path], known, unsaved) for path, now in changed.items()}
+        packed = {path: pack(content, known) for path, content in contents.items()}
+        unsaved += [type(self._objects[path]).__name__ for path in packed if packed[path] is UNPACKABLE]
+        return {path: each for path, each in packed.items() if each is not UNPACKABLE}, unsaved
 
     def load(self, saved: Mapping[str, Packed]) -> None:
         """Every other object gets its first content back."""

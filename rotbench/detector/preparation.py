@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rotbench.annotations.records import RULES
 from rotbench.detector.crops import Cropped
 from rotbench.detector.dataset import Dataset, read_dataset
 from rotbench.detector.layout import Layout, Shared
@@ -77,10 +78,11 @@ def _real(
     request: Request, recipe: Recipe | None, stored: Shared | None, processes: int, progress: Progress
 ) -> Prepared:
     assert request.data
-    dataset = read_dataset(request.data, request.val, request.format, request.workers, progress)
+    rules = stored.rules if stored else RULES
+    dataset = read_dataset(request.data, request.val, request.format, request.workers, progress, rules)
     dataset = _without_copies(dataset, stored)
     recipe = recipe or small_recipe(dataset, processes, **request.settings)
-    shared = Shared(_identity(dataset), recipe, notes=dataset.notes)
+    shared = Shared(_identity(dataset), recipe, notes=dataset.notes, rules=rules)
     layout = _layout(
         request, request.data.resolve().name if request.data.is_dir() else request.data.stem, shared
     )

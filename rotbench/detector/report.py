@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from rotbench.annotations.records import RULES
 from rotbench.detector.differences import CONFIDENCE, FIGURES, Difference, Measured, differences, measure
 from rotbench.detector.rankings import CLAIMS
 from rotbench.detector.recipe import Recipe
@@ -144,6 +145,9 @@ def _troubles(results: list[Result]) -> Iterator[Cell]:
             yield Mark(f"{name} was stopped at step {step:,}: its gradient stayed NaN or infinite.", "bad")
         elif skipped:
             yield Mark(f"{name} skipped {counted(skipped, 'step')} whose gradient was not finite.", "bad")
+        if run.record.get("restarted"):
+            unsaved = some_of(run.record["unsaved"])
+            yield f"{name} started again from step 0: a checkpoint cannot hold the state in {unsaved}."
 
 
 def _files(experiment: Experiment) -> str:
@@ -169,6 +173,8 @@ def _setting(experiment: Experiment, form: str) -> Iterator[str]:
             f" {'no ' * (not recipe.augment)}flips or turns."
         )
     yield from shared.notes
+    if shared.rules < RULES and not shared.scenes:
+        yield "An earlier release began this folder, so its rules for reading and splitting the data apply."
     for loss in dict.fromkeys(run.loss for run in experiment.results if run.edited):
         yield f"The code of {loss} has been edited since these runs began. Train it again."
     if experiment.unfinished:

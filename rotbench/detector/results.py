@@ -55,7 +55,7 @@ class Experiment:
 
 
 def read_run(
-    layout: Layout, folder: Path, loss: str, seed: int, head: int, form: str
+    layout: Layout, folder: Path, loss: str, seed: int, head: int, form: str, rules: int
 ) -> tuple[Result, Task1 | None]:
     """Scored from its files, so that `rotbench score` gives the same."""
     record = load_record(folder / "run.json")
@@ -63,7 +63,7 @@ def read_run(
         raise InputError(f"{folder / 'run.json'} is damaged: it has no {min(missing)!r}")
     if Tally.of(record).diverged:
         return Result(loss, seed, head, folder, record, None, None), None
-    task = read_task1(folder / "Task1", layout.labels, format="dota", results_format="task1")
+    task = read_task1(folder / "Task1", layout.labels, format="dota", results_format="task1", rules=rules)
     matches = match(task.detections, task.labels)
     return Result(loss, seed, head, folder, record, matches, matches.scores(form)), task
 
@@ -78,7 +78,8 @@ def read_experiment(root: Path, form: str) -> Experiment:
     for folder in (folder for folder in folders if (folder / "run.json").exists()):
         if not {"loss", "seed", "head"} <= (state := load_record(folder / "run.json")).keys():
             state = load_checkpoint(folder / "checkpoint.pt")  # release 0.1 kept them only there
-        results.append(read_run(layout, folder, state["loss"], state["seed"], state["head"], form)[0])
+        identity = state["loss"], state["seed"], state["head"]
+        results.append(read_run(layout, folder, *identity, form, stored.rules)[0])
     if not results:
         raise InputError(f"{root} holds no finished run")
     results.sort(key=lambda run: (run.seed, run.record["environment"]["datetime"]))

@@ -10,6 +10,7 @@ from PIL import Image
 from rotbench.annotations.records import Floats
 
 Pixels = NDArray[np.uint8]  # (height, width, 3)
+IGNORE = -1  # the class number of a region that is neither an object nor background
 
 
 class Objects(NamedTuple):
@@ -23,9 +24,15 @@ class Objects(NamedTuple):
     def where(self, keep: NDArray[np.bool_]) -> "Objects":
         return Objects(self.quads[keep], self.classes[keep], self.difficult[keep])
 
-    def centred_in(self, side: float) -> "Objects":
+    def without_regions(self) -> "Objects":
+        return self.where(self.classes != IGNORE)
+
+    def within(self, side: float) -> "Objects":
+        """Keep the objects whose centre lies in a square at the origin, and the regions that touch it."""
         centres = self.quads.mean(axis=1)
-        return self.where(((centres >= 0) & (centres < side)).all(axis=1))
+        centred = ((centres >= 0) & (centres < side)).all(axis=1)
+        reaching = ((self.quads.max(axis=1) > 0) & (self.quads.min(axis=1) < side)).all(axis=1)
+        return self.where(np.where(self.classes == IGNORE, reaching, centred))
 
 
 class Sample(NamedTuple):
@@ -68,7 +75,7 @@ def rotated(sample: Sample, degrees: float) -> Sample:
     pixels = Image.fromarray(sample.pixels).rotate(degrees, Image.Resampling.BILINEAR)
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     quads = (sample.objects.quads - side / 2) @ np.array([[cos, -sin], [sin, cos]]) + side / 2
-    return Sample(np.asarray(pixels), sample.objects.moved(quads).centred_in(side))
+    return Sample(np.asarray(pixels), sample.objects.moved(quads).within(side))
 
 
 def greyed(sample: Sample) -> Sample:

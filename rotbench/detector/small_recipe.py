@@ -36,7 +36,7 @@ def _anchors(bounds: np.ndarray) -> dict[str, Any]:
 
 def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
     """What is given holds, and the rest follows from it."""
-    quads = np.concatenate([objects.quads for objects in trainable(dataset)])
+    quads = np.concatenate([objects.without_regions().quads for objects in trainable(dataset)])
     bounds, widths = np.ptp(quads, axis=1), convert(quads.reshape(-1, 8), "corners", "le90")[:, 3]
     small, median = np.percentile(np.sqrt(bounds.prod(1)), (10, 50))
     long, longest = np.percentile(bounds.max(1), (95, 99))

@@ -16,7 +16,9 @@ from rotloss.conventions import convert
 
 BALANCED_COUNT = 10_000
 _MIN_SIDE = 1.0  # pixels; real labels hold boxes of no area
-_NO_LABEL = "no training label is a pixel wide and inside its image; corners must be in pixels"
+_NO_LABEL = (
+    "no training label is an object that is a pixel wide and inside its image; corners must be in pixels"
+)
 _ANGLES = [degrees for degrees in range(-90, 91, 15) if degrees]
 
 
@@ -28,12 +30,12 @@ class Tile(NamedTuple):
 
 
 def trainable(dataset: Dataset) -> list[Objects]:
-    """Each training image's objects, but for those under a pixel wide."""
+    """Each training image's objects and ignored regions, except those under a pixel wide."""
     wide = [
         objects.where(convert(objects.quads.reshape(-1, 8), "corners", "le90")[:, 3] >= _MIN_SIDE)
         for _, objects in dataset.train
     ]
-    if not any(len(objects.classes) for objects in wide):
+    if not any(len(objects.without_regions().classes) for objects in wide):
         raise InputError(_NO_LABEL)
     return wide
 
@@ -41,11 +43,11 @@ def trainable(dataset: Dataset) -> list[Objects]:
 def plan_tiles(dataset: Dataset, recipe: Recipe) -> list[Tile]:
     """An object belongs, whole, to each tile that holds its centre. Only crops come from empty tiles."""
     tiles = [
-        Tile(number, x, y, objects.moved(objects.quads - (x, y)).centred_in(recipe.tile))
+        Tile(number, x, y, objects.moved(objects.quads - (x, y)).within(recipe.tile))
         for number, ((image, _), objects) in enumerate(zip(dataset.train, trainable(dataset), strict=True))
         for x, y in origins(image.width, image.height, recipe)
     ]
-    if not (occupied := [tile for tile in tiles if len(tile.objects.classes)]):
+    if not (occupied := [tile for tile in tiles if len(tile.objects.without_regions().classes)]):
         raise InputError(_NO_LABEL)
     return tiles if recipe.crop else occupied
 
@@ -68,7 +70,9 @@ def balanced(counts: np.ndarray) -> list[int]:
 
 def epoch_of(tiles: list[Tile], classes: int, balance: bool) -> list[int]:
     """The tiles with an object, as indices."""
-    counts = np.array([np.bincount(tile.objects.classes, minlength=classes) for tile in tiles])
+    counts = np.array(
+        [np.bincount(tile.objects.without_regions().classes, minlength=classes) for tile in tiles]
+    )
     return [index for index in (balanced(counts) if balance else range(len(tiles))) if counts[index].any()]
 
 

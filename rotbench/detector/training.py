@@ -76,8 +76,14 @@ class Run:
             self.parameters = self.parameters + loss_state.parameters
         self.tally = Tally()
         self._curve: list[list[float]] = []  # each step's class loss and box loss
+        self.unsaved: list[str] = []  # the parts of the loss's state that the last checkpoint could not hold
+        self.restarted = False
         if checkpoint.exists():
-            self._restore(load_checkpoint(checkpoint))
+            state = load_checkpoint(checkpoint)
+            tally, self.unsaved = Tally(**state["tally"]), state.get("loss_unsaved", [])
+            self.restarted = bool(self.unsaved) and tally.step < self.steps and not tally.stuck
+            if not self.restarted:
+                self._restore(state)
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
@@ -90,7 +96,7 @@ class Run:
         return torch.tensor(self._curve).reshape(-1, 2)
 
     def _save(self) -> None:
-        state = {
+        state: dict[str, Any] = {
             "recipe": self.setup.recipe.settings,
             "classes": list(self.setup.source.classes),
             "head": self.head,
@@ -103,6 +109,7 @@ class Run:
             "optimiser": self.optimiser.state_dict(),
         }
         save_checkpoint(self.checkpoint, state)
+        self.unsaved = state["loss_unsaved"]
 
     def _step(self, network: nn.Module, batch: Batch) -> None:
         recipe, distributed, tally = self.setup.recipe, self.setup.distributed, self.tally
@@ -143,7 +150,8 @@ class Run:
         left = timedelta(seconds=round(self.tally.seconds / step * (self.steps - step)))
         epoch = f"epoch {(step - 1) // self.batches.per_epoch + 1}/{self.setup.recipe.epochs}"
         part = epoch if step <= self.batches.in_epochs else "wide crops"
-        return f"{self.name}: {part}, class {class_loss:.3f}, box {box_loss:.3f}, {left} left"
+        status = f"{self.name}: {part}, class {class_loss:.3f}, box {box_loss:.3f}, {left} left"
+        return f"{status}, not resumable" if self.unsaved else status
 
     def train(self, progress: Progress) -> None:
         setup, distributed, tally = self.setup, self.setup.distributed, self.tally

@@ -134,6 +134,24 @@ def test_refinement_matches_by_rotated_iou_at_the_papers_thresholds(written):
     assert match.tolist() == [[0, 0, IGNORED, BACKGROUND, BACKGROUND]]
 
 
+@pytest.mark.parametrize("refining", [False, True])
+def test_an_ignored_region_is_neither_object_nor_background(refining):
+    label, crowd, tiny = torch.tensor([[[20.0, 20, 16, 16, 0]], [[40, 40, 80, 80, 0]], [[300, 20, 4, 4, 0]]])
+    expected = {
+        (20, 20, 16, 16): 0,  # on an object, which counts even inside a region
+        (60, 60, 8, 8): IGNORED,  # inside the crowd
+        (40, 40, 110, 110): IGNORED,  # around the crowd
+        (300, 20, 16, 16): IGNORED,  # the best anchor of a tiny region
+        (84, 40, 16, 16): BACKGROUND,  # mostly outside the crowd
+        (200, 200, 16, 16): BACKGROUND,
+    }
+    anchors = torch.tensor([[*box, 0.0] for box in expected]).expand(2, -1, -1)
+    regions = [as_quads(torch.cat([crowd, tiny])), torch.zeros(0, 8)]
+    batch = Batch(None, as_quads(label), label, torch.tensor([0]), [1, 0], regions)
+    match = assign(Stage(None, None, anchors, anchors), batch, refining)
+    assert match.tolist() == [list(expected.values()), [BACKGROUND] * 6]
+
+
 @pytest.mark.parametrize(("loss", "head"), [("eel", 5), ("modulated_8p", 8)])
 @pytest.mark.parametrize("empty", [False, True])
 def test_every_parameter_gets_a_gradient_even_with_no_object(loss, head, empty):

@@ -20,6 +20,7 @@ from rotbench.cli import main
 from rotbench.detector import tally, training
 from rotbench.detector.dataset import read_dataset
 from rotbench.detector.layout import Layout
+from rotbench.detector.loss_files import forget_modules
 from rotbench.detector.report import folder_document
 from rotbench.detector.scenes import SIDE, Scenes
 from rotbench.detector.storage import digest, file_digest, save_record
@@ -323,12 +324,33 @@ def test_a_loss_learns_its_parameters_and_resumes_with_its_random_numbers(monkey
     in_a_new_process("--out", "parts")
     *learned, calls = checkpoint("whole")["loss_state"]
     assert (len(learned), calls) == (5, 4)
+    assert checkpoint("whole")["loss_unsaved"] == []
     assert all(value.abs().max() > 0.005 for value in learned)
     for seed, other in ((0, "parts"), (1, "second")):
         for key in ("model", "loss_state"):
             torch.testing.assert_close(
                 checkpoint("whole", seed)[key], checkpoint(other, seed)[key], rtol=0, atol=0
             )
+
+
+def test_state_that_cannot_be_saved_restarts_the_run_and_does_not_reach_the_next_seed(monkeypatch):
+    Path("mine.py").write_text(
+        "import itertools\nSTEPS = itertools.count(1)\n"
+        "def f(pred, target):\n    return (pred - target).abs().sum(1) / next(STEPS)\n"
+    )
+
+    def in_a_new_process(*more, code=0):
+        forget_modules([Path("mine.py").resolve()])
+        return train(*TINY, "--loss", "mine.py:f", "--checkpoint-seconds", "0", *more, code=code)
+
+    assert "started again" not in in_a_new_process("--out", "whole", "--seeds", "2")
+    steps = interrupt_at_step_3(monkeypatch)
+    in_a_new_process("--out", "parts", "--seed", "1", code=130)
+    output = in_a_new_process("--out", "parts", "--seed", "1")
+    assert "seed 1 started again from step 0: a checkpoint cannot hold the state in STEPS." in output
+    assert torch.equal(checkpoint("whole", 1)["curve"], checkpoint("parts", 1)["curve"])
+    in_a_new_process("--out", "parts", "--seed", "1")
+    assert steps == [0, 1, 2, 3, 0, 1, 2, 3]
 
 
 def test_the_same_data_in_other_formats_is_the_same_run():

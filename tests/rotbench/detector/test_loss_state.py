@@ -13,7 +13,7 @@ from rotbench.detector.objective import try_out
 from rotbench.detector.storage import load_checkpoint, save_checkpoint
 
 HEAD = """
-import collections, dataclasses, functools, types
+import argparse, array, collections, dataclasses, fractions, functools, itertools, logging, types
 import numpy, torch
 
 def error(pred, target):
@@ -101,17 +101,42 @@ def f(pred, target):
     SUMS.seen[len(pred)] += 2
     return error(pred, target) * (SUMS.by_name[1] + SUMS.seen[2]) / SUMS.steps
 """,
-    "beside values that no checkpoint can hold": """
-class f:
+    "beside a logger, a cache and a device that is set again": """
+LOG, FILE = logging.getLogger("mine"), open("log.txt", "w")
+@functools.cache
+def ones(count):
+    return torch.ones(count)
+class f(torch.nn.Module):
     steps = 0
-    def one(self, pred, target):
-        self.difference = pred - target
-        return self.difference.abs().sum()
-    def __call__(self, pred, target):
-        self.steps, self.last = self.steps + 1, object()
-        return torch.vmap(self.one)(pred, target) * self.steps
+    def forward(self, pred, target):
+        self.steps, self.device = self.steps + 1, pred.device
+        if self.steps > 2:
+            LOG.info("step %d", self.steps)
+        print(self.steps, file=FILE)
+        return error(pred, target) * ones(self.steps).sum()
 """,
 }
+COUNTED = """
+def f(pred, target):
+    {step}
+    return error(pred, target) * {count}
+"""
+# The state, the statement that advances it, its value, and how the report must describe it.
+UNSAVED = [
+    ("argparse.Namespace(n=0)", "S.n += 1", "S.n", "S"),
+    ("collections.UserDict(n=0)", "S['n'] += 1", "S['n']", "S.data"),
+    ("itertools.count()", "pass", "next(S)", "S"),
+    ("itertools.cycle([1, 2, 3])", "pass", "next(S)", "S"),
+    ("iter(range(99))", "pass", "next(S)", "S"),
+    ("(n for n in range(99))", "pass", "next(S)", "S"),
+    ("array.array('i', [0])", "S[0] += 1", "S[0]", "S"),
+    ("bytearray(1)", "S[0] += 1", "S[0]", "S"),
+    ("numpy.zeros(1, object)", "S[0] += 1", "S[0]", "S"),
+    ("torch.nn.Parameter(torch.zeros(()), False)", "S.add_(1)", "S", "S"),
+    ("torch.nn.Dropout(0)", "S.p += 0.01", "S.p", "S"),
+    ("type('Own', (dict,), {'n': 0})()", "S.n += 1", "S.n", "S"),
+    ("[fractions.Fraction(0)]", "S[0] += 1", "int(S[0])", "a Fraction"),
+]
 
 
 @pytest.fixture
@@ -145,9 +170,48 @@ def test_variables_start_anew_in_each_run_and_resume(loaded, text):
     state.load({})
     assert values(function, range(3)) == expected[:3]
     save_checkpoint(Path("checkpoint.pt"), state.save())
+    assert state.save()["loss_unsaved"] == []
+    assert values(function, range(3, 6)) == expected[3:]  # saving does not disturb the run
     function, state = loaded(text)
     state.load(load_checkpoint(Path("checkpoint.pt")))
     assert values(function, range(3, 6)) == expected[3:]
+
+
+@pytest.mark.parametrize(("start", "step", "count", "description"), UNSAVED, ids=[row[0] for row in UNSAVED])
+def test_state_that_a_checkpoint_cannot_hold_is_named(loaded, start, step, count, description):
+    function, state = loaded(f"S = {start}" + COUNTED.format(step=step, count=count))
+    values(function, range(2))
+    assert description in state.save()["loss_unsaved"]
+
+
+def test_objects_that_do_not_change_need_not_be_saved(loaded):
+    constants = ", ".join(start for start, *_ in UNSAVED if " for " not in start)
+    function, state = loaded(f"S = [{constants}]" + COUNTED.format(step="pass", count="len(S)"))
+    values(function, range(2))
+    assert state.save()["loss_unsaved"] == []
+
+
+def test_the_kernels_of_a_fused_loss_are_not_state(loaded):
+    function, state = loaded(
+        "import rotloss\nFUSED, KLD = rotloss.fuse(error), rotloss.nn.KLDLoss(reduction='none')\n"
+        "def f(pred, target):\n    return FUSED(pred, target, reduction='none') + KLD(pred, target)\n"
+    )
+    function(torch.ones(7, 5), torch.ones(7, 5))
+    assert state.save()["loss_unsaved"] == []
+
+
+@pytest.mark.parametrize("step", ["global N; N += 1", "Counter.n += 1"])
+def test_the_state_of_an_installed_package_is_noticed(loaded, tmp_path, monkeypatch, step):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/counting.py").write_text(
+        f"N = 0\nclass Counter:\n    n = 0\ndef advance():\n    {step}\n    return N + Counter.n\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    monkeypatch.delitem(sys.modules, "counting", raising=False)
+    function, state = loaded(COUNTED.format(step="import counting", count="counting.advance()"))
+    assert state.save()["loss_unsaved"] == []
+    values(function, range(2))
+    assert state.save()["loss_unsaved"] != []
 
 
 SETS_ITSELF_UP = """

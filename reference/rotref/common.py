@@ -17,6 +17,8 @@ SIDE_FLOOR = 1e-6
 def columns(rows: Array, xp: Namespace) -> tuple[Array, ...]:
     if xp is numpy:
         rows = numpy.asarray(rows, dtype=numpy.float64)
+    if hasattr(rows, "unbind"):  # torch.vmap has no rule for `moveaxis`
+        return rows.unbind(-1)
     return tuple(xp.moveaxis(rows, -1, 0))
 
 

@@ -4,15 +4,26 @@ import math
 
 import numpy as np
 import pytest
+import shapely
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import rotloss
 import rotref
 from rotbench.output.environment import threads
 from rotbench.timing.memory import peak_bytes
-from rotloss.assignment import best_in_groups, fast_nms, overlapping_pairs, points_in_boxes, rank_in_groups
+from rotloss.assignment import (
+    best_in_groups,
+    fast_nms,
+    overlapping_pairs,
+    pairs,
+    points_in_boxes,
+    rank_in_groups,
+)
 from rotloss.conventions import convert
+from rotloss.formula.kernel import Kernel
+from rotloss.formula.search import Search
 from rotref import assignment as reference
 
 LOW, SPAN = np.array([0, 0, 3, 3, -4]), np.array([150, 150, 50, 20, 8])
@@ -80,10 +91,21 @@ def test_points_in_boxes(corners, on):
     assert (0, 5) in got
 
 
-def test_corners_with_no_width_hold_only_the_points_on_their_line(on):
+def test_points_in_any_quadrilateral(on):
+    """Corners on a small lattice give convex, dented, crossing and collapsed shapes, and points on edges."""
+    quads, points = 2.0 * np.random.default_rng(0).integers(0, 4, (60, 4, 2)), grid(7, 1)
+    polygons = shapely.polygons(quads)
+    shapes = np.where(shapely.is_valid(polygons), polygons, shapely.convex_hull(shapely.multipoints(quads)))
+    expected = np.nonzero(shapely.intersects(shapes[:, None], shapely.points(points)))
+    got = points_in_boxes(on.tensor(quads.reshape(-1, 8)), on.tensor(points.copy()), backend=on.backend)
+    assert listed(*got) == listed(*expected)
+
+
+@pytest.mark.parametrize("search", [points_in_boxes, pairs.points_in_rectangles])
+def test_corners_with_no_width_hold_only_the_points_on_their_line(search, on):
     lines = on.tensor([[0, 0, 0, 0, 8, 8, 8, 8], [0, 0, 8, 8, 8, 8, 0, 0]])
     points = on.tensor([[1, 7], [4, 4], [7, 1], [9, 9]])
-    assert listed(*points_in_boxes(lines, points, backend=on.backend)) == [(0, 1), (1, 1)]
+    assert listed(*search(lines, points, backend=on.backend)) == [(0, 1), (1, 1)]
 
 
 def test_ranks_of_lazily_negated_tensors():
@@ -178,6 +200,59 @@ def test_choices_in_groups(dtype, spacing, on):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(torch.ones(3, 5))
+
+
+class Assign(torch.nn.Module):
+    def forward(self, boxes, scores, points):
+        owner, anchor, iou = overlapping_pairs(boxes, boxes, 0.1)
+        choices = rank_in_groups(iou, owner), *best_in_groups(iou, anchor, boxes.shape[0])
+        kept = fast_nms(boxes, scores, 0.3, (scores * 50).long() % 2)
+        return owner, anchor, iou, *choices, kept, *points_in_boxes(boxes, points)
+
+
+def exported(module, inputs):
+    rows = {0: torch.export.Dim("rows")}
+    return torch.export.export(module, inputs, dynamic_shapes=(rows, rows, None)).module()
+
+
+def compiled(module, inputs):
+    return torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("record", [exported, compiled, torch.jit.trace])
+def test_a_recorded_program_gives_the_pairs_of_new_boxes(record):
+    def inputs(count):
+        scores = torch.rand(count, generator=torch.Generator().manual_seed(0))
+        return torch.tensor(clustered(count)), scores, torch.tensor(grid(15, 10)).float()
+
+    program = record(Assign(), inputs(12))
+    assert_close(program(*inputs(60)), Assign()(*inputs(60)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [4, 5, 8])
+def test_zero_padding_meets_no_bounds(width):
+    """The kernel is replaced by one that accepts every pair that gets past the bounds."""
+    accept_all = Kernel(lambda a, b, anchor: a[0] * b[0] + 1, "float32", (width, width))
+    search = Search(accept_all, pairs.box_bounds, pairs.box_bounds)
+    boxes = torch.zeros(5, width)
+    boxes[2] = torch.tensor({4: [-1, -1, 1, 1], 5: [0, 0, 2, 2, 0], 8: [-1, -1, 1, -1, 1, 1, -1, 1]}[width])
+    assert listed(*pairs.run_search(search, 0.0, boxes, boxes, "cpu")[:2]) == [(2, 2)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool])
+def test_fast_nms_makes_no_float64_tensor(dtype):
+    """Apple's GPUs have no float64."""
+
+    class WithoutFloat64(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) is not torch.float64
+            return result
+
+    boxes, scores = torch.tensor([[0.0, 0, 4, 2, 0]] * 3), torch.tensor([0, 1, 1]).to(dtype)
+    with WithoutFloat64():
+        assert fast_nms(boxes, scores, 0.5, torch.tensor([0, 1, 1])).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("name", ["kld", "modulated_8p", "skew_iou"])

@@ -1,5 +1,7 @@
 """torch.compile(fullgraph=True) gives the eager result, and does not compile once per size or value."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -7,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rotloss
+import rotref
 from rotloss import nn
 from rotloss.conventions import convert
 from tests.pairs import Calling, nearby_pairs, value_and_gradient
@@ -171,6 +174,17 @@ def test_tensors_without_numbers_never_reach_a_kernel(function):
         function(*fakes)
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.func.functionalize(function)(*pairs)
+
+
+@pytest.mark.parametrize("name", rotloss.nn.FUNCTIONS)
+def test_the_reference_runs_under_vmap_as_the_error_advises(name):
+    pred, target = (boxes.double() for boxes in nearby_pairs(3))
+    with pytest.raises(RuntimeError, match="rotref loss with xp=torch"):
+        torch.vmap(rotloss.nn.FUNCTIONS[name])(pred, target)
+    reference = partial(getattr(rotref, f"{name}_loss"), xp=torch)
+    gradients = torch.vmap(torch.func.grad(reference))(pred, target)
+    (expected,) = torch.autograd.grad(reference(pred.requires_grad_(), target).sum(), pred)
+    torch.testing.assert_close(gradients, expected)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rotloss import tensors
 
@@ -25,7 +26,7 @@ def _checked(values: Tensor, groups: Tensor) -> Tensor:
 
 def _order(values: Tensor, groups: Tensor) -> Tensor:
     """The indices by group, then by falling value, then by position. No value is NaN."""
-    if values.is_cpu and values.dtype is not torch.float64 and len(values) and not tensors.is_traced():
+    if not tensors.is_traced() and values.is_cpu and values.dtype is not torch.float64 and len(values):
         # NumPy sorts plain integers with vector instructions, ten times as fast as PyTorch's two sorts.
         numbers, shift = groups.resolve_neg().numpy(), len(values).bit_length()
         if numbers.min() >= 0 and int(numbers.max()).bit_length() + shift <= 32:
@@ -44,8 +45,10 @@ def rank_in_groups(values: Tensor, groups: Tensor) -> Tensor:
     Of equal values the earlier comes first, and NaN counts as −∞.
     """
     order = _order(_checked(values, groups), groups)
-    ordered, places = groups.index_select(0, order), torch.arange(len(order), device=order.device)
-    starts = (places * (ordered != ordered.roll(1))).cummax(0).values
+    ordered, places = groups.index_select(0, order), torch.arange(order.shape[0], device=order.device)
+    begins_group = ordered != pad(ordered, (1, 0))[:-1]
+    # torch.export cannot record `cummax` of a list that may be empty, so a zero goes in front.
+    starts = pad(places * begins_group, (1, 0)).cummax(0).values[1:]
     return torch.empty_like(order).scatter_(0, order, places - starts)
 
 
@@ -56,6 +59,6 @@ def best_in_groups(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, 
     """
     values = _checked(values, groups)
     best = values.new_full((count,), -math.inf).scatter_reduce_(0, groups, values, "amax")
-    places = torch.arange(len(values), device=values.device)
-    places = places.where(values == best.index_select(0, groups), len(values))
+    places = torch.arange(values.shape[0], device=values.device)
+    places = places.where(values == best.index_select(0, groups), values.shape[0])
     return best, groups.new_full((count,), -1).scatter_reduce_(0, groups, places, "amin", include_self=False)

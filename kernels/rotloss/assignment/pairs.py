@@ -1,5 +1,6 @@
 """Lists of the pairs that matter: boxes that overlap, and points inside boxes."""
 
+import math
 from functools import cache
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import Backend, choice
+from rotloss.assignment.containment import point_search
 from rotloss.formula import op
-from rotloss.formula.elementary import cos_sin, into_axes, pick
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pairwise import Interval, upright
@@ -29,7 +30,17 @@ def check_threshold(threshold: float) -> float:
 
 
 def box_bounds(box: Row, threshold: Value) -> list[Interval]:
-    return [(box[0], box[2]), (box[1], box[3])] if len(box) == _UPRIGHT else upright(outline(box))
+    """Return the upright bounds. A box with no width gets none, so that zero padding costs no time."""
+    if len(box) == _UPRIGHT:
+        x, y = (box[0], box[2]), (box[1], box[3])
+        flat = (box[2] <= box[0]) | (box[3] <= box[1])
+    else:
+        x, y = upright(outline(box))
+        sides = (
+            box[2:4] if len(box) == 5 else [op.maximum(*box[i::2]) - op.minimum(*box[i::2]) for i in (0, 1)]
+        )
+        flat = op.equal(sides[0], 0) | op.equal(sides[1], 0)
+    return [(op.where(flat, math.nan, x[0]), op.where(flat, math.nan, x[1])), y]
 
 
 def _upright_overlap(a: Row, b: Row, anchor: None, mode: str) -> Value:
@@ -49,64 +60,44 @@ def overlap_search(dtype: torch.dtype, widths: tuple[int, int], mode: str) -> Se
     return Search(kernel, box_bounds, box_bounds)
 
 
-def _inside(box: Row, point: Row, anchor: None) -> Value:
-    if len(box) == 5:
-        u, v = into_axes(point[0] - box[0], point[1] - box[1], *cos_sin(box[4]))
-        inside = (abs(u) <= 0.5 * abs(box[2])) & (abs(v) <= 0.5 * abs(box[3]))
-    else:
-        first, second = box[2:4], box[6:]
-        inside = _along(box[:2], first, second, point) & _along(box[:2], second, first, point)
-    return op.where(inside, op.constant(1, box[0].dtype), 0)
-
-
-def _along(start: Row, end: Row, other: Row, point: Row) -> Value:
-    """Whether the point's shadow falls on an edge. No product is fused, so every device decides alike.
-
-    An edge of no length runs at right angles to the other edge from `start`, which ends at `other`.
-    """
-    collapsed = op.equal(start[0], end[0]) & op.equal(start[1], end[1])
-    direction = pick(
-        collapsed, (start[1] - other[1], other[0] - start[0]), (end[0] - start[0], end[1] - start[1])
-    )
-
-    def projected(p: Row) -> Value:
-        x, y = (op.rounded((p[i] - start[i]) * direction[i]) for i in (0, 1))
-        return x + y
-
-    return (projected(point) >= 0) & (projected(point) <= projected(end))
-
-
-def _rectangle_bounds(box: Row, threshold: Value) -> list[Interval]:
-    """Of a box, or of corners with room for their rounding."""
-    if len(box) == 5:
-        return upright(outline(box))
-    room = op.by_dtype(threshold, 2e-6, 4e-15) * op.maximum(*map(abs, box))
-    return [(op.minimum(*box[i::2]) - room, op.maximum(*box[i::2]) + room) for i in (0, 1)]
-
-
-def _point_bounds(point: Row, threshold: Value) -> list[Interval]:
-    return [(x, x) for x in point]
-
-
-@cache
-def point_search(dtype: torch.dtype, width: int) -> Search:
-    return Search(Kernel(_inside, precision(dtype), (width, 2)), _rectangle_bounds, _point_bounds)
-
-
 def run_search(
-    search: Search, threshold: float, a: Tensor, b: Tensor, backend: Backend | None, listing: bool = True
+    search: Search, threshold: float, a: Tensor, b: Tensor, backend: str, listing: bool = True
 ) -> tuple[Tensor, ...]:
-    """What the launchers return, for any boxes on any device."""
-    if (
-        torch.compiler.is_compiling()
-    ):  # the length of a list depends on the data, so it is left out of the graph
-        return torch.compiler.disable(run_search)(search, threshold, a, b, backend, listing)
-    chosen, dtype, home = backends.choose(backend, a), getattr(torch, search.kernel.dtype), a.device
+    """Run a backend's launcher on two non-empty sets of boxes, and return the result on their device."""
+    dtype, home = getattr(torch, search.kernel.dtype), a.device
+    a, b = (boxes.to("cpu" if backend == "cpu" else home, dtype).resolve_neg() for boxes in (a, b))
+    return tuple(x.to(home) for x in backends.launcher(backend, "search")(search, threshold, a, b, listing))
+
+
+def _empty_pairs(a: Tensor, b: Tensor, count: int | torch.SymInt) -> tuple[Tensor, Tensor, Tensor]:
+    i, j, values = (
+        a.new_empty(count, dtype=x) for x in (torch.int64, torch.int64, tensors.working_dtype(a, b))
+    )
+    return i, j, values
+
+
+def _pairs(a: Tensor, b: Tensor, threshold: float, mode: str, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """List the pairs. `mode` is "iou" or "iof" if `b` holds boxes, and that of `point_search` otherwise."""
     if not (len(a) and len(b)):
-        nothing = tuple(a.new_empty(0, dtype=kind) for kind in (torch.int64, torch.int64, dtype))
-        return nothing if listing else (a.new_zeros(len(a), dtype=torch.bool),)
-    a, b = (boxes.detach().to("cpu" if chosen == "cpu" else home, dtype).resolve_neg() for boxes in (a, b))
-    return tuple(x.to(home) for x in backends.launcher(chosen, "search")(search, threshold, a, b, listing))
+        return _empty_pairs(a, b, 0)
+    dtype, widths = tensors.working_dtype(a, b), (a.shape[1], b.shape[1])
+    if mode in MODES:
+        search = overlap_search(dtype, widths, mode)
+    else:
+        search = point_search(precision(dtype), widths[0], mode)
+    i, j, values = run_search(search, threshold, a, b, backend)
+    return i, j, values
+
+
+_pairs_operator = torch.library.custom_op("rotloss::pairs", _pairs, mutates_args=())
+_pairs_operator.register_fake(lambda a, b, *_: _empty_pairs(a, b, torch.library.get_ctx().new_dynamic_size()))
+
+
+def _list_pairs(
+    a: Tensor, b: Tensor, threshold: float, mode: str, backend: Backend | None
+) -> tuple[Tensor, ...]:
+    function = _pairs_operator if tensors.is_traced() else _pairs
+    return function(a.detach(), b.detach(), threshold, mode, backends.choose(backend, a))
 
 
 def overlapping_pairs(
@@ -121,19 +112,26 @@ def overlapping_pairs(
     tensors.check_list("a", a, (_UPRIGHT, *FLAT))
     tensors.check_list("b", b, (_UPRIGHT,) if a.shape[1] == _UPRIGHT else FLAT)
     tensors.check_device("b", b, "a", a)
-    widths = a.shape[1], b.shape[1]
-    search = overlap_search(tensors.working_dtype(a, b), widths, choice("mode", mode, MODES))
-    return run_search(search, check_threshold(threshold), a, b, backend)
+    return _list_pairs(a, b, check_threshold(threshold), choice("mode", mode, MODES), backend)
 
 
 def points_in_boxes(boxes: Tensor, points: Tensor, *, backend: Backend | None = None) -> tuple[Tensor, ...]:
     """(i, j) of each points[j] inside boxes[i] or on its edge, sorted by i and then j.
 
-    `boxes` is (N, 5), or (N, 8) for the corners of rectangles, in order around each. `points` is (M, 2).
+    `boxes` is (N, 5), or (N, 8) for the corners of any quadrilaterals. `points` is (M, 2).
     A box or point that holds NaN or infinity is in no pair.
     """
     tensors.check_list("boxes", boxes, FLAT)
     tensors.check_list("points", points, (2,))
     tensors.check_device("points", points, "boxes", boxes)
-    search = point_search(tensors.working_dtype(boxes, points), boxes.shape[1])
-    return run_search(search, 0.0, boxes, points, backend)[:2]
+    return _list_pairs(boxes, points, 0.0, "inside", backend)[:2]
+
+
+def points_in_rectangles(
+    corners: Tensor, points: Tensor, backend: Backend | None = None
+) -> tuple[Tensor, ...]:
+    """Do what `points_in_boxes` does, for (N, 8) corners that are known to go around rectangles.
+
+    A point is projected on two edges, so that one on an edge is rounded as Ultralytics rounds it.
+    """
+    return _list_pairs(corners, points, 0.0, "projected", backend)[:2]

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rotloss import tensors
+from rotloss import backends, tensors
 from rotloss.arguments import Backend, choice
 from rotloss.assignment.pairs import box_bounds, check_threshold, precision, run_search
 from rotloss.formula import op
@@ -57,18 +57,29 @@ def suppression_search(dtype: torch.dtype, width: int, metric: str) -> Search:
     return Search(kernel, partial(_bounds, metric, True), partial(_bounds, metric, False))
 
 
-def suppressed(
-    ranked: Tensor, threshold: float, groups: Tensor | None, metric: str, backend: Backend | None = None
-) -> Tensor:
-    """For boxes in the order of their scores, whether an earlier one of the same group drops each."""
+def _suppressed(ranked: Tensor, threshold: float, groups: Tensor | None, metric: str, backend: str) -> Tensor:
     count, width = ranked.shape
     if count > MAX_BOXES:
         raise ValueError(f"fast_nms takes at most {MAX_BOXES:,} boxes, not {count:,}")
+    if not count or threshold == 1:  # no IoU is above 1
+        return ranked.new_zeros(count, dtype=torch.bool)
     rows = ranked.new_zeros(count, width + 2, dtype=tensors.working_dtype(ranked, ranked))
-    rows[:, :width], rows[:, width] = ranked.detach(), torch.arange(count, device=rows.device)
+    rows[:, :width], rows[:, width] = ranked, torch.arange(count, device=rows.device)
     if groups is not None:  # numbered by a search, since `unique` would wait for the GPU
         rows[:, -1] = torch.searchsorted(groups.sort().values, groups)
     return run_search(suppression_search(rows.dtype, width, metric), threshold, rows, rows, backend, False)[0]
+
+
+_operator = torch.library.custom_op("rotloss::suppressed", _suppressed, mutates_args=())
+_operator.register_fake(lambda ranked, *_: ranked.new_empty(ranked.shape[0], dtype=torch.bool))
+
+
+def suppressed(
+    ranked: Tensor, threshold: float, groups: Tensor | None, metric: str, backend: Backend | None = None
+) -> Tensor:
+    """Return, for boxes in the order of their scores, whether an earlier box of the same group drops each."""
+    function = _operator if tensors.is_traced() else _suppressed
+    return function(ranked.detach(), threshold, groups, metric, backends.choose(backend, ranked))
 
 
 def fast_nms(

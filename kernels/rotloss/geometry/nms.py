@@ -20,8 +20,10 @@ def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
 
 def ranking(scores: Tensor) -> Tensor:
     """The indices by falling score. Of equal scores the earlier comes first, and NaN comes last."""
+    if not scores.is_floating_point():
+        return torch.argsort(scores.long(), descending=True, stable=True)
     # CUDA sorts a NaN whose sign bit is set first, so each becomes a plain one.
-    return torch.argsort(scores.detach().double().neg().nan_to_num(nan, inf, -inf), stable=True)
+    return torch.argsort(scores.detach().neg().nan_to_num(nan, inf, -inf), stable=True)
 
 
 def _kept(ranked: Tensor, threshold: float, backend: str) -> Tensor:

@@ -138,17 +138,21 @@ class MaxIoUAssigner(stock.MaxIoUAssigner):
         chosen = torch.full_like(overlaps, -1, dtype=torch.long)
         if isinstance(self.neg_iou_thr, float | tuple):  # the stock assigner passes over any other type
             chosen.masked_fill_((overlaps >= low) & (overlaps < high), 0)
-        chosen.masked_fill_(overlaps >= self.pos_iou_thr, 1)  # with a threshold of 0, even without overlap
+        finite = objects.isfinite().all(1)  # an object that holds NaN or infinity gets no anchor
+        if self.pos_iou_thr <= 0:  # an anchor with no overlap goes to the first object
+            chosen = chosen.where(overlaps < self.pos_iou_thr, (finite.byte().argmax() + 1) * finite.any())
         good = (iou >= self.pos_iou_thr).nonzero()[:, 0]
         good = good[iou[good] == overlaps[anchor[good]]]
         chosen.scatter_reduce_(0, anchor[good], obj[good] + 1, "amin", include_self=False)
         if self.match_low_quality:
-            claims = self._claims(obj, anchor, iou, count, overlaps >= 0)
+            claims = self._claims(obj, anchor, iou, finite, overlaps >= 0)
             chosen = claims.where(claims > 0, chosen)
+        chosen.masked_fill_(boxes.sum(1).isnan(), -1)  # a refined anchor may hold NaN
         return _Result(gt_instances, chosen, lambda: largest(*pairs(objects, 0)[1:]))
 
-    def _claims(self, obj: Tensor, anchor: Tensor, iou: Tensor, count: int, usable: Tensor) -> Tensor:
+    def _claims(self, obj: Tensor, anchor: Tensor, iou: Tensor, finite: Tensor, usable: Tensor) -> Tensor:
         """For each anchor, the last object that has no better one, counted from 1."""
+        count = len(finite)
         best = _largest(iou, obj, count)
         top = (iou == best.index_select(0, obj)).nonzero()[:, 0]
         top = top[iou[top] >= self.min_pos_iou]
@@ -157,7 +161,7 @@ class MaxIoUAssigner(stock.MaxIoUAssigner):
         claims = _largest(obj[top] + 1, anchor[top], len(usable))
         if self.min_pos_iou <= 0:
             # To an object that overlaps nothing, all anchors are the best. The stock assigner gives it them.
-            last = (torch.arange(1, count + 1, device=best.device) * (best == 0)).max()
+            last = (torch.arange(1, count + 1, device=best.device) * ((best == 0) & finite)).max()
             taken = usable if self.gt_max_assign_all else usable & (usable.cumsum(0) == 1)
             claims = claims.maximum(last * taken)
         return claims
@@ -254,6 +258,7 @@ class DynamicSoftLabelAssigner(stock.DynamicSoftLabelAssigner):
         obj, _, iou = overlapping_pairs(truth, pred)
         best = iou * (rank_in_groups(iou, obj) < self.topk)
         k = best.new_zeros(len(truth)).index_add_(0, obj, best).long().clamp(min=1)
+        k *= truth.isfinite().all(1)  # an object that holds NaN or infinity gets no prior
 
         # Two strides past the radius, the distance alone costs 100: twice what no overlap costs by default.
         side, beyond = 2 * max(self.soft_center_radius + 2, 0) * priors[:, 2:3].float(), 99.0

@@ -2,6 +2,7 @@
 
 import pickle
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -60,6 +61,21 @@ def test_a_batch_without_objects():
     stock, scene = stock_assigner(), crowd()
     for objects in ([x[:, :0] for x in scene[3:]], [x * 0 for x in scene[3:]]):
         assert_close(assigner.assign(stock, *scene[:3], *objects), stock(*scene[:3], *objects))
+
+
+@pytest.mark.parametrize("label", [CLASSES, -CLASSES - 1])
+def test_a_class_out_of_range_raises(label):
+    stock, scene = stock_assigner(), crowd()
+    scene[3][0, 5] = label
+    for assign in (stock, partial(assigner.assign, stock)):
+        with pytest.raises(IndexError, match="out of bounds"):
+            assign(*scene)
+
+
+def test_a_negative_class_is_read_as_the_stock_assigner_reads_it():
+    stock, scene = stock_assigner(), crowd()
+    scene[3][0, :20] = -1
+    assert_close(assigner.assign(stock, *scene), stock(*scene), rtol=1e-6, atol=1e-9)
 
 
 def test_a_prediction_of_nan_is_not_hidden():
@@ -138,6 +154,7 @@ def waits(work, monkeypatch):
     with monkeypatch.context() as patched, calls.recording(), Waits() as counter:
         tolist = torch.Tensor.tolist
         patched.setattr("rotloss.backends.choose", lambda *_: "triton")
+        patched.setattr("rotloss.tensors.is_traced", lambda: False)  # an operator would hide its waits
         patched.setattr(torch.Tensor, "tolist", lambda x: (x.sum().item(), tolist(x))[1])
         work()
     return counter.count
@@ -161,7 +178,7 @@ def counted(monkeypatch, module, name):
 
 @pytest.mark.parametrize(("name", "branches"), MODELS)
 def test_training_is_unchanged(name, branches, options, monkeypatch):  # noqa: F811
-    calls = counted(monkeypatch, assigner, "points_in_boxes")
+    calls = counted(monkeypatch, assigner, "points_in_rectangles")
     models = [use_loss(YOLO(name), "kld") if branches == 2 else YOLO(name) for _ in range(2)]
     expected = first_step(models[0], options)
     assert not calls

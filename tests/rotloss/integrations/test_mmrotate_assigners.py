@@ -116,6 +116,30 @@ def test_rtmdet_with_objects_far_from_every_prior_that_it_may_use():
     assert not compare("DynamicSoftLabelAssigner", RTMDET, predictions(), labels[:2]).any()
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "make"),
+    [
+        ("MaxIoUAssigner", RETINANET, anchors),
+        ("MaxIoUAssigner", RETINANET | {"pos_iou_thr": 0.0, "gt_max_assign_all": False}, anchors),
+        ("MaxIoUAssigner", RETINANET | {"iou_calculator": {"type": "FakeRBboxOverlaps2D"}}, anchors),
+        ("DynamicSoftLabelAssigner", RTMDET, predictions),
+    ],
+)
+@pytest.mark.parametrize(("column", "value"), [(0, torch.nan), (2, torch.inf), (4, torch.nan)])
+def test_an_object_that_is_not_finite_gets_no_anchor(name, settings, make, column, value):
+    labels, assigner = objects(12), TASK_UTILS.build(settings | {"type": f"rotloss.{name}"})
+    labels.bboxes.tensor[0, column] = value
+    without = assigner.assign(make(), labels[1:]).gt_inds
+    assert torch.equal(assigner.assign(make(), labels).gt_inds, without + (without > 0))
+
+
+def test_an_anchor_of_nan_is_left_out():
+    found = anchors()
+    found.priors.tensor[7, 0] = torch.nan
+    assigner = TASK_UTILS.build(RETINANET | {"type": "rotloss.MaxIoUAssigner"})
+    assert assigner.assign(found, objects(12)).gt_inds[7] == -1
+
+
 def test_rtmdet_under_autocast():
     found = predictions()
     found.scores = found.scores.bfloat16()

@@ -254,11 +254,17 @@ def test_a_stock_run_resumes_with_the_stock_loss(options, launches):
     assert not launches
 
 
-def test_a_new_run_from_recorded_weights_has_the_stock_loss(options, launches):
-    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
-    launches.clear()
-    YOLO(last).train(**options)
+def test_a_new_run_from_recorded_weights_has_the_stock_loss_and_says_so(
+    options, launches, caplog, monkeypatch
+):
+    monkeypatch.setattr(LOGGER, "propagate", True)
+    with caplog.at_level(logging.INFO, LOGGER.name):
+        last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
+        assert "the box loss is Ultralytics' own" not in caplog.text
+        launches.clear()
+        YOLO(last).train(**options)
     assert not launches
+    assert "the box loss is Ultralytics' own, although these weights were trained with eel" in caplog.text
 
 
 @pytest.fixture(scope="module")

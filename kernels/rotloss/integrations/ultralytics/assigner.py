@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.testing import assert_close
 from ultralytics.utils import ops, tal
 
-from rotloss.assignment import best_in_groups, points_in_boxes, rank_in_groups
+from rotloss.assignment import best_in_groups, rank_in_groups
+from rotloss.assignment.pairs import points_in_rectangles
 from rotloss.integrations.ultralytics.replacing import agrees
 
 
@@ -41,14 +42,16 @@ def assign(
     grown = objects.clone()
     grown[:, 2:4].clamp_(min=stock.stride_val)
     corners = ops.xywhr2xyxyxyxy(grown).flatten(1).masked_fill(present.reshape(-1, 1) == 0, math.nan)
-    owner, anchor = points_in_boxes(corners, points)
+    owner, anchor = points_in_rectangles(corners, points)
     image = torch.arange(images, device=owner.device).repeat_interleave(most).index_select(0, owner)
-    cell, label = image * anchors + anchor, labels.index_select(0, owner)
+    # Indexing raises for a class out of range, as the stock assigner does, and does not wait for a GPU.
+    score_class = torch.arange(classes, device=labels.device)[labels]
+    cell, labels = image * anchors + anchor, labels.clamp(min=0)
     overlap = stock.iou_calculation(
         objects.index_select(0, owner), boxes.reshape(-1, 5).index_select(0, cell)
     )
-    slot = cell * classes + label
-    fitness = scores.reshape(-1).index_select(0, slot).pow(stock.alpha) * overlap.pow(stock.beta)
+    score = scores.reshape(-1).index_select(0, cell * classes + score_class.index_select(0, owner))
+    fitness = score.pow(stock.alpha) * overlap.pow(stock.beta)
 
     # An anchor that several objects want goes to the one that it overlaps most, even if that is yet another.
     wanted = _best_of_each(fitness, owner, stock.topk)
@@ -64,13 +67,14 @@ def assign(
         return best.index_select(0, owner)
 
     quality = (fitness * largest(overlap) / (largest(fitness) + stock.eps)).where(positive, 0)
+    slot = cell * classes + labels.index_select(0, owner)
     targets = quality.new_zeros(cells * classes).scatter_add_(0, slot, quality).view(scores.shape)
     number = cell.new_zeros(cells).scatter_add_(0, cell, (owner - image * most + 1) * positive)
     foreground = number.bool().view(images, anchors)
     index = number.sub_(1).clamp_(min=0).view(images, anchors)  # the background has an image's first object
     flat = (index + torch.arange(0, len(objects), most, device=index.device)[:, None]).view(-1)
     found = (
-        labels.clamp(min=0).index_select(0, flat).view_as(index),
+        labels.index_select(0, flat).view_as(index),
         objects.index_select(0, flat).view_as(boxes),
     )
     return *found, targets, foreground, index

@@ -1,4 +1,4 @@
-"""The three places where Ultralytics would lose a choice, and offers no callback in time."""
+"""The places where Ultralytics would lose a choice, and offers no callback in time."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -33,6 +33,22 @@ def _resume_as_recorded(stock: Function, trainer: Any, *arguments: Any, **keywor
             )
         if choices.exact_iou is None:
             choose(trainer.callbacks, exact_iou=record["exact_iou"])
+
+
+def _log_stock_loss(
+    stock: Function, trainer: Any, cfg: Any = None, weights: Any = None, *rest: Any, **keywords: Any
+) -> Any:
+    """Log when a run uses the stock loss. A new run inherits no settings from its weights."""
+    if chosen(trainer.callbacks).loss is None:
+        message = "rotloss: the box loss is Ultralytics' own"
+        if name := checkpoints.record_of(weights).get("name"):
+            LOGGER.warning(
+                f"{message}, although these weights were trained with {name}. "
+                f"To keep that loss, call use_loss(model), or give --loss to rotbench yolo"
+            )
+        else:
+            LOGGER.info(message)
+    return stock(trainer, cfg, weights, *rest, **keywords)
 
 
 def _exact_iou(stock: Function, a: Any, b: Any) -> Any:
@@ -82,5 +98,6 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> None:
 
 def install() -> None:
     _wrap(OBBTrainer, "__init__", _resume_as_recorded)
+    _wrap(OBBTrainer, "get_model", _log_stock_loss)
     _wrap(OBBValidator, "init_metrics", _validate_as_recorded)
     _wrap(Tuner, "__call__", _tune_as_chosen)

@@ -13,7 +13,8 @@ import rotref
 from rotbench.boxes import crowds
 from rotbench.boxes.families import family, generator
 from rotbench.checks.evaluate import array
-from rotbench.checks.records import Check, Failure, Settings
+from rotbench.checks.findings import Finding, Kind
+from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import TOLERANCES
 from rotbench.losses.under_test import defaults
 from rotloss import assignment
@@ -40,7 +41,11 @@ def _scene(settings: Settings, dtype: str) -> list[NDArray]:
 def _expect(check: Check, name: str, right: NDArray, expected: NDArray, got: NDArray) -> None:
     check.pairs += right.size
     for at in map(tuple, np.argwhere(~right)[:1].tolist()):
-        check.failures.append(Failure(f"{name} is wrong at {list(at)}", str(expected[at]), str(got[at])))
+        check.failures.append(
+            Finding(
+                Kind.WRONG_RESULT, str(expected[at]), str(got[at]), subject=f" at {list(at)}", function=name
+            )
+        )
 
 
 def _expect_pairs(check: Check, name: str, pairs: Any, margin: NDArray, tolerance: float) -> None:
@@ -52,12 +57,14 @@ def _expect_pairs(check: Check, name: str, pairs: Any, margin: NDArray, toleranc
     listed.flat[cells] = True
     _expect(check, name, (listed == (margin > 0)) | (abs(margin) <= tolerance), margin > 0, listed)
     if (np.diff(cells) <= 0).any():
-        check.failures.append(Failure(f"{name} does not list its pairs once each, in order"))
+        check.failures.append(
+            Finding(Kind.WRONG_RESULT, "each pair once, in order", str(cells), function=name)
+        )
 
 
 def check_reference(settings: Settings) -> Check:
     """The points inside boxes, against Shapely."""
-    check, (objects, points, *_) = Check(ROW, "reference"), _scene(settings, "float64")
+    check, (objects, points, *_) = Check(ROW, Topic.REFERENCE), _scene(settings, "float64")
     polygons = shapely.polygons(rotref.box_corners(objects).reshape(-1, 4, 2))
     inside = shapely.intersects_xy(polygons[:, None], *points.T)
     _expect_pairs(check, "points_in_boxes", reference.points_in_boxes(objects, points), inside - 0.5, 0)
@@ -89,7 +96,9 @@ def _check_fast_nms(check: Check, tensor: Any, boxes: NDArray, backend: Backend)
         got = assignment.fast_nms(tensor(boxes), tensor(scores), threshold, metric=metric, backend=backend)  # type: ignore[arg-type]
         check.pairs += matrix.size
         if got.tolist() != expected:
-            check.failures.append(Failure("fast_nms keeps the wrong boxes", str(expected), str(got.tolist())))
+            check.failures.append(
+                Finding(Kind.WRONG_RESULT, str(expected), str(got.tolist()), function="fast_nms")
+            )
 
 
 def _check_costs(check: Check, tensor: Any, backend: Backend, dtype: str, settings: Settings) -> None:
@@ -104,7 +113,7 @@ def _check_costs(check: Check, tensor: Any, backend: Backend, dtype: str, settin
 
 
 def check_kernels(backend: Backend, dtype: str, settings: Settings) -> Check:
-    check, tolerance = Check(ROW, f"{backend} {dtype}"), TOLERANCES[dtype].value
+    check, tolerance = Check(ROW, Topic.KERNEL, backend, dtype), TOLERANCES[dtype].value
     objects, points, predictions, detections = _scene(settings, dtype)
     tensor = partial(torch.tensor, dtype=getattr(torch, dtype), device=settings.device)
 

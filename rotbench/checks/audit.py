@@ -10,9 +10,10 @@ from rotbench.checks.abilities import abilities
 from rotbench.checks.agreement import downhill_gains
 from rotbench.checks.differences import check_gradient, check_gradient_coarsely
 from rotbench.checks.evaluate import Batch, LossRaised, draw, implementation
+from rotbench.checks.findings import Kind
 from rotbench.checks.probe import Probe
-from rotbench.checks.purity import RANDOM, check_purity
-from rotbench.checks.records import Check, Settings
+from rotbench.checks.purity import check_purity
+from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import compare, exemption, finite, require_finite
 from rotbench.checks.weights import check_weights
 from rotbench.losses.under_test import LossUnderTest
@@ -34,7 +35,7 @@ class Audit:
         self.batches: dict[str, Batch] = {}  # by dtype: the families on which it does not raise
 
     def _check_runs(self) -> Check:
-        check = Check(self.loss.label, "runs")
+        check = Check(self.loss.label, Topic.RUNS)
         for dtype in ("float32",) if self.no_float64 else ("float32", "float64"):
             batch = draw(self.loss, self.settings, dtype)
             fine = np.ones(len(batch.pred), bool)
@@ -83,11 +84,10 @@ class Audit:
             share = (gains > 0).mean()
             check.pairs, check.detail = len(gains), f"IoU rises for {share:.0%}"
             if share < _DOWNHILL:
-                what, expected = (
-                    "a step against its gradient does not raise IoU",
-                    f"a rise for {_DOWNHILL:.0%} of pairs",
+                expected = f"a rise for {_DOWNHILL:.0%} of pairs"
+                check.failures.append(
+                    batch.failure(int(gains.argmin()), Kind.UPHILL, expected, f"{share:.0%}")
                 )
-                check.failures.append(batch.failure(int(gains.argmin()), what, expected, f"{share:.0%}"))
 
     def _check_precision(self, check: Check) -> None:
         check.skipped = self.no_float64 or "it raises in float32" * ("float32" not in self.batches)
@@ -113,8 +113,8 @@ class Audit:
         if not check_weights(check, self.loss, self.settings, gradient=not self.no_gradient):
             check.skipped = "it is not finite on ordinary pairs"
 
-    def _run(self, name: str, method: Callable[[Check], None], skipped: str = "") -> Check:
-        check = Check(self.loss.label, name, skipped=skipped if self.batches else "it raises an exception")
+    def _run(self, topic: Topic, method: Callable[[Check], None], skipped: str = "") -> Check:
+        check = Check(self.loss.label, topic, skipped=skipped if self.batches else "it raises an exception")
         try:
             if not check.skipped:
                 method(check)
@@ -124,18 +124,20 @@ class Audit:
 
     def checks(self, weights: bool) -> Iterator[Check]:
         yield self._check_runs()
-        yield self._run("finite", self._check_finite)
+        yield self._run(Topic.FINITE, self._check_finite)
         # Noise would fail every comparison, each time for the wrong reason.
-        purity = self._run("pair by pair", self._check_purity)
-        random = "its result is random" * any(RANDOM in failure.what for failure in purity.failures)
+        purity = self._run(Topic.CALLS, self._check_purity)
+        random = "its result is random" * any(
+            failure.kind is Kind.UNREPEATABLE for failure in purity.failures
+        )
         if self.settings.detached:
-            yield self._run("downhill", self._check_downhill, random)
+            yield self._run(Topic.DOWNHILL, self._check_downhill, random)
         else:
-            yield self._run("gradient", self._check_gradient, random)
+            yield self._run(Topic.GRADIENT, self._check_gradient, random)
             if self.no_float64 and not self.no_gradient:
-                yield self._run("gradient, coarsely", self._check_gradient_coarsely, random)
-        yield self._run("float32 against float64", self._check_precision, random)
+                yield self._run(Topic.COARSE_GRADIENT, self._check_gradient_coarsely, random)
+        yield self._run(Topic.PRECISION, self._check_precision, random)
         yield purity
         if weights and (self.loss.takes_weight or self.loss.call.takes_avg_factor):
             impure = "a pair's result depends on more than the pair" * bool(purity.failures)
-            yield self._run("weights", self._check_weights, random or impure)
+            yield self._run(Topic.WEIGHTS, self._check_weights, random or impure)

@@ -10,8 +10,9 @@ from rotbench.boxes.families import Boxes, apart, boxes, jittered, log_uniform, 
 from rotbench.checks.agreement import downhill_gains, measure_agreement
 from rotbench.checks.continuity import measure_continuity
 from rotbench.checks.evaluate import Batch
+from rotbench.checks.findings import Finding, Kind
 from rotbench.checks.probe import Probe, largest
-from rotbench.checks.records import Behaviour, Check, Failure
+from rotbench.checks.records import Behaviour, Check, Topic
 from rotbench.checks.rule import norm, scales, written
 from rotbench.losses.traits import TRAITS, Traits
 
@@ -22,7 +23,7 @@ def _note(
     found: Behaviour, trait: str, holds: object, batch: Batch, row: int, expected: str, got: str
 ) -> None:
     found.traits[trait] = bool(holds)
-    found.witnesses[trait] = batch.failure(row, "", expected, got)
+    found.witnesses[trait] = batch.failure(row, Kind.TRAIT_MISSING, expected, got, subject=trait)
 
 
 def _measure_gradient(probe: Probe, found: Behaviour) -> None:
@@ -136,7 +137,7 @@ def _measure_invariance(probe: Probe, found: Behaviour) -> None:
 
 
 def measure(probe: Probe) -> Behaviour:
-    found = Behaviour(probe.loss.label, dict.fromkeys(TRAITS))
+    found = Behaviour(probe.loss.label, probe.has_gradient, dict.fromkeys(TRAITS))
     with np.errstate(invalid="ignore", over="ignore"):
         measure_continuity(probe, found)
         found.figures |= measure_agreement(probe)
@@ -149,16 +150,14 @@ def measure(probe: Probe) -> Behaviour:
 
 def check_traits(found: Behaviour, expected: Traits) -> Check:
     """A mismatch fails in either direction: a loss that is declared to jump must be seen to."""
-    check = Check(found.loss, "traits")
+    check = Check(found.loss, Topic.TRAITS)
     for trait, wanted in expected.items():
         if wanted is None or found.traits[trait] == wanted:
             continue
         if found.traits[trait] is None:
-            check.failures.append(Failure(f"{trait} is expected, but cannot be measured without a gradient"))
+            check.failures.append(Finding(Kind.TRAIT_UNKNOWN, subject=trait))
         elif wanted:
-            check.failures.append(
-                replace(found.witnesses[trait], what=f"{trait}: expected that {TRAITS[trait]}")
-            )
+            check.failures.append(replace(found.witnesses[trait]))
         else:
-            check.failures.append(Failure(f"not-{trait} is expected, but {TRAITS[trait]}"))
+            check.failures.append(Finding(Kind.TRAIT_PRESENT, subject=trait))
     return check

@@ -9,7 +9,8 @@ from rotbench.boxes.families import family
 from rotbench.checks import assignment, fused, geometry, no_gpu
 from rotbench.checks.abilities import for_boxes
 from rotbench.checks.evaluate import differentiate, raised_at
-from rotbench.checks.records import Check, Failure, Settings
+from rotbench.checks.findings import Finding, Kind
+from rotbench.checks.records import Check, Settings, Topic
 from rotbench.losses.under_test import LossUnderTest
 from rotloss.gpu import calls, offline
 
@@ -23,7 +24,7 @@ def recorded_calls(work: Callable[[], object]) -> list[calls.Call]:
 
 def _compile(label: str, work: Callable[[], object], targets: Iterable[str]) -> Check:
     """Whatever `work` launches, through rotloss or by itself."""
-    check, used = Check(label, "compile"), []
+    check, used = Check(label, Topic.COMPILE), []
     for target in targets:
         try:
             with no_gpu.compiling_launches(target) as compiled:
@@ -32,10 +33,10 @@ def _compile(label: str, work: Callable[[], object], targets: Iterable[str]) -> 
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).strip()[-600:]}"
             if check.failures and check.failures[-1].got == reason:
-                check.failures[-1].what += f", {target}"
+                check.failures[-1].subject += f", {target}"
             else:
                 check.failures.append(
-                    Failure(f"it does not compile for {target}", got=reason, where=raised_at(error))
+                    Finding(Kind.DOES_NOT_COMPILE, subject=target, got=reason, where=raised_at(error))
                 )
             continue
         if not compiled:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from rotbench.boxes.families import Boxes, boxes, jittered
 from rotbench.checks.evaluate import Batch
+from rotbench.checks.findings import Kind
 from rotbench.checks.probe import Probe, largest
 from rotbench.checks.records import Behaviour
 from rotbench.checks.rule import norm, scales
@@ -104,7 +105,7 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
         found.traits[trait] = not sizes.flat[worst]
         if not found.traits[trait]:
             failure = Batch.of(*paths.pairs(angles - fine)[:2]).failure(
-                worst, "", expected, got.format(sizes.flat[worst])
+                worst, Kind.TRAIT_MISSING, expected, got.format(sizes.flat[worst]), subject=trait
             )
             path = worst % len(paths.kind)
             place = f" at the {paths.kind[path]} boundary" if worst == path else ""
@@ -114,7 +115,7 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
                 if paths.kind[path] in _MOTIONS
                 else f"turns by {2 * fine:g} rad{place}"
             )
-            then = Batch.of(*paths.pairs(angles + fine)[:2]).failure(worst, "")
+            then = Batch.of(*paths.pairs(angles + fine)[:2]).failure(worst, Kind.TRAIT_MISSING)
             failure.hint = f"The {mover} {motion}, to\n{then.pred if paths.pred_turns[path] else then.target}"
             if trait == "continuous":
                 failure.got += f", from {before.flat[worst]:.6g} to {after.flat[worst]:.6g}"

@@ -15,8 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from rotbench.boxes.families import Boxes, family
 from rotbench.checks.evaluate import differentiate
-from rotbench.checks.records import Failure
-from rotbench.errors import needs_gpu_driver
+from rotbench.checks.findings import Finding, Kind, Quantity
 from rotbench.losses.source import users_line
 from rotbench.losses.under_test import LossUnderTest
 
@@ -136,9 +135,9 @@ def _watched(
     return watcher, out
 
 
-def _explain_nonfinite(failure: Failure, loss: LossUnderTest, device: str) -> None:
-    pred, target = (np.array([box], failure.what.split()[1]) for box in (failure.pred, failure.target))
-    watcher, out = _watched(loss, pred, target, device, "gradient" in failure.what)
+def _explain_nonfinite(failure: Finding, loss: LossUnderTest, device: str) -> None:
+    pred, target = (np.array([box], failure.dtype) for box in (failure.pred, failure.target))
+    watcher, out = _watched(loss, pred, target, device, failure.quantity is Quantity.GRADIENT)
     history = watcher.history(out)
     if out.isfinite().all() or not (site := history.nonfinite):
         return
@@ -155,10 +154,10 @@ def _explain_nonfinite(failure: Failure, loss: LossUnderTest, device: str) -> No
         failure.cure = (failure.cure + _CURES["where"]).strip()
 
 
-def _explain_inexact(failure: Failure, loss: LossUnderTest, device: str) -> None:
+def _explain_inexact(failure: Finding, loss: LossUnderTest, device: str) -> None:
     """Each cause is sought in its own family, since the pair that is shown may be of another."""
     found = []
-    if "tiny" in failure.families or failure.what.startswith("scale:"):
+    if "tiny" in failure.families or (failure.kind, failure.subject) == (Kind.TRAIT_MISSING, "scale"):
         pred, target = family("tiny", 8, dtype="float32")
         zooms = (np.array([zoom] * 4 + [1], np.float32) for zoom in (1, 1e5))
         small, large = (_watched(loss, pred * x, target * x, device, False)[0].epsilons for x in zooms)
@@ -171,16 +170,16 @@ def _explain_inexact(failure: Failure, loss: LossUnderTest, device: str) -> None
     failure.where, failure.cure = ("\n".join(parts[i] for parts in found) for i in (0, 1))
 
 
-def diagnose(failure: Failure, loss: LossUnderTest, device: str) -> None:
+def diagnose(failure: Finding, loss: LossUnderTest, device: str) -> None:
     """Fill in `where` and `cure`, if the cause is a known one."""
-    if needs_gpu_driver(failure.got):
+    if failure.kind is Kind.NEEDS_GPU:
         failure.cure = "With no GPU, --backend triton runs a Triton kernel in the interpreter."
     elif device == "cpu" and "is_cuda" in failure.where:
         failure.cure = "With no GPU, Triton's interpreter takes CPU tensors. Let your wrapper accept them."
-    elif "raised" in failure.what and set(failure.families) == {"zero-sided"}:
+    elif failure.is_exception and set(failure.families) == {"zero-sided"}:
         failure.cure = _CURES["zero side"]
     elif failure.pred and not failure.where:
         # A function that cannot run under watch still has its failure reported.
         with suppress(Exception):
-            explain = _explain_nonfinite if failure.what.endswith("is not finite") else _explain_inexact
+            explain = _explain_nonfinite if failure.kind is Kind.NOT_FINITE else _explain_inexact
             explain(failure, loss, device)

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from rotbench.boxes.families import Boxes, generator, jittered
 from rotbench.checks.evaluate import Batch, Evaluate, Outcome
+from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.records import Check, Difference
 from rotbench.checks.rule import Typical, centred, counted, norm, scales, smallest, written
 
 # (moved pairs, the predictions that they were moved from) -> values
 Values = Callable[[Batch, Boxes], NDArray[np.float64]]
 _TOLERANCE = 1e-3
-_WHAT = "its gradient differs from finite differences of its value"
 
 
 def _slopes(values: Values, batch: Batch, step: float) -> tuple[NDArray, NDArray, NDArray]:
@@ -74,7 +74,9 @@ def check_gradient_coarsely(check: Check, evaluate: Evaluate, values: Values, ba
         check.skipped = "its differences are too noisy"
     elif failed.sum() > check.pairs / 4:
         row = int(failed.argmax())
-        failure = batch.failure(row, _WHAT, written(central[[row]]), written(gradient[[row]]))
+        failure = batch.failure(
+            row, Kind.UNLIKE_DIFFERENCES, written(central[[row]]), written(gradient[[row]])
+        )
         check.failures.append(counted(failure, batch, failed))
     return check
 
@@ -96,12 +98,12 @@ def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batc
         check.skipped = "it is not smooth or not finite at any pair"
         return check
     worst = float(shares[judged].max())
-    differences = {"gradient": Difference(worst * _TOLERANCE, _TOLERANCE)}
-    check.absorb(Check("", "", int(judged.sum()), 0, worst, differences=differences))
+    differences = {Quantity.GRADIENT: Difference(worst * _TOLERANCE, _TOLERANCE)}
+    check.count(int(judged.sum()), 0, worst, differences)
     if failed.any():
         pair = smallest(batch, failed, lambda pair: _mismatch(evaluate, values, pair, typical)[0] > 1)
         central, gradient = _mismatch(evaluate, values, pair, typical)[1], evaluate(pair).gradient
         got = "no gradient" if gradient is None else written(gradient)
-        failure = pair.failure(0, _WHAT, written(central), got)
+        failure = pair.failure(0, Kind.UNLIKE_DIFFERENCES, written(central), got)
         check.failures.append(counted(failure, batch, failed))
     return check

@@ -9,9 +9,10 @@ import numpy as np
 
 from rotbench.boxes.families import Boxes, family
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, implementation
+from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.fused import own_rounding
 from rotbench.checks.probe import Probe
-from rotbench.checks.records import Check, Settings
+from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.reference import reference_of
 from rotbench.checks.rule import TOLERANCES, compare, exemption, require_rest
 
@@ -75,12 +76,11 @@ def check_equivalence(probe: Probe, batches: list[Batch], settings: Settings) ->
     """By the float32 rule in any dtype, which leaves room for the small epsilons of other libraries."""
     loss, like, tolerance = probe.loss, settings.like, TOLERANCES["float32"]
     assert like
-    check = Check(loss.label, f"like {like.label}")
+    check = Check(loss.label, Topic.LIKE, like=like.label)
     reference = reference_of(like, settings.device)
     ordinary = Batch.of(*family("ordinary", 16))  # as in reference_of, which has seen it run on these
     if (unknown := ~np.isfinite(reference.truth(ordinary).value)).mean() >= 0.5:
-        what = "its reference is not finite on most ordinary pairs, so they cannot be compared"
-        check.failures.append(ordinary.failure(int(unknown.argmax()), what))
+        check.failures.append(ordinary.failure(int(unknown.argmax()), Kind.REFERENCE_NOT_FINITE))
         return check
     gradient = probe.has_gradient and not settings.detached
     tested = implementation(loss, settings.device, gradient=gradient)
@@ -91,7 +91,7 @@ def check_equivalence(probe: Probe, batches: list[Batch], settings: Settings) ->
         compare(check, tested, reference.truth, batch, exemption(like), tolerance, noise=noise)
         if check.failures:
             values, first = implementation(loss, settings.device, gradient=False), check.failures[0]
-            if first.what.startswith("wrong"):
+            if first.kind is Kind.WRONG:
                 convention = explain(values, reference.truth, batch.pred.dtype.name, settings.seed)
                 first.hint = f"{first.hint} {convention}".strip()
             break
@@ -99,6 +99,6 @@ def check_equivalence(probe: Probe, batches: list[Batch], settings: Settings) ->
             require_rest(check, tested, batch, exemption(like), tolerance)
         if check.failures:
             break
-    if "gradient" not in check.differences and not check.failures:
+    if Quantity.GRADIENT not in check.differences and not check.failures:
         check.detail = "values only"
     return check

@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from rotbench.boxes.families import FAMILIES, PLACEMENTS, Boxes, family
-from rotbench.checks.records import Failure, Settings
-from rotbench.errors import describe_exception
+from rotbench.checks.findings import Kind
+from rotbench.checks.records import Finding, Settings
+from rotbench.errors import describe_exception, needs_gpu_driver
 from rotbench.losses.calling import NotPerPair
 from rotbench.losses.source import users_line
 from rotbench.losses.under_test import LossUnderTest
@@ -38,12 +39,13 @@ class Batch(NamedTuple):
         anchor = None if self.anchor is None else self.anchor.astype(dtype)
         return Batch(self.pred.astype(dtype), self.target.astype(dtype), self.family, anchor, self.held)
 
-    def failure(self, row: int, what: str, expected: str = "", got: str = "") -> Failure:
+    def failure(self, row: int, kind: Kind, expected: str = "", got: str = "", **fields: Any) -> Finding:
         def shortest(boxes: Boxes) -> list[float]:
             return [float(str(number)) + 0 for number in boxes[row]]  # as few digits as its dtype needs
 
         anchor = None if self.anchor is None else shortest(self.anchor)
-        return Failure(what, expected, got, shortest(self.pred), shortest(self.target), anchor)
+        boxes = shortest(self.pred), shortest(self.target), anchor
+        return Finding(kind, expected, got, *boxes, dtype=self.pred.dtype.name, **fields)
 
 
 class Outcome(NamedTuple):
@@ -55,7 +57,7 @@ Evaluate = Callable[[Batch], Outcome]
 
 
 class LossRaised(Exception):
-    def __init__(self, failure: Failure, together: bool) -> None:
+    def __init__(self, failure: Finding, together: bool) -> None:
         super().__init__(failure.got)
         self.failure = failure
         self.together = together  # only on several pairs at once, so no single one is to blame
@@ -68,6 +70,14 @@ def raised_at(error: BaseException) -> str:
         frames = traceback.extract_tb(cause.__traceback__) if cause else []
         lines.append(users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
     return next((f"raised at {line}" for line in lines if line), "")
+
+
+def finding_of(error: BaseException) -> Finding:
+    """Describe an exception from a loss."""
+    if isinstance(error, NotPerPair):
+        return Finding(Kind.WRONG_SHAPE, "one value per pair", str(error))
+    kind = Kind.NEEDS_GPU if needs_gpu_driver(str(error)) else Kind.RAISED
+    return Finding(kind, "a value", describe_exception(error), where=raised_at(error))
 
 
 def aspect_limit(loss: LossUnderTest) -> float:
@@ -142,13 +152,10 @@ def evaluator(
             except (Exception, SystemExit) as again:
                 if type(again) is type(error):
                     return blame(half, again)
-        if isinstance(error, NotPerPair):
-            failure = batch.failure(0, "its result has the wrong shape", "one value per pair", str(error))
-        else:
-            failure = batch.failure(0, "it raised an exception", "a value", describe_exception(error))
-            failure.where = raised_at(error)
-            if middle:
-                failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}."
+        cause = finding_of(error)
+        failure = batch.failure(0, cause.kind, cause.expected, cause.got, where=cause.where)
+        if middle and failure.is_exception:
+            failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}."
         failure.families = {str(batch.family[0]): 1}
         return LossRaised(failure, together=bool(middle))
 

@@ -7,7 +7,7 @@ from rotbench.checks.diagnosis import diagnose
 from rotbench.checks.equivalence import check_equivalence
 from rotbench.checks.evaluate import LossRaised, draw
 from rotbench.checks.probe import Probe
-from rotbench.checks.records import Behaviour, Check, Settings
+from rotbench.checks.records import Behaviour, Check, Settings, Topic
 from rotbench.losses.under_test import LossUnderTest
 
 
@@ -29,9 +29,9 @@ def examine(given: LossUnderTest, settings: Settings) -> list[Check | Behaviour]
         found.append(behaviour.measure(probe))
     except LossRaised as raised:
         if any(check.failures for check in checks) and not settings.expected:
-            checks.append(Check(loss.label, "traits", skipped="it raises an exception"))
+            checks.append(Check(loss.label, Topic.TRAITS, skipped="it raises an exception"))
         else:
-            checks.append(Check(loss.label, "traits", failures=[raised.failure]))
+            checks.append(Check(loss.label, Topic.TRAITS, failures=[raised.failure]))
     if found and (loss.declared or settings.expected):
         checks.append(behaviour.check_traits(found[0], loss.declared | settings.expected))
     for failure in () if loss.record else (failure for check in checks for failure in check.failures):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rotbench.checks.records import Check, Failure
+from rotbench.checks.findings import Finding, Quantity
+from rotbench.checks.records import Check
 from rotbench.output.tables import Cell, Mark, wrapped
 
 _MOST = 8
@@ -24,24 +25,24 @@ def fields(values: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def pair_text(failure: Failure) -> str:
+def pair_text(failure: Finding) -> str:
     return fields({"pred": failure.pred, "target": failure.target, "note": failure.hint})
 
 
-def _extent(failure: Failure) -> list[str]:
+def _extent(failure: Finding) -> list[str]:
     """In the words of torch.testing."""
     lines, count = [], sum(failure.families.values())
     if failure.pairs:
         lines.append(f"  Failing pairs: {count:,} / {failure.pairs:,} ({count / failure.pairs:.1%})")
     if failure.greatest is not None:
-        kind = "relative" if "gradient" in failure.what else "absolute"
+        kind = "relative" if failure.quantity is Quantity.GRADIENT else "absolute"
         lines.append(
             f"  Greatest {kind} difference: {failure.greatest:.3g} (up to {failure.allowed:.3g} allowed)"
         )
     return lines
 
 
-def _text(failure: Failure, others: list[str], again: str) -> str:
+def _text(failure: Finding, others: list[str], again: str) -> str:
     def family(name: str, count: int) -> str:
         size = failure.errors.get(name, 0)
         error = "" if not size else f", by up to {size:.2g}" if math.isfinite(size) else ", not finite"
@@ -56,14 +57,13 @@ def _text(failure: Failure, others: list[str], again: str) -> str:
 
 def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
     """One fault fails on every backend and dtype, and one exception fails many checks. Each is told once."""
-    groups: dict[tuple[Any, ...], list[tuple[Check, Failure]]] = {}
+    groups: dict[tuple[Any, ...], list[tuple[Check, Finding]]] = {}
     for check in failed:
-        kind = "kernel" if check.name.split()[0] in ("cpu", "triton") else check.name
         for failure in check.failures:
             cause = (
                 (failure.got,)
-                if "raised" in failure.what
-                else (kind, set(failure.families) == {"zero-sided"})
+                if failure.is_exception
+                else (check.topic, set(failure.families) == {"zero-sided"})
             )
             groups.setdefault((check.loss, failure.what, *cause), []).append((check, failure))
     lines: list[Cell] = []

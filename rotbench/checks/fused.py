@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from rotbench.boxes.families import generator
 from rotbench.checks.evaluate import Batch, Evaluate, Outcome, evaluator
+from rotbench.checks.findings import Kind
 from rotbench.checks.records import Check
 from rotbench.checks.reference import Reference
 from rotbench.checks.rule import Noise, counted, errors, finite, written
@@ -69,5 +70,5 @@ def check_keeps_nan(check: Check, tested: Evaluate, reference: Reference, batch:
         around = reference.truth(_shaken(batch.take(hidden), batch.pred.dtype.name, _FEW)).value
         hidden[hidden] = np.isnan(around).reshape(_FEW, -1).all(0)
     for row in np.flatnonzero(hidden)[:1]:
-        failure = batch.failure(row, "a number where the function gives NaN", "nan", written(got[row]))
+        failure = batch.failure(row, Kind.HIDES_NAN, "nan", written(got[row]))
         check.failures.append(counted(failure, batch, hidden))

@@ -15,7 +15,8 @@ import rotref
 from rotbench.boxes import shapes
 from rotbench.boxes.families import Boxes, around, boxes, generator
 from rotbench.checks.evaluate import Batch, Outcome, array, evaluator, remembered, shared_outcomes
-from rotbench.checks.records import Check, Failure, Settings
+from rotbench.checks.findings import Finding, Kind, Quantity
+from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import FAINT_OVERLAP, TOLERANCES, Typical, compare, counted, written
 from rotloss.arguments import Backend
 from rotref.iou import clipped_iou
@@ -83,7 +84,7 @@ def _failures_of(check: Check, name: str) -> Iterator[None]:
     start = len(check.failures)
     yield
     for failure in check.failures[start:]:
-        failure.what = f"{name}: {failure.what}"
+        failure.function = name
 
 
 def _none_exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:
@@ -128,8 +129,9 @@ def _check_gradient(
     still, gradient = batch.take(at_rest), gradient[at_rest]
     if (moves := np.asarray(gradient.any(1))).any():
         row = int(moves.argmax())
-        what = f"its gradient is not 0 for {still.family[row]} shapes"
-        check.failures.append(counted(still.failure(row, what, "0", written(gradient[[row]])), still, moves))
+        shapes = f"for {still.family[row]} shapes"
+        failure = still.failure(row, Kind.NOT_AT_REST, "0", written(gradient[[row]]), subject=shapes)
+        check.failures.append(counted(failure, still, moves))
 
 
 def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backend, device: str) -> None:
@@ -149,7 +151,9 @@ def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backen
     check.pairs += got.size
     for i, j in np.argwhere(~(abs(got - expected) <= TOLERANCES[a.dtype.name].value))[:1]:
         pair = Batch.of(a[[i]], b[[j]])
-        check.failures.append(pair.failure(0, "wrong value", written(expected[i, j]), written(got[i, j])))
+        check.failures.append(
+            pair.failure(0, Kind.WRONG, written(expected[i, j]), written(got[i, j]), quantity=Quantity.VALUE)
+        )
 
 
 def _check_order(check: Check, backend: Backend, dtype: str, settings: Settings) -> None:
@@ -160,7 +164,13 @@ def _check_order(check: Check, backend: Backend, dtype: str, settings: Settings)
     check.pairs += len(quads)
     for i in np.flatnonzero((got != expected).any(1))[:1]:
         check.failures.append(
-            Failure("order_corners is wrong", written(expected[[i]]), written(got[[i]]), quads[i].tolist())
+            Finding(
+                Kind.WRONG_RESULT,
+                written(expected[[i]]),
+                written(got[[i]]),
+                quads[i].tolist(),
+                function="order_corners",
+            )
         )
 
 
@@ -174,12 +184,12 @@ def _check_nms(check: Check, width: int, backend: Backend, dtype: str, settings:
     found, ranks = (torch.tensor(x, device=settings.device) for x in (rounded, scores))
     got = rotloss.nms(found, ranks, 0.2, backend=backend).tolist()
     if got != expected:
-        check.failures.append(Failure("nms keeps the wrong boxes", str(expected), str(got)))
+        check.failures.append(Finding(Kind.WRONG_RESULT, str(expected), str(got), function="nms"))
 
 
 def check_oracle(row: str, settings: Settings) -> Check:
     """Two algorithms that share nothing: Shapely's overlay, and the reference's clipping."""
-    check = Check(row, "reference")
+    check = Check(row, Topic.REFERENCE)
     for measure in ROWS[row]:
         batch = _draw(measure.width, settings.pairs // 3, settings, "float64")
         _check_values(check, partial(clipped_iou, mode=measure.mode, xp=torch), measure, batch, "cpu")
@@ -191,7 +201,7 @@ def _exchanged(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -> Check:
-    check, device = Check(row, f"{backend} {dtype}"), settings.device
+    check, device = Check(row, Topic.KERNEL, backend, dtype), settings.device
     for measure in ROWS[row]:
         # The reference's gradient is slow, so it gets fewer pairs.
         batch, few = (_draw(measure.width, settings.pairs // share, settings, dtype) for share in (3, 25))

@@ -20,12 +20,14 @@ from rotbench.checks.evaluate import (
     reference_rows,
     remembered,
 )
-from rotbench.checks.records import Check, Failure, Settings
+from rotbench.checks.findings import Finding, Kind
+from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.reference import reference_of
 from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite, require_rest
 from rotbench.checks.weights import anchored_pairs, check_weights
 from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest
+from rotloss.arguments import Backend
 
 
 def _check_sum(
@@ -36,7 +38,7 @@ def _check_sum(
 
     (got,) = evaluator(total, device, gradient=False)(batch).value
     if abs(got - each.sum()) > 1e-5 * abs(each).sum() or np.isnan(got) != np.isnan(each.sum()):
-        check.failures.append(Failure(f"the sum of {len(each)} rows is wrong", str(each.sum()), str(got)))
+        check.failures.append(Finding(Kind.CHANGES, str(each.sum()), str(got), subject="its sum is wrong"))
 
 
 def _quads(settings: Settings, dtype: str) -> Batch:
@@ -49,10 +51,10 @@ def _quads(settings: Settings, dtype: str) -> Batch:
 
 
 def check_kernel(
-    loss: LossUnderTest, backend: str, dtype: str, settings: Settings, whole_call: bool = True
+    loss: LossUnderTest, backend: Backend, dtype: str, settings: Settings, whole_call: bool = True
 ) -> Check:
     """Of one of our losses, or of a fused one, whose reference is its own function."""
-    check, device = Check(loss.label, f"{backend} {dtype}"), settings.device
+    check, device = Check(loss.label, Topic.KERNEL, backend, dtype), settings.device
     try:
         truth = reference_of(loss, device)
     except InputError:
@@ -89,7 +91,7 @@ def check_kernel(
             check_weights(check, loss, settings, dtype, backend)
             _check_sum(check, loss, sample, values(sample).value, backend, device)
     for failure in check.failures if loss.original else ():
-        failure.blame = fused.THEIRS if failure.what == "its reference failed" else fused.OURS
+        failure.blame = fused.THEIRS if failure.kind is Kind.REFERENCE_RAISED else fused.OURS
     return check
 
 
@@ -103,7 +105,7 @@ def check_reference(loss: LossUnderTest, settings: Settings) -> Check:
             [loss.reference(moved.pred[part], moved.target[part], held=held[part]) for part in parts]
         )
 
-    check, truth = Check(loss.label, "reference"), reference(loss)
+    check, truth = Check(loss.label, Topic.REFERENCE), reference(loss)
     require_finite(check, truth, draw(loss, settings, "float32").astype("float64"))
     fewer = replace(settings, pairs=max(1, settings.pairs // 10))
     batch = draw(loss, fewer, "float64")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,11 +11,11 @@ from torch import Tensor
 
 from rotbench.boxes.families import family
 from rotbench.checks.evaluate import Batch, LossRaised, Outcome, evaluator, implementation
+from rotbench.checks.findings import Finding, Kind, Quantity
 from rotbench.checks.probe import Probe
-from rotbench.checks.records import QUANTITIES, Check, Failure
+from rotbench.checks.records import Check
 from rotbench.checks.rule import Tolerance, Typical, allowances, errors, finite, written
 
-RANDOM = "changes from call to call"
 _COUNT = 40
 _MANY = 53 * _COUNT  # past two blocks of 1,024 rows; a loss may need megabytes a pair
 _FACTORS = np.resize([2.0, 0.25, 4.0, 0.5], _COUNT)  # powers of two, so that undoing them is exact
@@ -27,20 +26,21 @@ class _Trial(NamedTuple):
     what: str
     tolerance: float
     cure: str = ""
+    kind: Kind = Kind.CHANGES
 
 
-def _difference(batch: Batch, expected: Outcome, trial: _Trial) -> Failure | None:
-    got, what, tolerance, cure = trial
+def _difference(batch: Batch, expected: Outcome, trial: _Trial) -> Finding | None:
+    got, what, tolerance, cure, kind = trial
     limits = allowances(expected, batch, Tolerance(tolerance, 10 * tolerance, 0), Typical.of(expected, batch))
     wrong = finite(expected) & ~(errors(got, expected, batch) <= limits)  # a new NaN is a difference too
-    for column, name in enumerate(QUANTITIES):
+    for column, name in enumerate(Quantity):
         for row in np.flatnonzero(wrong[:, column])[:1]:
             shown = (written(np.asarray(outcome[column])[[row]]) for outcome in (expected, got))
-            return replace(batch.failure(row, f"its {name} {what}", *shown), cure=cure)
+            return batch.failure(row, kind, *shown, quantity=name, subject=f"its {name} {what}", cure=cure)
     return None
 
 
-def _overwriting(probe: Probe, batch: Batch) -> Failure | None:
+def _overwriting(probe: Probe, batch: Batch) -> Finding | None:
     """The first pair that a call changes, forwards or backwards."""
     seen: list[tuple[Tensor, Tensor]] = []
 
@@ -56,7 +56,7 @@ def _overwriting(probe: Probe, batch: Batch) -> Failure | None:
             changed[name] = int(rows[0])
     if not changed:
         return None
-    failure = batch.failure(min(changed.values()), f"it overwrites its {' and '.join(changed)}")
+    failure = batch.failure(min(changed.values()), Kind.OVERWRITES, subject=" and ".join(changed))
     failure.cure = "Use operations that return a new tensor, such as clamp for clamp_, or clone it first."
     return failure
 
@@ -85,7 +85,7 @@ def _trials(probe: Probe, batch: Batch) -> Iterator[_Trial]:
             value.register_hook(_strided)
         return value
 
-    yield _Trial(run(), RANDOM, same)
+    yield _Trial(run(), "", same, kind=Kind.UNREPEATABLE)
     # Five rows by five columns is where a wrong broadcast goes unnoticed, and three a wrong cross product.
     for rows in (5, 3, 1):
         yield _Trial(run(rows=rows), "depends on the other pairs in its batch", close)

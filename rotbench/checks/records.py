@@ -1,13 +1,15 @@
 """The settings of a run of `verify`, and its results."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Literal, NamedTuple
 
 from rotbench.boxes.families import Boxes
+from rotbench.checks.findings import Finding, Quantity
 from rotbench.losses.traits import Traits
 from rotbench.losses.under_test import LossUnderTest
+from rotloss.arguments import Backend
 
-QUANTITIES = ("value", "gradient")
 DEAD_ROWS = "dead rows"  # those of weight 0, which can be waived like a family
 
 
@@ -33,25 +35,22 @@ class Settings:
         return gpu_targets(self.thorough)
 
 
-@dataclass
-class Failure:
-    """One thing that is wrong, shown on the smallest pair that has it."""
+class Topic(Enum):
+    """What a check is about. Each value is the name that reports and their JSON use."""
 
-    what: str
-    expected: str = ""
-    got: str = ""
-    pred: list[float] | None = None
-    target: list[float] | None = None
-    anchor: list[float] | None = None
-    families: dict[str, int] = field(default_factory=dict)  # failing pairs in each
-    hint: str = ""
-    errors: dict[str, float] = field(default_factory=dict)  # the largest in each; relative, for gradients
-    greatest: float | None = None  # of those errors
-    allowed: float | None = None  # at the pair that has it
-    pairs: int = 0  # that were compared
-    where: str = ""  # the operation and the line of the user's code
-    cure: str = ""
-    blame: str = ""  # of a fused loss: whether the function or its kernel is at fault
+    REFERENCE = "reference"
+    KERNEL = "kernel"
+    COMPILE = "compile"
+    RUNS = "runs"
+    FINITE = "finite"
+    GRADIENT = "gradient"
+    COARSE_GRADIENT = "gradient, coarsely"
+    DOWNHILL = "downhill"
+    PRECISION = "float32 against float64"
+    CALLS = "pair by pair"
+    WEIGHTS = "weights"
+    LIKE = "like"
+    TRAITS = "traits"
 
 
 class Difference(NamedTuple):
@@ -64,31 +63,41 @@ class Difference(NamedTuple):
 @dataclass
 class Check:
     loss: str
-    name: str
+    topic: Topic
+    backend: Backend | None = None  # of a kernel
+    dtype: str = ""  # of a kernel
+    like: str = ""  # the label of the reference that the user named
     pairs: int = 0
     nudged: int = 0  # pairs that needed more than the plain tolerance
     worst: float | None = None  # the largest error, as a share of what its pair allows
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[Finding] = field(default_factory=list)
     skipped: str = ""  # why it cannot apply
     detail: str = ""
-    differences: dict[str, Difference] = field(default_factory=dict)  # of "value" and "gradient"
+    differences: dict[Quantity, Difference] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        if self.topic is Topic.KERNEL:
+            return f"{self.backend} {self.dtype}"
+        return f"like {self.like}" if self.topic is Topic.LIKE else self.topic.value
 
     @property
     def status(self) -> Literal["pass", "fail", "skipped"]:
         return "fail" if self.failures else "skipped" if self.skipped else "pass"
 
-    def absorb(self, other: "Check") -> None:
-        self.pairs += other.pairs
-        self.nudged += other.nudged
-        self.worst = max((x for x in (self.worst, other.worst) if x is not None), default=None)
-        self.failures += other.failures
-        for name, difference in other.differences.items():
-            self.differences[name] = max(difference, self.differences.get(name, difference))
+    def count(self, pairs: int, nudged: int, worst: float, differences: dict[Quantity, Difference]) -> None:
+        """Add the figures of one more comparison."""
+        self.pairs += pairs
+        self.nudged += nudged
+        self.worst = worst if self.worst is None else max(self.worst, worst)
+        for quantity, difference in differences.items():
+            self.differences[quantity] = max(difference, self.differences.get(quantity, difference))
 
 
 @dataclass
 class Behaviour:
     loss: str
+    has_gradient: bool = True
     traits: Traits = field(default_factory=dict)  # as measured; None where that needs a gradient
     figures: dict[str, float] = field(default_factory=dict)
-    witnesses: dict[str, Failure] = field(default_factory=dict)  # for each trait, the pair least like it
+    witnesses: dict[str, Finding] = field(default_factory=dict)  # for each trait, the pair least like it

@@ -11,6 +11,7 @@ from rotbench.boxes.families import family
 from rotbench.checks.abilities import abilities, for_boxes
 from rotbench.checks.differences import differenced
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, evaluator, reference
+from rotbench.checks.findings import Kind
 from rotbench.checks.rule import finite
 from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest, resolve
@@ -45,7 +46,7 @@ def _blaming(truth: Evaluate, dtype: str) -> Evaluate:
         try:
             return truth(batch.astype(dtype))
         except LossRaised as raised:
-            raised.failure.what = "its reference failed"
+            raised.failure.kind = Kind.REFERENCE_RAISED
             raise
 
     return evaluate

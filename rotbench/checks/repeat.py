@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from rotbench.boxes.families import Boxes
+from rotbench.checks.records import Check, Topic
 
 _DEFAULTS = {"tsize": 50, "pairs": 500}
 
@@ -22,10 +23,9 @@ def saved_boxes(boxes: Boxes) -> dict[str, str]:
     return {"boxes": file.name, "format": "radians"}
 
 
-def command(spec: str, check: str, options: Mapping[str, Any]) -> str:
-    """`check` is a check's name, which may begin with its backend."""
-    backend = "triton" if check == "compile" else check.split()[0]
-    options = dict(options) | ({"backend": backend} if backend in ("cpu", "triton") else {})
+def command(spec: str, check: Check, options: Mapping[str, Any]) -> str:
+    backend = "triton" if check.topic is Topic.COMPILE else check.backend
+    options = dict(options) | ({"backend": backend} if backend else {})
     if (options["device"] == "cpu" and not torch.cuda.is_available()) or backend == "cpu":
         del options["device"]
     words = ["rotbench", "verify", "--loss", spec]

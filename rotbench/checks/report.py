@@ -2,30 +2,32 @@
 
 import math
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from rotbench.boxes.families import Boxes
 from rotbench.checks import failures, geometry, repeat
-from rotbench.checks.records import QUANTITIES, Behaviour, Check, gpu_targets
+from rotbench.checks.findings import Quantity
+from rotbench.checks.records import Behaviour, Check, Topic, gpu_targets
 from rotbench.losses.traits import OF_THE_GRADIENT, TRAITS
 from rotbench.output import environment
 from rotbench.output.tables import Block, Cell, Document, Mark, Table, as_text, plain, wrapped
 from rotbench.output.wording import counted
 
-_KERNEL_COLUMNS = {"reference": "reference", "cpu": "CPU", "triton": "Triton", "compile": "compiles"}
+_KERNEL_TOPICS = (Topic.REFERENCE, Topic.KERNEL, Topic.COMPILE)
+_KERNEL_COLUMNS = {Topic.REFERENCE: "reference", "cpu": "CPU", "triton": "Triton", Topic.COMPILE: "compiles"}
 _ASKED = {
-    "runs": "no exception is raised",
-    "finite": "no NaN or infinity",
-    "gradient": "against finite differences",
-    "gradient, coarsely": "against differences in float32",
-    "downhill": "gradient steps raise IoU",
-    "float32 against float64": "digits lost to rounding",
-    "pair by pair": "repeatable, independent, inputs intact",
-    "weights": "weight, avg_factor and dead rows",
-    "like": "against that reference",
-    "traits": "those that --expect names",
-    "compile": "for {targets}",
+    Topic.RUNS: "no exception is raised",
+    Topic.FINITE: "no NaN or infinity",
+    Topic.GRADIENT: "against finite differences",
+    Topic.COARSE_GRADIENT: "against differences in float32",
+    Topic.DOWNHILL: "gradient steps raise IoU",
+    Topic.PRECISION: "digits lost to rounding",
+    Topic.CALLS: "repeatable, independent, inputs intact",
+    Topic.WEIGHTS: "weight, avg_factor and dead rows",
+    Topic.LIKE: "against that reference",
+    Topic.TRAITS: "those that --expect names",
+    Topic.COMPILE: "for {targets}",
 }
 _FIGURES = {
     "rank_correlation": ("rank correlation\nwith 1 − IoU", ".3f"),
@@ -77,7 +79,7 @@ def repeat_command(report: Report, check: Check) -> str:
         return report.caller
     if report.targets is not None and not report.options.get("boxes"):
         report.options |= repeat.saved_boxes(report.targets)
-    return repeat.command(spec, check.name, report.options)
+    return repeat.command(spec, check, report.options)
 
 
 def describe_failures(report: Report) -> list[Cell]:
@@ -86,98 +88,110 @@ def describe_failures(report: Report) -> list[Cell]:
 
 def _verdict(report: Report) -> Mark:
     ran = [check for check in report.checks if check.status != "skipped"]
-    skipped = f", {len(report.checks) - len(ran)} skipped" * (len(ran) < len(report.checks))
-    result = "PASS:" if report.passed else f"FAIL: {len(report.failed)} of"
-    lines = [f"{result} {counted(len(ran), 'check')}{skipped}."]
-    for name in QUANTITIES:
-        if compared := [check for check in ran if name in check.differences]:
-            check = max(compared, key=lambda check: check.differences[name])
-            greatest, allowed = check.differences[name]
-            place = f"{check.loss}, " * (len(report.named) != 1) + check.name
+    counts = counted(len(ran), "check")
+    if skipped := len(report.checks) - len(ran):
+        counts += f", {skipped} skipped"
+    lines = [f"PASS: {counts}." if report.passed else f"FAIL: {len(report.failed)} of {counts}."]
+    for quantity in Quantity:
+        if compared := [check for check in ran if quantity in check.differences]:
+            check = max(compared, key=lambda check: check.differences[quantity])
+            greatest, allowed = check.differences[quantity]
+            place = check.name if len(report.named) == 1 else f"{check.loss}, {check.name}"
             sizes = f"{greatest:.2g} (up to {allowed:g} allowed)"
-            lines.append(wrapped(f"Greatest relative difference of a {name}: {sizes}, in {place}"))
-    for check in report.checks:
-        if check.name in ("gradient", "downhill") and check.skipped.startswith("it has no gradient"):
-            lines.append(
-                wrapped(f"{check.loss} has no gradient, so it cannot train; only values were checked.")
-            )
+            lines.append(f"Greatest relative difference of a {quantity!s}: {sizes}, in {place}")
+    for behaviour in report.behaviour:
+        if not behaviour.has_gradient:
+            lines.append(f"{behaviour.loss} has no gradient, so it cannot train; only values were checked.")
     if waived := report.options.get("waive"):
-        lines.append(wrapped(f"Waived, and so not checked: {', '.join(waived)}."))
-    return Mark("\n".join(lines), "good" if report.passed else "bad")
+        lines.append(f"Waived, and so not checked: {', '.join(waived)}.")
+    return Mark("\n".join(map(wrapped, lines)), "good" if report.passed else "bad")
 
 
 def _result(checks: list[Check]) -> Mark:
     statuses = {check.status for check in checks}
     if "fail" in statuses:
         return Mark("FAIL", "bad")
-    return Mark("pass", "good") if "pass" in statuses else Mark("skipped" * bool(checks), "quiet")
+    if "pass" in statuses:
+        return Mark("pass", "good")
+    return Mark("skipped" if checks else "", "quiet")
 
 
-def _error(checks: list[Check], name: str) -> str:
-    sizes = [check.differences[name].greatest for check in checks if name in check.differences]
-    return f"{max(sizes):.1e}" if sizes else ""
+def _errors(checks: list[Check]) -> list[str]:
+    """Return the greatest error of a value and of a gradient."""
+    cells = []
+    for quantity in Quantity:
+        sizes = [check.differences[quantity].greatest for check in checks if quantity in check.differences]
+        cells.append(f"{max(sizes):.1e}" if sizes else "")
+    return cells
 
 
 def _gpu_targets(report: Report) -> str:
     return ", ".join(gpu_targets(report.options.get("thorough", False)))
 
 
-def _has_kernels(report: Report) -> set[str]:
-    return {check.loss for check in report.checks if check.name.split()[0] in ("cpu", "triton")}
-
-
-def _kernel_table(report: Report) -> list[Table]:
-    """The settings that --thorough adds are folded into their loss's row."""
-    rows: dict[str, dict[str, list[Check]]] = defaultdict(lambda: defaultdict(list))
-    losses = _has_kernels(report)
-    shown = [
-        check for check in report.checks if check.loss in losses and check.name.split()[0] in _KERNEL_COLUMNS
-    ]
-    for check in shown:
-        rows[check.loss if report.named else check.loss.partition(":")[0]][check.name.split()[0]].append(
-            check
-        )
-    columns = [name for name in _KERNEL_COLUMNS if any(name in row for row in rows.values())]
-    body: list[list[Cell]] = []
-    for label, row in rows.items():
-        errors = [_error(row["cpu"] + row["triton"], name) for name in QUANTITIES]
-        body.append([label, *(_result(row[name]) for name in columns), *errors])
-    notes = ["Errors are the greatest relative differences in float32 and float64, away from kinks."]
-    if rows.keys() & geometry.ROWS:
-        notes.append("Rows geometry to 3D are exact IoU and NMS, against Shapely; geometry is on rectangles.")
-    if "compile" in columns:
-        notes.append(f"With no GPU, Triton ran in its interpreter, and compiled for {_gpu_targets(report)}.")
-    notes += dict.fromkeys(f"Skipped: {check.skipped}." for check in shown if check.skipped)
-    headings = ["loss", *(_KERNEL_COLUMNS[name] for name in columns), "value error", "gradient error"]
-    return [Table("Kernels against the float64 reference", headings, body, "\n".join(notes))] if rows else []
-
-
-def _audit_tables(report: Report) -> list[Table]:
-    by_loss: dict[str, list[Check]] = defaultdict(list)
-    kernels = _has_kernels(report)
+def _split(report: Report) -> tuple[list[Check], list[Check]]:
+    """Return the checks that the table of kernels shows, and the others."""
+    losses = {check.loss for check in report.checks if check.topic is Topic.KERNEL}
+    of_kernels, others = [], []
     for check in report.checks:
-        in_kernel_table = check.loss in kernels and check.name.split()[0] in _KERNEL_COLUMNS
-        if not in_kernel_table and (check.name != "traits" or report.options["expect"] or check.skipped):
-            by_loss[check.loss].append(check)
-    tables = []
-    for loss, checks in by_loss.items():
-        skipped: dict[str, list[str]] = defaultdict(list)
-        rows: list[list[Cell]] = []
-        for check in checks:
-            if check.status == "skipped":
-                skipped[check.skipped].append(check.name)
-                continue
-            asked = _ASKED["like" if check.name.startswith("like ") else check.name]
-            asked = asked.format(targets=_gpu_targets(report))
-            asked += f" ({check.detail})" * bool(check.detail and check.name != "compile")
-            rows.append([check.name, _result([check]), asked, *(_error([check], x) for x in QUANTITIES)])
-        notes = [f"Skipped {'; '.join(names)}: {reason}." for reason, names in skipped.items()]
-        names = {check.name: check.status for check in checks}
-        if names.get("compile", "skipped") != "skipped":
+        if check.loss in losses and check.topic in _KERNEL_TOPICS:
+            of_kernels.append(check)
+        elif check.topic is not Topic.TRAITS or report.options["expect"] or check.skipped:
+            others.append(check)
+    return of_kernels, others
+
+
+def _kernel_notes(report: Report, checks: list[Check]) -> str:
+    notes = ["Errors are the greatest relative differences in float32 and float64, away from kinks."]
+    if any(check.loss in geometry.ROWS for check in checks):
+        notes.append("Rows geometry to 3D are exact IoU and NMS, against Shapely; geometry is on rectangles.")
+    if any(check.topic is Topic.COMPILE for check in checks):
+        notes.append(f"With no GPU, Triton ran in its interpreter, and compiled for {_gpu_targets(report)}.")
+    notes += dict.fromkeys(f"Skipped: {check.skipped}." for check in checks if check.skipped)
+    return "\n".join(notes)
+
+
+def _kernel_table(report: Report, checks: list[Check]) -> Table:
+    """The settings that --thorough adds are folded into their loss's row."""
+    rows: dict[str, dict[object, list[Check]]] = defaultdict(lambda: defaultdict(list))
+    for check in checks:
+        label = check.loss if report.named else check.loss.partition(":")[0]
+        rows[label][check.backend or check.topic].append(check)
+    columns = [column for column in _KERNEL_COLUMNS if any(column in row for row in rows.values())]
+    body: list[list[Cell]] = [
+        [label, *(_result(row[column]) for column in columns), *_errors(row["cpu"] + row["triton"])]
+        for label, row in rows.items()
+    ]
+    headings = ["loss", *(_KERNEL_COLUMNS[column] for column in columns), "value error", "gradient error"]
+    return Table("Kernels against the float64 reference", headings, body, _kernel_notes(report, checks))
+
+
+def _audit_table(report: Report, title: str, checks: list[Check]) -> Table:
+    skipped: dict[str, list[str]] = defaultdict(list)
+    rows: list[list[Cell]] = []
+    notes = []
+    for check in checks:
+        if check.status == "skipped":
+            skipped[check.skipped].append(check.name)
+            continue
+        asked = _ASKED[check.topic].format(targets=_gpu_targets(report))
+        if check.topic is Topic.COMPILE:
             notes.append("With no GPU, its kernels ran in Triton's interpreter.")
-        title = f"{loss}, in plain PyTorch" if loss in kernels and "runs" in names else loss
-        columns = ["check", "result", "what is checked", "value error", "gradient error"]
-        tables.append(Table(f"Checks of {title}", columns, rows, "\n".join(notes), labels=3))
+        elif check.detail:
+            asked += f" ({check.detail})"
+        rows.append([check.name, _result([check]), asked, *_errors([check])])
+    notes[:0] = [f"Skipped {'; '.join(names)}: {reason}." for reason, names in skipped.items()]
+    columns = ["check", "result", "what is checked", "value error", "gradient error"]
+    return Table(f"Checks of {title}", columns, rows, "\n".join(notes), labels=3)
+
+
+def _check_tables(report: Report) -> list[Table]:
+    of_kernels, others = _split(report)
+    tables = [_kernel_table(report, of_kernels)] if of_kernels else []
+    for loss in dict.fromkeys(check.loss for check in others):
+        own = [check for check in others if check.loss == loss]
+        fused = any(check.loss == loss for check in of_kernels) and own[0].topic is Topic.RUNS
+        tables.append(_audit_table(report, f"{loss}, in plain PyTorch" if fused else loss, own))
     return tables
 
 
@@ -245,9 +259,7 @@ def _behaviour_tables(report: Report) -> list[Table]:
 
 def _jumps(report: Report) -> list[Cell]:
     """Of the losses that were asked for, unless a failure shows the same pair."""
-    failing = {
-        (check.loss, failure.what.partition(":")[0]) for check in report.failed for failure in check.failures
-    }
+    failing = {(check.loss, failure.subject) for check in report.failed for failure in check.failures}
     lines: list[Cell] = []
     for found in report.behaviour:
         trait = "continuous" if found.traits["bounded"] else "bounded"
@@ -262,14 +274,14 @@ def document(report: Report) -> Document:
     def flat(check: Check) -> dict[str, Any]:
         record = {"loss": check.loss, "check": check.name, "status": check.status}
         record |= {name: getattr(check, name) for name in ("pairs", "nudged", "worst", "skipped", "detail")}
-        return record | {f"{name}_error": found.greatest for name, found in check.differences.items()}
+        return record | {f"{name!s}_error": found.greatest for name, found in check.differences.items()}
 
     def full(check: Check) -> dict[str, Any]:
         again = {"repeat": repeat_command(report, check)} if check.failures else {}
-        return flat(check) | {"failures": list(map(asdict, check.failures))} | again
+        return flat(check) | {"failures": [failure.as_json() for failure in check.failures]} | again
 
     def traits(found: Behaviour) -> dict[str, Any]:
-        lacking = {name: asdict(pair) for name, pair in found.witnesses.items() if not found.traits[name]}
+        lacking = {name: pair.as_json() for name, pair in found.witnesses.items() if not found.traits[name]}
         return {
             "loss": found.loss,
             "traits": found.traits,
@@ -281,8 +293,7 @@ def document(report: Report) -> Document:
     records += [{"loss": x.loss, "check": "behaviour", **x.traits, **x.figures} for x in report.behaviour]
     blocks: list[Block] = [
         _verdict(report),
-        *_kernel_table(report),
-        *_audit_tables(report),
+        *_check_tables(report),
         *([_details(report)] if report.verbose else []),
         *_behaviour_tables(report),
         *_jumps(report),

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, aspect_limit
-from rotbench.checks.records import QUANTITIES, Check, Difference, Failure
+from rotbench.checks.findings import Finding, Kind, Quantity
+from rotbench.checks.records import Check, Difference
 from rotbench.losses.under_test import LossUnderTest
 
 
@@ -221,21 +222,22 @@ def written(numbers: NDArray | None) -> str:
     return f"[{text}]" if np.ndim(numbers) > 1 else text
 
 
-def counted(failure: Failure, batch: Batch, failed: NDArray[np.bool_]) -> Failure:
+def counted(failure: Finding, batch: Batch, failed: NDArray[np.bool_]) -> Finding:
     failure.families, failure.pairs = dict(Counter(batch.family[failed].tolist())), len(failed)
     return failure
 
 
-def _mismatch(name: str, batch: Batch, verdicts: _Verdicts, judge: Callable[[Batch], _Verdicts]) -> Failure:
-    """The failure of the "value" or the "gradient", shown on the smallest pair that has it."""
-    column = QUANTITIES.index(name)
+def _mismatch(
+    column: Quantity, batch: Batch, verdicts: _Verdicts, judge: Callable[[Batch], _Verdicts]
+) -> Finding:
+    """Describe the wrong value or gradient, on the smallest pair that has it."""
     failed = verdicts.shares[:, column] > 1
     pair = smallest(batch, failed, lambda pair: judge(pair).shares[:, column] > 1)
     shown, rows = judge(pair), np.array([0])
     if not (alone := shown.shares[0, column] > 1):
         pair, shown, rows = batch, verdicts, np.flatnonzero(failed)[:1]
     expected, got = (written(np.asarray(outcome[column])[rows]) for outcome in (shown.expected, shown.got))
-    failure = counted(pair.failure(rows[0], f"wrong {name}", expected, got), batch, failed)
+    failure = counted(pair.failure(rows[0], Kind.WRONG, expected, got, quantity=column), batch, failed)
     if not alone:
         failure.hint = "On its own this pair is right, so the result depends on the rest of the batch."
     sizes = (verdicts.absolute, verdicts.relative)[column][:, column]
@@ -270,18 +272,18 @@ def compare(
     greatest = np.where(np.isfinite(unnudged), unnudged, 0).max(0, initial=0)  # a NaN fails, but has no size
     has_gradient = verdicts.got.gradient is not None and verdicts.expected.gradient is not None
     differences = {
-        name: Difference(float(greatest[i]), tolerance[i])
-        for i, name in enumerate(QUANTITIES[: 1 + has_gradient])
+        quantity: Difference(float(greatest[quantity]), tolerance[quantity])
+        for quantity in (Quantity if has_gradient else [Quantity.VALUE])
     }
     nudged, worst = int(verdicts.nudged.sum()), float(verdicts.shares.max())
-    check.absorb(Check("", "", len(batch.pred), nudged, worst, differences=differences))
+    check.count(len(batch.pred), nudged, worst, differences)
 
     def judge(pair: Batch) -> _Verdicts:
         return _judge(tested, truth, pair, tolerance, exempt, verdicts.typical, noise)
 
-    for column, name in enumerate(QUANTITIES):
+    for column in Quantity:
         if (verdicts.shares[:, column] > 1).any():
-            check.failures.append(_mismatch(name, batch, verdicts, judge))
+            check.failures.append(_mismatch(column, batch, verdicts, judge))
     return check
 
 
@@ -299,16 +301,15 @@ def require_rest(
 
     if (failed := moves(batch, outcome) & (batch.family == "identical")).any():
         pair = smallest(batch, failed, lambda pair: moves(pair, evaluate(pair)))
-        what = "its gradient is not 0 when the prediction equals the target"
-        check.failures.append(
-            counted(pair.failure(0, what, "0", written(evaluate(pair).gradient)), batch, failed)
-        )
+        failure = pair.failure(0, Kind.NOT_AT_REST, "0", written(evaluate(pair).gradient))
+        failure.subject = "when the prediction equals the target"
+        check.failures.append(counted(failure, batch, failed))
 
 
 def require_finite(check: Check, evaluate: Evaluate, batch: Batch) -> Check:
     """Add to `check` a failure for values, and one for gradients, that are NaN or infinite."""
     outcome = evaluate(batch)
-    for column, name in enumerate(("value", "gradient")):
+    for column in Quantity:
         failed = ~finite(outcome)[:, column] & (finite(outcome)[:, 0] | (column == 0))
         # A side of 0 is a cause of its own, and must not hide another.
         for part in (failed & (batch.family != "zero-sided"), failed & (batch.family == "zero-sided")):
@@ -320,6 +321,6 @@ def require_finite(check: Check, evaluate: Evaluate, batch: Batch) -> Check:
 
             pair, alone = smallest(batch, part, fails), "NaN or infinity, but only within its batch"
             got = written(evaluate(pair)[column]) if fails(pair)[0] else alone
-            what = f"its {batch.pred.dtype.name} {name} is not finite"
-            check.failures.append(counted(pair.failure(0, what, "finite numbers", got), batch, part))
+            failure = pair.failure(0, Kind.NOT_FINITE, "finite numbers", got, quantity=column)
+            check.failures.append(counted(failure, batch, part))
     return check

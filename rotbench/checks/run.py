@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from rotbench.annotations import read_boxes
 from rotbench.boxes.families import FAMILIES, Boxes
 from rotbench.checks import assignment, geometry, repeat
 from rotbench.checks.abilities import needs_gpu
-from rotbench.checks.records import DEAD_ROWS, Behaviour, Check, Settings
+from rotbench.checks.records import DEAD_ROWS, Behaviour, Check, Settings, Topic
 from rotbench.checks.reference import reference_of
 from rotbench.checks.report import Report
+from rotbench.checks.rule import TOLERANCES
 from rotbench.checks.scheduler import Job, Place, run_jobs
-from rotbench.checks.tasks import EXAMINE, Results, Task
+from rotbench.checks.tasks import Results, Task
 from rotbench.errors import InputError, unknown
 from rotbench.losses.loading import stop_if_being_loaded
 from rotbench.losses.preserving import preserved
@@ -72,17 +74,19 @@ def _targets(boxes: Any) -> Boxes | None:
 
 
 def _kernel_tasks(
-    losses: list[LossUnderTest], everything: bool, column: str, settings: Settings
+    losses: list[LossUnderTest], everything: bool, column: Task, settings: Settings
 ) -> Iterator[Task]:
-    yield from (
-        Task(loss, column) for loss in losses if loss.record or (loss.original and column != "reference")
-    )
+    """Yield a task like `column` for each row of the table of kernels."""
+    for loss in losses:
+        if loss.record or (loss.original and column.topic is not Topic.REFERENCE):
+            yield replace(column, loss=loss)
     for record in (loss.record for loss in losses if loss.record and everything and settings.thorough):
-        yield from (Task(resolve(f"{record.name}:{setting}"), column, True) for setting in record.settings)
+        for setting in record.settings:
+            yield replace(column, loss=resolve(f"{record.name}:{setting}"), brief=True)
     if everything or any(loss.record and loss.record.name == "skew_iou" for loss in losses):
-        yield from (Task(None, column, row=row) for row in geometry.ROWS)
+        yield from (replace(column, row=row) for row in geometry.ROWS)
     if everything:
-        yield Task(None, column, row=assignment.ROW)
+        yield replace(column, row=assignment.ROW)
 
 
 def _plan(
@@ -94,11 +98,13 @@ def _plan(
     triton = "Triton is not installed" if not has_triton else Place.INTERPRETER if offline else Place.HERE
     # Only this process uses the GPU, because a cluster may allow no more than one context on it.
     on_cpu = Place.ANY_CHILD if everything else Place.HERE
-    columns: dict[str, Place | str] = {"reference": on_cpu}
-    for name, place in (("cpu", on_cpu), ("triton", triton)):
-        columns |= {f"{name} {dtype}": place for dtype in ("float32", "float64") if backend in (None, name)}
+    columns: dict[Task, Place | str] = {Task(None, Topic.REFERENCE): on_cpu}
+    if backend != "triton":
+        columns |= {Task(None, Topic.KERNEL, "cpu", dtype): on_cpu for dtype in TOLERANCES}
+    if backend != "cpu":
+        columns |= {Task(None, Topic.KERNEL, "triton", dtype): triton for dtype in TOLERANCES}
     if offline and backend != "cpu":
-        columns["compile"] = Place.COMPILER
+        columns[Task(None, Topic.COMPILE)] = Place.COMPILER
     for column, place in columns.items():
         for task in _kernel_tasks(losses, everything, column, settings):
             local = task.loss and not task.loss.spec and place in (Place.INTERPRETER, Place.COMPILER)
@@ -110,12 +116,12 @@ def _plan(
         if own_kernel and loss.spec and (backend == "triton" or needs_gpu(loss)):
             if settings.like and not settings.like.spec:
                 raise InputError(f"cannot compare with {settings.like.label}: {_LOCAL}")
-            yield Task(loss, EXAMINE), Place.INTERPRETER
-            yield Task(loss, "compile"), Place.COMPILER
+            yield Task(loss, Topic.RUNS), Place.INTERPRETER
+            yield Task(loss, Topic.COMPILE), Place.COMPILER
         elif own_kernel and not loss.spec and needs_gpu(loss):
             raise InputError(f"cannot check {loss.label}: {_LOCAL}")
         else:
-            yield Task(loss, EXAMINE), on_cpu if settings.device == "cpu" else Place.HERE
+            yield Task(loss, Topic.RUNS), on_cpu if settings.device == "cpu" else Place.HERE
 
 
 def _jobs(plan: list[tuple[Task, Place | str]]) -> list[Job]:
@@ -123,9 +129,7 @@ def _jobs(plan: list[tuple[Task, Place | str]]) -> list[Job]:
     groups: dict[tuple[str, Place | bool], list[tuple[Task, Place]]] = defaultdict(list)
     for task, place in plan:
         if place in (Place.ANY_CHILD, Place.INTERPRETER):
-            groups[task.label, task.column == EXAMINE or task.column.endswith("float64")].append(
-                (task, place)
-            )
+            groups[task.label, task.topic is Topic.RUNS or task.dtype == "float64"].append((task, place))
         elif isinstance(place, Place):
             groups[task.label, place].append((task, place))
     jobs = []

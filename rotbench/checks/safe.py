@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rotbench.boxes.families import Boxes, family
 from rotbench.checks.abilities import for_boxes, why_no_gradient
 from rotbench.checks.evaluate import Batch, LossRaised, implementation
-from rotbench.checks.records import Failure
+from rotbench.checks.findings import Finding, Kind, Quantity
 from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest
 
@@ -19,7 +19,7 @@ class SafeEvaluator:
     device: str
     dtype: str
     gradient: bool
-    fault: Failure | None = None  # the first pair on which it raised or was not finite
+    fault: Finding | None = None  # the first pair on which it raised or was not finite
 
     def __call__(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
         """A row for each pair: the value, and then the gradient if one was asked for."""
@@ -42,8 +42,8 @@ class SafeEvaluator:
             rows[:, 1:] = gradient
         if not self.fault and not np.isfinite(rows).all():
             row, column = np.argwhere(~np.isfinite(rows))[0]
-            what = f"its {'gradient' if column else 'value'} was not finite"
-            self.fault = batch.failure(row, what, got=str(rows[row, column]))
+            quantity = Quantity.GRADIENT if column else Quantity.VALUE
+            self.fault = batch.failure(row, Kind.NOT_FINITE, got=str(rows[row, column]), quantity=quantity)
         return rows
 
 
@@ -65,5 +65,5 @@ def safe_evaluator(loss: LossUnderTest, device: str, gradient: bool) -> SafeEval
     raise InputError(f"{loss.label} fails on all of 32 ordinary pairs: {reasons[0]}")
 
 
-def describe_fault(label: str, fault: Failure) -> str:
+def describe_fault(label: str, fault: Finding) -> str:
     return f"{label}: {fault.what} ({fault.got}), first at pred {fault.pred}, target {fault.target}"

@@ -17,7 +17,8 @@ import torch
 
 from rotbench.checks import tasks
 from rotbench.checks.child import ONE_THREAD, Child, Died
-from rotbench.checks.records import Failure, Settings
+from rotbench.checks.findings import Kind
+from rotbench.checks.records import Finding, Settings
 from rotbench.checks.tasks import Results, Task
 from rotbench.output.environment import memory_size, threads
 from rotbench.output.progress import Progress
@@ -99,7 +100,7 @@ class _Scheduler:
                                 child.run(partial(_prepare_triton, place is Place.INTERPRETER))
                         results = child.run(partial(tasks.run, task, task.needed(self.settings)))
                     except Died as died:
-                        failure = Failure("its process died", got=f"it {died.how}", where=died.last_words)
+                        failure = Finding(Kind.DIED, got=f"it {died.how}", where=died.last_words)
                         child, results = None, task.ended(failure)
                     self._finish(task, results)
                 job = self._take(place) or self._take(Place.ANY_CHILD)

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rotbench.boxes.families import boxes, family, generator
-from rotbench.checks.evaluate import Batch, Outcome, array, differentiate, implementation, raised_at
-from rotbench.checks.records import DEAD_ROWS, Check, Failure, Settings
+from rotbench.checks.evaluate import Batch, Outcome, array, differentiate, finding_of, implementation
+from rotbench.checks.findings import Finding, Kind
+from rotbench.checks.records import DEAD_ROWS, Check, Settings
 from rotbench.checks.rule import TOLERANCES, Typical, allowances, errors, finite, written
-from rotbench.errors import describe_exception
 from rotbench.losses.under_test import LossUnderTest
 
 _RAGGED = 37  # rows: whole vectors and a part of one, and less than any block
@@ -103,7 +103,7 @@ class _Trial:
         both = self.loss.call.like_mmrotate
         return ([shape for shape in taken if shape != (1,)] if both else taken[:1]) or [()]
 
-    def failure(self, call: _Call, shape: tuple[int, ...]) -> Failure | None:
+    def failure(self, call: _Call, shape: tuple[int, ...]) -> Finding | None:
         what = (
             call.name + f", weights of shape (N, {shape[0]}),"
             if shape and call.weights is not None
@@ -112,9 +112,7 @@ class _Trial:
         try:
             value, gradient = self.run(call, shape)
         except Exception as error:
-            return Failure(
-                f"{what} raised an exception", got=describe_exception(error), where=raised_at(error)
-            )
+            return finding_of(error)
         weights = np.ones(_RAGGED) if call.weights is None else call.weights
         terms, divisors = weights * self.each.value, [call.avg_factor or _RAGGED]
         if not (call.avg_factor or self.loss.has_backends):  # libraries differ on what a mean is over
@@ -123,8 +121,8 @@ class _Trial:
             ] + [1]
         right = [x for x in divisors if abs(value * x - terms.sum()) <= 1e-4 * abs(terms).sum()]
         if not right:
-            return Failure(
-                f"{what} is wrong on {_RAGGED} rows", f"{terms.sum() / divisors[0]:.9g}", f"{value:.9g}"
+            return Finding(
+                Kind.CHANGES, f"{terms.sum() / divisors[0]:.9g}", f"{value:.9g}", subject=f"{what} is wrong"
             )
         if self.each.gradient is None:
             return None
@@ -136,9 +134,7 @@ class _Trial:
             wanted, found = (
                 written(np.asarray(outcome.gradient)[[row]] / right[0]) for outcome in (expected, got)
             )
-            return Failure(
-                f"the gradient of {what} is wrong in a row of weight {weights[row]:g}", wanted, found
-            )
+            return Finding(Kind.CHANGES, wanted, found, subject=f"the gradient of {what} is wrong")
         return None
 
 

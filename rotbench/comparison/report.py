@@ -6,6 +6,7 @@ from typing import Any
 
 from rotbench.checks import report as checks
 from rotbench.checks.failures import fields
+from rotbench.checks.records import Topic
 from rotbench.checks.safe import describe_fault
 from rotbench.comparison import table
 from rotbench.comparison.run import FIT, Comparison, Gap
@@ -46,7 +47,7 @@ def _failures(verified: checks.Report, gaps: list[Gap], options: dict[str, Any])
         always_raises = any(
             "ordinary" in failure.families
             for check in own
-            if check.name == "runs"
+            if check.topic is Topic.RUNS
             for failure in check.failures
         )
         # Every later step would only tell of that exception again.

@@ -18,7 +18,7 @@ from rotbench.checks import tasks
 from rotbench.checks.abilities import needs_gpu
 from rotbench.checks.agreement import agreement
 from rotbench.checks.child import ONE_THREAD, Child, Died
-from rotbench.checks.records import Behaviour, Check, Settings
+from rotbench.checks.records import Behaviour, Check, Settings, Topic
 from rotbench.curves import measure as curves
 from rotbench.curves import pairs
 from rotbench.errors import InputError, describe_exception
@@ -62,8 +62,12 @@ def _verify(loss: LossUnderTest, settings: Settings) -> tasks.Results:
     on_cpu = settings.device == "cpu"
     if on_cpu and not loss.has_backends and needs_gpu(loss):
         raise InputError("its Triton kernel needs a GPU; without one, only `rotbench verify` can run it")
-    columns = [tasks.EXAMINE, *[f"{'cpu' if on_cpu else 'triton'} float32"] * loss.has_backends]
-    return [found for column in columns for found in tasks.run(tasks.Task(loss, column), settings)]
+    results = tasks.run(tasks.Task(loss, Topic.RUNS), settings)
+    if loss.has_backends:
+        results += tasks.run(
+            tasks.Task(loss, Topic.KERNEL, "cpu" if on_cpu else "triton", "float32"), settings
+        )
+    return results
 
 
 def _attempt(label: str, step: str, job: Callable[[], Any]) -> Any:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 import rotref
 from rotbench.boxes.families import Boxes
 from rotbench.checks.agreement import rank_correlation
-from rotbench.checks.records import Failure
+from rotbench.checks.findings import Finding
 from rotbench.checks.safe import safe_evaluator
 from rotbench.curves.pairs import Series
 from rotbench.losses.under_test import LossUnderTest
@@ -20,7 +20,7 @@ from rotref.pixels import ellipse_mask, place
 class Curves:
     loss: str
     values: dict[str, NDArray]  # by series; NaN where the loss raised
-    fault: Failure | None
+    fault: Finding | None
 
     def agreement(self, series: Series) -> float:
         """The rank correlation with 1 − IoU, where the boxes overlap and the loss is finite."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import rotref
 from rotbench.boxes.families import Boxes
-from rotbench.checks.records import Failure
+from rotbench.checks.findings import Finding
 from rotbench.checks.safe import SafeEvaluator, safe_evaluator
 from rotbench.errors import unknown
 from rotbench.fitting.cases import DEGENERATE, Problems, problems
@@ -46,7 +46,7 @@ class Fit:
     convergence: dict[str, NDArray]  # by case, (seeds, steps + 1): the mean IoU, from the anchors on
     degenerate: int  # targets that are left out of the figures
     degenerate_broken: int
-    fault: Failure | None  # at any step size
+    fault: Finding | None  # at any step size
 
 
 class _Descent(NamedTuple):

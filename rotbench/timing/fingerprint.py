@@ -19,7 +19,7 @@ from rotbench.boxes import families
 from rotbench.boxes.families import Boxes, Pairs
 from rotbench.checks import rule
 from rotbench.checks.evaluate import Batch, Outcome
-from rotbench.checks.records import QUANTITIES
+from rotbench.checks.findings import Kind, Quantity
 from rotbench.timing import memory
 from rotbench.timing.calls import Caller, Observed, why_it_failed
 from rotbench.timing.cases import CALLS, MOST_ROWS, Case
@@ -166,10 +166,10 @@ def _changes(then: Recording, seen: Observed) -> Iterator[Change]:
     batch, compared = Batch.of(*probe.pairs), rule.finite(then.outcome)
 
     def change(row: int, column: int, got: Outcome, what: str, start: int) -> str:
-        pair = batch.failure(row, "")
+        pair = batch.failure(row, Kind.WRONG)
         was, now = (rule.written(np.asarray(x[column])[[row]]) for x in (then.outcome, got))
         return (
-            f"its {QUANTITIES[column]} {what} in {probe.name}, at row {start + row:,}"
+            f"its {Quantity(column)!s} {what} in {probe.name}, at row {start + row:,}"
             f"\n  pred    {pair.pred}\n  target  {pair.target}\n  was     {was}\n  now     {now}"
         )
 

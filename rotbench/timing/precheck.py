@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rotbench.checks import rule
 from rotbench.checks.evaluate import Batch, Outcome, array, implementation
-from rotbench.checks.records import Check
+from rotbench.checks.records import Check, Topic
 from rotbench.checks.reference import Reference
 from rotbench.timing.calls import Caller, Observed, Result
 from rotbench.timing.inputs import DISTINCT, Inputs
@@ -29,7 +29,7 @@ def _against_reference(caller: Caller, like: Reference, inputs: Inputs, seen: Ob
     batch = inputs.batch(inputs.live_rows()[rows])
     alone = implementation(caller.loss, str(inputs.pred.device), caller.backend, seen.gradient is not None)
     check = rule.compare(
-        Check(caller.loss.label, "speed"),
+        Check(caller.loss.label, Topic.LIKE),
         lambda pairs: seen.outcome(rows) if pairs is batch else alone(pairs),
         like.truth,
         batch,

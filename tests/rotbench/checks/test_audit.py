@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import rotbench
 import rotloss
 import rotref
+from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.report import repeat_command
 from rotbench.errors import InputError
 from tests.support import ROOT, cli
@@ -129,6 +130,17 @@ class Deaf(torch.autograd.Function):
 def test_a_loss_must_be_a_function_of_its_pair(loss, finding):
     (check,) = (check for check in audit(loss).failed if check.name == "pair by pair")
     assert finding in check.failures[0].what
+
+
+@pytest.mark.parametrize("words", ["is not implemented", "is unsupported", "requires grad"])
+def test_a_backward_that_raises_fails_whatever_it_says(words):
+    class Raising(Deaf):
+        @staticmethod
+        def backward(ctx, upstream):
+            raise RuntimeError(f"this mode {words}")
+
+    report = audit(lambda p, t: Raising.apply(squared(p, t)), pairs=2)
+    assert report.failed[0].failures[0].kind is Kind.RAISED
 
 
 def test_dropout_is_reported_as_that_alone():
@@ -306,7 +318,7 @@ def test_like_takes_a_users_reference_and_sees_a_small_term():
 def test_like_takes_numpy_and_differences_it():
     report = audit(periodic, like=in_numpy)
     assert report
-    assert report.checks[-1].differences["gradient"].greatest > 0
+    assert report.checks[-1].differences[Quantity.GRADIENT].greatest > 0
     check = audit(lambda p, t: periodic(Steeper.apply(p), t), like=in_numpy).checks[-1]
     assert [failure.what for failure in check.failures] == ["wrong gradient"]
 

@@ -1,8 +1,8 @@
 """Tasks that run in child processes."""
 
-from rotbench.checks.records import Settings
+from rotbench.checks.records import Settings, Topic
 from rotbench.checks.scheduler import Job, Place, run_jobs
-from rotbench.checks.tasks import EXAMINE, Task
+from rotbench.checks.tasks import Task
 from rotbench.losses.under_test import resolve
 
 SOURCE = """
@@ -18,7 +18,7 @@ def correct(pred, target):
 
 def test_a_crash_fails_its_own_check_and_the_next_task_still_runs(tmp_path):
     (path := tmp_path / "mine.py").write_text(SOURCE)
-    tasks = [Task(resolve(f"{path}:{name}"), EXAMINE) for name in ("crashes", "correct")]
+    tasks = [Task(resolve(f"{path}:{name}"), Topic.RUNS) for name in ("crashes", "correct")]
     labels = []
     results = run_jobs(
         [Job(Place.ANY_CHILD, tasks)], Settings(pairs=2), lambda label, *_: labels.append(label)

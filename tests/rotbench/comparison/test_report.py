@@ -17,7 +17,8 @@ import pytest
 
 from rotbench.checks.agreement import agreement
 from rotbench.checks.child import Child, Died
-from rotbench.checks.records import Check, Failure
+from rotbench.checks.findings import Finding, Kind
+from rotbench.checks.records import Check, Topic
 from rotbench.comparison import report, run, table
 from rotbench.curves.pairs import scattered
 from rotbench.losses.under_test import resolve
@@ -134,7 +135,7 @@ def test_the_timings_go_on_after_a_crash(monkeypatch):
 
 @pytest.mark.parametrize(("family", "told"), [("ordinary", 1), ("zero-sided", 2)])
 def test_a_loss_that_always_raises_is_told_of_once(family, told):
-    raised = Check("l1", "runs", failures=[Failure("it raised an exception", families={family: 1})])
+    raised = Check("l1", Topic.RUNS, failures=[Finding(Kind.RAISED, families={family: 1})])
     found = run.Comparison([resolve("l1")], None, [], [raised], gaps=[run.Gap("l1", "fit", "it raised")])
     options = defaultdict(lambda: None, device="cpu", seed=0)
     document = report.document(found, None, options, environment.describe(), "")

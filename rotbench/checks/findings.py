@@ -1,0 +1,87 @@
+"""What a check can find. Code tests a finding's `kind` and fields, and never its wording."""
+
+from dataclasses import asdict, dataclass, field
+from enum import Enum, IntEnum, unique
+from typing import Any
+
+from rotbench.losses.traits import TRAITS
+
+
+class Quantity(IntEnum):
+    """The number is the column in arrays that hold something for the value and for the gradient."""
+
+    VALUE = 0
+    GRADIENT = 1
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+@unique
+class Kind(Enum):
+    """Each value is the heading that reports show, with the finding's fields filled in."""
+
+    RAISED = "it raised an exception"
+    NEEDS_GPU = "it launched a Triton kernel, which needs a GPU"
+    WRONG_SHAPE = "its result has the wrong shape"
+    DIED = "its process died"
+    DOES_NOT_COMPILE = "it does not compile for {subject}"
+    NOT_FINITE = "its {dtype} {quantity} is not finite"
+    WRONG = "wrong {quantity}"
+    WRONG_RESULT = "wrong result{subject}"
+    UNLIKE_DIFFERENCES = "its gradient differs from finite differences of its value"
+    NOT_AT_REST = "its gradient is not 0 {subject}"
+    UPHILL = "a step against its gradient does not raise IoU"
+    HIDES_NAN = "a number where the function gives NaN"
+    REFERENCE_RAISED = "its reference failed"
+    REFERENCE_NOT_FINITE = "its reference is not finite on most ordinary pairs, so they cannot be compared"
+    UNREPEATABLE = "its {quantity} changes from call to call"
+    OVERWRITES = "it overwrites its {subject}"
+    CHANGES = "{subject}"
+    TRAIT_MISSING = "{subject}: expected that {meaning}"
+    TRAIT_PRESENT = "not-{subject} is expected, but {meaning}"
+    TRAIT_UNKNOWN = "{subject} is expected, but cannot be measured without a gradient"
+
+
+@dataclass
+class Finding:
+    """One thing that is wrong, shown on the smallest pair that has it."""
+
+    kind: Kind
+    expected: str = ""
+    got: str = ""
+    pred: list[float] | None = None
+    target: list[float] | None = None
+    anchor: list[float] | None = None
+    families: dict[str, int] = field(default_factory=dict)  # the number of failing pairs in each
+    hint: str = ""
+    errors: dict[str, float] = field(default_factory=dict)  # the largest per family; relative for gradients
+    greatest: float | None = None  # of those errors
+    allowed: float | None = None  # at the pair that has the greatest error
+    pairs: int = 0  # the number that were compared
+    where: str = ""  # the operation and the line of the user's code
+    cure: str = ""
+    blame: str = ""  # whether a fused loss's function or its kernel is at fault
+    quantity: Quantity | None = None
+    dtype: str = ""
+    subject: str = ""  # the trait, input or GPU target that the finding is about
+    function: str = ""  # which one is wrong, if the check covers several
+
+    @property
+    def what(self) -> str:
+        """The heading that reports show."""
+        heading = self.kind.value.format(
+            quantity=str(self.quantity),
+            dtype=self.dtype,
+            subject=self.subject,
+            meaning=TRAITS.get(self.subject),
+        )
+        return f"{self.function}: {heading}" if self.function else heading
+
+    @property
+    def is_exception(self) -> bool:
+        return self.kind in (Kind.RAISED, Kind.NEEDS_GPU)
+
+    def as_json(self) -> dict[str, Any]:
+        quantity = None if self.quantity is None else str(self.quantity)
+        return {"what": self.what} | asdict(self) | {"kind": self.kind.name.lower(), "quantity": quantity}

@@ -38,7 +38,7 @@ results: $(READY)
 	tools/results $(PARTS)
 
 gpu:
-	@$(CHECKOUT) -c "import click, numba, pytest, rich, shapely, torch, triton" 2>&1 | tail -n 1 | \
+	@$(CHECKOUT) -c "import click, llvmlite, pytest, rich, shapely, torch, triton" 2>&1 | tail -n 1 | \
 		{ ! sed 's/$$/: install it, or unpack its wheel into a folder on PYTHONPATH/' | grep .; }
 	@$(CHECKOUT) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a GPU that PyTorch can see')"
 	@mkdir -p $(OUT)

@@ -38,7 +38,7 @@ def cli(*words):
 
 
 def copy_of_the_source(folder):
-    """With Numba's caches, which must not hide a change."""
+    """The copy includes the cached kernels, which must not hide a change."""
     for name in ("rotbench", "kernels", "reference"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.tmp*"))
     return folder

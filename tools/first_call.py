@@ -22,7 +22,7 @@ print(time.perf_counter() - start)
 
 def _seconds(name: str, cache: str) -> str:
     command = [sys.executable, "-c", _SCRIPT.format(name=name)]
-    return f"{float(subprocess.check_output(command, env=os.environ | {'NUMBA_CACHE_DIR': cache})):.2f} s"
+    return f"{float(subprocess.check_output(command, env=os.environ | {'ROTLOSS_CACHE_DIR': cache})):.3f} s"
 
 
 if __name__ == "__main__":
@@ -30,5 +30,5 @@ if __name__ == "__main__":
     for loss in RECORDS:
         with tempfile.TemporaryDirectory() as folder:
             rows.append([loss, _seconds(loss, folder), _seconds(loss, folder)])
-    table = Table("First call, with the import of Numba", ["loss", "no cache", "cache"], rows)
+    table = Table("First call in a new process", ["loss", "no cache", "cache"], rows)
     print(as_markdown(Document("first call", [environment.headline(environment.describe()), table])), end="")

@@ -1,4 +1,4 @@
-"""Which backend serves a tensor. Each is imported on first use, since both are slow to import."""
+"""Which backend serves a tensor. Each is imported on first use."""
 
 import os
 import threading
@@ -13,8 +13,8 @@ from torch import Tensor
 
 _HAS_TRITON = find_spec("triton") is not None
 
-# Held while a backend is imported or compiles. A fork waits for it, or the child would inherit locks,
-# Python's and Numba's, that no thread of its own will release.
+# Held while a backend is imported or compiles. A fork waits for it, or the child would inherit locks
+# that no thread of its own will release.
 compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

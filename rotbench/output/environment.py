@@ -15,7 +15,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from rotbench import __version__
 
-_PACKAGES = ("torch", "triton", "numba", "numpy", "shapely")
+_PACKAGES = ("torch", "triton", "llvmlite", "numpy", "shapely")
 
 
 def _processor() -> str:

@@ -24,7 +24,7 @@ from tests.support import pairs, python
 @pytest.mark.parametrize(("name", "count"), [("kld", 50_000), ("eel", 300)])
 def test_results_do_not_depend_on_the_threads(name, count, team, monkeypatch):
     if not team:
-        monkeypatch.setattr("rotloss.cpu.jobs._run_on_team", None)
+        monkeypatch.setattr("rotloss.cpu.threads._run_on_team", None)
     results = []
     for number in (1, 3):
         with threads(number):
@@ -41,9 +41,9 @@ def results_of_each_launcher():
 
 OTHER_WIDTH = """
 import sys, torch
-from rotloss.cpu import lanes
+from rotloss.cpu import machine
 
-lanes.LANES = 24 - lanes.LANES  # 8 for 16, or 16 for 8; LLVM fits either to the registers
+machine.LANES = 24 - machine.LANES  # 8 for 16, or 16 for 8; LLVM fits either to the registers
 from tests.rotloss.test_backends import results_of_each_launcher
 
 torch.save(results_of_each_launcher(), sys.argv[1])
@@ -51,7 +51,7 @@ torch.save(results_of_each_launcher(), sys.argv[1])
 
 
 def test_the_other_width_of_vectors_gives_the_same(tmp_path):
-    run = python("-c", OTHER_WIDTH, tmp_path / "other.pt", NUMBA_CACHE_DIR=str(tmp_path))
+    run = python("-c", OTHER_WIDTH, tmp_path / "other.pt", ROTLOSS_CACHE_DIR=str(tmp_path))
     assert run.returncode == 0, run.stderr
     assert_close(torch.load(tmp_path / "other.pt"), results_of_each_launcher())
 
@@ -125,22 +125,6 @@ def test_the_choice_of_backend_compiles():
         assert torch.compile(backend, backend="eager", fullgraph=True)(
             torch.ones(2, device="meta")
         ).shape == (2,)
-
-
-@pytest.mark.parametrize(("pattern", "share"), [("*.nbi", 0), ("*.nbc", 0.5)])
-def test_a_damaged_numba_cache_is_replaced(pattern, share, tmp_path, monkeypatch):
-    from rotloss.cpu import elementwise
-
-    def call():
-        monkeypatch.setattr(elementwise, "_compiled", cache(elementwise._compiled.__wrapped__))
-        return rotloss.l1_loss(*pairs())
-
-    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
-    expected, (path,) = call(), tmp_path.rglob(pattern)
-    size = int(path.stat().st_size * share)
-    os.truncate(path, size)
-    assert call() == expected
-    assert path.stat().st_size > size
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "__grp__*"])

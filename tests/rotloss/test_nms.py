@@ -114,7 +114,7 @@ def kept_and_steps(monkeypatch, found, threshold, groups=None):
     workers, compiled = [], nms._compiled
     monkeypatch.setattr(nms, "_compiled", lambda k: workers.append(Mock(wraps=compiled(k))) or workers[0])
     indices = rotloss.nms(torch.from_numpy(found), torch.ones(len(found)), threshold, groups)
-    return len(indices), workers[0].call_count
+    return len(indices), workers[0].function.call_count
 
 
 STEPS = np.arange(20_000)[:, None]

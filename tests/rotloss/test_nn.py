@@ -141,9 +141,8 @@ def test_a_second_derivative_raises(function):
 
 
 def test_importing_is_light():
-    heavy = (
-        "rotbench rotref numba triton shapely matplotlib click rich mmengine ultralytics torch._dynamo sympy"
-    )
+    heavy = "rotbench rotref llvmlite triton shapely matplotlib click rich"
+    heavy += " mmengine ultralytics torch._dynamo sympy"
     code = f"import sys, rotloss; rotloss.nn.EELLoss(); print(*set({heavy.split()}) & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 

@@ -101,9 +101,18 @@ FORK_WHILE_COMPILING = """
 import os, signal, sys, threading, time, rotloss
 from tests.pairs import nearby_pairs
 
+
+def pause_once(frame, event, argument):
+    if {busy!r} in frame.f_code.co_filename + ":" + frame.f_code.co_name:
+        sys.setprofile(None)
+        paused.set()
+        time.sleep(0.3)
+
+
+paused = threading.Event()
+threading.setprofile(pause_once)
 threading.Thread(target=rotloss.kld_loss, args=nearby_pairs(9)).start()
-while not any({busy!r} in frame.f_code.co_filename for frame in sys._current_frames().values()):
-    time.sleep(0.001)
+assert paused.wait(60)
 if not (child := os.fork()):
     signal.alarm(120)
     rotloss.l1_loss(*nearby_pairs(9))
@@ -113,9 +122,11 @@ print(os.waitpid(child, 0)[1])
 
 
 @needs_fork
-@pytest.mark.parametrize("busy", ["numba", "llvmlite/binding/ffi"], ids=["importing", "compiling"])
+@pytest.mark.parametrize("busy", ["llvmlite/binding/ffi", "rotloss/cpu/cache.py:write"], ids=["importing", "compiling"])
 def test_a_child_forked_while_another_thread_compiles(busy, tmp_path):
-    assert python("-c", FORK_WHILE_COMPILING.format(busy=busy), NUMBA_CACHE_DIR=str(tmp_path)).strip() == "0"
+    assert (
+        python("-c", FORK_WHILE_COMPILING.format(busy=busy), ROTLOSS_CACHE_DIR=str(tmp_path)).strip() == "0"
+    )
 
 
 LONG_CALLS = """
@@ -166,4 +177,4 @@ with ThreadPoolExecutor(4) as pool:
 
 def test_threads_make_the_first_call_at_once(tmp_path):
     expected = [rotloss.nn.Loss(name)(*nearby_pairs(50)).item() for name in ("l1", "gwd")]
-    assert json.loads(python("-c", THREADS_COMPILE, NUMBA_CACHE_DIR=str(tmp_path))) == 2 * expected
+    assert json.loads(python("-c", THREADS_COMPILE, ROTLOSS_CACHE_DIR=str(tmp_path))) == 2 * expected

@@ -1,1 +1,1 @@
-"""The CPU backend: Numba loops around a formula's arithmetic, one pair or pixel per SIMD lane."""
+"""The CPU backend, which compiles a formula and its loops with llvmlite, one pair or pixel per SIMD lane."""

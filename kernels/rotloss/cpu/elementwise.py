@@ -1,128 +1,87 @@
-"""The launcher for one value a pair, with or without a sum over pixels."""
+"""The launcher that computes one value per pair, with or without a sum over pixels."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rotloss.cpu import jobs, lanes
-from rotloss.cpu.jobs import CLAIMS, FINISHED, TAKEN, THREADS, count_up
-from rotloss.cpu.lanes import LANES
-from rotloss.formula.elementwise import Variant, plan
-from rotloss.formula.loops import TILE_ROWS
+from rotloss.cpu import jobs, threads, vectors
+from rotloss.cpu.code import Code, Scalar
+from rotloss.cpu.emit import emit, output_types
+from rotloss.cpu.jobs import CLAIMS, FINISHED, TAKEN, THREADS, Job, Layout, Worker
+from rotloss.cpu.machine import LANES
+from rotloss.cpu.pixels import sum_pixels
+from rotloss.cpu.vectors import filled, vector_type
+from rotloss.formula.elementwise import Plan, Variant, plan
 
-_MOST_CHUNKS = 128
-_COLUMNS = LANES // TILE_ROWS  # of a tile
-_TILES = 3  # in a step
-_ACROSS = (float(_TILES * _COLUMNS),) * _TILES
-_RUN = 16 * _TILES  # tiles that are sampled before they are added, so that neither loop needs every register
-_GRIDS_AT_ONCE = 2048  # pairs that a thread sums pixels for before Python looks for Ctrl-C
+_MAX_CHUNKS = 128
+_GRIDS_PER_CALL = 2048  # A thread sums the pixels of this many pairs before Python checks for Ctrl-C.
+_INPUTS = ("pred", "target", "anchor", "weight")
+_FIELDS = (*jobs.matrix_fields(*_INPUTS), "values", "total", "gradient", "rows", "chunk_rows", "max_chunks")
 _ABSENT = (0, 0, 0)
 
-_FIELDS = (
-    "pred pred_row pred_column target target_row target_column anchor anchor_row anchor_column "
-    "weight weight_row weight_column values total gradient rows chunk most"
-)
+
+def _compute_rows(
+    code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, ...], start: Scalar, stop: Scalar
+) -> Scalar:
+    """Write the values and gradients of a range of rows, and return the sum of the values."""
+    # Two registers per value give the processor a second chain to work on. Sums over pixels need them all.
+    lanes = 2 * LANES if dtype == "float32" and not programs.loops else LANES
+    *boxes, weights = (job.matrix(name, dtype, width) for name, width in zip(_INPUTS, widths, strict=True))
+    _, *numbers = job.parameters(dtype, lanes)
+    sum_type = vector_type("float64", lanes)
+    sums = vectors.stored(code, [filled(sum_type, 0)])
+    with code.for_(start, stop, lanes) as row:
+        count = code.minimum(stop - row, lanes)
+        present = vectors.first_lanes(count, vector_type(dtype, lanes))
+        (weight,) = emit(code, programs.weigh, [present, *weights.load(row, count, lanes)])
+        outputs = vectors.stored(code, [filled(x, 0) for x in output_types(programs.finish, lanes)])
+        with code.when(vectors.nonzero(code, weight) != 0):
+            inputs = [column for matrix in boxes for column in matrix.load(row, count, lanes)]
+            inputs += [weight, *numbers]
+            if programs.loops:
+                inputs += sum_pixels(code, programs.loops, inputs, count)
+            outputs[0] = results = emit(code, programs.finish, inputs)
+            sums[0] = [code.fadd(sums[0][0], code.fpext(results[0], sum_type))]
+        value, *gradient = outputs[0]
+        with code.when(job["values"] != 0):
+            vectors.store_rows(job.array("values", dtype), row, count, [value])
+        if gradient:
+            vectors.store_rows(job.array("gradient", dtype), row, count, gradient)
+    return vectors.total(code, sums[0][0])
+
+
+def _elementwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, ...]) -> None:
+    rows, size, counters = job["rows"], job["chunk_rows"], job.counters
+    chunks = (rows + size - 1) // size
+    # A thread starts on its own part, which is still in its cache from the last call, then helps the others.
+    first = counters.fetch_add(TAKEN, 1) * chunks // counters[THREADS]
+    turn, done = code.variable(0), code.variable(0)
+    with code.while_(lambda: (turn < chunks) & (done < job["max_chunks"])):
+        chunk = (first + turn) % chunks
+        with code.when(counters[CLAIMS + chunk] == 0), code.when(counters.fetch_add(CLAIMS + chunk, 1) == 0):
+            stop = code.minimum((chunk + 1) * size, rows)
+            job.results[chunk] = _compute_rows(code, job, programs, dtype, widths, chunk * size, stop)
+            done.add(1)
+        turn.add(1)
+
+    # The last thread to finish adds up the chunks in a fixed order.
+    is_last = (counters.fetch_add(FINISHED, done) + done == chunks) & (done > 0)
+    with code.when(is_last & (job["total"] != 0)):
+        total = code.variable(0.0)
+        with code.for_(0, chunks) as chunk:
+            total.add(job.results[chunk])
+        job.array("total", dtype)[0] = code.where(total == 0, 0.0, total / job.floats[0]).astype(dtype)
 
 
 @cache
-def _compiled(variant: Variant) -> tuple[Any, bool]:
-    """The worker, and whether it sums over pixels."""
+def _compiled(variant: Variant) -> tuple[Worker, bool]:
+    """Return the worker, and whether it sums over pixels."""
     kernel, programs = variant.kernel, plan(variant)
-    weigh, finish = lanes.register(programs.weigh), lanes.register(programs.finish)
-    setup = start_row = sample = add = end_row = 0
-    state_count = row_state_count = sample_count = row_sum_count = sum_count = 0
-    if loops := programs.loops:
-        setup, start_row, sample, add, end_row = map(lanes.register, loops)
-        state_count, row_state_count, sample_count, row_sum_count, sum_count = (len(x.outputs) for x in loops)
-    room, step_count = _RUN * sample_count, _TILES * sample_count
-    # Two registers a value give the processor a second chain to work on. Sums over pixels need them all.
-    block = 2 * LANES if kernel.dtype == "float32" and not loops else LANES
-    form, sum_form = lanes.form_of(kernel.dtype, block), lanes.form_of("float64", block)
-    (pred_width, target_width), anchor_width, weight_width = kernel.widths, variant.anchor, variant.weight
-    number_count, output_count = 1 + kernel.parameters, len(programs.finish.outputs)
-
-    def worker(job: Any) -> None:
-        numbers = lanes.parameters(job, number_count, form)
-        preds, targets = (
-            (job.pred, job.pred_row, job.pred_column),
-            (job.target, job.target_row, job.target_column),
-        )
-        anchors = (job.anchor, job.anchor_row, job.anchor_column)
-        weights = (job.weight, job.weight_row, job.weight_column)
-        values, gradient, rows, size = job.values, job.gradient, job.rows, job.chunk
-        chunks = (rows + size - 1) // size
-        # A thread starts on its own part, still in its cache from the last call, then helps the others.
-        first, done = count_up(job, TAKEN, 1) * chunks // job.counters[THREADS] % chunks, 0
-        for turn in range(first, first + chunks):
-            chunk = turn if turn < chunks else turn - chunks
-            if job.counters[CLAIMS + chunk] or count_up(job, CLAIMS + chunk, 1):
-                continue
-            total = lanes.zeros(1, sum_form)
-            at = chunk * size
-            stop = at + size if at + size < rows else rows
-            while at < stop:
-                count = block if at + block < stop else stop - at
-                weight = lanes.apply(
-                    weigh, (lanes.present(count, form), lanes.load(weights, at, count, weight_width, form))
-                )
-                out = lanes.zeros(output_count, form)
-                if lanes.nonzero(weight):
-                    pred = lanes.load(preds, at, count, pred_width, form)
-                    target = lanes.load(targets, at, count, target_width, form)
-                    anchor = lanes.load(anchors, at, count, anchor_width, form)
-                    totals = lanes.zeros(sum_count, form)
-                    if sum_count > 0:  # now the lanes are a tile of pixels, and the pairs take turns
-                        states = lanes.apply(setup, (pred, target, anchor, weight, numbers))
-                        down = lanes.repeated((float(TILE_ROWS),), 1, form)
-                        across = lanes.repeated(_ACROSS, _TILES, form)
-                        samples, no_sums = lanes.scratch(room, form), lanes.zeros(0, form)
-                        for lane in range(count):
-                            height = int(lanes.item(states, lane))
-                            if not height:
-                                continue
-                            state = lanes.spread(lanes.part(states, 1, state_count), lane)
-                            y = lanes.counting(_COLUMNS, TILE_ROWS, 1, form)
-                            sums = lanes.zeros(sum_count, form)
-                            for _ in range(0, height, TILE_ROWS):
-                                started = lanes.apply(start_row, (y, state))
-                                row_state = lanes.part(started, 1, row_state_count)
-                                x = lanes.counting(1, _COLUMNS, _TILES, form)
-                                row_sums = lanes.zeros(row_sum_count, form)
-                                left = (int(lanes.lane_max(started)) + _COLUMNS - 1) // _COLUMNS
-                                while left > 0:
-                                    tiles = left if left < _RUN else _RUN
-                                    for tile in range(0, tiles, _TILES):
-                                        some = lanes.lockstep(sample, x, row_state, no_sums)
-                                        lanes.put(samples, tile * sample_count, some)
-                                        x = lanes.add(x, across)
-                                    for tile in range(0, tiles, _TILES):
-                                        some = lanes.get(samples, tile * sample_count, step_count, form)
-                                        row_sums = lanes.lockstep(add, some, row_state, row_sums)
-                                    left -= _RUN
-                                sums = lanes.apply(end_row, (y, state, row_sums, sums))
-                                y = lanes.add(y, down)
-                            totals = lanes.collect(totals, sums, lane)
-                    out = lanes.apply(finish, (pred, target, anchor, weight, numbers, totals))
-                    total = lanes.add(total, lanes.part(out, 0, 1))
-                if values:
-                    lanes.store(values, at, count, lanes.part(out, 0, 1))
-                lanes.store(gradient, at, count, lanes.part(out, 1, output_count))
-                at += block
-            job.results[chunk] = lanes.lane_sum(total)
-            done += 1
-            if done == job.most:
-                break
-        if done and count_up(job, FINISHED, done) + done == chunks and job.total:
-            result = 0.0
-            for i in range(chunks):
-                result += job.results[i]
-            result = result / job.divisor if result != 0 else 0.0
-            lanes.store(job.total, 0, 1, lanes.repeated((result,), 1, form))
-
-    layout = jobs.Layout(_FIELDS, "divisor", number_count, _MOST_CHUNKS)
-    return jobs.compile_worker(worker, layout), bool(loops)
+    # The floats are the divisor, its reciprocal, and the kernel's parameters.
+    layout = Layout(_FIELDS, 2 + kernel.parameters, _MAX_CHUNKS)
+    widths = (*kernel.widths, variant.anchor, variant.weight)
+    return Worker(_elementwise, layout, programs, kernel.dtype, widths), bool(programs.loops)
 
 
 def launch(
@@ -131,8 +90,8 @@ def launch(
     matrices: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
     divisor: float | Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
-    function, on_grid = _compiled(variant)
+    """Return the values, or their sum over `divisor`, and the gradient. There must be at least one row."""
+    worker, on_grid = _compiled(variant)
     least, serial = (LANES, LANES) if on_grid else (1024, 5000)  # rows in a chunk, and for one thread
     dtype = torch.float32 if variant.kernel.dtype == "float32" else torch.float64
     fields: list[int] = []
@@ -154,10 +113,10 @@ def launch(
     else:
         out, divisor = pred.new_empty(()), float(divisor)
         fields += (0, out.data_ptr())
-    chunk = least * (1 + rows // (least * _MOST_CHUNKS))
-    most = 1 + _GRIDS_AT_ONCE // chunk if on_grid else _MOST_CHUNKS
+    chunk = least * (1 + rows // (least * _MAX_CHUNKS))
+    most = 1 + _GRIDS_PER_CALL // chunk if on_grid else _MAX_CHUNKS
     floats = (divisor, 1 / divisor if divisor else float("inf"), *numbers)
-    job = function.job(*fields, 0 if gradient is None else gradient.data_ptr(), rows, chunk, most, *floats)
+    job = worker.job(*fields, 0 if gradient is None else gradient.data_ptr(), rows, chunk, most, *floats)
     while job[FINISHED] * chunk < rows:
-        jobs.run(function, job, rows > serial)
+        threads.run(worker.function, job, rows > serial)
     return out, gradient

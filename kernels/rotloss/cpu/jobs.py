@@ -1,150 +1,106 @@
-"""Compiling a worker, and running it on several threads.
+"""Workers, and the job records that are passed to them.
 
-A worker is a serial function of one job record. It claims chunks of the job
-until none is left, so any number of threads may run it, and its results do not depend on how many.
+A worker is a serial function of one job record. It claims chunks of the job until none is left, so any
+number of threads may run it, and its results do not depend on that number.
 """
 
 import ctypes
-import os
+import inspect
 import struct
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
-from numba.core.caching import FunctionCache
-from numba.extending import intrinsic
 
-from rotloss.backends import compiling
+from rotloss.cpu import machine
+from rotloss.cpu.code import INT64, TYPES, Array, Code, Scalar
+from rotloss.cpu.vectors import Bundle, Matrix, splat
 from rotloss.formula.program import digest
 
-Worker = Callable[[Any], None]
-TAKEN, FINISHED, THREADS, CLAIMS = range(4)  # a job's counters; from CLAIMS on, one for each chunk
+# The counters of a job. From CLAIMS on, there is one per chunk.
+TAKEN, FINISHED, THREADS, CLAIMS = range(4)
 
 
-def _was_forked() -> bool:
-    """This module is imported on first use, which may come after the fork. Linux remembers it."""
-    if os.environ.get("ROTLOSS_FORKED_BEFORE_TORCH") == str(os.getpid()):  # so it has lost no threads
-        return False
-    try:
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-    except OSError:
-        return False
-    return bool(flags & 0x40)  # PF_FORKNOEXEC
+class Layout(NamedTuple):
+    """The fields of a job record: its counters, then the named integers, then the floats."""
+
+    integers: tuple[str, ...]
+    floats: int = 0
+    chunks: int = 0  # Each has a counter, and a float64 result at the end of the record.
 
 
-_forked = _was_forked()
+def matrix_fields(*names: str) -> tuple[str, ...]:
+    """Return the names of the integers that `matrix` gives for each input."""
+    return tuple(f"{name}{part}" for name in names for part in ("", "_row_stride", "_column_stride"))
 
 
-def _note_fork() -> None:
-    global _forked
-    _forked = True
+class Job:
+    """A job record as the generated code sees it. Indexing it by name gives an integer field."""
+
+    def __init__(self, code: Code, layout: Layout) -> None:
+        self.code, self.counters = code, Array(code, code.function.args[0], INT64)
+        first = CLAIMS + layout.chunks
+        self._integers = {name: self.counters[first + i] for i, name in enumerate(layout.integers)}
+        floats = Array(code, self.counters.offset(first + len(layout.integers)).pointer, TYPES["float64"])
+        self.floats = [floats[i] for i in range(layout.floats)]
+        self.results = floats.offset(layout.floats)
+
+    def __getitem__(self, name: str) -> Scalar:
+        return self._integers[name]
+
+    def array(self, name: str, dtype: str) -> Array:
+        return self.code.array(self[name], dtype)
+
+    def matrix(self, name: str, dtype: str, width: int) -> Matrix:
+        return Matrix(
+            self.array(name, dtype), self[f"{name}_row_stride"], self[f"{name}_column_stride"], width
+        )
+
+    def parameters(self, dtype: str, lanes: int) -> Bundle:
+        """Return the floats, each in every lane of a vector."""
+        return [splat(number.astype(dtype), lanes) for number in self.floats]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-# PyTorch's own OpenMP team. Its threads spin between operators, so they start within microseconds,
-# and they would take the cores from a pool of ours.
-_run_on_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-if _run_on_team:
-    _run_on_team.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    _run_on_team.restype = None
+@cache
+def _source_digest(generator_file: str) -> int:
+    paths = [Path(generator_file), *sorted(Path(__file__).parent.glob("*.py"))]
+    return digest([path.read_bytes() for path in paths])
 
 
-class Layout:
-    """The fields of a job: counters, whole numbers, floats, parameters, and a result for each chunk."""
+class Worker:
+    """A compiled function of one job record.
 
-    def __init__(self, integers: str, floats: str = "", parameters: int = 0, chunks: int = 1) -> None:
-        fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
-        arrays = [("parameters", "f8", max(parameters, 1)), ("results", "f8", chunks)]
-        dtype = np.dtype([("counters", "i8", CLAIMS + chunks), *fields, *arrays], align=True)
-        self.record = numba.from_dtype(dtype)
-        self._buffer = ctypes.c_int64 * (dtype.itemsize // 8)
-        self._pack = struct.Struct(
-            f"{8 * (CLAIMS + chunks)}x{len(integers.split())}q{len(floats.split()) + parameters}d"
-        ).pack_into
+    Args:
+        generate: A function of `(code, job, *constants)` that generates the worker's body. It is called only
+            if the worker is not in the disk cache.
+        layout: The fields of the job record.
+        constants: Programs and other plain values. Together with the source of `generate`'s file and of this
+            package, they identify the worker in the cache.
+    """
+
+    def __init__(self, generate: Callable[..., None], layout: Layout, *constants: Any) -> None:
+        def module(name: str) -> ir.Module:
+            code = Code(name)
+            generate(code, Job(code, layout), *constants)
+            code.ret_void()
+            return code.module
+
+        identity = (_source_digest(inspect.getfile(generate)), layout, constants)
+        address = machine.load(generate.__name__.strip("_"), identity, module)
+        self.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        counters = CLAIMS + layout.chunks
+        self._record = ctypes.c_int64 * (counters + len(layout.integers) + layout.floats + layout.chunks)
+        self._pack = struct.Struct(f"{8 * counters}x{len(layout.integers)}q{layout.floats}d").pack_into
 
     def job(self, *fields: float) -> Any:
-        buffer = self._buffer()
-        self._pack(buffer, 0, *fields)
-        return buffer
-
-
-@intrinsic
-def count_up(_: Any, job: Any, counter: Any, amount: Any) -> Any:
-    """Add to a job's counter, atomically, and return what it was."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        integer = ir.IntType(64)
-        address = builder.gep(builder.bitcast(values[0], integer.as_pointer()), [values[1]])
-        return builder.atomic_rmw("add", address, values[2], "acq_rel")
-
-    return types.int64(job, types.int64, types.int64), generate
-
-
-@intrinsic
-def pointer(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), generate
-
-
-@cache
-def _launcher_source() -> int:
-    return digest([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])
-
-
-def compile_worker(worker: Worker, layout: Layout) -> Any:
-    """Compile a closure over constants, or load it from Numba's disk cache."""
-    # That cache notices no change in another file, and processes that compile two closures of one
-    # name at once can swap their entries. A name made from all that matters prevents both.
-    constants = [cell.cell_contents for cell in worker.__closure__ or ()]
-    worker.__qualname__ = f"worker_{digest((constants, layout.record.dtype, _launcher_source())):x}"
-    signature = types.void(layout.record)
-    build = partial(numba.cfunc, signature, error_model="numpy")
-    with compiling:
-        try:
-            compiled = build(cache=True)(worker)
-        except Exception:  # a damaged cache file raises almost anything; a fault of ours raises again below
-            try:
-                FunctionCache(worker).flush()
-                compiled = build(cache=True)(worker)
-            except (RuntimeError, OSError):  # nowhere to write a cache
-                compiled = build()(worker)
-    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
-    function.owner, function.job = compiled, layout.job
-    return function
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "rotloss")
-
-
-def run(function: Any, job: Any, shared: bool) -> None:
-    """`shared` says that the job is long enough, some ten microseconds, to be worth waking threads for."""
-    # A forked child has lost the threads that its parent's team was made of, and would wait for ever.
-    threads = torch.get_num_threads() if shared and not _forked else 1
-    job[THREADS] = threads
-    if threads == 1:
-        function(job)
-    elif _run_on_team:
-        _run_on_team(function, job, threads, 0)  # all of them: a smaller team would end the rest
-    else:
-        helpers = [_pool().submit(function, job) for _ in range(threads - 1)]
-        try:
-            function(job)
-        finally:
-            for helper in helpers:
-                helper.result()
+        """Return a job record with the given integers and floats. Indexing it gives its counters."""
+        record = self._record()
+        self._pack(record, 0, *fields)
+        return record
 
 
 def matrix(tensor: torch.Tensor) -> tuple[int, ...]:

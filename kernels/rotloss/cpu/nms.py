@@ -4,31 +4,45 @@ Neighbours are packed together, and a tree of rectangles is built around them, s
 the boxes that it may drop. Those pairs are queued, and judged a full vector at a time.
 """
 
+import math
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import carray
-from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import register_jitable
 from torch import Tensor
 
-from rotloss.cpu import jobs, lanes, trees
-from rotloss.cpu.lanes import LANES
+from rotloss.cpu import jobs, trees, vectors
+from rotloss.cpu.code import Code, Scalar, Variable
+from rotloss.cpu.emit import emit
+from rotloss.cpu.jobs import Job, Layout, Worker
+from rotloss.cpu.machine import LANES
+from rotloss.cpu.vectors import Bundle, Bundles, filled, vector_type
 from rotloss.formula import op
+from rotloss.formula.elementary import into_axes
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.nms import ROUNDING, Region, may_exceed, plan, region
-from rotloss.formula.pairwise import indicator
+from rotloss.formula.pairwise import Split, indicator
 from rotloss.formula.program import Program, record
 
-_FIELDS = "ranked ranks places tree children marks stack queue rows count nodes"
-# A node is a `Region`, and the worst rank below it of a box that is still in doubt, or −1.
-_X, _Y, _A, _B, _COS, _SIN, _LEAST_AREA, _LEAST_GROUP, _GREATEST_AREA, _GREATEST_GROUP, _RANK = range(11)
+_FIELDS = ("ranked", "ranks", "places", "tree", "children", "marks", "stack", "queue", "count", "blocks")
+# A node is a `Region`, followed by the worst rank below it of a box that is still in doubt. That rank is
+# negative if there is no such box. A block holds LANES nodes field by field, so that each field is a vector.
+_COS, _SIN, _LEAST_GROUP = (Region._fields.index(name) for name in ("cos", "sin", "least_group"))
+_RANK = len(Region._fields)
 _NODE = _RANK + 1
 _FREE, _QUEUED, _DROPPED = range(3)
-_NEXT = jobs.FINISHED  # the counter that holds the first rank which is not settled
-_VISITS = 500_000  # of nodes, some ten milliseconds' worth, before Python looks for Ctrl-C
+_NEXT = jobs.FINISHED  # This counter holds the first rank that is not settled.
+_VISITS_PER_CALL = 500_000  # About ten milliseconds of visits to nodes, before Python checks for Ctrl-C.
+_VECTOR = vector_type("float64", LANES)
+
+
+class _Programs(NamedTuple):
+    leaf: Program  # box -> its region
+    extents: Program  # (*node, cos, sin) -> what a node around it must cover, along those axes
+    worth_a_visit: Program  # (*a box's node, *another node, threshold) -> whether it may drop a box there
+    exceeds: Split
 
 
 def _leaf(kernel: Kernel) -> Program:
@@ -36,155 +50,170 @@ def _leaf(kernel: Kernel) -> Program:
     return record(box, region(kernel, box))
 
 
+def _extents() -> Program:
+    """Lower limits are negated, so that the maximum of every output encloses several nodes."""
+    inputs = op.inputs(_NODE + 2, "float64")
+    node, (rank, cos, sin) = Region(*inputs[:_RANK]), inputs[_RANK:]
+    along, across = map(abs, into_axes(node.cos, node.sin, cos, sin))
+    u, v = into_axes(node.x, node.y, cos, sin)
+    du, dv = node.a * along + node.b * across, node.a * across + node.b * along
+    limits = [du - u, u + du, dv - v, v + dv, -node.least_area, -node.least_group]
+    limits += [node.greatest_area, node.greatest_group, rank]
+    return record(inputs, [op.where((rank >= 0) & op.equal(x, x), x, -math.inf) for x in limits])
+
+
 def _worth_a_visit() -> Program:
-    """Of a box's node and another: whether the box may drop anything below that."""
     box, node, (threshold,) = (op.inputs(width, "float64") for width in (_NODE, _NODE, 1))
     test = (box[_RANK] < node[_RANK]) & may_exceed(Region(*box[:_RANK]), Region(*node[:_RANK]), threshold)
     return record([*box, *node, threshold], [indicator(test)])
 
 
-@register_jitable
-def _enclose(children: np.ndarray, node: np.ndarray) -> None:
-    """Fit a node around its children: upright, or turned like one of them if that is tighter."""
-    smallest, cos, sin = np.inf, 1.0, 0.0
-    node[_LEAST_AREA] = node[_LEAST_GROUP] = np.inf
-    node[_GREATEST_AREA] = node[_GREATEST_GROUP] = node[_RANK] = -1.0
-    for turned in range(2):
-        left = top = np.inf
-        right = bottom = -np.inf
-        last = 0
-        for i in range(LANES):
-            if children[_RANK, i] < 0:
-                continue
-            x, y, a, b = children[_X, i], children[_Y, i], children[_A, i], children[_B, i]
-            along = abs(children[_COS, i] * cos + children[_SIN, i] * sin)
-            across = abs(children[_SIN, i] * cos - children[_COS, i] * sin)
-            u, v, du, dv = (
-                x * cos + y * sin,
-                y * cos - x * sin,
-                a * along + b * across,
-                a * across + b * along,
+class _Suppression:
+    """The generator of the worker. A box's rank is its position by score, and its place is its leaf."""
+
+    def __init__(self, code: Code, job: Job, programs: _Programs, width: int) -> None:
+        self.code, self.programs, self.width = code, programs, width
+        self.count, self.blocks = job["count"], job["blocks"]
+        self.numbers = job.parameters("float64", LANES)
+        self.ranked = job.array("ranked", "float64")
+        self.ranks, self.places = job.array("ranks", "int64"), job.array("places", "int64")
+        self.tree = Bundles(code, [_VECTOR] * _NODE, address=job["tree"])
+        self.children, self.stack = job.array("children", "int64"), job.array("stack", "int64")
+        self.marks = job.array("marks", "int64")
+        self.queue = job.array("queue", "int64")  # The ranks of a kept box and a rival alternate in it.
+        self.queued = code.variable(0)
+
+    def _gather(self, count: Scalar, rank_of: Callable[[Scalar], Scalar]) -> Bundle:
+        boxes = vectors.stored(self.code, [filled(_VECTOR, 0)] * self.width)
+        with self.code.for_(0, count) as lane:
+            box = self.ranked.offset(rank_of(lane) * self.width)
+            for column in range(self.width):
+                boxes.column(0, column)[lane] = box[column]
+        return boxes[0]
+
+    def fill_leaves(self) -> None:
+        code, tree = self.code, self.tree
+        with code.for_(0, self.count, LANES) as first:
+            block, count = first // LANES, code.minimum(self.count - first, LANES)
+            tree[block] = emit(code, self.programs.leaf, self._gather(count, lambda i: self.ranks[first + i]))
+            with code.for_(0, count) as lane:
+                rank = self.ranks[first + lane]
+                self.places[rank] = first + lane
+                with code.when(tree.column(block, _LEAST_GROUP)[lane] >= 0):
+                    tree.column(block, _RANK)[lane] = rank.astype("float64")
+
+    def _enclose(self, block: Scalar, lane: Scalar, below: Scalar) -> None:
+        """Fit a node around its children: upright, or turned like one of them if that is tighter."""
+        code, tree = self.code, self.tree
+        cos, sin, smallest = code.variable(1.0), code.variable(0.0), code.variable(math.inf)
+        with code.for_(0, 2) as attempt:
+            axes = [vectors.splat(cos, LANES), vectors.splat(sin, LANES)]
+            limits = emit(code, self.programs.extents, tree[below] + axes)
+            left, right, top, bottom, area, group, *greatest = (vectors.largest(code, x) for x in limits)
+            u, v, a, b = (
+                0.5 * (right - left),
+                0.5 * (bottom - top),
+                0.5 * (right + left),
+                0.5 * (bottom + top),
             )
-            left, right, top, bottom = (
-                min(left, u - du),
-                max(right, u + du),
-                min(top, v - dv),
-                max(bottom, v + dv),
-            )
-            last = i
-            for field in range(_LEAST_AREA, _GREATEST_AREA):
-                node[field] = min(node[field], children[field, i])
-            for field in range(_GREATEST_AREA, _NODE):
-                node[field] = max(node[field], children[field, i])
-        u, v, a, b = 0.5 * (left + right), 0.5 * (top + bottom), 0.5 * (right - left), 0.5 * (bottom - top)
-        # One child far away leaves the middle and the sides too coarse to reach the rest.
-        rounding = ROUNDING * (abs(u) + abs(v) + a + b)
-        a, b = a + rounding, b + rounding
-        if not turned or a * b < smallest:
-            node[_X], node[_Y], node[_A], node[_B] = u * cos - v * sin, u * sin + v * cos, a, b
-            node[_COS], node[_SIN], smallest = cos, sin, a * b
-        cos, sin = children[_COS, last], children[_SIN, last]
+            # One distant child makes the centre and the sides too coarse to reach the other children.
+            rounding = ROUNDING * (abs(u) + abs(v) + a + b)
+            a, b = a + rounding, b + rounding
+            with code.when((attempt == 0) | (a * b < smallest)):
+                node = (u * cos - v * sin, u * sin + v * cos, a, b, cos, sin, 0 - area, 0 - group, *greatest)
+                for field, number in enumerate(node):
+                    tree.column(block, field)[lane] = number
+                smallest.set(a * b)
+            with code.for_(0, LANES) as child, code.when(tree.column(below, _RANK)[child] >= 0):
+                cos.set(tree.column(below, _COS)[child])
+                sin.set(tree.column(below, _SIN)[child])
+
+    def fit_inner_nodes(self) -> None:
+        first = (self.count + (LANES - 1)) // LANES * LANES
+        with self.code.for_(first, self.blocks * LANES) as node, self.code.when(self.children[node] >= 0):
+            self._enclose(node // LANES, node % LANES, self.children[node])
+
+    def judge_queued_pairs(self) -> None:
+        """Take up to one vector of pairs from the queue, and drop each rival that overlaps too much."""
+        code, (first, second, exceeds) = self.code, self.programs.exceeds
+        count = code.minimum(self.queued, LANES)
+        self.queued.set(self.queued - count)
+        pairs = self.queue.offset(2 * self.queued)
+        kept = emit(code, first, self._gather(count, lambda i: pairs[2 * i]) + self.numbers)
+        rivals = emit(code, second, self._gather(count, lambda i: pairs[2 * i + 1]) + self.numbers)
+        drops = vectors.nonzero(code, emit(code, exceeds, kept + rivals)[0])
+        with code.for_each_bit(drops) as lane, code.when(lane < count):
+            rival = pairs[2 * lane + 1]
+            self.marks[rival] = _DROPPED
+            self.tree.column(self.places[rival] // LANES, _RANK)[self.places[rival] % LANES] = -1
+
+    def queue_rivals(self, rank: Scalar, visits: Variable) -> None:
+        """Keep a box unless it was dropped, and queue every box that it may drop."""
+        code, tree, stack = self.code, self.tree, self.stack
+        own_block, own_lane = self.places[rank] // LANES, self.places[rank] % LANES
+        with code.when(tree.column(own_block, _RANK)[own_lane] >= 0):
+            own = tree.spread(own_block, own_lane)
+            tree.column(own_block, _RANK)[own_lane] = -1
+            stack[0] = self.blocks - 1
+            depth = code.variable(1)
+            with code.while_(lambda: depth > 0):
+                depth.add(-1)
+                visits.add(1)
+                block = stack[depth]
+                (hits,) = emit(code, self.programs.worth_a_visit, own + tree[block] + self.numbers[:1])
+                with code.for_each_bit(vectors.nonzero(code, hits)) as lane:
+                    node = block * LANES + lane
+                    with code.either(node < self.count) as (leaf, inner):
+                        with leaf:
+                            rival = self.ranks[node]
+                            self.queue[2 * self.queued], self.queue[2 * self.queued + 1] = rank, rival
+                            self.marks[rival] = _QUEUED
+                            self.queued.add(1)
+                        with inner:
+                            stack[depth] = self.children[node]
+                            depth.add(1)
+
+
+def _nms(code: Code, job: Job, programs: _Programs, width: int) -> None:
+    nms, count = _Suppression(code, job, programs, width), job["count"]
+    rank, visits = code.variable(job.counters[_NEXT]), code.variable(0)
+    with code.when(rank == 0):
+        nms.fill_leaves()
+    # Each call fits the nodes again, so that large boxes which are settled draw no more visits.
+    nms.fit_inner_nodes()
+
+    def has_work() -> Scalar:
+        return (rank < count) & (
+            visits <= _VISITS_PER_CALL + 4 * count
+        )  # The last term pays for the fitting.
+
+    with code.while_(lambda: has_work() | (nms.queued > 0)):
+        in_doubt = nms.marks[code.minimum(rank, count - 1)] == _QUEUED
+        must_judge = (nms.queued >= LANES) | ((nms.queued > 0) & (in_doubt | ~has_work()))
+        with code.either(must_judge) as (judge, advance):
+            with judge:
+                nms.judge_queued_pairs()
+                visits.add(10)
+            with advance:
+                nms.queue_rivals(rank.get(), visits)
+                rank.add(1)
+    job.counters[_NEXT] = rank
 
 
 @cache
-def _compiled(kernel: Kernel) -> Any:
-    leaf, worth_a_visit = lanes.register(_leaf(kernel)), lanes.register(_worth_a_visit())
-    first, second, exceeds = map(lanes.register, plan(kernel).exceeds)
-    form, width, number_count = lanes.form_of("float64"), kernel.widths[0] + 1, kernel.parameters + 1
-
-    def worker(job: Any) -> None:
-        count, nodes, numbers = job.count, job.nodes, lanes.parameters(job, number_count, form)
-        ranked = carray(jobs.pointer(job.ranked), (count, width), np.float64)
-        ranks = carray(jobs.pointer(job.ranks), count, np.int64)
-        places = carray(jobs.pointer(job.places), count, np.int64)
-        # LANES nodes lie together, field by field, so that each field is one vector.
-        tree = carray(jobs.pointer(job.tree), (nodes // LANES, _NODE, LANES), np.float64)
-        rows = carray(jobs.pointer(job.rows), (2 * LANES, width), np.float64)
-        children = carray(jobs.pointer(job.children), nodes, np.int64)
-        marks = carray(jobs.pointer(job.marks), count, np.int64)
-        stack = carray(jobs.pointer(job.stack), nodes, np.int64)
-        queue = carray(jobs.pointer(job.queue), (count + LANES, 2), np.int64)  # of (winner, rival) ranks
-        rank, queued, visits = job.counters[_NEXT], 0, 0
-
-        # Each later call fits the nodes again, so that large boxes which are settled draw no more visits.
-        for block in range((count + LANES - 1) // LANES if rank else 0, nodes // LANES):
-            at = block * LANES
-            if at < count:
-                size = min(LANES, count - at)
-                for lane in range(size):
-                    for column in range(width):
-                        rows[lane, column] = ranked[ranks[at + lane], column]
-                boxes = lanes.load((job.rows, width, 1), 0, LANES, width, form)
-                lanes.put(job.tree, block * _NODE, lanes.apply(leaf, (boxes,)))
-                for lane in range(size):
-                    places[ranks[at + lane]] = at + lane
-                    if tree[block, _LEAST_GROUP, lane] >= 0:
-                        tree[block, _RANK, lane] = ranks[at + lane]
-            else:
-                for lane in range(LANES):
-                    if children[at + lane] >= 0:
-                        _enclose(tree[children[at + lane]], tree[block, :, lane])
-
-        while True:
-            stop = rank == count or visits > _VISITS + 4 * count  # which pays for fitting the nodes
-            while queued >= LANES or (queued > 0 and (stop or marks[rank] == _QUEUED)):
-                size = min(LANES, queued)
-                queued -= size
-                for lane in range(size):
-                    for column in range(width):
-                        rows[lane, column] = ranked[queue[queued + lane, 0], column]
-                        rows[LANES + lane, column] = ranked[queue[queued + lane, 1], column]
-                winners = lanes.apply(
-                    first, (lanes.load((job.rows, width, 1), 0, LANES, width, form), numbers)
-                )
-                rivals = lanes.load((job.rows, width, 1), LANES, LANES, width, form)
-                drops = lanes.nonzero(lanes.apply(exceeds, (winners, lanes.apply(second, (rivals, numbers)))))
-                for lane in range(size):
-                    if drops >> lane & 1:
-                        rival = queue[queued + lane, 1]
-                        marks[rival], tree[places[rival] // LANES, _RANK, places[rival] % LANES] = (
-                            _DROPPED,
-                            -1.0,
-                        )
-                visits += 10
-            if stop:
-                job.counters[_NEXT] = rank
-                return
-            block, lane = places[rank] // LANES, places[rank] % LANES
-            if tree[block, _RANK, lane] >= 0:
-                own = lanes.spread(lanes.get(job.tree, block * _NODE, _NODE, form), lane)
-                tree[block, _RANK, lane], stack[0], depth = -1.0, nodes // LANES - 1, 1
-                while depth:
-                    depth, visits = depth - 1, visits + 1
-                    block = stack[depth]
-                    others = lanes.get(job.tree, block * _NODE, _NODE, form)
-                    hits = lanes.nonzero(lanes.apply(worth_a_visit, (own, others, lanes.part(numbers, 0, 1))))
-                    while hits:
-                        node = block * LANES + trailing_zeros(hits)
-                        hits &= hits - 1
-                        if node >= count:
-                            stack[depth] = children[node]
-                            depth += 1
-                        else:
-                            queue[queued, 0], queue[queued, 1], marks[ranks[node]] = (
-                                rank,
-                                ranks[node],
-                                _QUEUED,
-                            )
-                            queued += 1
-            rank += 1
-
-    return jobs.compile_worker(worker, jobs.Layout(_FIELDS, parameters=number_count))
+def _compiled(kernel: Kernel) -> Worker:
+    programs = _Programs(_leaf(kernel), _extents(), _worth_a_visit(), plan(kernel).exceeds)
+    return Worker(_nms, Layout(_FIELDS, kernel.parameters + 1), programs, kernel.widths[0] + 1)
 
 
 def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
-    """Which of some float64 boxes, best first, are kept. Boxes and numbers are as in `formula.nms`."""
-    boxes, function = np.ascontiguousarray(ranked.numpy()), _compiled(kernel)
+    """Return which boxes are kept. The boxes are float64, best first, and laid out as in `formula.nms`."""
+    boxes, worker = np.ascontiguousarray(ranked.numpy()), _compiled(kernel)
     count, children = len(boxes), trees.children(len(boxes))
     ranks, tree, marks = trees.packing(boxes), np.full(len(children) * _NODE, -1.0), np.full(count, _FREE)
     places, stack, queue = (np.empty(size, np.int64) for size in (count, len(children), 2 * (count + LANES)))
-    arrays = (boxes, ranks, places, tree, children, marks, stack, queue, np.zeros(2 * LANES * boxes.shape[1]))
-    job = function.job(*(array.ctypes.data for array in arrays), count, len(children), *numbers)
+    arrays = (boxes, ranks, places, tree, children, marks, stack, queue)
+    job = worker.job(*(array.ctypes.data for array in arrays), count, len(children) // LANES, *numbers)
     while job[_NEXT] < count:
-        function(job)
+        worker.function(job)
     return torch.from_numpy(marks != _DROPPED)

@@ -1,109 +1,114 @@
-"""The N×M launcher: one box of the first set against a vector of the second.
+"""The N×M launcher, which compares one box of the first set with a vector of boxes of the second.
 
-A chunk is a tile of the matrix. Its columns' own work is done once and kept on the stack.
+A chunk is a tile of the matrix. The work that depends only on a column's box is done once per tile.
 """
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import carray, types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
-from rotloss.cpu import jobs, lanes
-from rotloss.cpu.jobs import TAKEN, count_up
-from rotloss.cpu.lanes import LANES
+from rotloss.cpu import jobs, threads, vectors
+from rotloss.cpu.code import Array, Code, Scalar
+from rotloss.cpu.emit import emit, output_types
+from rotloss.cpu.jobs import TAKEN, Job, Layout, Worker
+from rotloss.cpu.machine import LANES
+from rotloss.cpu.vectors import Bundle, Bundles, filled, vector_type
 from rotloss.formula.kernel import Kernel
-from rotloss.formula.pairwise import plan
+from rotloss.formula.pairwise import Plan, plan
 
-_STATE_BYTES = 1 << 16  # of a tile's columns
-_WIDEST, _TALLEST = 1024, 256  # a tile
-_FIELDS = "a a_row a_column b b_row b_column out rows columns tile_rows"
+_STATE_BYTES = 1 << 16  # The limit for the state of a tile's columns, which is kept on the stack.
+_MAX_TILE_COLUMNS, _MAX_TILE_ROWS = 1024, 256
+_FIELDS = (*jobs.matrix_fields("a", "b"), "out", "rows", "columns", "tile_rows")
 
 
-@intrinsic(prefer_literal=True)
-def _array_like(_: Any, example: Any, size: Any) -> Any:
-    """Room on the stack for `size` bundles of the type of `example`."""
+def _blocks_per_tile(programs: Plan) -> int:
+    """A block is as many columns as a vector has lanes."""
+    state = programs.value.second
+    state_bytes = sum(np.dtype(state.steps[i].dtype).itemsize for i in state.outputs)
+    return max(1, min(_MAX_TILE_COLUMNS, _STATE_BYTES // state_bytes) // LANES)
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return cgutils.alloca_once(builder, values[0].type, size.literal_value)
 
-    return types.CPointer(example)(example, size), generate
+def _compute_tile(
+    code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int], top: Scalar, left: Scalar
+) -> None:
+    (prefilter, value), capacity = programs, _blocks_per_tile(programs)
+    a, b = job.matrix("a", dtype, widths[0]), job.matrix("b", dtype, widths[1])
+    parameters = job.parameters(dtype, LANES)
+    bottom = code.minimum(top + job["tile_rows"], job["rows"])
+    columns = code.minimum(job["columns"] - left, capacity * LANES)
+    blocks = (columns + (LANES - 1)) // LANES
+
+    def load_columns(block: Scalar) -> Bundle:
+        return b.load(left + block * LANES, code.minimum(columns - block * LANES, LANES), LANES) + parameters
+
+    column_bounds = Bundles(code, output_types(prefilter.second, LANES), capacity)
+    column_states = Bundles(code, output_types(value.second, LANES), capacity)
+    has_state, near_blocks = code.local_array(capacity, "int64"), code.local_array(capacity, "int64")
+    with code.for_(0, blocks) as block:
+        column_bounds[block] = emit(code, prefilter.second, load_columns(block))
+        has_state[block] = 0
+
+    def compute_row(out: Array, bounds: Bundle, states: Bundles, lane: Scalar) -> None:
+        # The blocks that touch this box are listed first, which needs no branch.
+        near_count = code.variable(0)
+        with code.for_(0, blocks) as block:
+            vectors.store_rows(
+                out, block * LANES, columns - block * LANES, [filled(vector_type(dtype, LANES), 0)]
+            )
+            (near,) = emit(code, prefilter.pair, bounds + column_bounds[block])
+            near_blocks[near_count] = block
+            near_count.add((vectors.nonzero(code, near) != 0).astype("int64"))
+        state = states.spread(0, lane)
+        with code.for_(0, near_count) as i:
+            block = near_blocks[i]
+            with code.when(has_state[block] == 0, likely=False):
+                column_states[block] = emit(code, value.second, load_columns(block))
+                has_state[block] = 1
+            values = emit(code, value.pair, state + column_states[block])
+            vectors.store_rows(out, block * LANES, columns - block * LANES, values)
+
+    with code.for_(top, bottom, LANES) as row:
+        count = code.minimum(bottom - row, LANES)
+        boxes = a.load(row, count, LANES) + parameters
+        row_bounds = vectors.stored(code, emit(code, prefilter.first, boxes))
+        row_states = vectors.stored(code, emit(code, value.first, boxes))
+        with code.for_(0, count) as lane:
+            out = job.array("out", dtype).offset((row + lane) * job["columns"] + left)
+            compute_row(out, row_bounds.spread(0, lane), row_states, lane)
+
+
+def _pairwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int]) -> None:
+    tile_rows, tile_columns = job["tile_rows"], _blocks_per_tile(programs) * LANES
+    across = (job["columns"] + (tile_columns - 1)) // tile_columns
+    tile = code.variable(job.counters.fetch_add(TAKEN, 1))
+    with code.while_(lambda: tile // across * tile_rows < job["rows"]):
+        top, left = tile // across * tile_rows, tile % across * tile_columns
+        _compute_tile(code, job, programs, dtype, widths, top, left)
+        tile.set(job.counters.fetch_add(TAKEN, 1))
 
 
 @cache
-def _compiled(kernel: Kernel, transposed: bool) -> tuple[Any, int]:
-    """The worker, and the columns in its tiles."""
+def _compiled(kernel: Kernel, transposed: bool) -> tuple[Worker, int]:
+    """Return the worker, and the number of columns in its tiles."""
     programs = plan(kernel, transposed)
-    a_bounds, b_bounds, near = map(lanes.register, programs.prefilter)
-    a_state, b_state, value = map(lanes.register, programs.value)
-    a_width, b_width = kernel.widths[:: -1 if transposed else 1]
-    form, parameter_count = lanes.form_of(kernel.dtype), kernel.parameters
-    state = programs.value.second
-    state_bytes = sum(np.dtype(state.steps[i].dtype).itemsize for i in state.outputs)
-    vectors = max(1, min(_WIDEST, _STATE_BYTES // state_bytes) // LANES)
-    width = vectors * LANES
-
-    def worker(job: Any) -> None:
-        a, b = (job.a, job.a_row, job.a_column), (job.b, job.b_row, job.b_column)
-        out, rows, columns, tile_rows = job.out, job.rows, job.columns, job.tile_rows
-        parameters = lanes.parameters(job, parameter_count, form)
-        example = (lanes.zeros(b_width, form), parameters)
-        other_bounds = _array_like(lanes.apply(b_bounds, example), vectors)
-        other_states = _array_like(lanes.apply(b_state, example), vectors)
-        hits = carray(jobs.pointer(lanes.scratch(vectors, form)), 2 * vectors, np.int64)
-        ready = hits[vectors:]
-        tiles = (columns + width - 1) // width
-        while True:
-            chunk = count_up(job, TAKEN, 1)
-            first, left = chunk // tiles * tile_rows, chunk % tiles * width
-            if first >= rows:
-                return
-            span = min(width, columns - left)
-            used = (span + LANES - 1) // LANES
-            for v in range(used):
-                others = lanes.load(b, left + v * LANES, min(LANES, span - v * LANES), b_width, form)
-                other_bounds[v], ready[v] = lanes.apply(b_bounds, (others, parameters)), 0
-            for top in range(first, min(first + tile_rows, rows), LANES):
-                height = min(LANES, rows - top)
-                boxes = (lanes.load(a, top, height, a_width, form), parameters)
-                bounds, states = lanes.apply(a_bounds, boxes), lanes.apply(a_state, boxes)
-                for lane in range(height):
-                    # The vectors that touch this box are listed first, which needs no branch.
-                    start, own_bounds, found = (top + lane) * columns + left, lanes.spread(bounds, lane), 0
-                    for v in range(used):
-                        lanes.store(out, start + v * LANES, span - v * LANES, lanes.zeros(1, form))
-                        hits[found] = v
-                        found += lanes.nonzero(lanes.apply(near, (own_bounds, other_bounds[v]))) != 0
-                    own = lanes.spread(states, lane)
-                    for hit in range(found):
-                        v = hits[hit]
-                        count = min(LANES, span - v * LANES)
-                        if not ready[v]:
-                            others = lanes.load(b, left + v * LANES, count, b_width, form)
-                            other_states[v], ready[v] = lanes.apply(b_state, (others, parameters)), 1
-                        lanes.store(out, start + v * LANES, count, lanes.apply(value, (own, other_states[v])))
-
-    return jobs.compile_worker(worker, jobs.Layout(_FIELDS, parameters=parameter_count)), width
+    widths = kernel.widths[::-1] if transposed else kernel.widths
+    worker = Worker(_pairwise, Layout(_FIELDS, kernel.parameters), programs, kernel.dtype, widths)
+    return worker, _blocks_per_tile(programs) * LANES
 
 
 def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) -> Tensor:
-    """The (N, M) values, for one box or more on each side, both of the kernel's dtype."""
+    """Return the (N, M) values. Each side has one or more boxes of the kernel's dtype."""
     a, b = a.resolve_neg(), b.resolve_neg()
-    if transposed := b.shape[0] < LANES < a.shape[0]:  # too few columns to fill a vector
+    if transposed := b.shape[0] < LANES < a.shape[0]:  # There are too few columns to fill a vector.
         a, b = b, a
-    function, width = _compiled(kernel, transposed and not kernel.symmetric)
+    worker, tile_columns = _compiled(kernel, transposed and not kernel.symmetric)
     rows, columns = a.shape[0], b.shape[0]
-    # Several chunks for each thread, if there are rows enough.
-    share = rows * -(-columns // width) // (4 * torch.get_num_threads())
-    tile_rows = min(_TALLEST, (share // LANES + 1) * LANES)
+    # Each thread gets several tiles, if there are enough rows.
+    share = rows * -(-columns // tile_columns) // (4 * torch.get_num_threads())
+    tile_rows = min(_MAX_TILE_ROWS, (share // LANES + 1) * LANES)
     out = jobs.empty(a, rows, columns)
-    job = function.job(
-        *jobs.matrix(a), *jobs.matrix(b), out.data_ptr(), rows, columns, tile_rows, *parameters
-    )
-    jobs.run(function, job, rows * columns > 20_000)
+    job = worker.job(*jobs.matrix(a), *jobs.matrix(b), out.data_ptr(), rows, columns, tile_rows, *parameters)
+    threads.run(worker.function, job, rows * columns > 20_000)
     return out.T.contiguous() if transposed else out

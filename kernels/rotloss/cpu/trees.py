@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from rotloss.cpu.lanes import LANES
+from rotloss.cpu.machine import LANES
 
 
 def packing(boxes: np.ndarray) -> np.ndarray:

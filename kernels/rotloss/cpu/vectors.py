@@ -1,83 +1,161 @@
-"""LLVM instructions that move numbers into, out of and across SIMD vectors."""
+"""SIMD vectors in generated code: reading and writing rows of boxes, and working across lanes.
+
+A *bundle* is a list of vectors, with one vector per column and one lane per row.
+"""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from rotloss.cpu.emit import call, filled, suffix
+from rotloss.cpu.code import INT32, INT64, TYPES, Array, Code, Number, Scalar
 
-INDEX, ADDRESS = ir.IntType(32), ir.IntType(64)
+Bundle = list[ir.Value]
 
 
-def _shuffle(
-    builder: ir.IRBuilder, vector: ir.Value, picks: Iterable[int], second: ir.Value | None = None
-) -> ir.Value:
+def vector_type(dtype: str, lanes: int) -> ir.VectorType:
+    return ir.VectorType(TYPES[dtype], lanes)
+
+
+class _Filled(ir.Constant):
+    """A vector constant with equal elements. Printing it element by element would slow compilation."""
+
+    def __init__(self, vector: ir.VectorType, number: float | None) -> None:
+        self.type, self.constant = vector, vector.element(number)
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant})"
+
+
+def filled(vector: ir.VectorType, number: float | None) -> ir.Constant:
+    return _Filled(vector, number)
+
+
+def suffix(vector: ir.VectorType) -> str:
+    """Return the part of an intrinsic's name that gives its type."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _shuffle(code: Code, vector: ir.Value, picks: Iterable[int], second: ir.Value | None = None) -> ir.Value:
     picks = list(picks)
-    mask = ir.Constant(ir.VectorType(INDEX, len(picks)), picks)
-    return builder.shuffle_vector(vector, vector if second is None else second, mask)
+    mask = ir.Constant(ir.VectorType(INT32, len(picks)), picks)
+    return code.shuffle_vector(vector, vector if second is None else second, mask)
 
 
-def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
-    empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
-    return _shuffle(builder, builder.insert_element(empty, scalar, INDEX(0)), [0] * lanes)
+def splat(scalar: Scalar, lanes: int) -> ir.Value:
+    """Return a vector that holds the scalar in every lane."""
+    code, value = scalar.code, scalar.value
+    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    zeros = ir.Constant(ir.VectorType(INT32, lanes), None)
+    return code.shuffle_vector(code.insert_element(empty, value, INT32(0)), empty, zeros)
 
 
-def counting(element: ir.Type, lanes: int) -> ir.Constant:
-    return ir.Constant(ir.VectorType(element, lanes), list(range(lanes)))
+def first_lanes(count: Scalar, vector: ir.VectorType) -> ir.Value:
+    """Return a vector that holds 1 in the first `count` lanes and 0 in the others."""
+    code, lanes = count.code, vector.count
+    positions = ir.Constant(ir.VectorType(INT32, lanes), list(range(lanes)))
+    limit = splat(Scalar(code, code.trunc(count.value, INT32)), lanes)
+    return code.select(code.icmp_signed("<", positions, limit), filled(vector, 1), filled(vector, 0))
 
 
-def lanes_that(builder: ir.IRBuilder, relation: str, number: ir.Value, lanes: int) -> ir.Value:
-    """A mask of the lanes whose position stands in `relation` to `number`."""
-    return builder.icmp_signed(
-        relation, counting(INDEX, lanes), splat(builder, builder.trunc(number, INDEX), lanes)
-    )
+def nonzero(code: Code, vector: ir.Value) -> Scalar:
+    """Return an integer with one bit per lane, which is set unless the lane is 0."""
+    mask = code.fcmp_unordered("!=", vector, filled(vector.type, 0))
+    return Scalar(code, code.zext(code.bitcast(mask, ir.IntType(vector.type.count)), INT64))
 
 
-def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    element, name = vector.type.element, f"llvm.vector.reduce.fadd.{suffix(vector.type)}"
-    return call(builder, name, element, element(-0.0), vector, flags=["reassoc"])
+def total(code: Code, vector: ir.Value) -> Scalar:
+    element, name = vector.type.element, f"vector.reduce.fadd.{suffix(vector.type)}"
+    return Scalar(code, code.intrinsic(name, element, element(-0.0), vector, flags=["reassoc"]))
 
 
-def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    name = f"llvm.vector.reduce.fmax.{suffix(vector.type)}"
-    return call(builder, name, vector.type.element, vector, flags=["nnan"])
+def largest(code: Code, vector: ir.Value) -> Scalar:
+    """Return the largest lane of a vector that holds no NaN."""
+    name = f"vector.reduce.fmax.{suffix(vector.type)}"
+    return Scalar(code, code.intrinsic(name, vector.type.element, vector, flags=["nnan"]))
 
 
-def load_rows(
-    builder: ir.IRBuilder,
-    matrix: Sequence[ir.Value],
-    row: ir.Value,
-    count: ir.Value,
-    vector: ir.VectorType,
-    width: int,
-) -> list[ir.Value]:
-    """Strided rows, and a last few, are first packed on the stack, where spare lanes hold zeros."""
-    address, row_step, column_step = matrix
-    block = ir.VectorType(vector.element, vector.count * width)
-    first = builder.gep(builder.inttoptr(address, vector.element.as_pointer()), [builder.mul(row, row_step)])
-    spare = builder.bitcast(cgutils.alloca_once(builder, vector, width), first.type)
-    awkward = builder.icmp_signed("!=", count, ADDRESS(vector.count))
-    for step, packed in ((row_step, width), (column_step, 1)):
-        awkward = builder.or_(awkward, builder.icmp_signed("!=", step, ADDRESS(packed)))
-    with builder.if_then(awkward, likely=False):
-        for column in range(width):
-            builder.store(
-                filled(vector, 0), builder.gep(builder.bitcast(spare, vector.as_pointer()), [INDEX(column)])
-            )
-        with cgutils.for_range(builder, count) as loop:
-            source = builder.gep(first, [builder.mul(loop.index, row_step)])
-            copy = builder.gep(spare, [builder.mul(loop.index, ADDRESS(width))])
-            for at in map(ADDRESS, range(width)):
-                builder.store(
-                    builder.load(builder.gep(source, [builder.mul(at, column_step)])), builder.gep(copy, [at])
-                )
-    rows = builder.load(builder.bitcast(builder.select(awkward, spare, first), block.as_pointer()), align=4)
-    return [_shuffle(builder, rows, range(column, block.count, width)) for column in range(width)]
+class Bundles:
+    """An array of bundles. It is on the stack, with room for `count` bundles, unless `address` is given."""
+
+    def __init__(
+        self, code: Code, types: Sequence[ir.VectorType], count: int = 1, address: Scalar | None = None
+    ) -> None:
+        self.code, self.types = code, types
+        # LLVM packs booleans into bits, but a lane can be read alone only if it has an address.
+        self._stored = [ir.VectorType(INT32, x.count) if x.element == TYPES["bool"] else x for x in types]
+        self._record = ir.LiteralStructType(self._stored)
+        self._pointer = (
+            code.allocate(self._record, count) if address is None else code.array(address, "int64").pointer
+        )
+
+    def column(self, index: Number, column: int) -> Array:
+        """Return the lanes of one vector as an array of scalars."""
+        indices = [*self.code.alike(index), INT32(column)]
+        pointer = self.code.gep(self._pointer, indices, source_etype=self._record)
+        return Array(self.code, pointer, self._stored[column].element)
+
+    def _as_given(self, bundle: Bundle) -> Bundle:
+        return [self.code.trunc(vector, given) for vector, given in zip(bundle, self.types, strict=True)]
+
+    def __getitem__(self, index: Number) -> Bundle:
+        pointers = (self.column(index, i).pointer for i in range(len(self.types)))
+        return self._as_given(
+            [
+                self.code.load(at, typ=stored, align=4)
+                for at, stored in zip(pointers, self._stored, strict=True)
+            ]
+        )
+
+    def __setitem__(self, index: Number, bundle: Bundle) -> None:
+        """A shorter bundle sets only the first columns."""
+        for i, vector in enumerate(bundle):
+            self.code.store(self.code.zext(vector, self._stored[i]), self.column(index, i).pointer, align=4)
+
+    def spread(self, index: Number, lane: Scalar) -> Bundle:
+        """Return a bundle that holds one row of a stored bundle in every lane."""
+        return self._as_given([splat(self.column(index, i)[lane], x.count) for i, x in enumerate(self.types)])
 
 
-def _interleaved(builder: ir.IRBuilder, columns: Sequence[ir.Value]) -> list[ir.Value]:
-    """Columns as rows, in vectors. LLVM would do one long shuffle an element at a time."""
+def stored(code: Code, bundle: Bundle) -> Bundles:
+    """Put a bundle on the stack, at index 0, where it can be updated or read lane by lane."""
+    slot = Bundles(code, [vector.type for vector in bundle])
+    slot[0] = bundle
+    return slot
+
+
+class Matrix(NamedTuple):
+    """An input with one box per row. Its strides count elements, as PyTorch's do."""
+
+    elements: Array
+    row_stride: Scalar
+    column_stride: Scalar
+    width: int
+
+    def load(self, row: Scalar, count: Scalar, lanes: int) -> Bundle:
+        """Load `count` rows as a bundle, whose remaining lanes hold zeros."""
+        code, width = self.elements.code, self.width
+        if not width:
+            return []
+        vector = ir.VectorType(self.elements.element, lanes)
+        first = self.elements.offset(row * self.row_stride)
+        # Strided rows, and the last few rows of a matrix, are first packed together on the stack.
+        packed = Bundles(code, [vector] * width)
+        copy = packed.column(0, 0)
+        needs_copy = (count != lanes) | (self.row_stride != width) | (self.column_stride != 1)
+        with code.when(needs_copy, likely=False):
+            packed[0] = [filled(vector, 0)] * width
+            with code.for_(0, count) as i:
+                source, destination = first.offset(i * self.row_stride), copy.offset(i * width)
+                for column in range(width):
+                    destination[column] = source[column * self.column_stride]
+        pointer = code.select(needs_copy.value, copy.pointer, first.pointer)
+        rows = code.load(pointer, typ=ir.VectorType(vector.element, lanes * width), align=4)
+        return [_shuffle(code, rows, range(column, lanes * width, width)) for column in range(width)]
+
+
+def _interleaved(code: Code, columns: Bundle) -> Bundle:
+    """Return the same numbers row by row. LLVM would do one long shuffle an element at a time."""
     pieces, lanes = [], columns[0].type.count
     for start in range(0, lanes * len(columns), lanes):
         places = [divmod(start + i, len(columns)) for i in range(lanes)]  # (row, column)
@@ -86,24 +164,19 @@ def _interleaved(builder: ir.IRBuilder, columns: Sequence[ir.Value]) -> list[ir.
             picks = [
                 lanes + row if own == index else pick for pick, (row, own) in zip(picks, places, strict=True)
             ]
-            piece, picks = _shuffle(builder, piece, picks, column), list(range(lanes))
+            piece, picks = _shuffle(code, piece, picks, column), list(range(lanes))
         pieces.append(piece)
     return pieces
 
 
-def store_rows(
-    builder: ir.IRBuilder, address: ir.Value, row: ir.Value, count: ir.Value, columns: Sequence[ir.Value]
-) -> None:
-    """A last few rows go by way of the stack, so that nothing is written past the end."""
-    vector, width = columns[0].type, len(columns)
-    size = 4 if isinstance(vector.element, ir.FloatType) else 8
-    first = builder.gep(
-        builder.inttoptr(address, vector.element.as_pointer()), [builder.mul(row, ADDRESS(width))]
-    )
-    spare = builder.bitcast(cgutils.alloca_once(builder, vector, width), first.type)
-    ragged = builder.icmp_signed("<", count, ADDRESS(vector.count))
-    destination = builder.bitcast(builder.select(ragged, spare, first), vector.as_pointer())
-    for i, piece in enumerate(_interleaved(builder, columns)):
-        builder.store(piece, builder.gep(destination, [INDEX(i)]), align=size)
-    with builder.if_then(ragged, likely=False):
-        cgutils.raw_memcpy(builder, first, spare, count, width * size)
+def store_rows(matrix: Array, row: Scalar, count: Scalar, columns: Bundle) -> None:
+    """Write the first `count` rows of a bundle into a contiguous matrix, and nothing beyond them."""
+    code, vector, width = matrix.code, columns[0].type, len(columns)
+    first, spare = matrix.offset(row * width), code.allocate(vector, width)
+    partial = count < vector.count
+    destination = Array(code, code.select(partial.value, spare, first.pointer), vector)
+    for i, piece in enumerate(_interleaved(code, columns)):
+        code.store(piece, destination.offset(i).pointer, align=4)
+    with code.when(partial, likely=False):
+        size = count * (width * (4 if vector.element == TYPES["float32"] else 8))
+        code.intrinsic("memcpy.p0.p0.i64", ir.VoidType(), first.pointer, spare, size.value, TYPES["bool"](0))

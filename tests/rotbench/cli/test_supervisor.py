@@ -87,11 +87,11 @@ from rotbench.cli.supervisor import supervised
 
 with supervised():
     import torch
-    from rotloss.cpu import jobs
+    from rotloss.cpu import jobs, threads
 
     torch.set_num_threads(2)
-    jobs._run_on_team, job = lambda *_: None, [0] * 3
-    jobs.run(lambda job: None, job, shared=True)
+    threads._run_on_team, job = lambda *_: None, [0] * 3
+    threads.run(lambda job: None, job, shared=True)
     print(job[jobs.THREADS])
 """
 

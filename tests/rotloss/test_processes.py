@@ -122,7 +122,9 @@ print(os.waitpid(child, 0)[1])
 
 
 @needs_fork
-@pytest.mark.parametrize("busy", ["llvmlite/binding/ffi", "rotloss/cpu/cache.py:write"], ids=["importing", "compiling"])
+@pytest.mark.parametrize(
+    "busy", ["llvmlite/binding/ffi", "rotloss/cpu/cache.py:write"], ids=["importing", "compiling"]
+)
 def test_a_child_forked_while_another_thread_compiles(busy, tmp_path):
     assert (
         python("-c", FORK_WHILE_COMPILING.format(busy=busy), ROTLOSS_CACHE_DIR=str(tmp_path)).strip() == "0"

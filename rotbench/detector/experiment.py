@@ -47,7 +47,7 @@ def _detect_all(run: Run, count: int, pixels: Callable[[int], Pixels], progress:
     return [found[index] for index in sorted(found)]
 
 
-def _finish(run: Run, folder: Path, sources: Mapping[Path, str], progress: Progress) -> None:
+def _finish(run: Run, folder: Path, code: LossFolder, progress: Progress) -> None:
     """The record is written last: it marks the run as done."""
     distributed, source = run.setup.distributed, run.setup.source
     run.train(progress)
@@ -60,8 +60,14 @@ def _finish(run: Run, folder: Path, sources: Mapping[Path, str], progress: Progr
             write_results(folder / "Task1", source.classes, source.held_out, found)
             pictures.draw_detections(folder / "detections.png", source, found, run.name)
         environment = describe(str(distributed.device), run.seed) | {"processes": distributed.size}
-        files = {str(path): content for path, content in sources.items()}
-        identity = {"loss": run.label, "seed": run.seed, "head": run.head, "sources": files}
+        files = {str(path): content for path, content in code.sources.items()}
+        identity = {
+            "loss": run.label,
+            "seed": run.seed,
+            "head": run.head,
+            "sources": files,
+            "packages": code.packages,
+        }
         resuming = {"unsaved": run.unsaved, "restarted": run.restarted}
         save_record(
             folder / "run.json", identity | asdict(run.tally) | resuming | {"environment": environment}
@@ -188,7 +194,7 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
                 losses[label], states[label] = fresh
             run = Run(setup, each._replace(loss=losses[label]), states[label], seed, checkpoint)
             if not done or not run.tally.step:
-                _finish(run, folder, sources, progress)
+                _finish(run, folder, folders[label], progress)
             if test_folder and not run.tally.diverged:
                 _submit(run, folder / test_folder, test, progress)
             if distributed.is_main:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from rotbench.annotations.folders import reading
 from rotbench.annotations.records import RULES
 from rotbench.detector.loss_files import imported_files, own_file
+from rotbench.detector.loss_packages import package_versions
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
 from rotbench.errors import InputError
 from rotbench.losses.under_test import LossUnderTest
-from rotbench.losses.weighted import with_weight
+from rotbench.losses.weighted import split_weight, with_weight
 
 _SETTINGS, _LOCK = "experiment.json", ".rotbench.lock"
 _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
@@ -52,14 +53,14 @@ class Shared:
 
 class LossFolder(NamedTuple):
     name: str
-    # Release 0.1 named it after the loss's own file alone. That folder is taken over if no import is newer.
-    earlier_name: str = ""
-    imports: Sequence[Path] = ()
+    # The names that earlier releases gave the folder, each with the files that such a name does not cover.
+    earlier_names: Mapping[str, Sequence[Path]] = {}
     sources: Mapping[Path, str] = {}  # the digests of the user's files
+    packages: Mapping[str, str | None] = {}  # the versions of the packages that they import
 
 
 def loss_folder(loss: LossUnderTest, learns: bool) -> LossFolder:
-    """A user's is named after the content of its files, so that an edited loss gets no old results."""
+    """Name a user's loss after its files and packages, so that a changed loss gets no old results."""
     if loss.record:
         return LossFolder(re.sub("[:,]", "_", replace(loss, display_name="").spec).replace("/", "_over_"))
     assert loss.address
@@ -68,10 +69,15 @@ def loss_folder(loss: LossUnderTest, learns: bool) -> LossFolder:
     own, imports = file_digest(file) if file else place, imported_files(file) if file else []
     plain = f"{name}-{digest(own)[:8]}"
     sources = {path: file_digest(path) for path in filter(None, [file, *imports])}
-    if not (settings or imports or learns):
-        return LossFolder(plain, sources=sources)
     parts = [own, settings, sorted(sources[path] for path in imports), learns]
-    return LossFolder(f"{name}-{digest(parts)[:8]}", "" if settings or learns else plain, imports, sources)
+    current = f"{name}-{digest(parts)[:8]}" if settings or imports or learns else plain
+    earlier: dict[str, Sequence[Path]] = {}
+    if packages := package_versions(place, sources):
+        earlier[current] = ()  # release 0.2 did not know the versions
+        current = f"{name}-{digest([*parts, packages])[:8]}"
+    if imports and not (settings or learns):
+        earlier[plain] = imports  # release 0.1 knew only the loss's own file
+    return LossFolder(current, earlier, sources, packages)
 
 
 @dataclass(frozen=True)
@@ -94,12 +100,15 @@ class Layout:
         return self.root / with_weight(loss_folder, weight) / f"seed{seed}"
 
     def take_over(self, folder: LossFolder) -> None:
-        earlier, now = self.root / folder.earlier_name, self.root / folder.name
+        """Rename the folders of an earlier release, with any weight, unless the loss was edited since."""
         with reading(self.root):
-            saved = [path.stat().st_mtime for path in earlier.glob("seed*/checkpoint.pt")]
-            unedited = saved and all(path.stat().st_mtime < min(saved) for path in folder.imports)
-            if folder.earlier_name and unedited and not now.exists():
-                earlier.rename(now)
+            for name, uncovered in folder.earlier_names.items():
+                for earlier in [path for path in self.root.iterdir() if split_weight(path.name)[0] == name]:
+                    now = earlier.with_name(folder.name + earlier.name.removeprefix(name))
+                    saved = [path.stat().st_mtime for path in earlier.glob("seed*/checkpoint.pt")]
+                    unedited = saved and all(path.stat().st_mtime < min(saved) for path in uncovered)
+                    if unedited and not now.exists():
+                        earlier.rename(now)
 
     def owns(self, path: Path) -> bool:
         """A report may be saved at the top of the folder, beside the experiment's own files."""

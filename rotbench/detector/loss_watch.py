@@ -27,11 +27,12 @@ Parts = list[tuple[str, object]]  # the objects that one refers to, with their n
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.device, torch.dtype)
 # The globals of these packages do not belong to the loss, but an instance of one of their classes can.
-_FRAMEWORKS = {*sys.stdlib_module_names, "numpy", "scipy", "torch", "triton", "numba", "rotloss", "rotbench"}
+FRAMEWORKS = {*sys.stdlib_module_names, "numba", "numpy", "scipy", "torch", "triton"}
+FRAMEWORKS |= {"rotbench", "rotloss", "rotref"}
 # The objects of these packages change as they compile kernels, which does not change a result.
 _COMPILERS = ("triton.", "numba.", "torch._dynamo.", "torch._inductor.")
 # A loss only writes to these. One that is missing here costs a restart, and never gives a wrong result.
-_OUTPUTS = ("logging.", "matplotlib.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
+OUTPUTS = ("logging.", "matplotlib.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
 
 
 def names_in(code: CodeType) -> Iterator[str]:
@@ -49,11 +50,11 @@ def _installed_in(thing: object) -> str:
 
 
 def _in_framework(thing: object) -> bool:
-    return _installed_in(thing).partition(".")[0] in _FRAMEWORKS
+    return _installed_in(thing).partition(".")[0] in FRAMEWORKS
 
 
 def _is_watched(thing: object) -> bool:
-    if isinstance(thing, CodeType) or _installed_in(thing).startswith(_OUTPUTS):
+    if isinstance(thing, CodeType) or _installed_in(thing).startswith(OUTPUTS):
         return False
     if isinstance(thing, ModuleType | type):
         return not _in_framework(thing)

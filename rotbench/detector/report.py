@@ -176,7 +176,7 @@ def _setting(experiment: Experiment, form: str) -> Iterator[str]:
     if shared.rules < RULES and not shared.scenes:
         yield "An earlier release began this folder, so its rules for reading and splitting the data apply."
     for loss in dict.fromkeys(run.loss for run in experiment.results if run.edited):
-        yield f"The code of {loss} has been edited since these runs began. Train it again."
+        yield f"The code of {loss} has changed since these runs began. Train it again."
     if experiment.unfinished:
         names = [path.relative_to(experiment.layout.root).as_posix() for path in experiment.unfinished]
         yield f"Not finished, and left out: {some_of(names)}."

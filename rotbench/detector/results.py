@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rotbench.detector.layout import Layout, Shared
+from rotbench.detector.loss_packages import installed_version
 from rotbench.detector.storage import file_digest, load_checkpoint, load_record
 from rotbench.detector.tally import Tally
 from rotbench.errors import InputError
@@ -38,8 +39,10 @@ class Result:
 
     @property
     def edited(self) -> bool:
-        """A file of the user's loss has changed since. Of files that are gone, nothing is known."""
-        sources = self.record.get("sources", {})
+        """Whether a file or package of the user's loss has changed since. One that is gone does not count."""
+        sources, packages = self.record.get("sources", {}), self.record.get("packages", {})
+        if any(installed_version(name) not in (None, packages[name]) for name in packages):
+            return True
         return any(Path(path).is_file() and file_digest(Path(path)) != sources[path] for path in sources)
 
 

@@ -279,6 +279,25 @@ def test_an_edit_to_an_imported_module_or_a_new_parameter_starts_a_new_run():
     assert {found["leaders"]["better"], found["leaders"]["worse"]} == {"mine.py:f", "l1"}
 
 
+def test_an_update_of_a_package_that_the_loss_imports_starts_a_new_run(monkeypatch):
+    Path("mine.py").write_text(
+        "import click, torch\ndef f(pred, target):\n    return (pred - target).abs().sum(1)\n"
+    )
+
+    def runs():
+        train(*TINY, "--out", "run", "--loss", "mine.py:f@2")
+        return sorted(Path("run").glob("f-*"))
+
+    (first,) = runs()
+    assert read(first / "seed0/run.json")["packages"].keys() == {"click"}
+    first.rename(f"run/f-{digest(file_digest(Path('mine.py')))[:8]}@2")  # as release 0.2 named it
+    assert runs() == [first]
+    monkeypatch.setattr("rotbench.detector.loss_packages.version", lambda package: "1000")
+    assert len(runs()) == 2
+    losses = {run["loss"] for run in folder_document(Path("run")).data["runs"]}
+    assert losses == {"earlier mine.py:f@2", "mine.py:f@2"}
+
+
 LEARNING = """
 import random
 import numpy

@@ -29,6 +29,7 @@ _BOX = [
     [name.format("height") for name in _SIDE],
     ["theta", "θ", "angle", "ang", "mboxang", "rotation", "rot", "phi", "r", "a"],
 ]
+_IN_RADIANS = ("theta", "θ", "mboxang")  # a column with any other name for the angle needs a unit
 _CORNERS = [[[f"{axis}{first + i}"] for i in range(4) for axis in "xy"] for first in (1, 0)]
 _BESIDE = {
     "image": [
@@ -45,6 +46,7 @@ _BESIDE = {
     ],
     "class": ["classname", "class", "label", "category", "cls", "name", "classid", "categoryid"],
     "difficult": ["difficult", "difficulty"],
+    "ignored": ["ignore", "ignored", "iscrowd"],
     "score": ["score", "confidence", "conf"],
 }
 _UNIT = re.compile(r"(?:in)?(?:(?P<degrees>deg(?:rees?)?|°)|(?P<radians>rad(?:ians?)?)|px|pixels?)$")
@@ -54,10 +56,11 @@ _TOTAL = re.compile(r'\W*(grand total|totals?|sum|average|mean)[:"]*[,;|\t]', re
 class Header(NamedTuple):
     width: int
     columns: list[int]  # of the box or the corners
-    beside: dict[str, int]  # the columns of the image, class, difficulty and score
+    beside: dict[str, int]  # the columns of the image, class, flags and score
     separator: str | None
     unit: str | None
     line: int
+    last_name: str  # of the last of `columns`, which is the angle of a box
 
 
 def _name_and_unit(cell: str) -> tuple[str, str | None]:
@@ -102,7 +105,7 @@ def find_header(file: LineFile) -> Header | None:
                 )
             found = {key: [names.index(n) for n in choices if n in names] for key, choices in _BESIDE.items()}
             beside = {key: places[0] for key, places in found.items() if places}
-            return Header(len(cells), columns, beside, separator, named[columns[-1]][1], at)
+            return Header(len(cells), columns, beside, separator, named[columns[-1]][1], at, chosen[-1])
     return None
 
 
@@ -130,7 +133,7 @@ def is_visdrone(file: LineFile) -> bool:
 
 
 def fits_corners(file: LineFile) -> bool:
-    """With no header. Eight numbers and then text are DOTA's or ICDAR's."""
+    """Test for rows of eight numbers with no header. Text after the numbers means DOTA or ICDAR."""
     return file.mostly("n{8}|t+n{8}t*") and not is_visdrone(file)
 
 
@@ -144,9 +147,11 @@ def _part(path: Path, values: np.ndarray, unit: str | None) -> Part:
     return part
 
 
-def set_unit(part: Part, unit: str | None) -> None:
-    """For a part that `needs_unit`. With none given it is radians, if the angles allow that."""
+def set_unit(part: Part, unit: str | None, rules: int) -> None:
+    """Convert the angles of a part that `needs_unit` to radians. `unit` is the one that --format gives."""
     angles = part.shapes[:, 4]
+    if unit is None and part.unit_question and len(part) and rules > 1:
+        raise InputError(part.unit_question)
     if unit == "degrees":
         np.radians(angles, out=angles)
     elif unit is None and (large := np.abs(angles) > FULL_TURN).any():
@@ -176,12 +181,21 @@ def _read_by_header(file: LineFile, header: Header) -> Part:
     named = dict(zip(texts, parsed.texts, strict=True))
     part = _part(file.path, parsed.values[:, : len(header.columns)], header.unit)
     part.lines, part.scores = parsed.lines, parsed.values[:, -1] if scores else None
+    part.first_class = None
+    if part.needs_unit and header.last_name not in _IN_RADIANS:
+        part.unit_question = (
+            f"{file.at(header.line)}: the column {header.last_name!r} may hold degrees or radians; if it"
+            " turns the box clockwise about its centre, give --format degrees or --format radians,"
+            " or rename it to angle_deg or angle_rad"
+        )
     if "class" in named:
         part.classes = class_names(named["class"])
     elif TASK1_NAME.match(file.path.name):
         part.classes = class_of(file.path)
     if "difficult" in named:
         part.difficult = named["difficult"].where(is_set)
+    if "ignored" in named:
+        part.ignored = named["ignored"].where(is_set)
     return with_images(part, named["image"]) if "image" in named else part
 
 
@@ -213,7 +227,9 @@ def read_csv(file: LineFile) -> Part:
 def read_npy(path: Path) -> Part:
     try:  # mapped, so that the shape is known before anything is loaded; a map never unpickles
         stored = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError, SyntaxError) as error:
+    except OSError:
+        raise
+    except Exception as error:  # NumPy parses the header as Python, so a damaged one raises almost anything
         raise InputError(f"{path} is not a .npy file of numbers: {' '.join(str(error).split())}") from error
     width = 8 if stored.shape[-2:] == (4, 2) else stored.shape[-1] if stored.ndim else 0
     if stored.dtype.kind not in "fiu" or width not in (5, 8):

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from rotbench.annotations.records import NotLabels
 from rotbench.errors import InputError
 
-SUFFIXES = (".txt", ".csv", ".tsv", ".gt", ".xml", ".json", ".npy")
+JSON_SUFFIXES = (".json", ".ndjson", ".geojson")
+SUFFIXES = (".txt", ".csv", ".tsv", ".gt", ".xml", ".npy", *JSON_SUFFIXES)
 PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 MAX_BYTES = 2 * 2**30
 MAX_UNPACKED_BYTES = 2**30
@@ -69,7 +70,7 @@ def pickle_refusal(path: Path) -> NotLabels:
 
 
 def walk(folder: Path, visited: set[Path] | None = None, depth: int = 0) -> Iterator[Path]:
-    """In name order. Data sets are often put together from links, so follow them, but into a folder once."""
+    """Yield the files in name order. Links are followed, but each folder is entered only once."""
     visited = set() if visited is None else visited
     if (real := folder.resolve()) in visited:
         return
@@ -87,7 +88,7 @@ def walk(folder: Path, visited: set[Path] | None = None, depth: int = 0) -> Iter
 
 
 def holds(folder: Path, file: Path) -> bool:
-    """Whether a reader of `folder` may take boxes from `file`, under its own name or through a link."""
+    """Return whether reading `folder` may take boxes from `file`, directly or through a link."""
     with reading(folder):
         found = (path for path in walk(folder) if path.suffix.lower() in (*SUFFIXES, ".yaml", ".yml"))
         is_held = any(path.exists() and path.samefile(file) for path in found)
@@ -106,7 +107,7 @@ def on_disk(paths: list[Path], root: Path) -> list[File]:
             files.append(File(path, status.st_size))
             if not stat.S_ISREG(status.st_mode):
                 raise InputError(f"cannot read {path}: it is not a regular file")
-            if path.suffix.lower() != ".json":  # labelme's files hold the images too
+            if path.suffix.lower() not in JSON_SUFFIXES:  # labelme's files hold the images too
                 total += files[-1].size
             if total > MAX_BYTES:
                 raise InputError(

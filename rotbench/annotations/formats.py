@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rotbench.annotations import columns, json_formats, task1, text_formats, xml_formats
+from rotbench.annotations import columns, task1, text_formats, xml_formats
+from rotbench.annotations.json_formats import coco, geojson, label_studio, labelme, ndjson, results
 from rotbench.annotations.records import Part
 from rotbench.errors import unknown
 
@@ -34,11 +35,15 @@ FORMATS = {
     "fair1m": Format("XML", xml_formats.FAIR1M.fits, xml_formats.FAIR1M.read),
     "dronevehicle": Format("XML", xml_formats.DRONEVEHICLE.fits, xml_formats.DRONEVEHICLE.read),
     "cvat": Format("XML", xml_formats.fits_cvat, xml_formats.read_cvat),
-    "coco": Format("JSON", json_formats.fits_coco, json_formats.read_coco),
-    "labelme": Format("JSON", json_formats.fits_labelme, json_formats.read_labelme),
-    "label-studio": Format("JSON", json_formats.fits_label_studio, json_formats.read_label_studio),
-    "ultralytics-json": Format("JSON", json_formats.fits_ultralytics, json_formats.read_ultralytics),
-    "mmrotate-json": Format("JSON", json_formats.fits_mmrotate, json_formats.read_mmrotate),
+    "coco": Format("JSON", coco.fits_coco, coco.read_coco),
+    "hit-uav": Format("JSON", coco.fits_hit_uav, coco.read_hit_uav),
+    "labelme": Format("JSON", labelme.fits_labelme, labelme.read_labelme),
+    "label-studio": Format("JSON", label_studio.fits_label_studio, label_studio.read_label_studio),
+    "geojson": Format("JSON", geojson.fits_geojson, geojson.read_geojson),
+    "ultralytics-ndjson": Format("JSON", ndjson.fits_ndjson, ndjson.read_ndjson),
+    "ultralytics-json": Format("JSON", results.fits_ultralytics, results.read_ultralytics),
+    "yolov5-obb-json": Format("JSON", results.fits_yolov5_obb, results.read_yolov5_obb),
+    "mmrotate-json": Format("JSON", results.fits_mmrotate, results.read_mmrotate),
 }
 # As --format, these two stand for "CSV or .npy, with angles in this unit".
 ANGLE_UNITS = ("radians", "degrees")
@@ -47,6 +52,7 @@ _OTHER_NAMES = {
     "ucas": "ucas-aod",
     "icdar": "icdar2015",
     "hrsc": "hrsc2016",
+    "ndjson": "ultralytics-ndjson",
     "x-anylabeling": "labelme",
 }
 

@@ -23,6 +23,10 @@ _PREFIX = re.compile(r"^(gt_|[0-9a-f]{8}-|0+(?=\d+$))")
 _EXIF_ORIENTATION = 274
 
 
+def without_suffix(name: str) -> str:
+    return _SUFFIX.sub("", name)
+
+
 def _parts(name: str) -> list[str]:
     """The file's name in lower case and without its suffix, and then its folders, going outwards."""
     return re.split(r"[/\\]", _SUFFIX.sub("", name.casefold()))[::-1]
@@ -47,7 +51,7 @@ class NameIndex:
             self._by_bare[_bare(parts[0])].append(number)
 
     def find(self, name: str) -> list[int]:
-        """The numbers of the names that match it best."""
+        """Return the indices of the names that match `name` best."""
         if name in self._exact:
             return self._exact[name]
         parts = _parts(name)
@@ -62,35 +66,35 @@ class NameIndex:
 
 
 def labelled_images(found: Annotations) -> tuple[list[Image], Indices]:
-    """Each image once, and the image of each box. Labels must not describe an image twice."""
+    """Return the distinct images and each box's image. An image that is labelled twice is an error."""
     has_boxes = np.bincount(found.image_index, minlength=len(found.images)) > 0
     numbers: dict[str, int] = {}
     first: dict[str, Image] = {}
     for image, has_box in zip(found.images, has_boxes, strict=True):
-        numbers.setdefault(name := _SUFFIX.sub("", image.name), len(numbers))
+        numbers.setdefault(name := without_suffix(image.name), len(numbers))
         # DIOR-R comes with its upright boxes in files of the same names, and Task1 has a file for each class.
         may_repeat = "task1" in found.formats or (not has_box and image.source.suffix.lower() == ".xml")
         if not may_repeat and (other := first.setdefault(name, image)) is not image:
             raise InputError(f"image {name!r} has two label files: {other.source} and {image.source}")
-    index = np.array([numbers[_SUFFIX.sub("", image.name)] for image in found.images], np.intp)
+    index = np.array([numbers[without_suffix(image.name)] for image in found.images], np.intp)
     return [found.images[i] for i in np.unique(index, return_index=True)[1]], index[found.image_index]
 
 
 def twin(folder: Path, names: Iterable[str], other: str) -> Path | None:
-    """The same path, with the last folder that has one of these names called `other`."""
+    """Return `folder` with its last component that is in `names` replaced by `other`."""
     parts = Path(os.path.normpath(folder.absolute())).parts
     at = max((i for i, part in enumerate(parts) if part in names), default=None)
     return None if at is None else Path(*parts[:at], other, *parts[at + 1 :])
 
 
 class ImagesBeside:
-    """The images that lie with the label files of a folder, or in its twin called images."""
+    """Finds the images in a folder of label files, or in the matching folder of images."""
 
     def __init__(self) -> None:
         self._folders: dict[Path, dict[str, Path]] = {}
 
     def of(self, folder: Path) -> dict[str, Path]:
-        """By their stems."""
+        """Return the image files that belong to a label folder, by their stems."""
         if folder not in self._folders:
             places = [folder, *(twin(folder, LABEL_FOLDERS, name) for name in IMAGE_FOLDERS)]
             with reading(folder):
@@ -113,7 +117,7 @@ class ImagesBeside:
 
 
 def image_size(path: Path) -> Size:
-    """As the image is shown: a camera may store it on its side."""
+    """Return the size of the image as it is displayed, after any EXIF rotation."""
     from PIL import Image as Pillow
 
     Pillow.MAX_IMAGE_PIXELS = None  # it lies below the largest images of DOTA 2, and only the header is read

@@ -36,7 +36,7 @@ _RULE = PADDING + "-=:+"  # a line of these alone is drawn under a header
 
 
 class Layout(NamedTuple):
-    """Where a format keeps its numbers and its text."""
+    """The columns in which a format keeps its numbers and its text."""
 
     expected: str  # the line as an error message describes it
     widths: range  # how many fields a line may have
@@ -51,7 +51,7 @@ class Parsed(NamedTuple):
 
 
 def kinds(fields: Sequence[str]) -> str:
-    """One letter for each field: n for a number, t for text."""
+    """Return one letter per field: n for a number, t for text."""
     # With their digits made alike, most lines are one of a few.
     return (
         _kinds("\n".join(fields).translate(_ZEROS).replace("0000", "0").replace("00", "0")) if fields else ""
@@ -69,7 +69,7 @@ def _matches(pattern: str, letters: str) -> bool:
 
 
 def number(field: str) -> float:
-    """Of a field that `kinds` calls a number."""
+    """Convert a field that `kinds` calls a number."""
     return float(field.replace(",", "."))
 
 
@@ -78,7 +78,7 @@ def is_whole(field: str) -> bool:
 
 
 def split(line: str, separator: str | None) -> list[str]:
-    """None splits at any run of blanks. A quote never spans lines: ICDAR's texts hold unpaired ones."""
+    """Split a line, at blanks if `separator` is None. Quotes never span lines: ICDAR has unpaired ones."""
     if '"' not in line:
         return line.split(separator)
     line = line if separator else " ".join(line.split())
@@ -154,13 +154,13 @@ class LineFile:
         return self._lines[number - 1]
 
     def content(self, start: int = 0) -> Iterator[tuple[int, str]]:
-        """The numbered lines that are neither empty nor a remark."""
+        """Yield the numbered lines that are neither empty nor a comment."""
         for line, text in enumerate(islice(self._lines, start, None), start + 1):
             if text[:1].isdigit() or not _is_remark(text.strip(PADDING)):
                 yield line, text
 
     def _find_start(self) -> int:
-        """Also settles the separator: the one that finds the most numbers in the first line of numbers."""
+        """Find the first line of numbers, and choose the separator that finds the most numbers in it."""
         above: list[tuple[int, str]] = []
         broken, is_box = None, False  # the first line that starts with numbers
         for line, text in islice(self.content(), MAX_TITLE_LINES + 1):
@@ -211,7 +211,7 @@ class LineFile:
         return [(fields, kinds(fields)) for _, fields in islice(self.rows(), _HEAD)]
 
     def mostly(self, pattern: str, test: Callable[[list[str]], bool] = bool) -> bool:
-        """Whether at least half of the first rows have `kinds` that match, and fields that pass `test`."""
+        """Return whether at least half of the first rows have matching `kinds` and pass `test`."""
         fitting = 0
         for fields, letters in self.head:
             fitting += _matches(pattern, letters) and test(fields)

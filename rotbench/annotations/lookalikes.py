@@ -33,6 +33,16 @@ def _five_numbers(file: LineFile) -> str:
     )
 
 
+def _six_numbers(file: LineFile) -> str:
+    last = [number(row[-1]) for row, letters in file.head if letters == "n" * 6]
+    may_be_scores = all(0 <= value <= 1 for value in last)
+    other = ", or an upright YOLO result (class cx cy w h score)" if may_be_scores else ""
+    return (
+        f"this looks like class cx cy w h angle in fractions of the image{other}; tools disagree on the"
+        " angle's unit and on how w and h are scaled, so write rotated boxes as class x1 y1 … x4 y4"
+    )
+
+
 def describe(file: LineFile) -> str:
     if has_five_numbers(file):
         return _five_numbers(file)
@@ -44,8 +54,8 @@ def describe(file: LineFile) -> str:
             f"of these 9 numbers the class may be the first or the last; {last}"
             "add a header that names x1, y1 … x4, y4"
         )
-    if file.mostly("n{6}", lambda row: is_whole(row[0]) and in_fractions(row[1:])):
-        return f"this may be an upright YOLO result (class cx cy w h score), {_UPRIGHT}"
+    if file.mostly("n{6}", lambda row: is_whole(row[0]) and in_fractions(row[1:5])):
+        return _six_numbers(file)
     if file.mostly(".n{10,}", lambda row: is_whole(row[0]) and in_fractions(row[1:-1])):
         return "this looks like a YOLO polygon, pose or track; a YOLO-OBB line is class x1 y1 … x4 y4 [score]"
     fields, letters = file.head[0]

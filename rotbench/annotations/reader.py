@@ -13,17 +13,17 @@ import numpy as np
 from rotbench.annotations import columns, ultralytics
 from rotbench.annotations.folders import PICKLES, SUFFIXES, File, find_files, on_disk, pickle_refusal
 from rotbench.annotations.formats import ANGLE_UNITS, FORMATS, canonical
-from rotbench.annotations.images import ImagesBeside
+from rotbench.annotations.images import ImagesBeside, without_suffix
 from rotbench.annotations.recognise import (
     ONE_IMAGE_FORMATS,
     SMALL_BYTES,
-    Settings,
     Unsettled,
     read_as_one,
     read_file,
 )
 from rotbench.annotations.records import (
     MAX_VALUE,
+    NO_ROTATED_BOX,
     RULES,
     Annotations,
     Floats,
@@ -31,7 +31,9 @@ from rotbench.annotations.records import (
     Names,
     NotLabels,
     Part,
+    Settings,
     Size,
+    counted_from,
     is_ignore_class,
 )
 from rotbench.annotations.shapes import boxes_around
@@ -68,12 +70,12 @@ def _runs(files: list[File]) -> Iterator[list[File]]:
 
 
 def _read_parts(files: list[File], settings: Settings) -> tuple[list[Part], dict[Path, str]]:
-    """Also returns why each other file is no annotation file."""
+    """Return the parts, and the reason why each remaining file is not an annotation file."""
     refused: dict[Path, str] = {}
     seen: dict[Path, Counter[str]] = defaultdict(Counter)
 
     def read(file: File, usual: str | None) -> Part | File | None:
-        """The file itself, if its format is left to its neighbours."""
+        """Read a file, or return the file itself if its neighbours must decide its format."""
         try:
             return read_file(file, settings, usual)
         except Unsettled:
@@ -99,46 +101,71 @@ def _read_parts(files: list[File], settings: Settings) -> tuple[list[Part], dict
     return [part for part in parts if isinstance(part, Part)], refused
 
 
+def _image_names(part: Part) -> list[str]:
+    return [part.path.stem] if part.images is None else [without_suffix(image.name) for image in part.images]
+
+
+def _has_objects(part: Part) -> bool:
+    return len(part) > 0 and (part.ignored is None or not part.ignored.all())
+
+
+def _settle_upright_objects(parts: list[Part]) -> None:
+    """Keep the objects with no rotated box as ignored regions, except where that would be wrong.
+
+    Labels with no rotated box at all are refused later. DIOR-R and others ship every object twice, as an
+    upright box and as a rotated one in separate files, and there the upright copy is skipped.
+    """
+    if all(part.upright is None for part in parts):
+        return
+    rotated = {name for part in parts if _has_objects(part) for name in _image_names(part)}
+    for part in parts:
+        if part.upright is None:
+            continue
+        if _has_objects(part) or (rotated and rotated.isdisjoint(_image_names(part))):
+            part.skipped -= part.upright.skipped
+            part.skipped[NO_ROTATED_BOX] = len(part.upright)
+        else:
+            part.upright = None
+
+
 def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dict[int, str]) -> Annotations:
-    """`names` are those of YOLO's class numbers."""
-    count = sum(map(len, parts))
+    """Join the parts into one record. `names` are the names of YOLO's class numbers."""
+    images: list[Image] = []
+    formats: Counter[str] = Counter()
+    skipped: Counter[str] = Counter()
+    categories = dict(names)
+    pieces: list[tuple[Part, int]] = []  # each with the index of its first image
+    for part in parts:
+        pieces += [(piece, len(images)) for piece in (part, part.upright) if piece is not None and len(piece)]
+        images += [Image(part.path.stem, part.path)] if part.images is None else part.images
+        if len(part):
+            formats[part.format] += len(part)
+        categories |= part.categories
+        skipped.update(part.skipped)
+
+    count = sum(len(part) for part, _ in pieces)
     shapes, scores = np.full((count, 8), np.nan), np.full(count, np.nan)
     image_index, class_index = np.zeros((2, count), np.intp)
     difficult, ignored, in_fractions = np.zeros((3, count), bool)
-    images: list[Image] = []
     classes: dict[str, int] = {}
-    formats: Counter[str] = Counter()
-    skipped: Counter[str] = Counter()
     polygons: dict[int, Floats] = {}
-    categories, start = dict(names), 0
-    spelled = {str(number): name for number, name in names.items()}
-    for part in parts:
+    spelled, start = {str(number): name for number, name in names.items()}, 0
+    for part, first_image in pieces:
         rows = slice(start, start := start + len(part))
         shapes[rows, : part.shapes.shape[1]] = part.shapes
-        image_index[rows] = len(images) + (0 if part.image_of_box is None else part.image_of_box)
-        images += [Image(part.path.stem, part.path)] if part.images is None else part.images
-        if len(part):
-            own = (
-                part.classes
-                if isinstance(part.classes, Names)
-                else Names([part.classes], np.zeros(1, np.intp))
-            )
-            texts = (
-                [spelled.get(text, text) for text in own.distinct]
-                if part.format == "yolo-obb"
-                else own.distinct
-            )
-            class_index[rows] = np.array([classes.setdefault(text, len(classes)) for text in texts])[
-                own.of_row
-            ]
-            formats[part.format] += len(part)
+        image_index[rows] = first_image + (0 if part.image_of_box is None else part.image_of_box)
+        own = part.classes if isinstance(part.classes, Names) else Names.of([part.classes])
+        texts = (
+            [spelled.get(text, text) for text in own.distinct] if part.format == "yolo-obb" else own.distinct
+        )
+        class_index[rows] = np.array([classes.setdefault(text, len(classes)) for text in texts])[own.of_row]
         difficult[rows] = False if part.difficult is None else part.difficult
         ignored[rows] = False if part.ignored is None else part.ignored
         scores[rows] = np.nan if part.scores is None else part.scores
         in_fractions[rows] = part.in_fractions
         polygons |= {rows.start + row: points for row, points in part.polygons.items()}
-        categories |= part.categories
-        skipped.update(part.skipped)
+    in_fractions &= ~np.isnan(shapes[:, 7])
+    first_classes = {part.first_class for part, _ in pieces}
     if polygons:
         shapes[list(polygons), :5] = boxes_around(list(polygons.values()), path)
         shapes[list(polygons), 5:] = np.nan
@@ -153,6 +180,7 @@ def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dic
         images=images,
         classes=list(classes),
         categories=categories,
+        first_class=first_classes.pop() if len(first_classes) == 1 else None,
         formats=dict(formats),
         files=sum(part.files for part in parts),
         ignored=ignored,
@@ -173,7 +201,7 @@ def _with_ignored_regions(found: Annotations, rules: int) -> Annotations:
 def read_files(
     path: Path, files: list[File], others: list[Path], settings: Settings, names: dict[int, str] | None = None
 ) -> Annotations:
-    """As the files have it: corners in fractions of the image stay so, and there may be no box."""
+    """Read the files as they are: corners in fractions are not scaled, and there may be no box."""
     settings = settings._replace(format=settings.format and canonical(settings.format))
     unit = settings.format if settings.format in ANGLE_UNITS else None
     with no_garbage_collection():
@@ -182,13 +210,17 @@ def read_files(
         raise NotLabels(refused[path])
     for part in parts:
         if part.needs_unit:
-            columns.set_unit(part, unit)
+            columns.set_unit(part, unit, settings.rules)
+    _settle_upright_objects(parts)
     yolo = next((part.path.parent for part in parts if part.format == "yolo-obb"), None)
     if names is None:
         names = ultralytics.class_names_near(yolo) if yolo else {}
     found = _with_ignored_regions(_joined(path, parts, [*others, *refused], names), settings.rules)
     if unit and not any(part.needs_unit for part in parts):
         found.unused_options[f"--format {unit}"] = "no angle lacks a unit"
+    # The crowd regions of a data set of upright boxes do not make it a data set of rotated boxes.
+    if found.skipped_objects.keys() - {NO_ROTATED_BOX} and found.ignored.all() and "coco" in found.formats:
+        found = found.in_images(np.zeros(len(found.images), bool))
     if len(found.shapes):
         return found
     reasons = [f"only {counted(count, kind)}" for kind, count in found.skipped_objects.items()]
@@ -238,13 +270,15 @@ def read_boxes(
     `image_size` is (width, height), for corners in fractions of an image that is not found.
     `rules` is the version of the reading rules that a saved baseline stores.
     """
-    path, settings = Path(path), Settings(format, rules=rules)
+    path, settings = Path(path), Settings(format, rules=rules, upright_regions=False)
     if image_size is not None and not (len(image_size) == 2 and all(0 < s <= MAX_VALUE for s in image_size)):
         raise InputError(f"the image size must be a positive width and height, not {image_size}")
     data_set = ultralytics.find_data_set(path)
     found = read_splits(data_set, list(data_set.splits), settings) if data_set else read_path(path, settings)
     if not len(found.shapes):
         raise no_boxes(found)
+    if found.first_class and "0" not in found.classes:
+        found = replace(found, classes=counted_from(found.classes, found.first_class), first_class=0)
     beside = ImagesBeside()
     own = {image: beside.size(found.images[image]) for image in images_in_fractions(found)}
     unknown = [image for image, size in own.items() if size is None]

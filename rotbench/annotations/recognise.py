@@ -2,16 +2,16 @@
 
 import re
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rotbench.annotations import columns, lookalikes
-from rotbench.annotations.folders import File, pickle_refusal, reading
+from rotbench.annotations.folders import JSON_SUFFIXES, File, pickle_refusal, reading
 from rotbench.annotations.formats import ANGLE_UNITS, FORMATS
-from rotbench.annotations.json_formats import JsonFile
+from rotbench.annotations.json_formats.file import JsonFile
 from rotbench.annotations.lines import LineFile
-from rotbench.annotations.records import RULES, Image, NotLabels, Part
+from rotbench.annotations.records import Image, NotLabels, Part, Settings
 from rotbench.annotations.shapes import has_xs_first, is_plausible
 from rotbench.annotations.xml_formats import XmlFile
 from rotbench.errors import InputError
@@ -40,7 +40,7 @@ def _kind(file: File, start: bytes) -> str:
     start = start.lstrip(b"\xef\xbb\xbf \t\r\n")
     if start and (suffix == ".xml" or start.startswith(b"<")):
         return "XML"
-    return "JSON" if start and (suffix == ".json" or re.match(rb'\{\s*"|\[\s*\{', start)) else "text"
+    return "JSON" if start and (suffix in JSON_SUFFIXES or re.match(rb'\{\s*"|\[\s*\{', start)) else "text"
 
 
 def _read(name: str, content: Any) -> Part:
@@ -85,7 +85,7 @@ def _read_tree(kind: str, tree: XmlFile | JsonFile, given: str | None) -> Part:
 
 
 def _claims(file: LineFile, fitting: list[str]) -> tuple[dict[str, Part], InputError | None]:
-    """The formats that read every line and find mostly plausible boxes, and why another did not."""
+    """Return the formats that read every line as mostly plausible boxes, and the error of one that fails."""
     claims, refusal = {}, None
     for name in fitting:
         try:
@@ -105,12 +105,6 @@ def _claims(file: LineFile, fitting: list[str]) -> tuple[dict[str, Part], InputE
                 " are no plausible box; if the columns are in another order, add a header that names them"
             )
     return claims, refusal
-
-
-class Settings(NamedTuple):
-    format: str | None = None
-    prefer: str = "icdar2015"  # of formats that all give the same boxes
-    rules: int = RULES
 
 
 def _read_text(file: LineFile, settings: Settings, usual: str | None) -> Part:
@@ -160,6 +154,8 @@ def read_file(file: File, settings: Settings, usual: str | None) -> Part:
     small = file.size <= SMALL_BYTES
     data = file.read(None if small else 64)
     kind, given = _kind(file, data[:64]), settings.format
+    if settings.rules == 1 and file.path.suffix.lower() in (".ndjson", ".geojson"):
+        raise NotLabels(f"{file.path} was not read by the release that made this record")
     if given in ANGLE_UNITS:
         given = "npy" if kind == "NumPy" else "csv"
     if given and FORMATS[given].kind != kind:
@@ -171,7 +167,7 @@ def read_file(file: File, settings: Settings, usual: str | None) -> Part:
             return _read("npy", file.path)
     data = data if small else file.read()
     if kind != "text":
-        tree = XmlFile(file.path, data) if kind == "XML" else JsonFile(file.path, data, settings.rules)
+        tree = (XmlFile if kind == "XML" else JsonFile)(file.path, data, settings)
         return _read_tree(kind, tree, given)
     lines = LineFile(file.path, data)
     if lines.empty:

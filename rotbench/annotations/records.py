@@ -5,8 +5,9 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ Size = tuple[float, float]  # width and height
 # Far above any pixel or map coordinate, and low enough that areas cannot overflow in float32.
 MAX_VALUE = 1e12
 UNNAMED = "object"  # the class where a file gives none
+NO_ROTATED_BOX = "object with no rotated box"  # a key of `skipped_objects`, for those kept as ignored regions
 # The version of the rules by which files are read. Run folders and baselines store it, so that they get the
 # same boxes from the same files in every later release. Version 1 is that of releases 0.1.0 and 0.2.0.
 RULES = 2
@@ -34,12 +36,20 @@ class NotLabels(InputError):
     """Another kind of file, such as a README: skipped in a folder, and an error when named alone."""
 
 
+class Settings(NamedTuple):
+    format: str | None = None
+    prefer: str = "icdar2015"  # among formats that all give the same boxes
+    rules: int = RULES
+    upright_regions: bool = True  # read objects that have no rotated box as ignored regions
+
+
 class Image(NamedTuple):
     name: str
     source: Path  # the file that names it
     size: Size | None = None
     id: int | None = None  # COCO's number for it
     line: int | None = None
+    split: str = ""  # such as "val", where the file assigns one
 
     @property
     def where(self) -> str:
@@ -82,6 +92,9 @@ class Part:
     categories: dict[int, str] = field(default_factory=dict)  # the names of the class numbers
     in_fractions: bool = False  # of the image's width and height
     needs_unit: bool = False  # nothing in the file says whether its angles are radians
+    unit_question: str = ""  # the error to raise if --format gives no unit, where radians cannot be assumed
+    first_class: int | None = 0  # the number that the writer gives its first class; None if unknown
+    upright: "Part | None" = None  # the bounds of the objects that have no rotated box, in the same images
     ignored: Flags | None = None
     skipped: Counter[str] = field(default_factory=Counter)  # objects that are no rotated box, by kind
     format: str = ""
@@ -97,8 +110,9 @@ class Part:
 class Collector:
     """Builds a `Part` one object at a time, for the formats that are trees."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self.path, self.settings = path, settings
+        self._upright: Collector | None = None
         self.images: list[Image] = []
         self.skipped: Counter[str] = Counter()
         self._numbers, self._scores = array("d"), array("d")
@@ -140,6 +154,17 @@ class Collector:
         self._ignored.append(len(self))
         self.add(image, name, numbers, difficult=True)
 
+    def add_upright(
+        self, kind: str, image: int, name: Hashable, bounds: Callable[[], Sequence[float]]
+    ) -> None:
+        """Count an object that has no rotated box. `bounds` returns its left, top, right and bottom."""
+        self.skipped[kind] += 1
+        if self.settings.upright_regions and self.settings.rules > 1:
+            if self._upright is None:
+                self._upright = Collector(self.path, self.settings)
+            self._upright.add_ignored(image, name, shapes.upright_corners(*bounds()))
+            self._upright.skipped[kind] += 1
+
     def _four_points(self, numbers: list[float]) -> list[float]:
         if len(numbers) % 2 or not numbers:
             raise ValueError(f"{len(numbers)} numbers are no list of points")
@@ -156,8 +181,11 @@ class Collector:
         part.ignored = np.zeros(len(self), bool)
         part.ignored[self._ignored] = True
         check_range(values, part.where)
-        values[np.array(self._boxes, bool), 5:] = np.nan
-        part.in_fractions = shapes.are_fractions(values)
+        is_box = np.array(self._boxes, bool)
+        values[is_box, 5:] = np.nan
+        # An ignored region may be a plain bbox among polygons, and must not decide their unit.
+        part.in_fractions = shapes.are_fractions(values[~(is_box & part.ignored)])
+        part.upright = None if self._upright is None else self._upright.part()
         if part.in_fractions and part.polygons:
             raise InputError(
                 f"{self.path} has polygons of over four points as fractions of the image; write pixels"
@@ -180,12 +208,30 @@ class Annotations:
     images: list[Image]  # also those with no box; one that several files name is listed for each
     classes: list[str]
     categories: dict[int, str]  # the names of the class numbers, if the files give them
+    first_class: int | None  # the number that the files give their first class; None if unknown
     formats: dict[str, int]  # boxes read in each format
     files: int  # the empty ones too
     skipped_objects: dict[str, int]
     skipped_files: tuple[Path, ...]
     unused_options: dict[str, str]  # with the reason for each
     why_empty: str  # what was found, if no box was
+
+    def in_images(self, keep: Flags) -> "Annotations":
+        """Return the boxes of the images for which `keep` is true, with those images and their classes."""
+        rows = keep[self.image_index]
+        used, class_index = np.unique(self.class_index[rows], return_inverse=True)
+        return replace(
+            self,
+            shapes=self.shapes[rows],
+            image_index=(np.cumsum(keep) - 1)[self.image_index[rows]],
+            class_index=class_index,
+            difficult=self.difficult[rows],
+            ignored=self.ignored[rows],
+            scores=self.scores[rows],
+            in_fractions=self.in_fractions[rows],
+            images=list(compress(self.images, keep)),
+            classes=[self.classes[i] for i in used],
+        )
 
     @cached_property
     def boxes(self) -> Floats:
@@ -196,6 +242,15 @@ class Annotations:
     def corners(self) -> Floats:
         """(N, 8): x1, y1 … x4, y4."""
         return shapes.as_corners(self.shapes)
+
+
+def counted_from(classes: list[str], first: int) -> list[str]:
+    """Renumber the classes that are numbers, so that `first` becomes 0."""
+    return [str(int(name) - first) if first and is_class_number(name) else name for name in classes]
+
+
+def is_class_number(name: str) -> bool:
+    return name.isdecimal() and len(name) < 19
 
 
 def is_set(flag: object) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rotbench.annotations.records import RULES, Annotations, Floats
+from rotbench.annotations.records import NO_ROTATED_BOX, RULES, Annotations, Floats
 from rotbench.annotations.shapes import is_degenerate
 from rotbench.annotations.xml_formats import UPRIGHT
 from rotbench.output.tables import Table
@@ -77,7 +77,12 @@ def as_dict(profile: Profile) -> dict[str, Any]:
 
 
 def object_notes(skipped: dict[str, int]) -> list[str]:
-    return [f"Skipped {counted(count, kind)}." for kind, count in skipped.items()]
+    return [
+        f"Read {counted(count, 'object')} with no rotated box as ignored regions."
+        if kind == NO_ROTATED_BOX
+        else f"Skipped {counted(count, kind)}."
+        for kind, count in skipped.items()
+    ]
 
 
 def option_notes(unused: dict[str, str]) -> list[str]:

@@ -18,8 +18,12 @@ _TRIANGLE_SIDES = np.concatenate(
 )
 
 
+def upright_corners(left: float, top: float, right: float, bottom: float) -> list[float]:
+    return [left, top, right, top, right, bottom, left, bottom]
+
+
 def as_corners(shapes: NDArray) -> NDArray:
-    """From (N, 8) rows that are corners, or a box padded with NaN."""
+    """Convert (N, 8) rows, each of which is four corners or a box padded with NaN, to corners."""
     is_box = np.isnan(shapes[:, 7])
     if is_box.any():
         shapes = shapes.copy()
@@ -63,7 +67,7 @@ def is_degenerate(boxes: NDArray) -> NDArray[np.bool_]:
 
 
 def is_plausible(shapes: NDArray) -> NDArray[np.bool_]:
-    """Whether each row could be an object's box. Columns that mean something else seldom pass.
+    """Return whether each row could be an object's box. Columns with another meaning seldom pass.
 
     A box has positive sides and an angle within a turn. Of four corners, in any order, two diagonals
     cross away from their ends.
@@ -78,13 +82,13 @@ def is_plausible(shapes: NDArray) -> NDArray[np.bool_]:
 
 
 def _share_of_rectangles(points: NDArray) -> float:
-    """Of (N, 4, 2) corners in order. A rectangle's diagonals have one middle and one length."""
+    """Return the share of (N, 4, 2) outlines whose diagonals have the same midpoint and length."""
     a, b, c, d = (points[..., 0] + 1j * points[..., 1]).T
     return float(np.mean(abs(a + c - b - d) + abs(abs(a - c) - abs(b - d)) < 0.1 * abs(a - c)))
 
 
 def has_xs_first(shapes: NDArray) -> bool:
-    """Whether rows of corners make rectangles only as x1 … x4 y1 … y4. Misread, many are still plausible."""
+    """Return whether the rows form rectangles only when they are read as x1 … x4 y1 … y4."""
     rows = shapes[:100]
     if rows.shape[1] != 8 or not len(rows):
         return False

@@ -19,13 +19,13 @@ _CORNERS = " ".join(["{:.2f}"] * 8)
 
 
 def class_of(path: Path) -> str:
-    """From Task1_ship.txt or ship.txt."""
+    """Return the class in a file name such as Task1_ship.txt or ship.txt."""
     return TASK1_NAME.split(path.stem, maxsplit=1)[-1]
 
 
 def fits_task1(file: LineFile) -> bool:
     def numbered(row: list[str]) -> bool:
-        """With a number for a name, only a score and pixels tell the line from DOTA's and YOLO's."""
+        """If the image's name is a number, only the score and the pixels distinguish the line from labels."""
         return is_whole(row[0]) and 0 <= number(row[1]) <= 1 and not in_fractions(row[2:])
 
     return bool(TASK1_NAME.match(file.path.name)) or file.mostly("t+n{9}") or file.mostly("n{10}", numbered)

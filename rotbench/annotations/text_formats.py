@@ -62,7 +62,7 @@ def in_fractions(fields: list[str]) -> bool:
 
 
 def boxes_at(file: LineFile, start: int) -> int:
-    """How many of the first rows have a plausible box's corners from this column on."""
+    """Count the first rows that have the corners of a plausible box from column `start` on."""
     rows = [row[start : start + 8] for row, letters in file.head if letters[start : start + 8] == "n" * 8]
     corners = np.array([list(map(number, row)) for row in rows]).reshape(-1, 8)
     return int(is_plausible(np.nan_to_num(corners).clip(-MAX_VALUE, MAX_VALUE)).sum())
@@ -128,13 +128,22 @@ def read_icdar(file: LineFile) -> Part:
     return Part(file.path, parsed.values, "text", unreadable, ignored=unreadable)
 
 
+def _without_closing_corner(fields: list[str]) -> list[str]:
+    """Roboflow closes a box's outline by repeating its first corner."""
+    is_closed = len(fields) == 11 and [x.strip() for x in fields[1:3]] == [x.strip() for x in fields[9:]]
+    return fields[:9] if is_closed else fields
+
+
 def fits_yolo(file: LineFile) -> bool:
-    return file.mostly(".n{8,9}", lambda row: _is_class(row[0]) and in_fractions(row[1:9]))
+    def is_box(row: list[str]) -> bool:
+        return len(_without_closing_corner(row)) < 11 and _is_class(row[0]) and in_fractions(row[1:9])
+
+    return file.mostly(".n{8,10}", is_box)
 
 
 def read_yolo(file: LineFile) -> Part:
     layout = _YOLO_SCORED if file.mostly(".{10}") else _YOLO
-    parsed = file.parse(layout)
+    parsed = file.parse(layout, ((line, _without_closing_corner(fields)) for line, fields in file.rows()))
     _check_texts(file, parsed, _is_class, "a class", layout)
     part = Part(file.path, parsed.values[:, :8], class_names(parsed.texts[0]), lines=parsed.lines)
     check_range(part.shapes, part.where, -1, 2, "; YOLO-OBB corners are fractions of the image")
@@ -231,7 +240,7 @@ def fits_fddb(file: LineFile) -> bool:
 
 
 def read_fddb(file: LineFile) -> Part:
-    """For each image: its name, the number of faces, and an ellipse for each. A box is drawn around each."""
+    """Read each image's name, number of faces and ellipses. An ellipse becomes the box around it."""
     lines = [(line, text.strip(PADDING)) for line, text in file.content()]
     at = next((i for i, (_, text) in enumerate(lines[1:]) if text.isdecimal()), 0)
     images, counts, rows = [], [], []

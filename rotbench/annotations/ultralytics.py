@@ -57,7 +57,7 @@ def _names(content: dict[str, Any], path: Path) -> dict[int, str]:
 
 
 def read_class_names(path: Path) -> dict[int, str]:
-    """From a data set's YAML, or from a text file with one name a line."""
+    """Read the names from a data set's YAML, or from a text file with one name per line."""
     if path.suffix.lower() in YAML:
         return _names(_load(path), path)
     return dict(enumerate(filter(None, map(str.strip, _text(path).splitlines()))))
@@ -76,7 +76,7 @@ def _data_sets_in(folder: Path) -> dict[Path, dict[str, Any]]:
 
 
 def class_names_near(folder: Path) -> dict[int, str]:
-    """For YOLO labels in this folder: a classes.txt or the one YAML, up to the data set's root."""
+    """Find the class names of a folder of YOLO labels in a classes.txt or a YAML in it or above it."""
     top = images.twin(folder, ["labels"], "labels")
     places = [folder]
     if top:
@@ -96,7 +96,7 @@ def _label_folder(folder: Path) -> Path:
 
 
 def _places(entry: str, roots: list[Path], home: Path) -> Iterator[Path]:
-    """Where a path may lead, the likeliest first. `home` is the YAML's folder."""
+    """Yield the places that a path may mean, the likeliest first. `home` is the YAML's folder."""
     written = PureWindowsPath(entry)  # which takes either slash
     yield from (root / written.as_posix() for root in roots)
     # The data may have moved from another machine. Roboflow and CVAT write a first folder that is not there.
@@ -121,7 +121,7 @@ def _label_file(image: Path) -> Path:
 
 
 def _listed_split(listing: Path, home: Path) -> Split:
-    """From a text file with an image's path on each line."""
+    """Read a split from a text file with one image's path per line."""
     files = []
     for line in filter(None, map(str.strip, _text(listing, 256 * MAX_BYTES).splitlines())):
         places = _places(line, [listing.parent, home, Path()], home)
@@ -187,7 +187,7 @@ def find_data_set(path: Path) -> DataSet | None:
 
 
 def data_set_by_folders(path: Path) -> DataSet | None:
-    """One with no YAML: `path` holds labels/val or val/labels, or is that folder labels."""
+    """Find a data set with no YAML: `path` holds labels/val or val/labels, or is the folder labels."""
     splits = {}
     for name, split in _SPLIT_FOLDERS.items():
         for folder in (path / "labels" / name, path / name / "labels", path / name):

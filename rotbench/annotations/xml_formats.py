@@ -2,13 +2,15 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
 from xml.parsers import expat
 
-from rotbench.annotations.records import UNNAMED, Collector, Part, is_set
+from rotbench.annotations.records import UNNAMED, Collector, Part, Settings, is_set
 from rotbench.annotations.shapes import FULL_TURN
 from rotbench.errors import InputError
 
@@ -16,12 +18,13 @@ MAX_DEPTH = 100
 UPRIGHT = "plain bndbox object"
 _CHUNK = 2**16
 _CORNERS = [f"{axis}{i}" for i in "1234" for axis in "xy"]
+_BOUNDS = ("xmin", "ymin", "xmax", "ymax")
 _NUMBERED = re.compile(r"[xy]\d+")
 
 
 class XmlFile:
-    def __init__(self, path: Path, data: bytes) -> None:
-        self.path, self._data = path, data
+    def __init__(self, path: Path, data: bytes, settings: Settings) -> None:
+        self.path, self._data, self.settings = path, data, settings
         if b"<!ENTITY" in data.replace(b"\0", b""):  # in UTF-16 too
             raise InputError(f"{path} defines XML entities, which can expand without limit and are not read")
         try:
@@ -105,7 +108,7 @@ def fits_hrsc(file: XmlFile) -> bool:
 
 def read_hrsc(file: XmlFile) -> Part:
     """The benchmark has the one class ship."""
-    found, root = Collector(file.path), file.root
+    found, root = Collector(file.path, file.settings), file.root
     found.image(file.path.stem, root.findtext("Img_SizeWidth"), root.findtext("Img_SizeHeight"))
     for item in root.iter("HRSC_Object"):
         box = _box(file, item, ("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang"))
@@ -136,18 +139,18 @@ class Voc(NamedTuple):
         return _box(file, holder, self.tags) if len(self.tags) == 5 else file.children(holder, self.tags)
 
     def read(self, file: XmlFile) -> Part:
-        found, root = Collector(file.path), file.root
+        found, root = Collector(file.path, file.settings), file.root
         found.image(file.path.stem, root.findtext("size/width"), root.findtext("size/height"))
         for item in root.iter("object"):
+            name = item.findtext("name") or item.findtext("possibleresult/name") or UNNAMED
             if (holder := item.find(self.holder)) is not None:
                 if item.findtext("coordinate", "pixel").strip() != "pixel":
                     raise file.error(item, "is not in pixels")
-                name = item.findtext("name") or item.findtext("possibleresult/name") or UNNAMED
                 probability = item.findtext("possibleresult/probability")  # in FAIR1M's results
                 score = file.floats(item, [probability])[0] if probability else None
                 found.add(0, name.strip(), self._numbers(file, holder), item.findtext("difficult"), score)
-            elif item.find("bndbox") is not None:
-                found.skipped[UPRIGHT] += 1
+            elif (upright := item.find("bndbox")) is not None:
+                found.add_upright(UPRIGHT, 0, name.strip(), partial(file.children, upright, _BOUNDS))
             elif item.find("point") is not None:
                 found.skipped["point"] += 1
             else:
@@ -167,7 +170,7 @@ FAIR1M = Voc("points", ("point",))
 
 
 def fits_rolabelimg(file: XmlFile) -> bool:
-    """Also a file with no rotated box, which could be from any of the family."""
+    """This also accepts a file with no rotated box, which could be in any of the Pascal VOC formats."""
     holders = ("robndbox", "rotated_bndbox", "polygon", "points")
     is_plain = file.root.tag == "annotation" and not any(
         element.tag in holders for element in file.root.iter()
@@ -181,8 +184,23 @@ def fits_cvat(file: XmlFile) -> bool:
     )
 
 
-def _add_cvat_shape(file: XmlFile, found: Collector, image: int, shape: Element, name: str) -> None:
+def _cvat_objects(file: XmlFile, image: Element) -> list[list[Element]]:
+    """Polygons with the same label and group_id are the parts of one object, as in CVAT's COCO export."""
+    objects: dict[object, list[Element]] = defaultdict(list)
+    for shape in image:
+        is_part = shape.tag == "polygon" and is_set(shape.get("group_id")) and file.settings.rules > 1
+        objects[(shape.get("label"), shape.get("group_id")) if is_part else shape].append(shape)
+    return list(objects.values())
+
+
+def _mask_bounds(file: XmlFile, mask: Element) -> list[float]:
+    left, top, width, height = file.attributes(mask, ("left", "top", "width", "height"))
+    return [left, top, left + width, top + height]
+
+
+def _add_cvat_object(file: XmlFile, found: Collector, image: int, parts: list[Element], name: str) -> None:
     """A box or an ellipse is given upright, and turned clockwise about its centre."""
+    shape = parts[0]
     angle = math.radians(*file.floats(shape, [shape.get("rotation", "0")]))
     if shape.tag == "box":
         left, top, right, bottom = file.attributes(shape, ("xtl", "ytl", "xbr", "ybr"))
@@ -191,7 +209,12 @@ def _add_cvat_shape(file: XmlFile, found: Collector, image: int, shape: Element,
         x, y, rx, ry = file.attributes(shape, ("cx", "cy", "rx", "ry"))
         numbers = [x, y, 2 * rx, 2 * ry, angle]
     elif shape.tag == "polygon":
-        numbers = file.points(shape, shape.get("points", "").split(";"))
+        numbers = [
+            number for part in parts for number in file.points(part, part.get("points", "").split(";"))
+        ]
+    elif shape.tag == "mask":
+        found.add_upright("mask shape", image, name, partial(_mask_bounds, file, shape))
+        return
     else:
         found.skipped[f"{shape.tag} shape"] += 1
         return
@@ -199,11 +222,11 @@ def _add_cvat_shape(file: XmlFile, found: Collector, image: int, shape: Element,
 
 
 def read_cvat(file: XmlFile) -> Part:
-    found = Collector(file.path)
+    found = Collector(file.path, file.settings)
     for item in file.root.findall("image"):
         image = found.image(item.get("name", ""), item.get("width"), item.get("height"))
-        for shape in item:
-            _add_cvat_shape(file, found, image, shape, shape.get("label", UNNAMED))
+        for parts in _cvat_objects(file, item):
+            _add_cvat_object(file, found, image, parts, parts[0].get("label", UNNAMED))
     frames: dict[str, int] = {}
     size = [file.root.findtext(f"meta//original_size/{side}") for side in ("width", "height")]
     for track in file.root.findall("track"):
@@ -211,5 +234,5 @@ def read_cvat(file: XmlFile) -> Part:
             if "frame" in shape.attrib and not is_set(shape.get("outside")):
                 if (frame := f"frame_{shape.attrib['frame']:0>6}") not in frames:
                     frames[frame] = found.image(frame, size[0], size[1])
-                _add_cvat_shape(file, found, frames[frame], shape, track.get("label", UNNAMED))
+                _add_cvat_object(file, found, frames[frame], [shape], track.get("label", UNNAMED))
     return found.part()

@@ -10,6 +10,7 @@ import numpy as np
 
 from rotbench.annotations import ultralytics
 from rotbench.annotations.folders import File, walk
+from rotbench.annotations.image_sets import find_image_sets
 from rotbench.annotations.images import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -24,7 +25,7 @@ from rotbench.annotations.records import RULES, Annotations, Image, class_key, i
 from rotbench.annotations.report import object_notes, option_notes
 from rotbench.detector.images import ImageFile, check_images, result_names
 from rotbench.detector.samples import IGNORE, Objects
-from rotbench.detector.splits import Split, find_image_sets, hold_out_a_fifth, official_split
+from rotbench.detector.splits import Split, hold_out_a_fifth, official_split
 from rotbench.detector.storage import digest
 from rotbench.errors import InputError
 from rotbench.output.progress import Progress

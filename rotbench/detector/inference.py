@@ -13,7 +13,7 @@ from rotbench.detector.network import RSDet
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.samples import Pixels
 from rotbench.detector.tiles import cut, origins, scaled
-from rotbench.scoring.tiles import NMS_IOU
+from rotbench.scoring.protocols import NMS_IOU
 
 MIN_SCORE = 0.05
 _MAX_CANDIDATES = 10_000  # of one tile, before suppression

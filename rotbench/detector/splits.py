@@ -1,18 +1,16 @@
 """Choosing the held-out images of a data set that has no validation folder."""
 
-import os
 import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rotbench.annotations.folders import on_disk, reading
+from rotbench.annotations.image_sets import listed_names
 from rotbench.annotations.images import NameIndex
 from rotbench.errors import InputError
 from rotbench.output.wording import counted
 
-_LISTS = ("trainval", "train", "val", "test")
 # Roboflow names each augmented copy NAME_jpg.rf.HASH. Exporting it again turns the dots into hyphens.
 _ROBOFLOW_SUFFIX = re.compile(r"\.rf\.|[-_]rf[-_][0-9a-f]{32}", re.IGNORECASE)
 _FORMER_EXTENSION = re.compile(r"[-_.](png|jpe?g|tiff?|bmp|webp)$", re.IGNORECASE)
@@ -48,39 +46,6 @@ def hold_out_a_fifth(images: Sequence[Path], root: Path, rules: int) -> Split:
     )
 
 
-def _child(folder: Path, name: str) -> Path | None:
-    """Return the entry of `folder` that has this name in any letter case."""
-    if (folder / name).exists():
-        return folder / name
-    if not (folder.is_dir() and os.access(folder, os.R_OK)):
-        return None
-    with reading(folder):
-        return next((path for path in sorted(folder.iterdir()) if path.name.lower() == name.lower()), None)
-
-
-def find_image_sets(root: Path) -> dict[str, Path]:
-    """Return the lists of images in `ImageSets` or `ImageSets/Main`, by the name of their split.
-
-    The folder may lie up to two levels above `root`, as it does for HRSC2016/FullDataSet/Annotations.
-    """
-    root = Path(os.path.normpath(root.absolute()))
-    for parent in (root, *root.parents[:2]):
-        if folder := _child(parent, "ImageSets"):
-            for place in filter(None, [_child(folder, "Main"), folder]):
-                if lists := {name: path for name in _LISTS if (path := _child(place, f"{name}.txt"))}:
-                    return lists
-    return {}
-
-
-def _listed_names(path: Path) -> list[str]:
-    (file,) = on_disk([path], path)
-    data = file.read()
-    if b"\0" in data:
-        raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text; save it as UTF-8")
-    lines = data.decode("utf-8-sig", errors="replace").splitlines()
-    return [name for line in lines if (name := line.strip())]
-
-
 def official_split(images: Sequence[Path], lists: dict[str, Path], has_val: bool) -> Split | None:
     """Split the images as the lists say, or return None if the lists do not divide these images.
 
@@ -88,7 +53,7 @@ def official_split(images: Sequence[Path], lists: dict[str, Path], has_val: bool
     validation data (`has_val`), the `test` list is only kept out of training, and may be absent.
     """
     index = NameIndex(map(str, images))
-    matches = {split: [index.find(name) for name in _listed_names(path)] for split, path in lists.items()}
+    matches = {split: [index.find(name) for name in listed_names(path)] for split, path in lists.items()}
     members = {split: {number for numbers in rows for number in numbers} for split, rows in matches.items()}
     choices = ("test",) if has_val else ("test", "val")
     held_out_list = next((split for split in choices if members.get(split)), None)

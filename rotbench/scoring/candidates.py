@@ -73,17 +73,18 @@ def _tree(points: Floats) -> Floats:
 
 
 def candidates(
-    boxes: Floats, groups: Indices, label_boxes: Floats, label_groups: Indices
+    boxes: Floats, groups: Indices, label_boxes: Floats, label_groups: Indices, distinct: bool = True
 ) -> Iterator[tuple[Indices, Indices, int]]:
     """Batches of (detections, labels of the same group, how many detections are done).
 
     Groups are numbered from 0. A detection's pairs are in one batch.
-    Of identical labels only the first is listed.
+    With `distinct`, only the first of several identical labels is listed.
     """
     labels, points = _convex_parts(label_boxes)
     order = np.lexsort((points[2], _z_order(points[0], points[1]), label_groups[labels]))
-    rows = np.column_stack([points.T, label_groups[labels], label_boxes[labels]])[order]
-    order = order[np.diff(rows, axis=0, prepend=np.nan).any(1)]
+    if distinct:
+        rows = np.column_stack([points.T, label_groups[labels], label_boxes[labels]])[order]
+        order = order[np.diff(rows, axis=0, prepend=np.nan).any(1)]
     labels, tree = labels[order], _tree(points[:, order])
     sizes = np.bincount(label_groups[labels], minlength=groups.max(initial=0) + 1)
     starts = np.append(0, sizes.cumsum())  # of each group's leaves

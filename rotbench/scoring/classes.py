@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rotbench.annotations import ultralytics
-from rotbench.annotations.records import UNNAMED, Annotations, class_key
+from rotbench.annotations.records import (
+    UNNAMED,
+    Annotations,
+    class_key,
+    counted_from,
+    is_class_number,
+    is_ignore_class,
+)
 from rotbench.errors import InputError
 from rotbench.output.wording import some_of
 
@@ -16,11 +23,12 @@ _ADVICE = "give --classes with the detector's names in order, or its data set's 
 class Classes(NamedTuple):
     found: list[str]  # one for each of the results' classes
     true: list[str]
-    note: str = ""
+    note: str
+    unused_options: dict[str, str]
 
 
 def class_names(classes: str | Path | Sequence[str] | None) -> dict[int, str]:
-    """From the value of --classes."""
+    """Parse the value of --classes."""
     if isinstance(classes, str | Path):
         if os.path.isfile(classes) or Path(classes).suffix.lower() in (".txt", *ultralytics.YAML):  # noqa: PTH113
             return ultralytics.read_class_names(Path(classes))
@@ -29,7 +37,7 @@ def class_names(classes: str | Path | Sequence[str] | None) -> dict[int, str]:
 
 
 def _are_numbers(names: list[str]) -> bool:
-    return bool(names) and all(name.isdecimal() and len(name) < 19 for name in names)
+    return bool(names) and all(map(is_class_number, names))
 
 
 def _named(numbers: list[str], names: dict[int, str], side: str) -> list[str]:
@@ -41,29 +49,91 @@ def _named(numbers: list[str], names: dict[int, str], side: str) -> list[str]:
     return [names[int(number)] for number in numbers]
 
 
-def match_classes(
-    results: Annotations, labels: Annotations, given: dict[int, str], by_id: bool, with_files: list[str]
-) -> Classes:
-    """`by_id` if the results use the labels' COCO ids. Otherwise numbers count the classes from 0.
+def _class_count(names: dict[int, str], true: list[str]) -> int | None:
+    """Return how many classes the detector has, as far as the names or the labels show it."""
+    if names:
+        return max(names) + 1
+    if _are_numbers(true):
+        return max(map(int, true)) + 1
+    return 1 if len(true) == 1 else None
 
+
+def _first_class(results: Annotations, names: dict[int, str], true: list[str]) -> int:
+    """Return the number of the results' first class: from the writer's keys, or else from the numbers."""
+    numbers = sorted(map(int, results.classes))
+    if numbers[0] == 0:
+        return 0
+    if results.first_class is not None:
+        return results.first_class
+    if "csv" in results.formats and not names and _are_numbers(true) and "0" not in true:
+        return 0  # a table and its labels both count from 1
+    count = _class_count(names, true)
+    if count is None or (numbers[-1] > count and (names or not _are_numbers(true))):
+        return 0  # the numbers lack names either way, which is reported later
+    if numbers[-1] == count:
+        return 1
+    raise InputError(
+        f"the class numbers in {results.path} ({some_of(list(map(str, numbers)))}) may count from 0 or"
+        " from 1; give --first-class 0 or --first-class 1"
+    )
+
+
+def _results_classes(
+    results: Annotations,
+    labels: Annotations,
+    true: list[str],
+    given: dict[int, str],
+    by_id: bool,
+    first_class: int | None,
+) -> tuple[list[str], str]:
+    """Turn the results' class numbers into the labels' names or numbers, and return a note on that."""
+    numbers = list(map(int, results.classes))
+    if by_id and not given and first_class is None and labels.categories.keys() >= {*numbers}:
+        found = [labels.categories[number] for number in numbers]
+    else:
+        names = given or dict(enumerate(name for _, name in sorted(labels.categories.items())))
+        first = _first_class(results, names, true) if first_class is None else first_class
+        if min(numbers) < first:
+            raise InputError(f"{results.path} has a class 0, so --first-class 1 does not fit it")
+        found = counted_from(results.classes, first)
+        if not names:
+            return found, "The results count their classes from 1." if first else ""
+        found = _named(results.classes, {number + first: name for number, name in names.items()}, "results")
+    pairs = [f"{number} {name}" for number, name in sorted(zip(numbers, found, strict=True))]
+    return found, f"The results' class numbers were read as: {some_of(pairs)}."
+
+
+def match_classes(
+    results: Annotations,
+    labels: Annotations,
+    given: dict[int, str],
+    by_id: bool,
+    with_files: list[str],
+    first_class: int | None,
+) -> Classes:
+    """Give the classes of both sides the same names.
+
+    `given` are the names from --classes, and `by_id` says that the results use the labels' COCO image ids.
     `with_files` are the classes that have a Task1 file, even an empty one.
     """
-    found, true, note = results.classes, labels.classes, ""
-    if given and _are_numbers(true) and not labels.categories:
+    found, true, note, unused = results.classes, labels.classes, "", {}
+    labels_named = bool(given) and _are_numbers(true) and not labels.categories
+    if labels_named:
         true = _named(true, given, "labels")
-    listed = (
-        labels.categories if by_id else dict(enumerate(name for _, name in sorted(labels.categories.items())))
-    )
-    is_task1 = "task1" in results.formats  # its classes are names, even if they look like numbers
-    if (names := given or listed) and _are_numbers(found) and not (is_task1 and {*found} <= {*true}):
-        found = _named(found, names, "results")
-        pairs = sorted(zip(map(int, results.classes), found, strict=True))
-        note = f"The results' class numbers were read as: {some_of([f'{n} {name}' for n, name in pairs])}."
-    if len(found) == len(true) == 1:  # the only class needs no name
-        if found[0] in ("0", UNNAMED) and not _are_numbers(true):
-            found = true
-        elif true[0] in ("0", UNNAMED) and not _are_numbers(found):
-            true = found
+    objects = [name for name in true if not is_ignore_class(name)]
+    # The classes of Task1 files are names, even if they look like numbers.
+    has_numbers = _are_numbers(found) and not ("task1" in results.formats and {*found} <= {*true})
+    if has_numbers:
+        found, note = _results_classes(results, labels, objects, given, by_id, first_class)
+    elif first_class is not None:
+        unused["--first-class"] = "the results' classes are not numbers"
+    if given and not (has_numbers or labels_named):
+        unused["--classes"] = "no class is a number without a name"
+    if len(found) == len(objects) == 1:  # the only class needs no name
+        if found[0] in ("0", UNNAMED) and not _are_numbers(objects):
+            found = objects
+        elif objects[0] in ("0", UNNAMED) and not _are_numbers(found):
+            true = [found[0] if name == objects[0] else name for name in true]
     if found and true and _are_numbers(found) != _are_numbers(true) and not {*found} & {*true}:
         raise InputError(
             f"the results' classes are {some_of(found)}, and the labels' are {some_of(true)}; {_ADVICE}"
@@ -76,4 +146,4 @@ def match_classes(
             if with_files
             else f"no class of the results ({some_of(found)}) is one of the labels' ({some_of(true)})"
         )
-    return Classes(found, true, note)
+    return Classes(found, true, note, unused)

@@ -1,16 +1,38 @@
-"""For each detection, the label that it overlaps most."""
+"""Matching detections to labels at each IoU threshold, by DOTA's rule or by COCO's."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 import torch
 
 import rotloss
-from rotbench.annotations.records import Floats
-from rotbench.output.progress import Progress
+from rotbench.annotations.records import Flags, Floats
+from rotbench.output.progress import Progress, silent
 from rotbench.scoring.candidates import Indices, candidates, corners_of, turn_products
+from rotloss.assignment import overlapping_pairs
 
 _EQUAL = 1e-12  # IoUs this close differ by rounding, which depends on the processor
 _BLOCK = 4096  # rows whose temporaries stay in the cache
+
+
+class Boxes(NamedTuple):
+    """The detections or the labels. Only boxes with the same group number can match."""
+
+    shapes: Floats
+    groups: Indices
+
+    def rows(self, rows: Indices | Flags) -> "Boxes":
+        return Boxes(self.shapes[rows], self.groups[rows])
+
+
+class Outcome(NamedTuple):
+    """In the bit masks, bit i stands for threshold i."""
+
+    hits: Floats  # (thresholds, labels): the score of the detection that finds each label, or −∞
+    matched: Indices  # a bit mask per detection: it matches a label
+    excused: Indices  # a bit mask per detection: it counts as neither right nor wrong
 
 
 def _without_spikes(quads: Floats) -> Floats:
@@ -41,17 +63,124 @@ def _without_spikes(quads: Floats) -> Floats:
     return quads
 
 
+def _overlaps(
+    found: Boxes, true: Boxes, progress: Progress, distinct: bool
+) -> Iterator[tuple[Indices, Indices, Floats]]:
+    """Yield batches of (detection, label, IoU) that include every pair whose IoU is at least 1/2."""
+    boxes, label_boxes = _without_spikes(found.shapes), _without_spikes(true.shapes)
+    for i, j, done in candidates(boxes, found.groups, label_boxes, true.groups, distinct):
+        first, second = torch.from_numpy(label_boxes.take(j, 0)), torch.from_numpy(boxes.take(i, 0))
+        yield i, j, rotloss.skew_iou(first, second).numpy()
+        progress("matching", done, len(boxes))
+
+
 def best_labels(
     boxes: Floats, groups: Indices, label_boxes: Floats, label_groups: Indices, progress: Progress
 ) -> tuple[Indices, Floats]:
-    """Each detection's best label in its group, and their IoU. An IoU of 1/2 or less may be given as 0."""
-    boxes, label_boxes = _without_spikes(boxes), _without_spikes(label_boxes)
+    """Return each detection's best label in its group, and their IoU. An IoU below 1/2 may be given as 0."""
     label, best = np.full(len(boxes), len(label_boxes)), np.zeros(len(boxes))
-    for i, j, done in candidates(boxes, groups, label_boxes, label_groups):
-        found, true = torch.from_numpy(boxes.take(i, 0)), torch.from_numpy(label_boxes.take(j, 0))
-        iou = rotloss.skew_iou(true, found).numpy()
+    for i, j, iou in _overlaps(Boxes(boxes, groups), Boxes(label_boxes, label_groups), progress, True):
         np.maximum.at(best, i, iou)
         wins = iou >= best[i] - _EQUAL
-        np.minimum.at(label, i[wins], j[wins])  # of equal labels the first, as in DOTA's script
-        progress("matching", done, len(boxes))
+        np.minimum.at(label, i[wins], j[wins])  # the first of equal labels, as in DOTA's script
     return label, best
+
+
+def best_ious(found: Boxes, regions: Boxes) -> Floats:
+    return best_labels(*found, *regions, silent)[1]
+
+
+def _passed(overlaps: Floats, thresholds: Floats) -> Indices:
+    """Count the thresholds that each overlap is above."""
+    return (overlaps > thresholds[:, None]).sum(0, np.uint8).astype(np.intp)
+
+
+def thresholds_passed(overlaps: Floats, thresholds: Floats) -> Indices:
+    """Return a bit mask of the thresholds that each overlap is above."""
+    return (1 << _passed(overlaps, thresholds)) - 1
+
+
+def match_best(
+    found: Boxes, scores: Floats, true: Boxes, difficult: Flags, thresholds: Floats, progress: Progress
+) -> Outcome:
+    """Match by DOTA's rule: each detection takes the label that it overlaps most, even if that is taken.
+
+    A detection's label does not depend on the other detections. So a label is found at the best score
+    among those that match it, and the order of equal scores changes nothing.
+    """
+    label, iou = best_labels(*found, *true, progress)
+    passed = _passed(iou, thresholds)
+    rows = np.flatnonzero(passed)
+    hits = np.full((len(thresholds), len(difficult)), -np.inf)
+    np.maximum.at(hits.ravel(), (passed[rows] - 1) * len(difficult) + label[rows], scores[rows])
+    matched = (1 << passed) - 1
+    excused = matched.copy()
+    excused[rows] *= difficult[label[rows]]
+    return Outcome(np.maximum.accumulate(hits[::-1])[::-1], matched, excused)
+
+
+def _starts(column: Indices) -> Indices:
+    """Return the rows at which a column changes its value."""
+    return np.flatnonzero(np.diff(column, prepend=-1))
+
+
+def ranks_in_groups(scores: Floats, groups: Indices) -> Indices:
+    """Return each detection's place in its group by falling score. Equal scores keep their order."""
+    order = np.lexsort((-scores, groups))
+    starts = _starts(groups[order])
+    ranks = np.empty(len(order), np.intp)
+    ranks[order] = np.arange(len(order)) - starts.repeat(np.diff(starts, append=len(order)))
+    return ranks
+
+
+def match_free(
+    found: Boxes,
+    scores: Floats,
+    true: Boxes,
+    difficult: Flags,
+    crowds: Flags,
+    thresholds: Floats,
+    progress: Progress,
+) -> Outcome:
+    """Match by COCO's rule: by falling score, each detection takes the best label that is still free.
+
+    A detection prefers any other label to a difficult one, and takes the last of equal labels. A crowd
+    excuses any number of detections that it covers. The groups are independent, so each step settles one
+    detection of every group at every threshold.
+    """
+    batches = [(np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0))]
+    for i, j, iou in _overlaps(found, true, progress, False):
+        near = (iou > thresholds[0]) & ~crowds[j]
+        batches.append((i[near], j[near], iou[near]))
+    i, j, iou = map(np.concatenate, zip(*batches, strict=True))
+    ranks = ranks_in_groups(scores, found.groups)[i]
+    order = np.lexsort((-j, -np.round(iou / _EQUAL), difficult[j], i, ranks))
+
+    hits = np.full((len(thresholds), len(difficult)), -np.inf)
+    matched, excused = np.zeros((2, len(scores)), np.intp)
+    for pairs in filter(len, np.split(order, _starts(ranks[order]))):
+        possible = (iou[pairs] > thresholds[:, None]) & (hits[:, j[pairs]] == -np.inf)
+        places = np.where(possible, np.arange(len(pairs)), len(pairs))
+        first = np.minimum.reduceat(places, _starts(i[pairs]), axis=1)
+        threshold, detection = np.nonzero(first < len(pairs))
+        chosen = pairs[first[threshold, detection]]
+        hits[threshold, j[chosen]] = scores[i[chosen]]
+        np.add.at(matched, i[chosen], 1 << threshold)
+        np.add.at(excused, i[chosen], difficult[j[chosen]] << threshold)
+    if crowds.any():
+        excused |= thresholds_passed(covered_shares(found, true.rows(crowds)), thresholds) & ~matched
+    return Outcome(hits, matched, excused)
+
+
+def covered_shares(found: Boxes, regions: Boxes) -> Floats:
+    """Return the largest share of each detection's area that one region of its group covers."""
+    shares = np.zeros(len(found.shapes))
+    order, region_order = np.argsort(found.groups), np.argsort(regions.groups)
+    groups, starts = np.unique(regions.groups[region_order], return_index=True)
+    firsts, ends = (np.searchsorted(found.groups[order], groups, side) for side in ("left", "right"))
+    for first, end, own in zip(firsts, ends, np.split(region_order, starts[1:]), strict=True):
+        if len(rows := order[first:end]):
+            boxes, others = torch.from_numpy(found.shapes[rows]), torch.from_numpy(regions.shapes[own])
+            i, _, share = overlapping_pairs(boxes, others, 0.25, "iof")
+            np.maximum.at(shares, rows[i.numpy()], share.numpy())
+    return shares

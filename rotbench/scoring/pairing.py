@@ -1,5 +1,6 @@
 """Matching the images of results to those of labels, and bringing both into one unit."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,27 +12,49 @@ from rotbench.annotations.records import Annotations, Image, Indices, Size
 from rotbench.errors import InputError
 from rotbench.output.wording import some_of
 from rotbench.scoring import tiles
-from rotbench.scoring.sides import Truth
+
+
+class Truth(NamedTuple):
+    annotations: Annotations
+    images: list[Image]  # each once
+    image_of_box: Indices
+    note: str = ""
 
 
 class Match(NamedTuple):
-    """For each image of the results."""
+    """`image` and `tile` have one entry per image of the results."""
 
     image: Indices  # the labelled image that it is, or is a tile of; -1 if it has no detection and no label
     tile: list[tiles.Tile | None]
     by_id: bool
 
 
+class ImageFinder:
+    """Finds the labelled image that an image of the results is, or is a tile of."""
+
+    def __init__(self, images: list[Image], results: Annotations) -> None:
+        self._names = NameIndex(image.name for image in images)
+        self._ids: dict[object, list[int]] = defaultdict(list)
+        for number, image in enumerate(images):
+            if image.id is not None:
+                self._ids[image.id].append(number)
+        self.by_id = (
+            bool(self._ids) and "mmrotate-json" in results.formats and results.images[0].id is not None
+        )
+
+    def find(self, image: Image) -> tuple[list[int], tiles.Tile | None]:
+        """Return the numbers of the labelled images that fit, and the tile if `image` is one."""
+        found = self._ids.get(image.id, []) if self.by_id else self._names.find(image.name)
+        if not found and (tile := tiles.parse_tile(image.name)):
+            return self._names.find(tile.image), tile
+        return found, None
+
+
 def match_images(results: Annotations, truth: Truth, by_class: bool) -> Match:
-    index = NameIndex(image.name for image in truth.images)
-    ids = {image.id: number for number, image in enumerate(truth.images) if image.id is not None}
-    by_id = bool(ids) and "mmrotate-json" in results.formats and results.images[0].id is not None
+    finder = ImageFinder(truth.images, results)
 
     def locate(image: Image) -> tuple[int, tiles.Tile | None]:
-        tile = None
-        found = ([ids[image.id]] if image.id in ids else []) if by_id else index.find(image.name)
-        if not found and (tile := tiles.parse_tile(image.name)):
-            found = index.find(tile.image)
+        found, tile = finder.find(image)
         if len(found) != 1:
             which = some_of([truth.images[i].name for i in found])
             problem = f"may be any of {which}" if found else "has no label file"
@@ -51,16 +74,17 @@ def match_images(results: Annotations, truth: Truth, by_class: bool) -> Match:
                 f"image {image.name!r} has two result files: {other} and {image.source}; name one"
             )
     places = [known.get(image.name, (-1, None)) for image in results.images]
-    return Match(np.array([number for number, _ in places], np.intp), [tile for _, tile in places], by_id)
+    numbers = np.array([number for number, _ in places], np.intp)
+    return Match(numbers, [tile for _, tile in places], finder.by_id)
 
 
 def in_one_unit(
-    results: Annotations, truth: Truth, match: Match, given: Size | None
+    results: Annotations, truth: Truth, match: Match, given: Size | None, needs_pixels: bool
 ) -> tuple[Annotations, Annotations, bool]:
-    """Also returns whether `given` was used."""
+    """Scale the sides that are in fractions of the image. Also return whether the size `given` was used."""
     labels, beside, used = truth.annotations, ImagesBeside(), False
-    # Stretching an image changes no IoU.
-    if results.in_fractions.all() and labels.in_fractions.all() and not any(match.tile):
+    both_in_fractions = results.in_fractions.all() and labels.in_fractions.all()
+    if both_in_fractions and not needs_pixels:  # stretching an image changes no IoU
         return results, labels, False
 
     def size(named: Image, whole: Image | None, other_side: str) -> Size:
@@ -68,8 +92,11 @@ def in_one_unit(
         if own := (whole and beside.size(whole)) or beside.size(named):
             return own
         if given is None:
+            reason = (
+                "tiles and rectangles need pixels" if both_in_fractions else f"the {other_side} are in pixels"
+            )
             raise InputError(
-                f"{named.source} gives corners as fractions of the image, but the {other_side} are in pixels,"
+                f"{named.source} gives corners as fractions of the image, but {reason},"
                 f" and the image {named.name!r} was not found; add --image-size 640 or --image-size WxH"
             )
         used = True

@@ -8,17 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rotbench.annotations.records import Floats, check_range
+from rotbench.annotations.records import Flags, Floats, check_range, is_ignore_class
 from rotbench.errors import InputError, unknown
 from rotbench.output.progress import Progress, silent
+from rotbench.scoring import matching
 from rotbench.scoring.candidates import Indices
-from rotbench.scoring.matching import best_labels
+from rotbench.scoring.matching import Boxes
+from rotbench.scoring.protocols import FORMS, Protocol, get_protocol
+from rotbench.scoring.rectangles import mmrotate_rectangles
 
 THRESHOLDS = tuple(percent / 100 for percent in range(50, 100, 5))
-FORMS = ("11-point", "area")
-# As DOTA's script computes them. The fourth is 0.30000000000000004, which a recall of exactly 0.3 misses.
-_RECALLS = np.arange(0, 1.1, 0.1)
-_TIE = 1e-9  # an IoU must exceed the threshold, and rounding must not decide one that equals it
+# Rounded as in DOTA's and COCO's own code, where a recall of exactly 0.3 misses 0.30000000000000004.
+_RECALLS = {"11-point": np.arange(0, 1.1, 0.1), "101-point": np.linspace(0, 1, 101)}
+_TIE = 1e-9  # an IoU this close to a threshold equals it, so that rounding does not decide
 
 
 class Detections(NamedTuple):
@@ -35,6 +37,7 @@ class Labels(NamedTuple):
     classes: ArrayLike
     boxes: ArrayLike
     difficult: ArrayLike | None = None
+    ignored: ArrayLike | None = None  # regions that are neither an object nor background
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def _column(values: ArrayLike, name: str, rows: int) -> np.ndarray:
 
 
 def _numbered(found: np.ndarray, true: np.ndarray, name: str) -> tuple[list, Indices, Indices]:
-    """The distinct values in order, and both columns as indices into them."""
+    """Return the distinct values in order, and both columns as indices into them."""
     if found.dtype.kind == true.dtype.kind == "i":
         both = np.concatenate([found, true], dtype=np.int64)
         if int(both.max()) - (least := int(both.min())) < 4 * len(both):  # a table is faster than a sort
@@ -117,12 +120,12 @@ def _named(classes: list, names: Sequence[str]) -> list[str]:
 
 
 def _counts_from(sorted_scores: Floats, least: Floats) -> Indices:
-    """How many of the scores are at least each of `least`."""
+    """Count the scores that are at least as high as each value of `least`."""
     return len(sorted_scores) - np.searchsorted(sorted_scores, least)
 
 
 def _average_precisions(scores: Floats, hits: Floats, ignored: list[Floats], form: str) -> Floats:
-    """One class's AP at each threshold, with one point of the curve for each distinct score.
+    """Compute one class's AP at each threshold, with one point of the curve per distinct score.
 
     For each threshold, `hits` has the score at which each label is found, or −∞, and `ignored` has the
     scores of the detections that match a difficult label. Precision peaks at hits, so no other point counts.
@@ -136,7 +139,7 @@ def _average_precisions(scores: Floats, hits: Floats, ignored: list[Floats], for
     envelope = np.maximum.accumulate(precision, axis=1)[:, ::-1]
     if form == "area":
         return envelope.sum(1) / wanted
-    return envelope[:, np.searchsorted(found[::-1] / wanted, _RECALLS)].mean(1)
+    return envelope[:, np.searchsorted(found[::-1] / wanted, _RECALLS[form])].mean(1)
 
 
 def _rows_by_class(classes: Indices, count: int) -> list[Indices]:
@@ -147,18 +150,19 @@ def _rows_by_class(classes: Indices, count: int) -> list[Indices]:
 class _ClassMatches(NamedTuple):
     images: Indices  # of each detection, like the next two
     scores: Floats
-    excused: Indices  # at so many thresholds it matches a difficult label
+    excused: Indices  # bit i is set if it counts as neither right nor wrong at threshold i
     label_images: Indices  # of each label that is not difficult
     hits: Floats  # (thresholds, those labels)
     difficult_images: Indices
 
     def ap(self, form: str) -> Floats:
         rows = np.flatnonzero(self.excused)
-        ignored = [self.scores[rows[self.excused[rows] > i]] for i in range(self.excused.max(initial=0))]
+        levels = range(int(self.excused.max(initial=0)).bit_length())
+        ignored = [self.scores[rows[self.excused[rows] & (1 << level) > 0]] for level in levels]
         return _average_precisions(self.scores, self.hits, ignored, form)
 
     def repeated(self, counts: Indices) -> "_ClassMatches":
-        """With each image so many times."""
+        """Return the matches with each image repeated `counts` times."""
         found, true = counts[self.images], counts[self.label_images]
         of_detections = self.images.repeat(found), self.scores.repeat(found), self.excused.repeat(found)
         of_labels = self.label_images.repeat(true), self.hits.repeat(true, 1)
@@ -184,20 +188,39 @@ class Matches:
         return Scores(form, scored, mean_ap)
 
     def repeated(self, counts: ArrayLike) -> "Matches":
-        """As if each of `images` had been scored so many times: a sample for a bootstrap."""
+        """Return a bootstrap sample, in which each of `images` is scored `counts` times."""
         return Matches(
             self.images, {key: own.repeated(np.asarray(counts)) for key, own in self.classes.items()}
         )
 
 
+def _flags(values: ArrayLike | None, name: str, rows: int) -> Flags:
+    return np.zeros(rows, bool) if values is None else _column(values, name, rows).astype(np.float64) != 0
+
+
+def _untied(scores: Floats, images: Indices) -> Floats:
+    """Replace the scores by their ranks. As in COCO's code, a tie goes to the earlier image and row."""
+    ranks = np.empty(len(scores))
+    ranks[np.lexsort((images, -scores))] = -np.arange(len(scores))
+    return ranks
+
+
 def match(
-    detections: Detections, labels: Labels, progress: Progress = silent, names: Sequence[str] | None = None
+    detections: Detections,
+    labels: Labels,
+    progress: Progress = silent,
+    names: Sequence[str] | None = None,
+    protocol: str | Protocol = "dota",
 ) -> Matches:
+    rules = get_protocol(protocol)
     boxes, label_boxes = _boxes(detections.boxes, "detections.boxes"), _boxes(labels.boxes, "labels.boxes")
+    if rules.rectangles and label_boxes.shape[1] == 8:
+        label_boxes = mmrotate_rectangles(label_boxes)
     confidence = _column(detections.scores, "detections.scores", len(boxes)).astype(np.float64)
     check_range(confidence, lambda row: f"detections.scores[{row}]")
-    flags = np.zeros(len(label_boxes)) if labels.difficult is None else labels.difficult
-    difficult = _column(flags, "labels.difficult", len(label_boxes)).astype(np.float64) != 0
+    difficult = _flags(labels.difficult, "labels.difficult", len(label_boxes))
+    ignored = _flags(labels.ignored, "labels.ignored", len(label_boxes))
+    difficult = ignored if rules.count_difficult else difficult | ignored
     if difficult.all():
         raise InputError("there is nothing to find: no label, or only difficult ones")
     (image_keys, images, label_images), (keys, classes, label_classes) = (
@@ -214,36 +237,47 @@ def match(
     _, groups, label_groups = _numbered(
         images * count + classes, label_images * count + label_classes, "groups"
     )
-    label, iou = best_labels(boxes, groups, label_boxes, label_groups, progress)
+    if rules.max_detections is not None:
+        keep = matching.ranks_in_groups(confidence, groups) < rules.max_detections
+        boxes, confidence = boxes[keep], confidence[keep]
+        images, classes, groups = images[keep], classes[keep], groups[keep]
 
-    # A detection's label does not depend on the other detections. So a label is found at the best score
-    # among those that match it, and the order of equal scores changes nothing. `passed` counts
-    # the thresholds that each IoU is above.
-    passed = (iou > np.add(THRESHOLDS, _TIE)[:, None]).sum(0, np.uint8).astype(np.intp)
-    matched = np.flatnonzero(passed)
-    hits = np.full((len(THRESHOLDS), len(label_boxes)), -np.inf)
-    np.maximum.at(
-        hits.ravel(), (passed[matched] - 1) * len(label_boxes) + label[matched], confidence[matched]
-    )
-    hits = np.maximum.accumulate(hits[::-1])[::-1]
-    passed[matched] *= difficult[label[matched]]  # from here on, with a difficult label
+    thresholds = np.add(THRESHOLDS, -_TIE if rules.inclusive else _TIE)
+    found, true = Boxes(boxes, groups), Boxes(label_boxes, label_groups)
+    if rules.coco_matching:
+        confidence = _untied(confidence, images)
+        outcome = matching.match_free(found, confidence, true, difficult, ignored, thresholds, progress)
+    else:
+        outcome = matching.match_best(found, confidence, true, difficult, thresholds, progress)
+    hits, matched, excused = outcome
+    # A region of a class such as DontCare is ignored for every class.
+    classless = ignored & np.array([is_ignore_class(str(key)) for key in keys])[label_classes]
+    if classless.any():
+        regions = Boxes(label_boxes, label_images).rows(classless)
+        overlap = matching.covered_shares if rules.coco_matching else matching.best_ious
+        excused |= matching.thresholds_passed(overlap(Boxes(boxes, images), regions), thresholds) & ~matched
 
     by_class = {}
     rows = zip(keys, _rows_by_class(classes, count), _rows_by_class(label_classes, count), strict=True)
-    for key, found, true in sorted(rows, key=lambda row: row[0]):
-        wanted = true[~difficult[true]]
-        of_labels = label_images[wanted], hits[:, wanted], label_images[true[difficult[true]]]
-        by_class[key] = _ClassMatches(images[found], confidence[found], passed[found], *of_labels)
+    for key, own, own_labels in sorted(rows, key=lambda row: row[0]):
+        wanted, others = own_labels[~difficult[own_labels]], own_labels[difficult[own_labels]]
+        of_labels = label_images[wanted], hits[:, wanted], label_images[others]
+        by_class[key] = _ClassMatches(images[own], confidence[own], excused[own], *of_labels)
     return Matches(image_keys, by_class)
 
 
 def score(
     detections: Detections,
     labels: Labels,
-    form: str = "11-point",
+    form: str | None = None,
     progress: Progress = silent,
     *,
     names: Sequence[str] | None = None,
+    protocol: str | Protocol = "dota",
 ) -> Scores:
-    """AP for each class at each of THRESHOLDS. With `names`, the classes are indices into it."""
-    return match(detections, labels, progress, names).scores(form)
+    """Compute each class's average precision at each of THRESHOLDS.
+
+    `protocol` is "dota", "mmrotate", "coco" or a `Protocol`, and `form` overrides its form of AP.
+    If `names` is given, the classes are indices into it.
+    """
+    return match(detections, labels, progress, names, protocol).scores(form or get_protocol(protocol).form)

@@ -2,39 +2,36 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from rotbench.annotations import ultralytics
 from rotbench.annotations.folders import find_files
-from rotbench.annotations.images import ImagesBeside, NameIndex, labelled_images
+from rotbench.annotations.images import ImagesBeside, labelled_images
 from rotbench.annotations.reader import no_boxes, read_files, read_path, read_splits
-from rotbench.annotations.recognise import Settings
-from rotbench.annotations.records import Annotations, Image, Indices, class_key
+from rotbench.annotations.records import Annotations, Image, Settings, class_key
 from rotbench.annotations.task1 import TASK1_NAME, class_of
 from rotbench.errors import InputError
+from rotbench.scoring.pairing import Truth
+from rotbench.scoring.splits import choose_split, splits_of
 
+ALL = "all"  # the value of --split that chooses every split
 _ORDER = "the order is RESULTS LABELS"
 
 
-class Truth(NamedTuple):
-    annotations: Annotations
-    images: list[Image]  # each once
-    image_of_box: Indices
-    note: str = ""
-
-
 def read_results(path: Path, format: str | None) -> tuple[Annotations, dict[str, Path]]:
-    """Also returns the Task1 file of each class that has one."""
+    """Return the results, and the Task1 file of each class that has one."""
     with ExitStack() as stack:
         files, others = find_files(path, stack)
         named = [file for file in files if TASK1_NAME.match(file.path.name)]
         if named:  # Task2 files and logs often lie beside them
             others += [file.path for file in files if not TASK1_NAME.match(file.path.name)]
         try:
-            results = read_files(path, named or files, others, Settings(format, "task1"), names={})
+            results = read_files(
+                path, named or files, others, Settings(format, "task1", upright_regions=False), names={}
+            )
         except InputError as error:
             raise InputError(str(error).replace("--format", "--results-format")) from None
     if not named and not len(results.shapes) and (results.why_empty or not results.files):
@@ -59,29 +56,55 @@ def _truth(labels: Annotations, unlabelled: Sequence[Path], note: str = "") -> T
         source = next(image.source for image in labels.images if image.line)
         raise InputError(f"{source} is a result file, found among the labels; {_ORDER}")
     images, image_of_box = labelled_images(labels)
+    if all(isinstance(image.id, int) for image in images):  # COCO's code breaks ties in the order of the ids
+        order = sorted(range(len(images)), key=lambda number: images[number].id or 0)
+        images, image_of_box = [images[number] for number in order], np.argsort(order)[image_of_box]
     known = {image.name for image in images}
     images += [Image(file.stem, file) for file in dict.fromkeys(unlabelled) if file.stem not in known]
     return Truth(labels, images, image_of_box, note)
 
 
-def read_labels(path: Path, format: str | None, results: Annotations, rules: int) -> Truth:
-    settings = Settings(format, "dota", rules=rules)
+def _data_set_labels(
+    data_set: ultralytics.DataSet, settings: Settings, results: Annotations, split: str | None
+) -> tuple[Annotations, list[Path], str]:
+    """Return the labels of an Ultralytics data set, its image files, and a note for the report."""
+    names, note = list(data_set.splits), ""
+    if split != ALL:
+        splits = {
+            name: [Image(file.stem, file) for file in (*files.labels, *files.images)]
+            for name, files in data_set.splits.items()
+        }
+        name, _ = choose_split(splits, results, split, data_set.path)
+        names, note = [name], f"The labels are the {name} split of {data_set.path}."
+    images = [file for name in names for file in data_set.splits[name].images]
+    return read_splits(data_set, names, settings), images, note
+
+
+def _own_split(labels: Annotations, results: Annotations, split: str | None) -> tuple[Annotations, str]:
+    """Return the labels of the results' split and a note, or all labels if no one split holds the results."""
+    if split != ALL and ((splits := splits_of(labels)) or split is not None):
+        name, is_complete = choose_split(splits, results, split, labels.path)
+        if is_complete and len(splits[name]) < len(labels.images):
+            members = set(splits[name])
+            keep = np.array([image in members for image in labels.images])
+            skipped = tuple(file for file in labels.skipped_files if "ImageSets" not in file.parts)
+            labels = replace(labels.in_images(keep), skipped_files=skipped)
+            return labels, f"The labels are the {name} split of {labels.path}."
+    return labels, ""
+
+
+def read_labels(path: Path, settings: Settings, results: Annotations, split: str | None) -> Truth:
+    """Read the labels. If they are divided into splits, keep the one that the results were made on."""
+    split = split and split.lower()
     listed = ultralytics.find_data_set(path)
     if data_set := listed or ultralytics.data_set_by_folders(path):
-        names = {image.name for image in results.images}
-
-        def held(split: str) -> int:
-            index = NameIndex(file.stem for files in data_set.splits[split] for file in files)
-            return sum(bool(index.find(name) or index.find(name.partition("__")[0])) for name in names)
-
-        split = max((name for name in ("val", "test", "train") if name in data_set.splits), key=held)
-        note = f"The labels are the {split} split of {data_set.path}."
-        labels = read_splits(data_set, [split], settings)
+        labels, images, note = _data_set_labels(data_set, settings, results, split)
         if listed or "yolo-obb" in labels.formats:
-            return _truth(labels, data_set.splits[split].images, note)
+            return _truth(labels, images, note)
     labels = read_path(path, settings)
     if not len(labels.shapes) and (labels.why_empty or not labels.files):
         raise no_boxes(labels)
+    labels, note = _own_split(labels, results, ALL if settings.rules == 1 else split)
     is_yolo = "yolo-obb" in labels.formats and path.is_dir()
     folders = dict.fromkeys(image.source.parent for image in labels.images if is_yolo)
-    return _truth(labels, [file for folder in folders for file in ImagesBeside().of(folder).values()])
+    return _truth(labels, [file for folder in folders for file in ImagesBeside().of(folder).values()], note)

@@ -9,7 +9,6 @@ import torch
 import rotloss
 from rotbench.annotations.records import Floats, Indices
 
-NMS_IOU = 0.3  # the detector's too
 _TILE_NAME = re.compile(r"(.+)__(\d+(?:\.\d+)?)__(\d{1,9})___(\d{1,9})(?:\.[a-z]+)?", re.IGNORECASE)
 _MAX_SCALE = 16  # DOTA's tools name a tile after its scale; MMRotate and Ultralytics, after its side
 
@@ -23,7 +22,7 @@ class Tile(NamedTuple):
 
 
 def parse_tile(name: str) -> Tile | None:
-    """From P0001__0.5__824___0 or P0001__1024__824___0."""
+    """Parse a name such as P0001__0.5__824___0 or P0001__1024__824___0."""
     if not (found := _TILE_NAME.fullmatch(name)) or not (middle := float(found[2])):
         return None
     scale, side = (middle, None) if middle <= _MAX_SCALE else (1, middle)

@@ -64,9 +64,9 @@ SPELLINGS = [
     ("csv", "file name\tcx\tcy\tw\th\ttheta\n" + lines(BOXES, "\t", before="my image.png\t")),
     ("csv", f"note,{CORNERS}\n" + lines(QUADS, '","', before='"a, b","', after='"')),
     ("csv", f"class,{CORNERS}\n" + lines(FRACTIONS, ",", before="3,")),
-    ("csv", "filename,width,height,cx,cy,bw,bh,angle\n" + lines(BOXES, ",", before="a.png,1024,768,")),
-    ("csv", "Width,Height,x,y,Box width,Box height,angle\n" + lines(BOXES, ",", before="1024,768,")),
-    ("csv", "img_w,img_h,cx,cy,width,height,angle\n" + lines(BOXES, ",", before="1024,768,")),
+    ("csv", "filename,width,height,cx,cy,bw,bh,theta\n" + lines(BOXES, ",", before="a.png,1024,768,")),
+    ("csv", "Width,Height,x,y,Box width,Box height,angle_rad\n" + lines(BOXES, ",", before="1024,768,")),
+    ("csv", "img_w,img_h,cx,cy,width,height,Angle (rad)\n" + lines(BOXES, ",", before="1024,768,")),
     ("csv", "Image size,1024,768,,,\nimg,cx,cy,w,h,theta\n" + lines(BOXES, ",", before="a.png,")),
     ("csv", "|cx|cy|w|h|theta|\n|---|:-:|---|---|---|\n" + lines(BOXES, "|", before="|", after="|")),
     ("hrsc2016", HRSC),
@@ -333,3 +333,29 @@ def test_only_reading_a_file_needs_the_parsers():
         "sys.exit(bool(sys.modules.keys() & {'pyarrow', 'msgspec', 'yaml'}))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("column", ["angle", "Rotation", "rot", "r"])
+def test_an_angle_column_needs_a_unit_whatever_its_values(tmp_path, column):
+    text = f"cx,cy,w,h,{column}\n100,50,200,20,3\n100,90,200,20,-0.5\n"
+    for format in (None, "csv"):
+        with pytest.raises(InputError, match=r"a\.txt:1: .* may hold degrees or radians"):
+            read(tmp_path, text, format)
+    np.testing.assert_allclose(read(tmp_path, text, "degrees").boxes[:, 4], np.radians([3, -0.5]))
+    assert read(tmp_path, text, "radians").boxes[:, 4].tolist() == [3, -0.5]
+    assert read_boxes(tmp_path, rules=1).boxes[:, 4].tolist() == [3, -0.5]
+    assert read(tmp_path, text.replace(f"h,{column}", "h,theta")).boxes[:, 4].tolist() == [3, -0.5]
+
+
+@pytest.mark.filterwarnings("ignore")  # NumPy and Python warn about some headers before they fail on them
+def test_a_damaged_npy_header_is_read_or_refused(tmp_path):
+    np.save(path := tmp_path / "a.npy", BOXES)
+    intact, refused = path.read_bytes(), 0
+    for place in range(6, 72):
+        for byte in b"\0(['-9":
+            path.write_bytes(intact[:place] + bytes([byte]) + intact[place + 1 :])
+            try:
+                read_boxes(path)
+            except InputError:
+                refused += 1
+    assert refused > 300

@@ -330,3 +330,116 @@ def test_sizes_past_a_limit_are_refused_unread(tmp_path, monkeypatch):
         file.truncate(recognise.MAX_MIB["JSON"] * 2**20 + 1)
     with pytest.raises(InputError, match="larger than the limit of 1,024 MiB"):
         read_boxes(tmp_path / "a.json")
+
+
+HALVES = [[[10, 20], [25, 20], [25, 30], [10, 30]], [[35, 20], [50, 20], [50, 30], [35, 30]]]
+PARTS = [("ship", 1, HALVES[0]), ("car", 1, PAIRS[1]), ("ship", 1, HALVES[1]), ("car", None, PAIRS[1])]
+
+
+def labelme_parts():
+    shapes = [{"label": label, "group_id": group, "points": points} for label, group, points in PARTS]
+    return "a.json", json.dumps({"imagePath": "a.png", "shapes": shapes})
+
+
+def cvat_parts():
+    polygons = (
+        f'<polygon label="{label}" group_id="{group or 0}" points="{lines(points, ",", after=";")[:-2]}"/>'
+        for label, group, points in PARTS
+    )
+    return "a.xml", f'<annotations><image name="a">{"".join(polygons)}</image></annotations>'
+
+
+@pytest.mark.parametrize("make", [labelme_parts, cvat_parts])
+def test_shapes_with_one_label_and_one_group_are_one_object(tmp_path, make):
+    found = read(tmp_path, *make())
+    assert_boxes(found, BOXES[[0, 1, 1]])
+    assert [kind for _, kind, _ in record(found)] == ["ship", "car", "car"]
+    assert len(read_boxes(tmp_path, rules=1).boxes) == 4
+
+
+@pytest.mark.parametrize("copies", [1, 150])
+@pytest.mark.parametrize("closed", [(0, 1), (0,), (1,)])
+def test_yolo_lines_may_repeat_their_first_corner(tmp_path, closed, copies):
+    rows = [row + row[:2] if number in closed else row for number, row in enumerate(FRACTIONS)]
+    found = read_boxes(write(tmp_path, {"a.txt": lines(rows, before="3 ") * copies}), image_size=SIZE)
+    assert_boxes(found, np.tile(BOXES, (copies, 1)))
+    assert (found.formats, found.classes) == ({"yolo-obb": 2 * copies}, ["3"])
+    assert np.isnan(found.scores).all()
+
+
+@pytest.mark.parametrize("last", [0.5, -1.1, 45])
+def test_a_yolo_centre_with_an_angle_is_not_called_upright(tmp_path, last):
+    with pytest.raises(InputError, match="class cx cy w h angle") as refusal:
+        read(tmp_path, "a.txt", f"0 0.5 0.5 0.2 0.1 {last}\n")
+    assert "no angle" not in str(refusal.value)
+    assert ("upright" in str(refusal.value)) == (last == 0.5)
+
+
+def test_hit_uav(tmp_path):
+    content = {
+        "images": [{"id": 5, "filename": "a.jpg", "altitude": "80"}],
+        "categories": [{"id": 0, "name": "Person"}, {"id": 4, "name": "DontCare"}],
+        "annotations": [
+            {"image_id": 5, "category_id": kind, "difficult": False, "bbox": box}
+            for kind, box in zip((0, 4), BOXES.tolist(), strict=True)
+        ],
+    }
+    found = read(tmp_path, "val.json", content)
+    np.testing.assert_array_equal(found.boxes, BOXES)
+    assert record(found) == [("a.jpg", "Person", False), ("a.jpg", "DontCare", True)]
+
+
+NDJSON = [
+    {"type": "dataset", "task": "obb", "class_names": {"0": "car", "1": "ship"}},
+    {"file": "a.jpg", "width": 400, "height": 200, "annotations": {"obb": [[1, *row] for row in FRACTIONS]}},
+    {"file": "empty.jpg", "width": 9, "height": 9},
+]
+
+
+def ndjson(records):
+    return "".join(json.dumps(each) + "\n" for each in records)
+
+
+@pytest.mark.parametrize("text", [ndjson(NDJSON), "\ufeff" + ndjson(NDJSON).replace("\n", "\r\n\r\n")])
+def test_ultralytics_ndjson(tmp_path, text):
+    found = read(tmp_path, "a.ndjson", text)
+    assert_boxes(found, BOXES)
+    assert record(found) == [("a.jpg", "ship", False)] * 2
+    assert len(found.images) == 2
+    write(tmp_path, {"b.txt": DOTA})
+    assert read_boxes(tmp_path, rules=1).formats == {"dota": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.ndjson", ndjson(NDJSON).replace('"obb",', '"detect",'), "NDJSON data set for the task 'detect'"),
+        ("a.ndjson", ndjson(NDJSON)[:-5], ":3: broken JSON"),
+        ("a.ndjson", ndjson(NDJSON).replace("[1, ", "[2, "), "class 2 is not in class_names"),
+        ("a.ndjson", ndjson(NDJSON).replace("[1, ", "[1, 0.5, "), "not a class and four corners"),
+        ("a.ndjson", ndjson(NDJSON).replace("0.025", "25"), "fractions of the image"),
+        ("a.json", ndjson(NDJSON), "give it the suffix .ndjson"),
+    ],
+    ids=range(6),
+)
+def test_bad_ndjson(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, text)
+
+
+def test_geojson_is_read_only_if_it_is_declared_to_be_in_pixels(tmp_path):
+    features = [
+        ({"Class": "ship"}, {"type": "MultiPolygon", "coordinates": [[half + half[:1]] for half in HALVES]}),
+        (
+            {"classification": {"name": "car"}, "image": "b.png", "score": 0.5},
+            {"type": "Polygon", "coordinates": [[[x, y, 0] for x, y in PAIRS[1] + PAIRS[1][:1]]]},
+        ),
+        (None, {"type": "Point", "coordinates": [1, 2]}),
+    ]
+    features = [{"properties": properties, "geometry": geometry} for properties, geometry in features]
+    with pytest.raises(InputError, match=r"is GeoJSON.* --format geojson"):
+        read(tmp_path, "a.geojson", {"type": "FeatureCollection", "features": features})
+    found = read_boxes(tmp_path, "geojson")
+    assert_boxes(found, BOXES)
+    assert record(found) == [("a", "ship", False), ("b.png", "car", False)]
+    assert (found.scores[1], found.skipped_objects) == (0.5, {"Point feature": 1})

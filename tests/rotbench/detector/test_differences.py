@@ -34,6 +34,7 @@ def scene(rng, images, skill):
         np.tile([0, 1], images),
         np.tile([[20.0, 20, 30, 10, 0], [80, 80, 30, 10, 0]], (images, 1)),
         np.arange(2 * images) % 7 == 3,
+        np.arange(2 * images) % 11 == 5,
     )
     boxes = labels.boxes + rng.normal(0, 1 / skill, labels.boxes.shape) * [1, 1, 0, 0, 0]
     return Detections(labels.images, labels.classes, boxes, rng.random(2 * images)), labels

@@ -1,0 +1,1 @@
+"""The JSON formats, which are recognised by their keys."""

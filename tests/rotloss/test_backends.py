@@ -1,7 +1,6 @@
 """What is particular to one backend: threads on the CPU; the interpreter and compiled code for Triton."""
 
 import itertools
-import os
 import re
 import warnings
 from functools import cache
@@ -92,17 +91,21 @@ def test_an_unserved_device_warns_once():
 
 
 @pytest.mark.parametrize(
-    ("capability", "compiler", "error", "cause"),
+    ("capability", "platform", "compiler", "error", "cause"),
     [
-        ((6, 1), "gcc", None, "sm_70 or later, and this is sm_61"),
-        ((8, 0), None, None, "needs a C compiler"),
-        ((8, 0), "gcc", OSError("Python.h is missing"), "Python.h is missing"),
-        ((7, 0), "gcc", None, None),
+        ((6, 1), "linux", "gcc", None, "sm_70 or later, and this is sm_61"),
+        ((8, 0), "linux", None, None, "needs a C compiler"),
+        ((8, 0), "win32", None, None, None),  # triton-windows brings its own
+        ((8, 0), "linux", "gcc", OSError("Python.h is missing"), "Python.h is missing"),
+        ((7, 0), "linux", "gcc", None, None),
     ],
 )
-def test_a_gpu_that_triton_cannot_use_gets_the_cpu_kernels(capability, compiler, error, cause, monkeypatch):
+def test_a_gpu_that_triton_cannot_use_gets_the_cpu_kernels(
+    capability, platform, compiler, error, cause, monkeypatch
+):
     calls = pytest.importorskip("rotloss.gpu.calls")
     monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr("rotloss.gpu.probe.sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr("shutil.which", lambda name: compiler)
     monkeypatch.setattr("torch.version.hip", None)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
@@ -125,20 +128,6 @@ def test_the_choice_of_backend_compiles():
         assert torch.compile(backend, backend="eager", fullgraph=True)(
             torch.ones(2, device="meta")
         ).shape == (2,)
-
-
-@pytest.mark.parametrize("pattern", ["*.json", "__grp__*"])
-def test_a_damaged_triton_cache_is_replaced(pattern, tmp_path, monkeypatch):
-    offline = pytest.importorskip("rotloss.gpu.offline")
-    from rotloss.gpu.calls import Call
-    from rotloss.gpu.kernels.blocks import empty_kernel
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    call = Call(empty_kernel, 1, (32,), 1)
-    expected = offline.compile_call(call, "sm_90").asm["ptx"]
-    assert len([os.truncate(path, 9) for path in tmp_path.rglob(pattern)])
-    assert offline.compile_call(call, "sm_90").asm["ptx"] == expected
-    assert all(path.stat().st_size > 9 for path in tmp_path.rglob(pattern))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -1,6 +1,5 @@
 """A kernel call as data, so that it can be run on a device, interpreted, or only compiled."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,18 +11,19 @@ import torch
 import triton
 from torch import Tensor
 
-from rotloss.formula.op import DType
+from rotloss.gpu.binding import BoundKernel
 from rotloss.gpu.cache import despite_a_damaged_cache
 from rotloss.gpu.kernels.blocks import load
 
 # Triton decides this from TRITON_INTERPRET when a kernel is defined.
 INTERPRETED = not isinstance(load, triton.JITFunction)
+_INT32_MAX = 2**31 - 1
 
 
 class Call(NamedTuple):
-    kernel: Any
+    kernel: BoundKernel
     programs: int
-    arguments: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # without the compile-time arguments
     warps: int
 
 
@@ -41,20 +41,23 @@ def recording() -> Iterator[list[Call]]:
         _recorded.reset(token)
 
 
-def matrix(tensor: Tensor) -> tuple[Any, ...]:
-    tensor = tensor.resolve_neg()
-    return tensor, *tensor.stride()
+def count(boxes: Tensor) -> int:
+    """Return the number of boxes, for a kernel that indexes them with 32 bits."""
+    if boxes.shape[0] > _INT32_MAX:
+        raise ValueError(f"on a GPU, a set can have at most {_INT32_MAX:,} boxes, not {boxes.shape[0]:,}")
+    return boxes.shape[0]
 
 
-def numbers(values: tuple[float, ...], dtype: DType) -> tuple[Any, ...]:
-    """Numbers as arguments. Triton passes a float as float32, so a float64 goes as two halves of its bits.
+def matrix(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """Return a matrix as a kernel argument. The rare one that a kernel cannot read in place is copied."""
+    row_stride, column_stride = tensor.stride()
+    if tensor.is_neg() or row_stride > _INT32_MAX or column_stride > _INT32_MAX:
+        return matrix(tensor.clone(memory_format=torch.contiguous_format))
+    return tensor, row_stride, column_stride
 
-    Those are made large and odd, or Triton would compile again for small or round ones.
-    """
-    if dtype == "float32":
-        return tuple(map(float, values))
-    halves = (struct.unpack(">2I", struct.pack(">d", value)) for value in values)
-    return tuple(tuple(1 << 40 | half << 1 | 1 for half in pair) for pair in halves)
+
+def numbers(values: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(map(float, values))
 
 
 class Hardware(NamedTuple):
@@ -71,18 +74,30 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(properties.warp_size, properties.multi_processor_count)
 
 
+@cache
+def _driver() -> Any:
+    """Triton compiles a part of its driver on first use, and keeps that in its cache too."""
+    return despite_a_damaged_cache(lambda: triton.runtime.driver.active)
+
+
+def on_default_stream(device: torch.device) -> bool:
+    return device.type == "cuda" and _driver().get_current_stream(device.index) == 0
+
+
 def run(call: Call, device: torch.device) -> None:
-    launch = call.kernel[(call.programs,)]
+    kernel, programs, arguments, warps = call
     if (recorded := _recorded.get()) is not None:
         recorded.append(call)
     elif INTERPRETED:
         with np.errstate(all="ignore"):  # both sides of every `where` are computed
-            launch(*call.arguments)
+            kernel.function[(programs,)](*arguments, *kernel.constants)
     elif device.type != "cuda":
         raise RuntimeError(
             f"backend='triton' cannot take {device.type} tensors, "
             "unless TRITON_INTERPRET=1 is set before Python starts"
         )
+    elif device.index == _driver().get_current_device():
+        kernel[(programs,)](*arguments, num_warps=warps)
     else:
         with torch.cuda.device(device):
-            despite_a_damaged_cache(lambda: launch(*call.arguments, num_warps=call.warps), call.kernel)
+            kernel[(programs,)](*arguments, num_warps=warps)

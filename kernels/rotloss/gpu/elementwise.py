@@ -1,7 +1,7 @@
 """The launcher for one value a pair, with or without a sum over pixels."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,67 +9,82 @@ from torch import Tensor
 
 from rotloss.formula.elementwise import Variant, plan
 from rotloss.gpu import calls
+from rotloss.gpu.binding import BoundKernel
 from rotloss.gpu.emit import emit
-from rotloss.gpu.kernels.elementwise import elementwise_kernel
+from rotloss.gpu.kernels.elementwise import FROM_FLOAT, FROM_INTEGER, FROM_NUMBER, elementwise_kernel
 
 Matrices = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
+class _Layout(NamedTuple):
+    pairs: int  # whose pixels a program sums at once
+    warps: int
+    wave: int
+    rows_per_program: int  # unless that would take more than `most_programs`
+    most_programs: int
+
+
+def _layout(on_grid: bool, device: torch.device) -> _Layout:
+    if calls.INTERPRETED:  # it pays for each operation and little for its size
+        return _Layout(64, 1, 128, 100, 3) if on_grid else _Layout(1, 16, 128, 2000, 9)
+    wave, multiprocessors = calls.hardware(device)
+    # A few times as many programs as run at once, and no more, since each ends on an atomic add.
+    if on_grid:  # an odd number, so that rows a feature map's width apart go to different programs
+        return _Layout(1, 1, wave, 1, 32 * multiprocessors - 1)
+    return _Layout(1, 4, wave, 4 * wave, 24 * multiprocessors)
+
+
 @cache
-def _constants(variant: Variant) -> tuple[tuple[Any, ...], bool]:
-    """The kernel's compile-time arguments, and whether it sums over pixels."""
+def _bind(variant: Variant, device: torch.device) -> tuple[BoundKernel, _Layout]:
     kernel, (weigh, loops, finish) = variant.kernel, plan(variant)
+    layout = _layout(loops is not None, device)
     widths = (*kernel.widths, variant.anchor, variant.weight, triton.next_power_of_2(kernel.widths[0]))
     programs = map(emit, (weigh, *(loops or (None,) * 5), finish))
     sums = (len(loops.add.outputs), len(loops.end_row.outputs)) if loops else (0, 0)
-    return (kernel.name, *widths, *programs, *sums), bool(loops)
+    constants = (kernel.name, *widths, *programs, *sums, layout.pairs, layout.warps, layout.wave)
+    return BoundKernel(elementwise_kernel, kernel.dtype, *constants), layout
 
 
-@cache
-def _shared_counter(device: torch.device) -> Tensor:
-    return torch.zeros(1, dtype=torch.int32, device=device)
+def _new_workspace(device: torch.device, dtype: torch.dtype, programs: int) -> tuple[Tensor, Tensor]:
+    """Allocate a partial sum for each program, and the counter of the programs that have finished."""
+    counter = torch.zeros(1, dtype=torch.int64, device=device)
+    return counter.new_empty(programs, dtype=dtype), counter
 
 
-def _counter(device: torch.device) -> Tensor:
-    """Kernels leave the counter at zero, so on the default stream no launch is needed to clear it.
+# Kernels leave the counter at zero, so launches on the default stream can share one workspace.
+# Other streams, which include every graph capture, may run beside it and get their own.
+_shared_workspace = cache(_new_workspace)
 
-    Other streams, which include every graph capture, may run beside it and get their own.
+
+def _divisor_arguments(divisor: float | Tensor, partials: Tensor, counter: Tensor) -> tuple[Any, ...]:
+    """Return the divisor as a number, a float tensor and an integer tensor, and which of those to use.
+
+    Unused ones are placeholders of the same types, so one compiled kernel serves every kind of divisor.
     """
-    if device.type == "cuda" and torch.cuda.current_stream(device).cuda_stream == 0:
-        return _shared_counter(device)
-    return torch.zeros(1, dtype=torch.int32, device=device)
-
-
-def _layout(rows: int, on_grid: bool, device: torch.device) -> tuple[int, int, int, int]:
-    """The programs, the pairs whose pixels one sums at once, its warps, and their lanes."""
-    if calls.INTERPRETED:  # it pays for each operation and little for its size
-        if on_grid:
-            return min(1 + rows // 100, 3), min(triton.next_power_of_2(rows), 64), 1, 128
-        return min(1 + rows // 2000, 9), 1, 16, 128
-    wave, multiprocessors = calls.hardware(device)
-    # A few times what runs at once, and no more, since each program ends on an atomic add.
-    if on_grid:  # an odd number, so that rows a feature map's width apart go to different programs
-        return min(rows, 32 * multiprocessors - 1), 1, 1, wave
-    return min(-(-rows // (4 * wave)), 24 * multiprocessors), 1, 4, wave
+    if not isinstance(divisor, Tensor) or divisor.device != partials.device:
+        return float(divisor), partials, counter, FROM_NUMBER.value
+    if divisor.dtype is counter.dtype:
+        return 1.0, partials, divisor.resolve_neg(), FROM_INTEGER.value
+    return 1.0, divisor.to(partials.dtype).resolve_neg(), counter, FROM_FLOAT.value
 
 
 def launch(
     variant: Variant, numbers: tuple[float, ...], matrices: Matrices, divisor: float | Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Values (their sum over `divisor`, if there is one) and gradient, for one row or more."""
-    constants, on_grid = _constants(variant)
+    """Return the values (or their sum over `divisor`) and the gradient, for one row or more."""
     pred = matrices[0]
-    rows, dtype = pred.shape[0], getattr(torch, variant.kernel.dtype)
-    programs, pairs, warps, wave = _layout(rows, on_grid, pred.device)
+    (rows, width), device, dtype = pred.shape, pred.device, getattr(torch, variant.kernel.dtype)
+    kernel, layout = _bind(variant, device)
+    programs = min(-(-rows // layout.rows_per_program), layout.most_programs)
     out = pred.new_empty((rows,) if divisor is None else (), dtype=dtype)
-    gradient = pred.new_empty(pred.shape, dtype=dtype) if variant.gradient else None
-    reduction = (None, None) if divisor is None else (out.new_empty(programs), _counter(pred.device))
-    on_device = (
-        divisor.resolve_neg() if isinstance(divisor, Tensor) and divisor.device == pred.device else None
-    )
-    numbers = (1.0 if divisor is None or on_device is not None else float(divisor), *numbers)
-    inputs = (None if matrix is None else calls.matrix(matrix) for matrix in matrices)
-    scalars = (on_device, calls.numbers(numbers, variant.kernel.dtype), rows)
-    arguments = (*inputs, out, gradient, *reduction, *scalars, *constants, pairs, warps, wave)
-    calls.run(calls.Call(elementwise_kernel, programs, arguments, warps), out.device)
+    gradient = pred.new_empty((rows, width), dtype=dtype) if variant.gradient else None
+    if divisor is None:
+        reduction: tuple[Any, ...] = (None, None, None)
+    else:
+        allocate = _shared_workspace if calls.on_default_stream(device) else _new_workspace
+        workspace = allocate(device, dtype, layout.most_programs)
+        reduction = *workspace, _divisor_arguments(divisor, *workspace)
+    inputs = [None if matrix is None else calls.matrix(matrix) for matrix in matrices]
+    arguments = (*inputs, out, gradient, *reduction, calls.numbers(numbers), rows)
+    calls.run(calls.Call(kernel, programs, arguments, layout.warps), device)
     return out, gradient

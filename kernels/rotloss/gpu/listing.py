@@ -54,21 +54,22 @@ def _used(function: Any, found: dict[str, str]) -> dict[str, str]:
 
 def listing(call: Call) -> str:
     """Each compile-time argument of the launch is written in as a default."""
-    given = dict(zip(call.kernel.arg_names, call.arguments, strict=True))
+    function = call.kernel.function
+    given = dict(zip(function.arg_names, (*call.arguments, *call.kernel.constants), strict=True))
     name = given["NAME"]
     inputs = [
         part for box in ("pred", "target", "anchor") for part in _columns(box, given[f"{box.upper()}_WIDTH"])
     ]
-    inputs += ["weight", "1 / divisor", *(f"parameter {i}" for i in range(1, len(given["numbers"])))]
+    inputs += ["weight", "1 / divisor", *(f"parameter {i + 1}" for i in range(len(given["numbers"])))]
     functions = {stage: f"{name}_{stage.lower()}" for stage in _STAGES if given[stage] is not None}
-    stages = [_stage(stage, function, given[stage], inputs) for stage, function in functions.items()]
+    stages = [_stage(stage, label, given[stage], inputs) for stage, label in functions.items()]
 
-    kernel = inspect.getsource(call.kernel.fn).replace(", repr=named", "")
-    kernel = kernel.replace(f"def {call.kernel.fn.__name__}(", f"def {name}(")
+    kernel = inspect.getsource(function.fn).replace("(repr=named)", "")
+    kernel = kernel.replace(f"def {function.fn.__name__}(", f"def {name}(")
     kernel = re.sub(
         r"(\w+): tl\.constexpr(?=,)", lambda m: f"{m[0]} = {functions.get(m[1], repr(given[m[1]]))}", kernel
     )
-    helpers = "\n\n\n".join(_used(call.kernel, {}).values())
+    helpers = "\n\n\n".join(_used(function, {}).values())
     parts = [
         f"# The Triton kernel of {name}: its stages, the kernel that runs them, and its helpers.\n"
         "import triton\nimport triton.language as tl",

@@ -1,7 +1,6 @@
 """The NMS launcher. It takes a slab of boxes at a time, in two launches, and never waits for the GPU."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.nms import plan
 from rotloss.gpu import calls
+from rotloss.gpu.binding import BoundKernel
 from rotloss.gpu.emit import emit
 from rotloss.gpu.kernels.nms import nms_pairs_kernel, nms_sweep_kernel
 from rotloss.gpu.pairwise import TILE, tiling
@@ -17,8 +17,14 @@ SLAB = 2048  # a power of two; a bit for each pair of it takes half a MiB
 
 
 @cache
-def _programs(kernel: Kernel) -> tuple[Any, ...]:
-    return tuple(emit(program) for test in plan(kernel) for program in test)
+def _bind_pairs(kernel: Kernel, width: int, words: int, wave: int) -> BoundKernel:
+    programs = (emit(program) for test in plan(kernel) for program in test)
+    return BoundKernel(nms_pairs_kernel, "float64", width, words, *programs, wave)
+
+
+@cache
+def _bind_sweep(words: int, wave: int) -> BoundKernel:
+    return BoundKernel(nms_sweep_kernel, "float64", words, wave)
 
 
 def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
@@ -26,15 +32,12 @@ def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor
     (total, width), device, words = ranked.shape, ranked.device, SLAB // TILE
     kept = torch.empty(-(-total // TILE), dtype=torch.int32, device=device)
     clashes, beaten = kept.new_empty(min(total, SLAB), words), kept.new_zeros(total)
-    inputs = (calls.matrix(ranked), kept, clashes, beaten, calls.numbers(numbers, "float64"))
     for start in range(0, total, SLAB):
         count = min(SLAB, total - start)
         programs, wave = tiling(start + count, count, device)
-        arguments = (*inputs, start, count, width, words, *_programs(kernel), wave)
-        calls.run(calls.Call(nms_pairs_kernel, programs, arguments, 1), device)
-        calls.run(
-            calls.Call(nms_sweep_kernel, 1, (kept, clashes, beaten, start, count, words, wave), 4), device
-        )
+        arguments = (calls.matrix(ranked), kept, clashes, beaten, calls.numbers(numbers), start, count)
+        calls.run(calls.Call(_bind_pairs(kernel, width, words, wave), programs, arguments, 1), device)
+        calls.run(calls.Call(_bind_sweep(words, wave), 1, (kept, clashes, beaten, start, count), 4), device)
     return (
         (kept[:, None] >> torch.arange(TILE, dtype=torch.int32, device=device) & 1).flatten()[:total].bool()
     )

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
+from rotloss.gpu.binding import BoundKernel
 from rotloss.gpu.cache import despite_a_damaged_cache
 from rotloss.gpu.calls import Call
 
@@ -28,16 +27,10 @@ class Resources(NamedTuple):
 
 
 def compile_call(call: Call, target: str) -> Any:
-    """Specialise the arguments as a launch would, so that this is the very kernel that would run."""
-    kernel, backend = call.kernel, make_backend(TARGETS[target])
-    settings = {"num_warps": call.warps}
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, signature, constants, attributes = kernel._pack_args(
-        backend, settings, *bind(*call.arguments[:-1], TARGETS[target].warp_size, **settings)
-    )
-    source = ASTSource(kernel, signature, constants, attributes)
-    build = partial(triton.compile, source, target=TARGETS[target], options=options.__dict__)
-    return despite_a_damaged_cache(build, kernel)
+    """Compile the kernel that the call would run on a target, whose warps may have another size."""
+    gpu, (*constants, _) = TARGETS[target], call.kernel.constants
+    kernel = BoundKernel(call.kernel.function, call.kernel.dtype, *constants, gpu.warp_size)
+    return despite_a_damaged_cache(partial(kernel.compile, call.arguments, call.warps, gpu))
 
 
 def inspect_cubin(compiled: Any, flag: str) -> str:

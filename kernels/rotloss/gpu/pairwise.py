@@ -1,7 +1,6 @@
 """The N×M launcher."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.pairwise import plan
 from rotloss.gpu import calls
+from rotloss.gpu.binding import BoundKernel
 from rotloss.gpu.emit import emit
 from rotloss.gpu.kernels import pairwise
 
@@ -16,9 +16,10 @@ TILE: int = pairwise.TILE.value
 
 
 @cache
-def _constants(kernel: Kernel) -> tuple[Any, ...]:
+def _bind(kernel: Kernel, wave: int) -> BoundKernel:
     programs = (emit(program) for part in plan(kernel) for program in part)
-    return f"pairwise_{kernel.name}", *kernel.widths, *programs
+    name = f"pairwise_{kernel.name}"
+    return BoundKernel(pairwise.pairwise_kernel, kernel.dtype, name, *kernel.widths, *programs, wave)
 
 
 def tiling(rows: int, columns: int, device: torch.device) -> tuple[int, int]:
@@ -31,10 +32,9 @@ def tiling(rows: int, columns: int, device: torch.device) -> tuple[int, int]:
 
 def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) -> Tensor:
     """The (N, M) values, for one box or more on each side, both of the kernel's dtype."""
-    out = a.new_empty(a.shape[0], b.shape[0])
-    programs, wave = tiling(a.shape[0], b.shape[0], out.device)
-    inputs = (calls.matrix(a), calls.matrix(b), out, calls.numbers(parameters, kernel.dtype), *out.shape)
-    calls.run(
-        calls.Call(pairwise.pairwise_kernel, programs, (*inputs, *_constants(kernel), wave), 1), out.device
-    )
+    rows, columns = calls.count(a), calls.count(b)
+    out = a.new_empty(rows, columns)
+    programs, wave = tiling(rows, columns, out.device)
+    arguments = (calls.matrix(a), calls.matrix(b), out, calls.numbers(parameters), rows, columns)
+    calls.run(calls.Call(_bind(kernel, wave), programs, arguments, 1), out.device)
     return out

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import torch
 
@@ -13,13 +14,16 @@ def obstacle(device: torch.device) -> str | None:
     if not torch.version.hip and (capability := torch.cuda.get_device_capability(device)) < _OLDEST:
         return "Triton needs a GPU of sm_{}{} or later, and this is sm_{}{}".format(*_OLDEST, *capability)
     # Triton builds a small C module for its launches. One in its cache says nothing about the next.
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    # Triton's Windows build, triton-windows, brings its own compiler.
+    if sys.platform != "win32" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler: install gcc or clang, or set CC"
     try:
         from rotloss.gpu import calls
+        from rotloss.gpu.binding import BoundKernel
         from rotloss.gpu.kernels.blocks import empty_kernel
 
-        calls.run(calls.Call(empty_kernel, 1, (calls.hardware(device).wave,), 1), device)
+        kernel = BoundKernel(empty_kernel, "float32", calls.hardware(device).wave)
+        calls.run(calls.Call(kernel, 1, (), 1), device)
     except Exception as error:
         return f"Triton failed with {type(error).__name__}: {str(error).strip()[-300:]}"
     return None

@@ -22,8 +22,9 @@ def test_the_listing_compiles_to_the_kernel_that_runs(tmp_path):
     with calls.recording() as recorded:
         rotloss.kld_loss(torch.ones(1, 5, requires_grad=True), torch.ones(1, 5), sqrt=False, backend="triton")
     (call,) = recorded
-    at_run_time = call.arguments[: call.kernel.arg_names.index("NAME")]
-    shown = call._replace(kernel=runpy.run_path(str(path))["kld"], arguments=at_run_time)
+    function = runpy.run_path(str(path))["kld"]
+    defaults = [parameter.default for parameter in function.params if parameter.is_constexpr]
+    shown = call._replace(kernel=calls.BoundKernel(function, "float32", *defaults))
     name, expected = instructions(call)
     assert (name, len(expected) > 300) == ("kld", True)
     assert instructions(shown) == (name, expected)

@@ -19,11 +19,19 @@ def empty_kernel(WAVE: tl.constexpr):
 
 @triton.jit
 def load(matrix, rows, mask, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
+    """Read some rows of a matrix, as one block for each column.
+
+    The loop is left for LLVM to unroll. Before that, Triton's coalescing pass analyses the whole kernel
+    again for each load and store, in a time that is quadratic in the kernel's length.
+    """
     columns = ()
-    for i in tl.static_range(WIDTH):
-        at = matrix[0] + rows.to(tl.int64) * matrix[1] + i * tl.cast(matrix[2], tl.int64)
-        column = tl.load(at, mask=mask, other=0)
-        columns = columns + (column.to(tl.float32 if column.dtype == tl.bfloat16 else DTYPE).to(DTYPE),)
+    if WIDTH > 0:
+        at, columns = matrix[0] + rows.to(tl.int64) * matrix[1], repeated(tl.zeros(rows.shape, DTYPE), WIDTH)
+        for _ in range(WIDTH):
+            column = tl.load(at, mask=mask, other=0)
+            column = column.to(tl.float32 if column.dtype == tl.bfloat16 else DTYPE).to(DTYPE)
+            columns = after_first(columns) + (column,)
+            at += matrix[2]
     return columns
 
 
@@ -47,19 +55,18 @@ def store(pointer, rows, mask, columns, PADDED: tl.constexpr):
     for i in tl.static_range(PADDED):
         padded = padded + (columns[i % len(columns)],)
     tile, at = tl.reshape(_joined(padded), [rows.shape[0], PADDED]), tl.arange(0, PADDED)[None, :]
-    tl.store(pointer + rows[:, None] * len(columns) + at, tile, mask=mask[:, None] & (at < len(columns)))
+    starts = pointer + rows * len(columns)
+    if len(columns) % 4 == 0:  # the launcher allocates the matrix, so these rows are aligned to 16 bytes
+        starts = tl.multiple_of(starts, 16)
+    tl.store(starts[:, None] + at, tile, mask=mask[:, None] & (at < len(columns)))
 
 
 @triton.jit
 def unpack(numbers, DTYPE: tl.constexpr):
-    """The inverse of `calls.numbers`."""
+    """Turn floats into scalars. The interpreter passes Python floats, which a cast would round to float32."""
     values = ()
     for i in tl.static_range(len(numbers)):
-        if tl.float64 == DTYPE:
-            high, low = tl.cast(numbers[i][0], tl.int64) >> 1, tl.cast(numbers[i][1], tl.int64) >> 1
-            values = values + ((high << 32 | low & 0xFFFFFFFF).to(DTYPE, bitcast=True),)
-        else:
-            values = values + (tl.cast(numbers[i], DTYPE),)
+        values = values + (tl.full([], numbers[i], DTYPE),)
     return values
 
 

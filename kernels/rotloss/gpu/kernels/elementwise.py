@@ -10,6 +10,7 @@ from rotloss.formula import loops
 from rotloss.gpu.kernels.blocks import after_first, gathered, load, named, repeated, store, unpack
 
 TILE_ROWS = tl.constexpr(loops.TILE_ROWS)
+FROM_NUMBER, FROM_FLOAT, FROM_INTEGER = map(tl.constexpr, range(3))  # which argument holds the divisor
 
 
 @triton.jit
@@ -70,6 +71,18 @@ def _pixel_sums(
 
 
 @triton.jit
+def _read_divisor(divisor, DTYPE: tl.constexpr):
+    """The divisor arrives as a number, a pointer to a float, a pointer to an integer, and which to use."""
+    value = tl.full([], 1 if divisor is None else divisor[0], DTYPE)
+    if divisor is not None:
+        if divisor[3] == FROM_FLOAT:
+            value = tl.load(divisor[1])
+        elif divisor[3] == FROM_INTEGER:
+            value = tl.load(divisor[2]).to(DTYPE)
+    return value
+
+
+@triton.jit
 def _reduce(out, total, partials, counter, divisor):
     """The last program to finish adds up all the partial sums, in a fixed order, and resets the counter."""
     programs = tl.num_programs(0)
@@ -84,11 +97,11 @@ def _reduce(out, total, partials, counter, divisor):
             sums += tl.load(partials + at, mask=at < programs, other=0, volatile=True)
             start += 512
         result = tl.sum(sums, 0)
-        tl.store(out, tl.where(result == 0, result, result / divisor))
+        tl.store(out, tl.where(result == 0, result, result / _read_divisor(divisor, total.dtype)))
         tl.store(counter, 0)
 
 
-@triton.jit(do_not_specialize=["count"], repr=named)
+@triton.jit(repr=named)
 def elementwise_kernel(
     pred,
     target,
@@ -98,9 +111,9 @@ def elementwise_kernel(
     gradient,
     partials,
     counter,
-    divisor_pointer,
-    numbers,  # the divisor, then the parameters
-    count,
+    divisor,
+    numbers,
+    count: tl.int64,
     NAME: tl.constexpr,
     PRED_WIDTH: tl.constexpr,
     TARGET_WIDTH: tl.constexpr,
@@ -122,11 +135,8 @@ def elementwise_kernel(
 ):
     DTYPE: tl.constexpr = out.dtype.element_ty
     BLOCK: tl.constexpr = WARPS * WAVE
-    shared = unpack(numbers, DTYPE)
-    divisor = shared[0]
-    if divisor_pointer is not None:
-        divisor = tl.load(divisor_pointer).to(DTYPE)
-    shared = (1 / divisor,) + after_first(shared)
+    if weights is None:  # otherwise only blocks with a non-zero weight read the divisor
+        scale = 1 / _read_divisor(divisor, DTYPE)
 
     # Sums over pixels are dealt out like cards, so that live rows side by side go to different warps.
     start = tl.program_id(0).to(tl.int64) * (1 if SUMS > 0 else BLOCK)
@@ -141,7 +151,9 @@ def elementwise_kernel(
         results = repeated(zero, 1 if gradient is None else 1 + PRED_WIDTH)
         if True if weights is None else tl.max(live.to(tl.int32), 0) > 0:
             row = load(pred, rows, live, PRED_WIDTH, DTYPE) + load(target, rows, live, TARGET_WIDTH, DTYPE)
-            row = row + load(anchor, rows, live, ANCHOR_WIDTH, DTYPE) + weight + shared
+            row = row + load(anchor, rows, live, ANCHOR_WIDTH, DTYPE) + weight
+            row = row + (scale if weights is None else 1 / _read_divisor(divisor, DTYPE),)
+            row = row + unpack(numbers, DTYPE)
             if SUMS > 0:
                 row = row + _pixel_sums(
                     row, zero, SETUP, START_ROW, SAMPLE, ADD, END_ROW, ROW_SUMS, SUMS, PAIRS, WAVE

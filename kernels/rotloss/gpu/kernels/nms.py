@@ -22,7 +22,7 @@ def _passing(bits, a, b, base, FIRST: tl.constexpr, SECOND: tl.constexpr, TEST: 
     return passed
 
 
-@triton.jit(do_not_specialize=["start", "count"])
+@triton.jit
 def nms_pairs_kernel(
     ranked,
     kept,  # a word for each 32 boxes
@@ -61,7 +61,7 @@ def nms_pairs_kernel(
     tl.store(clashes + column * WORDS + (top - start) // TILE, bits, mask=within)
 
 
-@triton.jit(do_not_specialize=["start", "count"])
+@triton.jit
 def nms_sweep_kernel(kept, clashes, beaten, start, count, WORDS: tl.constexpr, WAVE: tl.constexpr):
     """One program settles the slab, 32 boxes at a time."""
     lane, words = tl.arange(0, TILE), tl.arange(0, WORDS)
@@ -70,7 +70,7 @@ def nms_sweep_kernel(kept, clashes, beaten, start, count, WORDS: tl.constexpr, W
     while word * TILE < count:
         column = word * TILE + lane
         present = column < count
-        rivals = clashes + column * WORDS
+        rivals = tl.multiple_of(clashes + column * WORDS, 16)  # the launcher allocates it
         earlier = tl.load(rivals[:, None] + words, mask=present[:, None] & (words < word), other=0)
         free = tl.load(beaten + start + column, mask=present, other=1) == 0
         free &= tl.max((earlier & settled != 0).to(tl.int32), 1) == 0

@@ -49,7 +49,7 @@ def near(a, b, base, FIRST: tl.constexpr, SECOND: tl.constexpr, TEST: tl.constex
     return bits
 
 
-@triton.jit(do_not_specialize=["row_count", "column_count"], repr=named)
+@triton.jit(repr=named)
 def pairwise_kernel(
     first,
     second,
@@ -79,7 +79,7 @@ def pairwise_kernel(
     stride = column_count.to(tl.int64)
     corner = out + top * stride + column
     at, far = corner, present & ~bits
-    for i in tl.static_range(TILE):
+    for i in range(TILE):  # not `static_range`: see `load`
         tl.store(at, 0, mask=far >> i & 1 != 0)
         at += stride
     if any_set(bits):

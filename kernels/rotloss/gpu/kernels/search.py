@@ -18,7 +18,7 @@ def _load_vectors(pointer, columns, count, EDGES: tl.constexpr):
     return edges
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def bounds_kernel(
     boxes,
     bounds,
@@ -36,7 +36,7 @@ def bounds_kernel(
         tl.store(bounds + i * count.to(tl.int64) + row, edges[i], mask=row < count)
 
 
-@triton.jit(do_not_specialize=["count", "listing"], repr=named)
+@triton.jit(repr=named)
 def search_kernel(
     first,
     second,

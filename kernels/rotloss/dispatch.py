@@ -13,7 +13,7 @@ from rotloss.autograd import describe, eager, evaluate, trace
 from rotloss.formula.kernel import Formula, Kernel
 from rotloss.formula.op import DType
 from rotloss.formula.tracing import tracer
-from rotloss.formula.tracing.inline import inlined, weigh_in_trace
+from rotloss.formula.tracing.inline import inlined, weigh_in_trace, weighted_parts
 from rotloss.formula.tracing.traced import Traced
 
 _DESCRIBE: Any = object()  # as a backend, it makes a loss return its kernel and not run it
@@ -55,8 +55,11 @@ def run_loss(
     if traced and (following := tracer.active()):
         assert not isinstance(formula, Traced)
         name = f"rotloss's {formula.__name__}"
-        values = following.call(name, partial(inlined, formula, options), numbers, pred, target, anchor)
-        return weigh_in_trace(name, values, weight, reduction)
+        parts = []
+        for part, part_weight in weighted_parts(formula, pred, weight):
+            values = following.call(name, partial(inlined, part, options), numbers, pred, target, anchor)
+            parts.append(weigh_in_trace(name, values, part_weight, reduction))
+        return sum(parts[1:], parts[0])
 
     backend = backends.choose(backend, pred)
     home = None

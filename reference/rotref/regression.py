@@ -13,6 +13,7 @@ from rotref.common import (
     anchor_sides,
     centre,
     choose,
+    columns,
     constant,
     length_unit,
     make_pair,
@@ -22,11 +23,16 @@ from rotref.common import (
 from rotref.corners import as_corners, ordered_corners
 
 
-def _shape(p: Pair, W: Array, H: Array, angle: Array, beta: float, relative: bool, xp: Namespace) -> Array:
+def _shape_errors(
+    p: Pair, W: Array, H: Array, angle: Array, relative: bool, xp: Namespace
+) -> tuple[Array, ...]:
     if relative:
-        errors = xp.log(p.w / W), xp.log(p.h / H), angle
-    else:
-        errors = p.w - W, p.h - H, angle * (180 / math.pi)
+        return xp.log(p.w / W), xp.log(p.h / H), angle
+    return p.w - W, p.h - H, angle * (180 / math.pi)
+
+
+def _shape(p: Pair, W: Array, H: Array, angle: Array, beta: float, relative: bool, xp: Namespace) -> Array:
+    errors = _shape_errors(p, W, H, angle, relative, xp)
     return smooth(errors[0], beta, xp) + smooth(errors[1], beta, xp) + smooth(errors[2], beta, xp)
 
 
@@ -38,14 +44,19 @@ def smooth_l1_loss(
     beta: float = 1 / 9,
     relative: bool = True,
     angle: str = "plain",
+    column_weight: Array = None,
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """Smooth-L1 on the five numbers, with no wrap of the angle."""
+    """Smooth-L1 on the five numbers, with no wrap of the angle. `column_weight` has shape (..., 5)."""
     p = make_pair(pred, target, held, xp)
     code = choose("angle", angle, {"plain": lambda theta: theta, "tan": xp.tan})
-    shape = _shape(p, p.W, p.H, code(p.theta) - code(p.Theta), beta, relative, xp)
-    return centre(p, anchor, beta, xp, relative) + shape
+    ux, uy = length_unit(p, anchor, relative, xp)
+    errors = p.x / ux, p.y / uy, *_shape_errors(p, p.W, p.H, code(p.theta) - code(p.Theta), relative, xp)
+    terms = [smooth(error, beta, xp) for error in errors]
+    if column_weight is not None:
+        terms = [term * weight for term, weight in zip(terms, columns(column_weight, xp), strict=True)]
+    return sum(terms[1:], terms[0])
 
 
 def l1_loss(
@@ -54,10 +65,13 @@ def l1_loss(
     *,
     anchor: Array = None,
     relative: bool = True,
+    column_weight: Array = None,
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    return smooth_l1_loss(pred, target, anchor=anchor, beta=0, relative=relative, held=held, xp=xp)
+    return smooth_l1_loss(
+        pred, target, anchor=anchor, beta=0, relative=relative, column_weight=column_weight, held=held, xp=xp
+    )
 
 
 def modulated_5p_loss(
@@ -108,12 +122,17 @@ def smooth_l1_8p_loss(
     anchor: Array = None,
     beta: float = 1 / 9,
     relative: bool = True,
+    column_weight: Array = None,
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """Smooth-L1 between corners of the same rank."""
+    """Smooth-L1 between corners of the same rank. `column_weight` has shape (..., 8)."""
     xs, ys, Xs, Ys = _corners_in_units(pred, target, anchor, relative, held, xp)
-    return (smooth(xs - Xs, beta, xp) + smooth(ys - Ys, beta, xp)).sum(0)
+    x_terms, y_terms = smooth(xs - Xs, beta, xp), smooth(ys - Ys, beta, xp)
+    if column_weight is not None:
+        weights = columns(column_weight, xp)
+        x_terms, y_terms = x_terms * xp.stack(weights[0::2]), y_terms * xp.stack(weights[1::2])
+    return (x_terms + y_terms).sum(0)
 
 
 def modulated_8p_loss(

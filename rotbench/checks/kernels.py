@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import rotref
 from rotbench.boxes.families import Boxes, family, generator
 from rotbench.checks import fused
+from rotbench.checks.columns import check_column_weights, weights_columns
 from rotbench.checks.differences import check_gradient
 from rotbench.checks.evaluate import (
     Batch,
@@ -87,6 +88,11 @@ def check_kernel(
         judge(weighted, anchored)
         if loss.record and loss.record.corners:
             judge(tested, _quads(settings, dtype))
+        if weights_columns(loss) and not check.failures:
+            has_corners = loss.record and loss.record.corners
+            check_column_weights(
+                check, loss, _quads(settings, dtype) if has_corners else anchored, backend, device
+            )
         if not check.failures:
             check_weights(check, loss, settings, dtype, backend)
             _check_sum(check, loss, sample, values(sample).value, backend, device)

@@ -41,7 +41,7 @@ def test_reference_has_the_same_parameters(name):
     own = {
         key: p.default
         for key, p in parameters.items()
-        if key not in ("pred", "target", "anchor", "held", "xp")
+        if key not in ("pred", "target", "anchor", "column_weight", "held", "xp")
     }
     assert own == defaults(name)
 

@@ -34,11 +34,11 @@ def _compute_rows(
     with code.for_(start, stop, lanes) as row:
         count = code.minimum(stop - row, lanes)
         present = vectors.first_lanes(count, vector_type(dtype, lanes))
-        (weight,) = emit(code, programs.weigh, [present, *weights.load(row, count, lanes)])
+        weight, *column_weights = emit(code, programs.weigh, [present, *weights.load(row, count, lanes)])
         outputs = vectors.stored(code, [filled(x, 0) for x in output_types(programs.finish, lanes)])
         with code.when(vectors.nonzero(code, weight) != 0):
             inputs = [column for matrix in boxes for column in matrix.load(row, count, lanes)]
-            inputs += [weight, *numbers]
+            inputs += [weight, *column_weights, *numbers]
             if programs.loops:
                 inputs += sum_pixels(code, programs.loops, inputs, count)
             outputs[0] = results = emit(code, programs.finish, inputs)

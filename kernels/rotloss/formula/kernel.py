@@ -10,6 +10,24 @@ from rotloss.formula.op import Row, Value
 Formula = Callable[..., Value]
 
 
+def sum_of_columns(width: int, terms: Callable[..., Row]) -> Callable[[Formula], Formula]:
+    """Mark a formula that, for a prediction of `width` numbers, is a sum with one term per number.
+
+    `terms` takes the formula's arguments and returns those terms. A weight of that width applies to each.
+    """
+
+    def mark(formula: Formula) -> Formula:
+        vars(formula)["column_terms"] = {width: terms}
+        return formula
+
+    return mark
+
+
+def column_terms(formula: object, weight_width: int) -> Callable[..., Row] | None:
+    """Return the function that gives the formula's terms, if a weight of this width applies to each."""
+    return getattr(formula, "column_terms", {}).get(weight_width)
+
+
 class Outline(NamedTuple):
     """A rectangle around a box, with half sides a and b, and the box's own area."""
 

@@ -137,6 +137,9 @@ class BoxLoss(torch.nn.Module):
         rest = self.loss.function(pred, target, anchor=anchor, **settings)
         points = (pad(x[..., :2], (0, 3)) for x in (deltas, target_deltas))
         shared = {key: settings[key] for key in ("weight", "reduction", "avg_factor", "backend")}
+        weight = shared["weight"]
+        if weight is not None and weight.ndim == pred.ndim and self.loss.name not in ("l1", "smooth_l1"):
+            shared["weight"] = weight.to(anchor.dtype).mean(-1)  # the other losses do not weight each column
         return rest + share * smooth_l1_loss(
             *points, beta=settings.get("beta", 0.0), relative=False, **shared
         )

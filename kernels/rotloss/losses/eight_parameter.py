@@ -9,33 +9,39 @@ from rotloss.arguments import Backend, Reduction, flag, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import pick, total
+from rotloss.formula.kernel import sum_of_columns
 from rotloss.formula.op import Row, Value
 from rotloss.losses.corners import make_corners
 from rotloss.losses.terms import per_length, smooth
 
 
-def _costs(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool) -> Row:
-    """Smooth-L1 between the corners as they are listed, and shifted by one place either way."""
+def _pairings(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool) -> list[Row]:
+    """Return the eight smooth-L1 terms for the corners as listed, and shifted by one place either way."""
     own, goal, unit, side = make_corners(pred, target)
     per: Row = per_length(unit, side, anchor, relative)
     if len(pred) == len(target) == 5:
         # Fused multiply-adds may round two equal boxes' corners apart, and L1 has its full gradient there.
         per = pick(~reduce(and_, map(op.equal, pred, target)), per, (0, 0))
     return [
-        total([smooth((own[i] - goal[(i + 2 * shift) % 8]) * per[i % 2], beta) for i in range(8)])
+        [smooth((own[i] - goal[(i + 2 * shift) % 8]) * per[i % 2], beta) for i in range(8)]
         for shift in (0, -1, 1)
     ]
 
 
+def _smooth_l1_terms(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool) -> Row:
+    return _pairings(pred, target, anchor, beta, relative)[0]
+
+
+@sum_of_columns(8, _smooth_l1_terms)
 def smooth_l1_8p(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool) -> Value:
-    return _costs(pred, target, anchor, beta, relative)[0]
+    return total(_smooth_l1_terms(pred, target, anchor, beta, relative))
 
 
 def modulated_8p(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool) -> Value:
     # Under L1, pairings tie exactly where boxes lie side by side, and the shifted one is then at a
     # kink. Rounding must not hand it the gradient.
     margin = op.by_dtype(beta, 1 - 5e-7, 1 - 1e-15)
-    costs = _costs(pred, target, anchor, beta, relative)
+    costs = map(total, _pairings(pred, target, anchor, beta, relative))
     return reduce(lambda best, other: op.where(other < best * margin, other, best), costs)
 
 
@@ -51,7 +57,10 @@ def smooth_l1_8p_loss(
     beta: float = 1 / 9,
     relative: bool = True,
 ) -> Tensor:
-    """Smooth-L1 between corners of the same rank. Takes (..., 5) boxes or (..., 8) corners."""
+    """Smooth-L1 between corners of the same rank. Takes (..., 5) boxes or (..., 8) corners.
+
+    If `pred` holds corners, a `weight` of shape (..., 8) applies to each coordinate's term.
+    """
     numbers, options = (number("beta", beta),), (flag("relative", relative),)
     return run_loss(
         smooth_l1_8p,

@@ -9,19 +9,20 @@ from rotloss.arguments import Backend, Reduction, choice, flag, number
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin, log_ratio, pick, saturate, signed, square, tiny, total
+from rotloss.formula.kernel import sum_of_columns
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import Pair, make_pair
-from rotloss.losses.terms import centre, smooth
+from rotloss.losses.terms import centre, centre_terms, smooth
 
 
-def _shape(p: Pair, W: Value, H: Value, angle: Value, beta: Value, relative: bool) -> Value:
-    """The terms of the sides and the angle."""
+def _shape_terms(p: Pair, W: Value, H: Value, angle: Value, beta: Value, relative: bool) -> Row:
+    """Return the terms of the two sides and the angle."""
     if relative:
         errors = log_ratio(p.w, W), log_ratio(p.h, H), angle
     else:
         pixels = 1 / p.unit
         errors = (p.w - W) * pixels, (p.h - H) * pixels, angle * (180 / math.pi)
-    return total([smooth(error, beta) for error in errors])
+    return [smooth(error, beta) for error in errors]
 
 
 def _tangent_gap(a: Value, b: Value) -> Value:
@@ -32,12 +33,25 @@ def _tangent_gap(a: Value, b: Value) -> Value:
     return op.with_grads(gap, [a], [1 / op.maximum(square(cos), tiny(cos))])
 
 
-def smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, angle: str) -> Value:
+def _smooth_l1_terms(
+    pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, angle: str
+) -> Row:
     p = make_pair(pred, target)
     turn = pred[4] - target[4] if angle == "plain" else _tangent_gap(pred[4], target[4])
-    return centre(p, anchor, beta, relative) + _shape(p, p.W, p.H, turn, beta, relative)
+    return [*centre_terms(p, anchor, beta, relative), *_shape_terms(p, p.W, p.H, turn, beta, relative)]
 
 
+@sum_of_columns(5, _smooth_l1_terms)
+def smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value, relative: bool, angle: str) -> Value:
+    terms = _smooth_l1_terms(pred, target, anchor, beta, relative, angle)
+    return total(terms[:2]) + total(terms[2:])
+
+
+def _l1_terms(pred: Row, target: Row, anchor: Row | None, relative: bool) -> Row:
+    return _smooth_l1_terms(pred, target, anchor, op.constant(0, pred[0].dtype), relative, "plain")
+
+
+@sum_of_columns(5, _l1_terms)
 def l1(pred: Row, target: Row, anchor: Row | None, relative: bool) -> Value:
     return smooth_l1(pred, target, anchor, op.constant(0, pred[0].dtype), relative, "plain")
 
@@ -47,9 +61,9 @@ def modulated_5p(pred: Row, target: Row, anchor: Row | None, beta: Value, relati
     turn = p.turn()
     # The target can be written at the nearest quarter turn, or with its sides swapped at the next nearest.
     W, H = pick(turn.odd, (p.H, p.W), (p.W, p.H))
-    nearest = _shape(p, W, H, turn.rest, beta, relative)
+    nearest = total(_shape_terms(p, W, H, turn.rest, beta, relative))
     quarter = signed(op.constant(math.pi / 2, W.dtype), turn.rest)
-    swapped = _shape(p, H, W, turn.rest - quarter, beta, relative)
+    swapped = total(_shape_terms(p, H, W, turn.rest - quarter, beta, relative))
     return centre(p, anchor, beta, relative) + op.minimum(nearest, swapped)
 
 
@@ -64,7 +78,10 @@ def l1_loss(
     backend: Backend | None = None,
     relative: bool = True,
 ) -> Tensor:
-    """L1 on the five numbers. It jumps where an angle convention wraps."""
+    """L1 on the five numbers. It jumps where an angle convention wraps.
+
+    A `weight` of shape (..., 5) applies to each number's term, as in MMDetection.
+    """
     options = (flag("relative", relative),)
     return run_loss(
         l1,
@@ -93,7 +110,10 @@ def smooth_l1_loss(
     relative: bool = True,
     angle: Literal["plain", "tan"] = "plain",
 ) -> Tensor:
-    """Smooth-L1 on the five numbers, both papers' baseline. `angle="tan"` compares tangents."""
+    """Smooth-L1 on the five numbers, both papers' baseline. `angle="tan"` compares tangents.
+
+    A `weight` of shape (..., 5) applies to each number's term, as in MMDetection.
+    """
     numbers, options = (
         (number("beta", beta),),
         (flag("relative", relative), choice("angle", angle, ("plain", "tan"))),

@@ -1,7 +1,7 @@
 """The terms that several losses share: smooth-L1, and the distance between centres."""
 
 from rotloss.formula import op
-from rotloss.formula.elementary import tiny
+from rotloss.formula.elementary import tiny, total
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import Pair
 
@@ -21,6 +21,10 @@ def per_length(unit: Value, side: Value, anchor: Row | None, relative: bool) -> 
     return 1 / op.maximum(anchor[2] * unit, tiny(unit)), 1 / op.maximum(anchor[3] * unit, tiny(unit))
 
 
-def centre(p: Pair, anchor: Row | None, beta: Value, relative: bool = True) -> Value:
+def centre_terms(p: Pair, anchor: Row | None, beta: Value, relative: bool) -> Row:
     per_x, per_y = per_length(p.unit, op.sqrt(p.W * p.H), anchor, relative)
-    return smooth(p.x * per_x, beta) + smooth(p.y * per_y, beta)
+    return smooth(p.x * per_x, beta), smooth(p.y * per_y, beta)
+
+
+def centre(p: Pair, anchor: Row | None, beta: Value, relative: bool = True) -> Value:
+    return total(centre_terms(p, anchor, beta, relative))

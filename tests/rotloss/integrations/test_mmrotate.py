@@ -188,12 +188,13 @@ def test_images_without_objects(path):
 
 
 @pytest.mark.parametrize("name", ["eel", "kfiou", "l1", "modulated_5p", "smooth_l1"])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_deltas_give_the_centre_term_in_the_anchor_s_units(name, reduction):
+@pytest.mark.parametrize(("reduction", "shape"), [("mean", (30,)), ("none", (30,)), ("mean", (30, 5))])
+def test_deltas_give_the_centre_term_in_the_anchor_s_units(name, reduction, shape):
     coder = MODELS.build(Config.fromfile(SHIPPED / RETINANET_OC).model.bbox_head).bbox_coder
     anchor = nearby_pairs(30)[1]
     deltas, target_deltas = 0.2 * torch.randn(2, 30, 5, generator=torch.Generator().manual_seed(0))
-    target, weight = coder.decode(anchor, target_deltas).tensor, torch.arange(30.0) % 3
+    target = coder.decode(anchor, target_deltas).tensor
+    weight = torch.arange(float(torch.Size(shape).numel())).view(shape) % 3
 
     def adapted(deltas):
         decoded = {"pred_decode": coder.decode(anchor, deltas).tensor, "targets_decode": target}

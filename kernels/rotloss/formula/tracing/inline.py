@@ -1,5 +1,7 @@
 """A call to one of our losses from inside a fused function, whose kernel it joins."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite, saturate
 from rotloss.formula.gradients import gradient
-from rotloss.formula.kernel import Formula
+from rotloss.formula.kernel import Formula, column_terms
 from rotloss.formula.op import Row, Value
 from rotloss.formula.tracing.errors import here
 
@@ -23,6 +25,20 @@ def inlined(
     if anchor:
         nan = op.where((anchor[2] > 0) & (anchor[3] > 0), nan, float("nan"))
     return op.with_grads(saturate(value) + nan, pred, [saturate(grad) + nan for grad in gradient(value, own)])
+
+
+@cache
+def _one_term(terms: Callable[..., Row], column: int) -> Formula:
+    return lambda *arguments: terms(*arguments)[column]
+
+
+def weighted_parts(
+    formula: Formula, pred: Tensor, weight: Tensor | None
+) -> list[tuple[Formula, Tensor | None]]:
+    """Return the formulas whose weighted values add up to the loss, each with its weight."""
+    if weight is not None and weight.ndim == pred.ndim and (terms := column_terms(formula, weight.shape[-1])):
+        return [(_one_term(terms, column), each) for column, each in enumerate(weight.unbind(-1))]
+    return [(formula, weight)]
 
 
 def weigh_in_trace(name: str, values: Tensor, weight: Tensor | None, reduction: str) -> Tensor:

@@ -18,7 +18,9 @@ def _as_float(value: Any) -> float:
 
 
 def number(name: str, value: float, low: float = 0.0) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+    if type(value) is float and low <= value <= LARGEST:
+        return value
+    if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not low <= value <= LARGEST:
         raise ValueError(f"{name} must be between {low:g} and {LARGEST:g}, not {value!r}")

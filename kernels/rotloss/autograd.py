@@ -1,6 +1,7 @@
 """One kernel gives value and gradient; these hand them to autograd and to torch.compile."""
 
 from ast import literal_eval
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -10,11 +11,26 @@ from torch import Tensor
 from rotloss.backends import launcher
 from rotloss.formula.elementwise import Variant
 from rotloss.formula.kernel import Formula, Kernel
-from rotloss.formula.op import DType
 from rotloss.formula.tracing import tracer
 from rotloss.formula.tracing.trace import Signature
 from rotloss.formula.tracing.traced import Traced, find
-from rotloss.tensors import is_traced, working_dtype
+from rotloss.tensors import is_traced, precision, working_dtype
+from rotloss.torch_internals import graph_is_retained, is_batched_gradient, plain_apply
+
+
+@cache
+def _variant(
+    formula: Formula,
+    options: tuple[Any, ...],
+    parameters: int,
+    dtype: torch.dtype,
+    widths: tuple[int, int],
+    anchor_width: int = 0,
+    weight_width: int = 0,
+    gradient: bool = False,
+) -> Variant:
+    kernel = Kernel(formula, precision(dtype), widths, parameters, options)
+    return Variant(kernel, anchor_width, weight_width, gradient)
 
 
 def describe(
@@ -25,13 +41,12 @@ def describe(
     target: Tensor,
     anchor: Tensor | None,
 ) -> tuple[Kernel, tuple[float, ...]]:
-    """The kernel for a call, and its parameters."""
-    dtype: DType = "float32" if working_dtype(pred, target) is torch.float32 else "float64"
-    widths = pred.shape[-1], target.shape[-1]
+    """Return the kernel for a call, and its parameters."""
+    dtype, widths = working_dtype(pred, target), (pred.shape[-1], target.shape[-1])
     if isinstance(formula, Traced):
-        call = Signature(options, dtype, widths if anchor is None else (*widths, 5), pred.device)
+        call = Signature(options, precision(dtype), widths if anchor is None else (*widths, 5), pred.device)
         return formula.kernel(call, numbers, pred.numel() // widths[0])
-    return Kernel(formula, dtype, widths, len(numbers), options), numbers
+    return _variant(formula, options, len(numbers), dtype, widths).kernel, numbers
 
 
 def evaluate(
@@ -46,24 +61,30 @@ def evaluate(
     backend: str,
     gradient: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The values, or their sum over `divisor`, and on request the gradient of that in `pred`'s shape."""
-    shape = pred.shape
+    """Return the values, or their sum over `divisor`, and on request its gradient in `pred`'s shape."""
+    shape, dtype = pred.shape, working_dtype(pred, target)
     if 0 in shape:
-        dtype = working_dtype(pred, target)
         out = pred.new_zeros(shape[:-1] if divisor is None else (), dtype=dtype)
         return out, pred.new_zeros(shape, dtype=dtype) if gradient else None
     if weight is not None and weight.ndim < len(shape):
         weight = weight.unsqueeze(-1)
-    matrices: Any = (pred, target, anchor, weight)
-    if len(shape) != 2:
-        matrices = tuple(x if x is None else x.reshape(-1, x.shape[-1]) for x in matrices)
-    kernel, numbers = describe(formula, numbers, options, pred, target, anchor)
-    variant = Variant(kernel, 0 if anchor is None else 5, 0 if weight is None else weight.shape[-1], gradient)
-    out, grads = launcher(backend, "elementwise")(variant, numbers, matrices, divisor)
-    if len(shape) != 2:  # detached, or autograd would take them for views and forbid `loss *= 2`
-        out = out.view(shape[:-1]).detach() if divisor is None else out
-        grads = grads.view(shape).detach() if gradient else None
-    return out, grads
+    anchor_width, weight_width = 0 if anchor is None else 5, 0 if weight is None else weight.shape[-1]
+    if isinstance(formula, Traced):
+        kernel, numbers = describe(formula, numbers, options, pred, target, anchor)
+        variant = Variant(kernel, anchor_width, weight_width, gradient)
+    else:
+        widths = shape[-1], target.shape[-1]
+        variant = _variant(
+            formula, options, len(numbers), dtype, widths, anchor_width, weight_width, gradient
+        )
+    launch, inputs = launcher(backend, "elementwise"), (pred, target, anchor, weight)
+    if len(shape) == 2:
+        return launch(variant, numbers, inputs, divisor)
+    matrices = tuple(x if x is None else x.reshape(-1, x.shape[-1]) for x in inputs)
+    out, grads = launch(variant, numbers, matrices, divisor)
+    # The results are detached, or autograd would take them for views and forbid `loss *= 2`.
+    out = out.view(shape[:-1]).detach() if divisor is None else out
+    return out, grads.view(shape).detach() if gradient else None
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -95,11 +116,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         grads, pred = ctx.saved_tensors
-        if (
-            torch.is_grad_enabled()
-            or torch._C._autograd._get_current_graph_task_keep_graph()
-            or torch._C._functorch.is_legacy_batchedtensor(upstream)  # several gradients at once
-        ):
+        if torch.is_grad_enabled() or graph_is_retained() or is_batched_gradient(upstream):
             return _chain(grads, upstream, pred), None
         # This is the last use of `grads`, so it may be scaled in place and handed over.
         if upstream.ndim:
@@ -111,12 +128,10 @@ class _Eager(torch.autograd.Function):
         return grads.mul_(upstream), None
 
 
-# `Function.apply` spends microseconds on the transforms of torch.func, which have been refused by now.
-eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+eager = plain_apply(_Eager)  # `is_traced` has refused the transforms of torch.func by now.
 
 
-@torch.library.custom_op("rotloss::evaluate", mutates_args=())
-def traceable(
+def _evaluate_recipe(
     pred: Tensor,
     target: Tensor,
     anchor: Tensor | None,
@@ -137,7 +152,6 @@ def traceable(
     return out, out.new_empty(0) if grads is None else grads
 
 
-@traceable.register_fake
 def _shapes(
     pred: Tensor, target: Tensor, anchor: Any, weight: Any, divisor: Any, *rest: Any
 ) -> tuple[Tensor, Tensor]:
@@ -162,7 +176,17 @@ def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     return _chain(grads, upstream, pred), *(None,) * 9
 
 
-traceable.register_autograd(_backward, setup_context=_save)
+def _operator(name: str, tags: tuple[torch.Tag, ...]) -> Any:
+    operator = torch.library.custom_op(f"rotloss::{name}", _evaluate_recipe, mutates_args=(), tags=tags)
+    operator.register_fake(_shapes)
+    operator.register_autograd(_backward, setup_context=_save)
+    return operator
+
+
+# A CUDA graph replays a launch with the numbers that it captured, so it must leave out a call that reads
+# numbers on the host. The second operator is for calls whose numbers are all constants or on the GPU.
+traceable = _operator("evaluate", (torch.Tag.cudagraph_unsafe,))
+_capturable = _operator("evaluate_capturable", ())
 
 
 def may_need_gradient(tensor: Tensor) -> bool:
@@ -195,4 +219,8 @@ def trace(
         fixed, varying = [], torch.stack([one * number for number in numbers])
     module, name = formula.key if isinstance(formula, Traced) else (formula.__module__, formula.__name__)
     recipe = f"{(module, name, options)}"
-    return traceable(pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient)[0]
+    # A fused function reads Python's state at each call.
+    reads_host = varying is not None or isinstance(formula, Traced)
+    reads_host = reads_host or (divisor is not None and divisor.device != pred.device)
+    operator = traceable if reads_host else _capturable
+    return operator(pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient)[0]

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rotloss.torch_internals import assume_constant_result
+
 _HAS_TRITON = find_spec("triton") is not None
 
 # Held while a backend is imported or compiles. A fork waits for it, or the child would inherit locks
@@ -46,12 +48,9 @@ def _default(device: torch.device) -> str:
     return "cpu"
 
 
+@assume_constant_result
 def _default_untraced(device: torch.device) -> str:
     return _default(device)
-
-
-# What `torch.compiler.assume_constant_result` does, without its slow import: call this, and do not trace it.
-_default_untraced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose(backend: str | None, tensor: Tensor) -> str:

@@ -34,8 +34,7 @@ def run_loss(
     names: tuple[str, str] = ("pred", "target"),
 ) -> Tensor:
     """`numbers` reach the kernel as arguments; each set of `options` is compiled apart."""
-    tensors.check_boxes(names[0], pred, widths)
-    tensors.check_partner(names[1], target, widths, names[0], pred)
+    tensors.check_pair(names, pred, target, widths)
     if anchor is not None:
         tensors.check_partner("anchor", anchor, (5,), "pred", pred)
     if weight is not None:

@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.jit._builtins import _register_builtin
+
+from rotloss.torch_internals import register_script_builtin
 
 _TYPES = {Tensor: "Tensor", float: "Scalar", int: "int", bool: "bool", str: "str"}
 _LIBRARY = torch.library.Library("rotloss_script", "DEF")
@@ -46,4 +47,4 @@ def make_scriptable(functions: Iterable[Any]) -> None:
             for schema in _schemas(function):
                 _LIBRARY.define(schema)
                 _LIBRARY.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
-            _register_builtin(function, f"rotloss_script::{function.__name__}")
+            register_script_builtin(function, f"rotloss_script::{function.__name__}")

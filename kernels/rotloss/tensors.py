@@ -3,6 +3,15 @@
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from rotloss.formula.op import DType
+from rotloss.torch_internals import (
+    dispatch_mode_count,
+    forward_mode_is_active,
+    functorch_is_active,
+    jit_is_tracing,
+)
 
 
 def check_boxes(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> None:
@@ -41,6 +50,17 @@ def check_partner(name: str, boxes: Tensor, widths: tuple[int, ...], first_name:
     check_constant(name, boxes)
 
 
+def check_pair(names: tuple[str, str], first: Tensor, second: Tensor, widths: tuple[int, ...]) -> None:
+    """Check two sets of boxes that pair up row by row. Only the first may require a gradient."""
+    if type(first) is Tensor and type(second) is Tensor:  # The usual call is accepted in the fewest steps.
+        shape, dtype = first.shape, first.dtype
+        alike = shape == second.shape and dtype is second.dtype and first.device == second.device
+        if alike and shape and shape[-1] in widths and not (dtype.is_complex or second.requires_grad):
+            return
+    check_boxes(names[0], first, widths)
+    check_partner(names[1], second, widths, names[0], first)
+
+
 def check_weight(weight: Tensor, pred: Tensor) -> None:
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
@@ -71,7 +91,7 @@ def check_avg_factor(avg_factor: float | Tensor, reduction: str, pred: Tensor) -
 
 def refuse_tangents(*inputs: object) -> None:
     """Forward mode must raise, and not lose its tangent."""
-    if forward_ad._current_level < 0:
+    if not forward_mode_is_active():
         return
     if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
         raise NotImplementedError("rotloss has no forward mode: use the rotref loss with xp=torch for it")
@@ -79,13 +99,18 @@ def refuse_tangents(*inputs: object) -> None:
 
 def is_traced() -> bool:
     """Whether something records operators, or fakes tensors. A kernel must then run as an operator too."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return True
-    if torch._C._are_functorch_transforms_active():
+    if functorch_is_active():
         raise RuntimeError("rotloss does not run under torch.func: use the rotref loss with xp=torch there")
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return dispatch_mode_count() > 0 or jit_is_tracing()
 
 
 def working_dtype(a: Tensor, b: Tensor) -> torch.dtype:
     """Half precision is too coarse for coordinates, so all but float64 is computed in float32."""
     return torch.float64 if a.dtype is torch.float64 or b.dtype is torch.float64 else torch.float32
+
+
+def precision(dtype: torch.dtype) -> DType:
+    """Return the name that formulas use for a working dtype."""
+    return "float64" if dtype is torch.float64 else "float32"

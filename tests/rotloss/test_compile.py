@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -13,6 +15,7 @@ import rotref
 from rotloss import nn
 from rotloss.conventions import convert
 from tests.pairs import Calling, nearby_pairs, value_and_gradient
+from tests.support import python
 
 # More than the eight recompilations that PyTorch allows. It always sets sizes 0 and 1 apart.
 SIZES = (7, 9, 12, 30, 5, 100, 2, 3, 44, 17)
@@ -194,3 +197,59 @@ def test_a_second_derivative_raises(backend):
     loss = torch.compile(rotloss.kld_loss, backend=backend, fullgraph=True)(pred.requires_grad_(), target)
     with pytest.raises(RuntimeError, match=r"second derivative|double backward|create_graph"):
         (torch.autograd.grad(loss, pred, create_graph=True)[0].square().sum() + pred.sum()).backward()
+
+
+def operators_and_capture(function, calls):
+    """Return the library's operators in the last compiled graphs, and whether a CUDA graph may hold each."""
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend=aot_autograd(fw_compiler=keep), fullgraph=True)
+    for call in calls:
+        graphs.clear()
+        value_and_gradient(compiled, *call)
+    targets = [node.target for graph in graphs for node in graph.graph.nodes if "rotloss" in str(node.target)]
+    return [torch.Tag.cudagraph_unsafe not in target.tags for target in targets]
+
+
+def test_a_cuda_graph_holds_a_loss_only_while_its_numbers_are_constant():
+    def loss(pred, target, tau):
+        return rotloss.kld_loss(pred, target, tau=tau)
+
+    assert operators_and_capture(loss, [(*nearby_pairs(6), 1.0)]) == [True]
+    assert operators_and_capture(loss, [(*nearby_pairs(6), tau) for tau in (1.0, 2.0)]) == [False]
+
+
+@pytest.mark.parametrize(("device", "capturable"), [("cpu", False), ("meta", True)])
+def test_a_cuda_graph_leaves_out_an_avg_factor_on_the_host(device, capturable):
+    pytest.importorskip("triton")
+    boxes = torch.ones(4, 5, device="meta")
+    graph = make_fx(lambda boxes, count: rotloss.l1_loss(boxes, boxes, avg_factor=count, backend="triton"))(
+        boxes, torch.ones((), device=device)
+    )
+    (target,) = (node.target for node in graph.graph.nodes if "rotloss" in str(node.target))
+    assert (torch.Tag.cudagraph_unsafe not in target.tags) == capturable
+
+
+def test_a_cuda_graph_leaves_out_what_waits_for_the_gpu():
+    assert operators_and_capture(rotloss.pairwise_skew_iou, [nearby_pairs(6)]) == [True, False]
+    assert torch.Tag.cudagraph_unsafe in torch.ops.rotloss.pairs.default.tags
+
+
+EAGER_CALLS = """
+import sys, torch, rotloss
+
+a, b = (torch.rand(2, 9, 5) + 1).requires_grad_()
+overlap = rotloss.pairwise_skew_iou(a, b).sum() + rotloss.skew_iou(a, b).sum()
+(overlap + rotloss.kld_loss(a, b.detach())).backward()
+rotloss.nms(a, b[:, 0], 0.5)
+print("torch._dynamo" in sys.modules)
+"""
+
+
+def test_eager_calls_do_not_import_dynamo():
+    assert python("-c", EAGER_CALLS).stdout.strip() == "False"

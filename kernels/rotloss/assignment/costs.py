@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rotloss import backends, nn, tensors
 from rotloss.arguments import Backend
-from rotloss.assignment.pairs import precision
 from rotloss.dispatch import kernel_of
 from rotloss.formula.elementary import saturate
 from rotloss.formula.kernel import Kernel
@@ -59,7 +58,7 @@ def cost_matrix(
     dtype, rows, columns = tensors.working_dtype(pred, target), pred.shape[0], target.shape[0]
     if not (traced := tensors.is_traced()):
         kernel, numbers = kernel_of(
-            function, precision(dtype), (pred.shape[1], target.shape[1]), **parameters
+            function, tensors.precision(dtype), (pred.shape[1], target.shape[1]), **parameters
         )
         kernel = _as_row_by_row(kernel)
     if traced or anchor is not None or not rows * columns or (pred.requires_grad and torch.is_grad_enabled()):

@@ -15,12 +15,9 @@ from rotloss.formula.op import Row, Value
 from rotloss.formula.pairwise import Interval, upright
 from rotloss.formula.search import Search
 from rotloss.geometry.iou import FLAT, MODES, Mode, iou_kernel, outline
+from rotloss.tensors import precision
 
 _UPRIGHT = 4  # the numbers in (x1, y1, x2, y2)
-
-
-def precision(dtype: torch.dtype) -> op.DType:
-    return "float64" if dtype is torch.float64 else "float32"
 
 
 def check_threshold(threshold: float) -> float:
@@ -89,7 +86,10 @@ def _pairs(a: Tensor, b: Tensor, threshold: float, mode: str, backend: str) -> t
     return i, j, values
 
 
-_pairs_operator = torch.library.custom_op("rotloss::pairs", _pairs, mutates_args=())
+# The host waits for the number of pairs, which a CUDA graph cannot capture.
+_pairs_operator = torch.library.custom_op(
+    "rotloss::pairs", _pairs, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 _pairs_operator.register_fake(lambda a, b, *_: _empty_pairs(a, b, torch.library.get_ctx().new_dynamic_size()))
 
 

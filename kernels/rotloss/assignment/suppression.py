@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rotloss import backends, tensors
 from rotloss.arguments import Backend, choice
-from rotloss.assignment.pairs import box_bounds, check_threshold, precision, run_search
+from rotloss.assignment.pairs import box_bounds, check_threshold, run_search
 from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin, log1p, square
 from rotloss.formula.kernel import Kernel
@@ -53,7 +53,7 @@ def likeness(box: Row, better: Row, anchor: None, metric: str) -> Value:
 
 @cache
 def suppression_search(dtype: torch.dtype, width: int, metric: str) -> Search:
-    kernel = Kernel(likeness, precision(dtype), (width + 2, width + 2), options=(metric,))
+    kernel = Kernel(likeness, tensors.precision(dtype), (width + 2, width + 2), options=(metric,))
     return Search(kernel, partial(_bounds, metric, True), partial(_bounds, metric, False))
 
 

@@ -51,7 +51,7 @@ class Scalar:
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", flipped=True)
-    __truediv__ = _arithmetic("", "fdiv")
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", flipped=True)
     __floordiv__, __mod__, __rshift__ = _arithmetic("udiv"), _arithmetic("urem"), _arithmetic("lshr")
     __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")

@@ -1,6 +1,7 @@
 """The launcher that computes one value per pair, with or without a sum over pixels."""
 
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +14,19 @@ from rotloss.cpu.machine import LANES
 from rotloss.cpu.pixels import sum_pixels
 from rotloss.cpu.vectors import filled, vector_type
 from rotloss.formula.elementwise import Plan, Variant, plan
+from rotloss.torch_internals import empty_on_cpu
 
 _MAX_CHUNKS = 128
-_GRIDS_PER_CALL = 2048  # A thread sums the pixels of this many pairs before Python checks for Ctrl-C.
 _INPUTS = ("pred", "target", "anchor", "weight")
-_FIELDS = (*jobs.matrix_fields(*_INPUTS), "values", "total", "gradient", "rows", "chunk_rows", "max_chunks")
+_FIELDS = (
+    *jobs.matrix_fields(*_INPUTS),
+    "values",
+    "total",
+    "gradient",
+    "rows",
+    "chunk_rows",
+    "rows_per_call",
+)
 _ABSENT = (0, 0, 0)
 
 
@@ -28,7 +37,8 @@ def _compute_rows(
     # Two registers per value give the processor a second chain to work on. Sums over pixels need them all.
     lanes = 2 * LANES if dtype == "float32" and not programs.loops else LANES
     *boxes, weights = (job.matrix(name, dtype, width) for name, width in zip(_INPUTS, widths, strict=True))
-    _, *numbers = job.parameters(dtype, lanes)
+    _, *parameters = job.parameters(dtype, lanes)
+    scale = vectors.splat((1 / job.floats[0]).astype(dtype), lanes)
     sum_type = vector_type("float64", lanes)
     sums = vectors.stored(code, [filled(sum_type, 0)])
     with code.for_(start, stop, lanes) as row:
@@ -38,7 +48,7 @@ def _compute_rows(
         outputs = vectors.stored(code, [filled(x, 0) for x in output_types(programs.finish, lanes)])
         with code.when(vectors.nonzero(code, weight) != 0):
             inputs = [column for matrix in boxes for column in matrix.load(row, count, lanes)]
-            inputs += [weight, *column_weights, *numbers]
+            inputs += [weight, *column_weights, scale, *parameters]
             if programs.loops:
                 inputs += sum_pixels(code, programs.loops, inputs, count)
             outputs[0] = results = emit(code, programs.finish, inputs)
@@ -57,7 +67,7 @@ def _elementwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple
     # A thread starts on its own part, which is still in its cache from the last call, then helps the others.
     first = counters.fetch_add(TAKEN, 1) * chunks // counters[THREADS]
     turn, done = code.variable(0), code.variable(0)
-    with code.while_(lambda: (turn < chunks) & (done < job["max_chunks"])):
+    with code.while_(lambda: (turn < chunks) & (done * size < job["rows_per_call"])):
         chunk = (first + turn) % chunks
         with code.when(counters[CLAIMS + chunk] == 0), code.when(counters.fetch_add(CLAIMS + chunk, 1) == 0):
             stop = code.minimum((chunk + 1) * size, rows)
@@ -74,14 +84,24 @@ def _elementwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple
         job.array("total", dtype)[0] = code.where(total == 0, 0.0, total / job.floats[0]).astype(dtype)
 
 
+class _Compiled(NamedTuple):
+    worker: Worker
+    dtype: torch.dtype
+    min_chunk_rows: int
+    serial_rows: int  # Up to this many rows, one thread is faster than several.
+    rows_per_call: int  # A thread returns to Python after this many rows, so that Ctrl-C is noticed.
+
+
 @cache
-def _compiled(variant: Variant) -> tuple[Worker, bool]:
-    """Return the worker, and whether it sums over pixels."""
+def _compiled(variant: Variant) -> _Compiled:
     kernel, programs = variant.kernel, plan(variant)
-    # The floats are the divisor, its reciprocal, and the kernel's parameters.
-    layout = Layout(_FIELDS, 2 + kernel.parameters, _MAX_CHUNKS)
+    # The floats are the divisor and the kernel's parameters.
+    layout = Layout(_FIELDS, 1 + kernel.parameters, _MAX_CHUNKS)
     widths = (*kernel.widths, variant.anchor, variant.weight)
-    return Worker(_elementwise, layout, programs, kernel.dtype, widths), bool(programs.loops)
+    worker, dtype = Worker(_elementwise, layout, programs, kernel.dtype, widths), getattr(torch, kernel.dtype)
+    if programs.loops:
+        return _Compiled(worker, dtype, LANES, LANES, 2048)
+    return _Compiled(worker, dtype, 1024, 5000, 1 << 40)
 
 
 def launch(
@@ -91,32 +111,28 @@ def launch(
     divisor: float | Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the values, or their sum over `divisor`, and the gradient. There must be at least one row."""
-    worker, on_grid = _compiled(variant)
-    least, serial = (LANES, LANES) if on_grid else (1024, 5000)  # rows in a chunk, and for one thread
-    dtype = torch.float32 if variant.kernel.dtype == "float32" else torch.float64
-    fields: list[int] = []
-    converted = []  # alive until the worker is done
+    worker, dtype, min_chunk_rows, serial_rows, rows_per_call = _compiled(variant)
+    fields: tuple[Any, ...] = ()
+    converted = []  # These copies must stay alive until the worker is done.
     for matrix in matrices:
         if matrix is None:
             fields += _ABSENT
             continue
         if matrix.dtype is not dtype or matrix.is_neg():
             matrix = matrix.to(dtype).resolve_neg()
-        converted.append(matrix)
+            converted.append(matrix)
         fields += jobs.matrix(matrix)
-    pred = converted[0]
-    rows = pred.shape[0]
-    gradient = jobs.empty(pred, rows, variant.kernel.widths[0]) if variant.gradient else None
+    rows, width = matrices[0].shape
+    gradient = jobs.empty(rows, width, dtype) if variant.gradient else None
+    gradient_address = 0 if gradient is None else gradient.data_ptr()
+    chunk_rows = min_chunk_rows * (1 + rows // (min_chunk_rows * _MAX_CHUNKS))
     if divisor is None:
-        out, divisor = pred.new_empty(rows), 1.0
-        fields += (out.data_ptr(), 0)
+        out = empty_on_cpu((rows,), (1,), dtype)
+        fields += (out.data_ptr(), 0, gradient_address, rows, chunk_rows, rows_per_call, 1)
     else:
-        out, divisor = pred.new_empty(()), float(divisor)
-        fields += (0, out.data_ptr())
-    chunk = least * (1 + rows // (least * _MAX_CHUNKS))
-    most = 1 + _GRIDS_PER_CALL // chunk if on_grid else _MAX_CHUNKS
-    floats = (divisor, 1 / divisor if divisor else float("inf"), *numbers)
-    job = worker.job(*fields, 0 if gradient is None else gradient.data_ptr(), rows, chunk, most, *floats)
-    while job[FINISHED] * chunk < rows:
-        threads.run(worker.function, job, rows > serial)
+        out = empty_on_cpu((), (), dtype)
+        fields += (0, out.data_ptr(), gradient_address, rows, chunk_rows, rows_per_call, divisor)
+    job = worker.job(*fields, *numbers)
+    while job[FINISHED] * chunk_rows < rows:
+        threads.run(worker.function, job, rows > serial_rows)
     return out, gradient

@@ -20,6 +20,8 @@ from rotloss.cpu import machine
 from rotloss.cpu.code import INT64, TYPES, Array, Code, Scalar
 from rotloss.cpu.vectors import Bundle, Matrix, splat
 from rotloss.formula.program import digest
+from rotloss.tensors import precision
+from rotloss.torch_internals import empty_on_cpu
 
 # The counters of a job. From CLAIMS on, there is one per chunk.
 TAKEN, FINISHED, THREADS, CLAIMS = range(4)
@@ -104,16 +106,14 @@ class Worker:
 
 
 def matrix(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The address and strides of an input with one row or more."""
-    if not (address := tensor.data_ptr()):  # a worker would crash the process
+    """Return the address and the strides of an input that has at least one row."""
+    if not (address := tensor.data_ptr()):  # A worker would crash the process.
         raise TypeError(f"rotloss needs tensors that hold numbers, not this {type(tensor).__name__}")
     return address, *tensor.stride()
 
 
-def empty(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """An output matrix. NumPy asks for huge pages, which spares a large one most of its page faults."""
+def empty(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    """Allocate an output matrix. NumPy asks for huge pages, which spares a large one most page faults."""
     if rows * columns < 1 << 21:
-        return like.new_empty(rows, columns)
-    return torch.from_numpy(
-        np.empty((rows, columns), np.float32 if like.dtype is torch.float32 else np.float64)
-    )
+        return empty_on_cpu((rows, columns), (columns, 1), dtype)
+    return torch.from_numpy(np.empty((rows, columns), precision(dtype)))

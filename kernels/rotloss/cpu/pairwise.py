@@ -108,7 +108,7 @@ def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) 
     # Each thread gets several tiles, if there are enough rows.
     share = rows * -(-columns // tile_columns) // (4 * torch.get_num_threads())
     tile_rows = min(_MAX_TILE_ROWS, (share // LANES + 1) * LANES)
-    out = jobs.empty(a, rows, columns)
+    out = jobs.empty(rows, columns, a.dtype)
     job = worker.job(*jobs.matrix(a), *jobs.matrix(b), out.data_ptr(), rows, columns, tile_rows, *parameters)
     threads.run(worker.function, job, rows * columns > 20_000)
     return out.T.contiguous() if transposed else out

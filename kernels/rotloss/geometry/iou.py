@@ -71,10 +71,8 @@ FORMULAS: dict[str, tuple[Formula, Formula]] = {"iou": (iou, iou), "iof": (iof, 
 @cache
 def iou_kernel(dtype: torch.dtype, widths: tuple[int, int], mode: str = "iou") -> Kernel:
     symmetric = mode == "iou" and widths[0] == widths[1]
-    precision: op.DType = "float64" if dtype is torch.float64 else "float32"
-    return Kernel(
-        pairwise_iou if mode == "iou" else iof, precision, widths, symmetric=symmetric, prefilter=outline
-    )
+    formula = pairwise_iou if mode == "iou" else iof
+    return Kernel(formula, tensors.precision(dtype), widths, symmetric=symmetric, prefilter=outline)
 
 
 def _values(a: Tensor, b: Tensor, backend: str, mode: str) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rotloss import backends, tensors
+from rotloss.torch_internals import functorch_is_active, is_batched_gradient, plain_apply
 
 Operator = Callable[[Tensor, Tensor, str, str], Tensor]  # of (a, b, backend, mode)
 # (upstream, the boxes to differentiate, the others, backend, mode, 0 for a or 1 for b) -> their gradient
@@ -20,10 +21,24 @@ def _no_second_derivative(*_: Any) -> None:
     raise RuntimeError("rotloss has no second derivative: use rotref.iou.clipped_iou with xp=torch for one")
 
 
+def _is_plain_backward(upstream: Tensor) -> bool:
+    """Return whether a backward pass is neither differentiated again, nor batched, nor traced."""
+    if torch.is_grad_enabled() or functorch_is_active() or tensors.is_traced():
+        return False
+    return not is_batched_gradient(upstream)
+
+
 def register(name: str, forward: Operator, backward: Backward, pairwise: bool) -> Operator:
-    """Both boxes have the dtype of the result. An N×M matrix is differentiated only where it is not 0."""
+    """Return a differentiable version of `forward`, which is recorded as an operator when it is traced.
+
+    Both boxes have the dtype of the result. An N×M matrix is differentiated only where it is not 0. The host
+    waits for the list of those pairs, so a CUDA graph must leave that backward pass out.
+    """
+    tags = (torch.Tag.cudagraph_unsafe,) if pairwise else ()
     operator = torch.library.custom_op(f"rotloss::{name}", forward, mutates_args=())
-    gradient = torch.library.custom_op(f"rotloss::{name}_backward", backward, mutates_args=())
+    gradient_operator = torch.library.custom_op(
+        f"rotloss::{name}_backward", backward, mutates_args=(), tags=tags
+    )
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         a, b, *ctx.settings = inputs
@@ -32,6 +47,7 @@ def register(name: str, forward: Operator, backward: Backward, pairwise: bool) -
 
     def gradients(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         a, b, overlapping = ctx.saved_tensors
+        gradient: Callable[..., Tensor] = backward if _is_plain_backward(upstream) else gradient_operator
         upstream = torch.where(overlapping, upstream, 0) if pairwise else upstream
         of_a = gradient(upstream, a, b, *ctx.settings, 0) if ctx.needs_input_grad[0] else None
         of_b = gradient(upstream, b, a, *ctx.settings, 1) if ctx.needs_input_grad[1] else None
@@ -40,10 +56,31 @@ def register(name: str, forward: Operator, backward: Backward, pairwise: bool) -
     operator.register_fake(
         lambda a, b, *_: a.new_empty((a.shape[0], b.shape[0]) if pairwise else a.shape[:-1])
     )
-    gradient.register_fake(lambda upstream, moving, *_: moving.new_empty(moving.shape))
+    gradient_operator.register_fake(lambda upstream, moving, *_: moving.new_empty(moving.shape))
     operator.register_autograd(gradients, setup_context=save)
-    gradient.register_autograd(_no_second_derivative)
-    return operator
+    gradient_operator.register_autograd(_no_second_derivative)
+
+    class Eager(torch.autograd.Function):
+        """An operator costs more per call, and its first call imports TorchDynamo, which takes a second."""
+
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Tensor:
+            output = forward(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        backward = staticmethod(gradients)  # type: ignore[assignment]
+
+    eager = plain_apply(Eager)
+
+    def differentiable(a: Tensor, b: Tensor, backend: str, mode: str) -> Tensor:
+        if tensors.is_traced():
+            return operator(a, b, backend, mode)
+        if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+            return eager(a, b, backend, mode)
+        return forward(a, b, backend, mode)
+
+    return differentiable
 
 
 def call(function: Operator, a: Tensor, b: Tensor, backend: str | None, mode: str) -> Tensor:

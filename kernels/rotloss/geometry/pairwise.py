@@ -1,6 +1,5 @@
 """The IoU of every box of one set with every box of another."""
 
-import torch
 from torch import Tensor
 
 from rotloss import backends, tensors
@@ -35,8 +34,7 @@ def _all_pairs(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backend
         tensors.check_list(name, boxes, widths)
     tensors.check_device("b", b, "a", a)
     tensors.refuse_tangents(a, b)
-    recorded = tensors.is_traced() or (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))
-    return operators.call(_operator if recorded else _matrix, a, b, backend, mode)
+    return operators.call(_operator, a, b, backend, mode)
 
 
 def pairwise_skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Backend | None = None) -> Tensor:

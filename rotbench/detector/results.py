@@ -66,7 +66,9 @@ def read_run(
         raise InputError(f"{folder / 'run.json'} is damaged: it has no {min(missing)!r}")
     if Tally.of(record).diverged:
         return Result(loss, seed, head, folder, record, None, None), None
-    task = read_task1(folder / "Task1", layout.labels, format="dota", results_format="task1", rules=rules)
+    task = read_task1(
+        folder / "Task1", layout.labels, format="dota", results_format="task1", split="all", rules=rules
+    )
     matches = match(task.detections, task.labels)
     return Result(loss, seed, head, folder, record, matches, matches.scores(form)), task
 

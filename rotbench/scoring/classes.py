@@ -58,6 +58,13 @@ def _class_count(names: dict[int, str], true: list[str]) -> int | None:
     return 1 if len(true) == 1 else None
 
 
+def _ambiguous(results: Annotations) -> InputError:
+    return InputError(
+        f"the class numbers in {results.path} ({some_of(sorted(results.classes, key=int))}) may count from 0"
+        " or from 1; give --first-class 0 or --first-class 1"
+    )
+
+
 def _first_class(results: Annotations, names: dict[int, str], true: list[str]) -> int:
     """Return the number of the results' first class: from the writer's keys, or else from the numbers."""
     numbers = sorted(map(int, results.classes))
@@ -72,10 +79,7 @@ def _first_class(results: Annotations, names: dict[int, str], true: list[str]) -
         return 0  # the numbers lack names either way, which is reported later
     if numbers[-1] == count:
         return 1
-    raise InputError(
-        f"the class numbers in {results.path} ({some_of(list(map(str, numbers)))}) may count from 0 or"
-        " from 1; give --first-class 0 or --first-class 1"
-    )
+    raise _ambiguous(results)
 
 
 def _results_classes(
@@ -88,10 +92,13 @@ def _results_classes(
 ) -> tuple[list[str], str]:
     """Turn the results' class numbers into the labels' names or numbers, and return a note on that."""
     numbers = list(map(int, results.classes))
-    if by_id and not given and first_class is None and labels.categories.keys() >= {*numbers}:
+    names = given or dict(enumerate(name for _, name in sorted(labels.categories.items())))
+    if by_id and not given and first_class != 0 and labels.categories.keys() >= {*numbers}:
+        # RotatedCocoMetric writes the labels' category ids. DOTAMetric has the same keys, but counts from 0.
         found = [labels.categories[number] for number in numbers]
+        if first_class is None and max(numbers) in names and found != [names.get(n) for n in numbers]:
+            raise _ambiguous(results)
     else:
-        names = given or dict(enumerate(name for _, name in sorted(labels.categories.items())))
         first = _first_class(results, names, true) if first_class is None else first_class
         if min(numbers) < first:
             raise InputError(f"{results.path} has a class 0, so --first-class 1 does not fit it")

@@ -123,4 +123,12 @@ def in_one_unit(
                 f"the boxes of {small.path} look like fractions of the image, but those of {large.path}"
                 " are in pixels; write them in pixels, since boxes of five numbers are never scaled"
             )
+        if large.corners.max() <= 2 and np.isnan(np.append(results.shapes[:, 7], labels.shapes[:, 7])).any():
+            if not given or given[0] != given[1]:
+                raise InputError(
+                    f"the boxes of {results.path} and {labels.path} look like fractions of the image, which"
+                    " distorts boxes of five numbers; write them in pixels, or give --image-size N if the"
+                    " images are square"
+                )
+            used = True
     return results, labels, used

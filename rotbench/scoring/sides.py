@@ -50,11 +50,14 @@ def read_results(path: Path, format: str | None) -> tuple[Annotations, dict[str,
     return results, by_class
 
 
-def _truth(labels: Annotations, unlabelled: Sequence[Path], note: str = "") -> Truth:
-    """`unlabelled` are image files: in YOLO's layout, one with no label file has no object."""
+def _refuse_results(labels: Annotations) -> None:
     if "task1" in labels.formats:
         source = next(image.source for image in labels.images if image.line)
         raise InputError(f"{source} is a result file, found among the labels; {_ORDER}")
+
+
+def _truth(labels: Annotations, unlabelled: Sequence[Path], note: str = "") -> Truth:
+    """`unlabelled` are image files: in YOLO's layout, one with no label file has no object."""
     images, image_of_box = labelled_images(labels)
     if all(isinstance(image.id, int) for image in images):  # COCO's code breaks ties in the order of the ids
         order = sorted(range(len(images)), key=lambda number: images[number].id or 0)
@@ -100,10 +103,12 @@ def read_labels(path: Path, settings: Settings, results: Annotations, split: str
     if data_set := listed or ultralytics.data_set_by_folders(path):
         labels, images, note = _data_set_labels(data_set, settings, results, split)
         if listed or "yolo-obb" in labels.formats:
+            _refuse_results(labels)
             return _truth(labels, images, note)
     labels = read_path(path, settings)
     if not len(labels.shapes) and (labels.why_empty or not labels.files):
         raise no_boxes(labels)
+    _refuse_results(labels)
     labels, note = _own_split(labels, results, ALL if settings.rules == 1 else split)
     is_yolo = "yolo-obb" in labels.formats and path.is_dir()
     folders = dict.fromkeys(image.source.parent for image in labels.images if is_yolo)

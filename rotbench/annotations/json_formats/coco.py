@@ -111,7 +111,9 @@ def fits_hit_uav(file: JsonFile) -> bool:
         return False
     images = file.root["images"]
     first = images[0] if isinstance(images, list) and images else None
-    return isinstance(first, dict) and "filename" in first and ("altitude" in first or file.has("scenarios"))
+    if not isinstance(first, dict) or "file_name" in first:
+        return False
+    return "filename" in first and ("altitude" in first or file.has("scenarios"))
 
 
 def read_hit_uav(file: JsonFile) -> Part:

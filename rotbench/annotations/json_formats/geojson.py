@@ -41,6 +41,7 @@ def read_geojson(file: JsonFile) -> Part:
             numbers = [number for rings in polygons for x, y, *_ in rings[0] for number in (x, y)]
             name = _first(properties, _CLASS, UNNAMED)
             name = name["name"] if isinstance(name, dict) else name  # QuPath's classification
+            name = int(name) if isinstance(name, float) and name.is_integer() else name
             score = _first(properties, _SCORE, None)
             found.add(images[image], str(name), numbers, properties.get("difficult"), score)
         if not images:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from rotbench.annotations.json_formats.file import JsonFile, flat_points
-from rotbench.annotations.records import Collector, Part
+from rotbench.annotations.records import Collector, Part, class_key
 from rotbench.annotations.shapes import upright_corners
 
 _OUTLINES = ("polygon", "rotation", "rectangle", "oriented_rectangle", "quadrilateral")
@@ -47,7 +47,7 @@ def read_labelme(file: JsonFile) -> Part:
             elif shape.get("group_id") in (None, "") or file.settings.rules == 1:
                 objects[index].append(shape)
             else:
-                objects[shape["label"], shape["group_id"]].append(shape)
+                objects[class_key(str(shape["label"])), shape["group_id"]].append(shape)
         for parts in objects.values():
             numbers = [number for shape in parts for number in _outline(shape)]
             flags = (shape.get("difficult") or (shape.get("flags") or {}).get("difficult") for shape in parts)

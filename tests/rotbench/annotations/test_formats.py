@@ -429,7 +429,7 @@ def test_bad_ndjson(tmp_path, name, text, message):
 
 def test_geojson_is_read_only_if_it_is_declared_to_be_in_pixels(tmp_path):
     features = [
-        ({"Class": "ship"}, {"type": "MultiPolygon", "coordinates": [[half + half[:1]] for half in HALVES]}),
+        ({"Class": 3.0}, {"type": "MultiPolygon", "coordinates": [[half + half[:1]] for half in HALVES]}),
         (
             {"classification": {"name": "car"}, "image": "b.png", "score": 0.5},
             {"type": "Polygon", "coordinates": [[[x, y, 0] for x, y in PAIRS[1] + PAIRS[1][:1]]]},
@@ -441,5 +441,5 @@ def test_geojson_is_read_only_if_it_is_declared_to_be_in_pixels(tmp_path):
         read(tmp_path, "a.geojson", {"type": "FeatureCollection", "features": features})
     found = read_boxes(tmp_path, "geojson")
     assert_boxes(found, BOXES)
-    assert record(found) == [("a", "ship", False), ("b.png", "car", False)]
+    assert record(found) == [("a", "3", False), ("b.png", "car", False)]
     assert (found.scores[1], found.skipped_objects) == (0.5, {"Point feature": 1})

@@ -99,3 +99,9 @@ def test_results_with_coco_image_ids_may_use_its_category_ids_or_count_from_zero
     results = write_results(tmp_path, "RotatedCocoMetric", [0, 1, 2], first)
     task = read_task1(results, tmp_path / "coco.json", **options)
     assert score(task.detections, task.labels).map50 == 1
+
+    results = write_results(tmp_path, "RotatedCocoMetric", [1], first)
+    with pytest.raises(InputError, match="--first-class"):
+        read_task1(results, tmp_path / "coco.json", **options)
+    task = read_task1(results, tmp_path / "coco.json", first_class=first, **options)
+    assert score(task.detections, task.labels).classes["ship"].ap[0.5] == 1

@@ -247,3 +247,14 @@ def test_tiles_of_several_sizes_at_one_place(run):
         Image.new("L", (side, side)).save(f"p/{name}.jpg")
     data = report(run, {}, "p whole")
     assert (data["map50"], data["detections"]) == (1, 1)
+
+
+def test_five_numbers_in_fractions_on_both_sides_need_square_images(run):
+    files = {
+        "x.json": result("B", "ship", [0.5, 0.5, 0.2, 0.1, 1]),
+        "y/B.csv": "class,cx,cy,w,h,theta\nship,0.5,0.5,0.2,0.1,1\n",
+    }
+    for option in ("", "--image-size 640x480"):
+        assert "if the images are square" in run(files, f"x.json y {option}").output
+    data = report(run, files, "x.json y --image-size 640")
+    assert (data["map50"], data["notes"]) == (1, [])

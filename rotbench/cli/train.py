@@ -92,7 +92,10 @@ def _choice(*choices: Any) -> click.Choice:
     "--balance/--no-balance", default=None, help="Repeat tiles of rare classes.  [default: balance]"
 )
 @click.option(
-    "--form", type=_choice("11-point", "area"), default="11-point", help="Of AP, as in rotbench score."
+    "--form",
+    type=_choice("11-point", "101-point", "area"),
+    default="11-point",
+    help="Of AP, as in rotbench score.",
 )
 @device_option
 @click.option("--workers", type=click.IntRange(0, 64), help="That load images.  [default: 0; 4 on a GPU]")

@@ -25,11 +25,12 @@ from rotbench.annotations.records import RULES, Annotations, Image, class_key, i
 from rotbench.annotations.report import object_notes, option_notes
 from rotbench.detector.images import ImageFile, check_images, result_names
 from rotbench.detector.samples import IGNORE, Objects
-from rotbench.detector.splits import Split, hold_out_a_fifth, official_split
+from rotbench.detector.splits import Split, declared_split, hold_out_a_fifth, official_split
 from rotbench.detector.storage import digest
 from rotbench.errors import InputError
 from rotbench.output.progress import Progress
 from rotbench.output.wording import counted
+from rotbench.scoring.splits import splits_by_place
 
 MAX_CLASSES = 256
 _HELD_OUT = ("val", "valid", "validation")
@@ -47,6 +48,7 @@ class _Entry(NamedTuple):
     difficult: np.ndarray
     ignored: np.ndarray
     in_fractions: np.ndarray
+    split: str  # where the labels name one
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,9 @@ class _Reader:
         names = np.array(list(map(class_key, found.classes)), object)[found.class_index]
         whole = found.corners, names, found.difficult, found.ignored, found.in_fractions
         columns = (np.split(column[order], ends) for column in whole)
-        return [_Entry(*row) for row in zip(paths, *columns, strict=True)]
+        split_of = {image: name for name, members in splits_by_place(found).items() for image in members}
+        splits = [split_of.get(image, "") for image in images] + [""] * (len(paths) - len(images))
+        return [_Entry(*row) for row in zip(paths, *columns, splits, strict=True)]
 
     def split(self, data_set: ultralytics.DataSet, name: str) -> list[_Entry]:
         found = read_splits(data_set, [name], self.settings)
@@ -194,13 +198,22 @@ class _Reader:
         self.notes += split.notes
         return [entries[number] for number in split.train], [entries[number] for number in split.held_out]
 
+    def _own_split(self, entries: list[_Entry], lists: dict[str, Path], has_val: bool) -> Split | None:
+        """Return the split that the lists in `ImageSets` or the label files give these images."""
+        if lists and (split := official_split([entry.path for entry in entries], lists, has_val)):
+            return split
+        if self.settings.rules == 1:
+            return None
+        labelled = [not entry.difficult.all() for entry in entries]
+        return declared_split([entry.split for entry in entries], labelled, has_val)
+
     def splits(self, root: Path, val: Path | None) -> tuple[list[_Entry], list[_Entry]]:
         """Return the training images and the held-out images."""
         lists = {}
         if (data_set := ultralytics.find_data_set(root)) and "train" in data_set.splits:
             if not val and data_set.splits.get("val") not in (None, data_set.splits["train"]):
                 val = root
-            entries = self.split(data_set, "train")
+            entries = [entry._replace(split="train") for entry in self.split(data_set, "train")]
         else:
             train, own_val = _splits_in(root)
             val = val or own_val
@@ -209,13 +222,18 @@ class _Reader:
             entries = [
                 entry for part in (_listed_parts(root) if lists else [train]) for entry in self.part(part)
             ]
-        images = [entry.path for entry in entries]
-        official = official_split(images, lists, bool(val)) if lists else None
+        held_out: list[_Entry] = []
+        if split := self._own_split(entries, lists, bool(val)):
+            entries, held_out = self._divided(entries, split)
         if val:
-            return self._divided(entries, official)[0] if official else entries, self.part(val)
-        if lists and not official:
+            return entries, self.part(val)
+        if held_out:
+            return entries, held_out
+        if lists:
             self.notes.append("The lists in ImageSets do not divide these images, so a fifth is held out.")
-        return self._divided(entries, official or hold_out_a_fifth(images, root, self.settings.rules))
+        return self._divided(
+            entries, hold_out_a_fifth([entry.path for entry in entries], root, self.settings.rules)
+        )
 
 
 def _classes(entries: list[_Entry], root: Path) -> list[str]:

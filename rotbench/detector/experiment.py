@@ -125,24 +125,21 @@ def _check_distinct(losses: Sequence[Weighted], folders: dict[str, LossFolder]) 
             raise InputError(f"{other} and {each.label} are the same loss")
 
 
-def _as_loaded(
-    loss: LossUnderTest, state: LossState, sources: Mapping[Path, str], head: int | None, device: torch.device
-) -> tuple[LossUnderTest, LossState]:
-    """Load the loss again if an earlier run has left state in it that cannot be put back."""
-    if not (leftovers := state.leftovers()):
-        return loss, state
+def _loaded_again(loss: LossUnderTest, sources: Mapping[Path, str]) -> LossUnderTest:
+    """Run the user's files again, to be rid of state that cannot be put back."""
     for path, content in sources.items():
         if file_digest(path) != content:
             raise InputError(f"{path} was edited, so {loss.label} cannot be loaded again for its next run")
     forget_modules(sources)
-    loss = replace(resolve_seeded(loss.spec), label=loss.label)
-    state = try_out(loss, head, device)
+    return replace(resolve_seeded(loss.spec), label=loss.label)
+
+
+def _check_nothing_is_left(label: str, state: LossState, leftovers: Mapping[str, object]) -> None:
     if shared := [name for name, thing in leftovers.items() if state.reaches(thing)]:
         raise InputError(
-            f"{loss.label} keeps state from the last run in an installed package: {some_of(shared)};"
-            " run the command again with this loss alone to train its next seed"
+            f"the last run has changed the state of {label} in an installed package ({some_of(shared)});"
+            " run the same command again to train the next one"
         )
-    return loss, state
 
 
 def conduct(request: Request, distributed: Distributed, progress: Progress = silent) -> Experiment | None:
@@ -180,7 +177,7 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
         layout.run(folders[each.loss.label].name, each.weight, seed): (each, seed)
         for seed, each in product(request.seeds, request.losses)
     }
-    results, curves, task = {}, {}, None
+    results, curves, task, has_trained = {}, {}, None, False
     # Steps on crops are too short to share: a second thread doubles their CPU time and saves a seventh.
     count = 1 if shared.recipe.crop and "OMP_NUM_THREADS" not in os.environ else torch.get_num_threads()
     with threads(count), closing(_in_turn(list(runs), distributed, progress)) as turns:
@@ -189,12 +186,15 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
             label, checkpoint = each.loss.label, folder / "checkpoint.pt"
             sources = folders[label].sources
             done = distributed.from_main(partial(_all_exist, folder / "run.json", checkpoint))
-            if not done:
-                fresh = _as_loaded(losses[label], states[label], sources, head, distributed.device)
-                losses[label], states[label] = fresh
+            if not done and (leftovers := states[label].leftovers()):
+                losses[label] = _loaded_again(losses[label], sources)
+                states[label] = try_out(losses[label], head, distributed.device)
+                if has_trained:
+                    _check_nothing_is_left(label, states[label], leftovers)
             run = Run(setup, each._replace(loss=losses[label]), states[label], seed, checkpoint)
             if not done or not run.tally.step:
                 _finish(run, folder, folders[label], progress)
+                has_trained = True
             if test_folder and not run.tally.diverged:
                 _submit(run, folder / test_folder, test, progress)
             if distributed.is_main:

@@ -105,8 +105,8 @@ def _parts(thing: object) -> Parts:
 
 def _is_wrapper(thing: object) -> bool:
     """Return whether the object only compiles or caches another function, which has all of the state."""
-    kind = type(thing)
-    return isinstance(thing, FusedLoss) or kind.__module__.startswith(_COMPILERS) or "cache_info" in dir(kind)
+    is_compiled = isinstance(thing, FusedLoss) or _installed_in(thing).startswith(_COMPILERS)
+    return is_compiled or hasattr(type(thing), "cache_info")
 
 
 def _followed(thing: object) -> Parts:

@@ -46,6 +46,23 @@ def hold_out_a_fifth(images: Sequence[Path], root: Path, rules: int) -> Split:
     )
 
 
+def declared_split(names: Sequence[str], labelled: Sequence[bool], has_val: bool) -> Split | None:
+    """Split the images by the names of their splits, or return None unless those divide all of the images.
+
+    The images of `val` are held out, or else those of `test`, if any is `labelled`. If the caller has other
+    validation data (`has_val`), none is held out. The images of `test` are never trained on.
+    """
+    if "" in names or not {"train", "trainval"} & set(names) or not {"val", "test"} & set(names):
+        return None
+    with_labels = {name for name, has_labels in zip(names, labelled, strict=True) if has_labels}
+    chosen = None if has_val else next((name for name in ("val", "test") if name in with_labels), None)
+    train = [number for number, name in enumerate(names) if name not in (chosen, "test")]
+    held_out = [number for number, name in enumerate(names) if name == chosen]
+    if chosen:
+        return Split(train, held_out, [f"The images that the labels assign to {chosen} are held out."])
+    return Split(train, [], ["The test images are not trained on."] if "test" in names else [])
+
+
 def official_split(images: Sequence[Path], lists: dict[str, Path], has_val: bool) -> Split | None:
     """Split the images as the lists say, or return None if the lists do not divide these images.
 

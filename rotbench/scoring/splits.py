@@ -23,7 +23,7 @@ def _split_in(name: str) -> str:
     return match[1] if match else ""
 
 
-def _splits_by_place(labels: Annotations) -> Splits:
+def splits_by_place(labels: Annotations) -> Splits:
     """Group the images by the split that their record, their folder or their file's name gives."""
 
     @cache
@@ -45,7 +45,7 @@ def _splits_by_place(labels: Annotations) -> Splits:
 
 def splits_of(labels: Annotations) -> Splits:
     """Return the labels' images by split, or nothing if the labels are not divided."""
-    if len(splits := _splits_by_place(labels)) > 1:
+    if len(splits := splits_by_place(labels)) > 1:
         return splits
     lists = find_image_sets(labels.path) if labels.path.is_dir() else {}
     index = NameIndex(image.name for image in labels.images if lists)

@@ -1,6 +1,7 @@
 """Which images are held out, which regions are ignored, and how a folder of an earlier release differs."""
 
 import json
+import shutil
 import struct
 import zlib
 from dataclasses import replace
@@ -23,6 +24,7 @@ from rotbench.output.progress import silent
 from tests.rotbench.detector.test_detector_train import checkpoint, train
 
 SHIP = "10 10 40 10 40 22 10 22 ship 0\n"
+COCO_SHIP = {"category_id": 1, "segmentation": [[10, 10, 40, 10, 40, 22, 10, 22]]}
 DONT_CARE = "30 30 60 30 60 60 30 60 DontCare 0\n"
 
 
@@ -103,6 +105,32 @@ def test_both_layouts_of_hrsc2016_have_its_split():
     ]
 
 
+def write_coco(path, names, annotations):
+    coco = {
+        "images": [{"id": number, "file_name": f"{name}.bmp"} for number, name in enumerate(names)],
+        "categories": [{"id": 1, "name": "ship"}],
+        "annotations": [each | {"image_id": image} for image in range(len(names)) for each in annotations],
+    }
+    write(path, json.dumps(coco))
+
+
+def test_label_files_that_name_their_split_decide_it():
+    write_images("data", "abcde", annotations="unused")
+    shutil.rmtree("data/unused")
+    rows = [{"type": "dataset", "task": "obb", "class_names": {"0": "ship"}}]
+    ship = {"width": 64, "height": 64, "annotations": {"obb": [[0, 0.1, 0.1, 0.6, 0.1, 0.6, 0.3, 0.1, 0.3]]}}
+    for name, part in zip("abcde", ["train", "val", "train", "test", "train"], strict=True):
+        rows.append({"type": "image", "file": f"{name}.bmp", "split": part} | ship)
+    write("data/set.ndjson", "\n".join(map(json.dumps, rows)))
+    assert split("data/set.ndjson") == ["a c e", "b"]
+
+    write_coco("data/annotations/instances_train.json", "abc", [COCO_SHIP])
+    write_coco("data/annotations/instances_test.json", "de", [COCO_SHIP])
+    assert split("data") == ["a b c", "d e"]
+    write_coco("data/annotations/instances_test.json", "de", [])
+    assert sorted(" ".join(split("data")).split()) == ["a", "b", "c"]
+
+
 def png_of_16_bits(colour_type, channels):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
@@ -142,18 +170,6 @@ def test_an_image_of_8_bits_or_fewer_is_accepted(name):
     assert check_images([Path(name)], 1, silent)[0].width == 3
 
 
-def write_coco_with_a_crowd():
-    write_images("data", "ab")
-    ship = {"category_id": 1, "segmentation": [[10, 10, 40, 10, 40, 22, 10, 22]]}
-    crowd = {"category_id": 1, "iscrowd": 1, "bbox": [30, 30, 30, 30], "segmentation": {"counts": [0]}}
-    coco = {
-        "images": [{"id": 0, "file_name": "a.bmp"}, {"id": 1, "file_name": "b.bmp"}],
-        "categories": [{"id": 1, "name": "ship"}],
-        "annotations": [each | {"image_id": image} for image in (0, 1) for each in (ship, crowd)],
-    }
-    write("data/coco.json", json.dumps(coco))
-
-
 @pytest.mark.parametrize("kind", ["DontCare", "###", "crowd", "difficult"])
 @pytest.mark.parametrize("source", [Tiled, Cropped])
 def test_regions_reach_the_batch_as_regions_and_difficult_objects_as_objects(kind, source):
@@ -163,7 +179,9 @@ def test_regions_reach_the_batch_as_regions_and_difficult_objects_as_objects(kin
         "difficult": SHIP + DONT_CARE.replace("DontCare 0", "ship 1"),
     }
     if kind == "crowd":
-        write_coco_with_a_crowd()
+        crowd = {"category_id": 1, "iscrowd": 1, "bbox": [30, 30, 30, 30], "segmentation": {"counts": [0]}}
+        write_images("data", "ab")
+        write_coco("data/coco.json", "ab", [COCO_SHIP, crowd])
         dataset = read("data/coco.json")
     else:
         write_images("data", "ab", labels[kind])

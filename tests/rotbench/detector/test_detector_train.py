@@ -372,6 +372,20 @@ def test_state_that_cannot_be_saved_restarts_the_run_and_does_not_reach_the_next
     assert steps == [0, 1, 2, 3, 0, 1, 2, 3]
 
 
+def test_state_in_an_installed_package_stops_the_command_before_the_next_seed(monkeypatch):
+    Path("site-packages").mkdir()
+    Path("site-packages/counting_loss.py").write_text(
+        "STEPS = [0]\ndef f(pred, target):\n    STEPS[0] += 1\n"
+        "    return (pred - target).abs().sum(1) / STEPS[0]\n"
+    )
+    monkeypatch.syspath_prepend(Path("site-packages").resolve())
+    arguments = *TINY, "--loss", "counting_loss:f", "--seeds", "2", "--out", "run"
+    assert "in an installed package (STEPS)" in train(*arguments, code=2)
+    del sys.modules["counting_loss"]
+    train(*arguments)
+    assert len(list(Path("run").glob("*/seed*/run.json"))) == 2
+
+
 def test_the_same_data_in_other_formats_is_the_same_run():
     """A folder of runs takes only data with the same images, corners and classes."""
     dota_folder("dota/train", 1, across=1)

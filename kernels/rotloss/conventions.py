@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rotloss.arguments import choice
 from rotloss.rectangles import least_area_rectangles
-from rotloss.tensors import check_boxes, working_dtype
+from rotloss.tensors import check_boxes, torchvision_format, working_dtype
 
 Boxes = TypeVar("Boxes", Tensor, np.ndarray)
 
@@ -117,6 +117,13 @@ def convert(boxes: Boxes, source: str, target: str) -> Boxes:
         return convert(torch.from_numpy(boxes.copy()), source, target).numpy()
     choice("source", source, NAMES)
     choice("target", target, NAMES)
+    if type(boxes) is not Tensor and (format := torchvision_format(boxes)):
+        declared = "corners" if format == "XYXYXYXY" else format.lower()
+        if declared in NAMES and source != declared:
+            raise ValueError(
+                f"boxes holds torchvision's {format} boxes, so source must be {declared!r}, not {source!r}"
+            )
+        boxes = boxes.as_subclass(Tensor)  # the result must not declare the old format
     check_boxes("boxes", boxes, (8,) if source == "corners" else (5,))
     dtype = working_dtype(boxes, boxes)
     numbers = boxes.to(dtype)

@@ -1,5 +1,7 @@
 """Checks on the tensors of a call. Each raises with the argument's name."""
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -14,9 +16,33 @@ from rotloss.torch_internals import (
 )
 
 
-def check_boxes(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> None:
+def torchvision_format(boxes: object) -> str | None:
+    """Return the format of torchvision's `BoundingBoxes`, such as "CXCYWHR", or None for any other object."""
+    module = sys.modules.get("torchvision.tv_tensors")  # such boxes cannot exist before it is imported
+    if module is None or not isinstance(boxes, module.BoundingBoxes):
+        return None
+    return boxes.format.name
+
+
+def _check_other_type(name: str, boxes: object) -> None:
+    """Check boxes that are not a plain tensor. torchvision's may declare a format that would be misread."""
     if not isinstance(boxes, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(boxes).__name__}")
+    format = torchvision_format(boxes)
+    if format in ("CXCYWHR", "XYWHR"):
+        raise ValueError(
+            f"{name} holds torchvision's {format} boxes, whose angles are in degrees and anticlockwise: "
+            f'pass rotloss.conventions.convert({name}, "{format.lower()}", "radians")'
+        )
+    if format not in (None, "XYXY", "XYXYXYXY"):
+        raise ValueError(
+            f"{name} holds torchvision's {format} boxes, but upright boxes must be XYXY: convert them"
+        )
+
+
+def check_boxes(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> None:
+    if type(boxes) is not Tensor:
+        _check_other_type(name, boxes)
     if boxes.ndim == 0 or boxes.shape[-1] not in widths:
         shapes = " or ".join(f"(..., {width})" for width in widths)
         raise ValueError(f"{name} must have shape {shapes}, not {tuple(boxes.shape)}")

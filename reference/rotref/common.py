@@ -14,7 +14,17 @@ T = TypeVar("T")
 SIDE_FLOOR = 1e-6
 
 
+def in_radians(boxes: Array) -> Array:
+    """Return the boxes, unless they are torchvision's `BoundingBoxes` and declare angles in degrees."""
+    if hasattr(boxes, "canvas_size") and boxes.format.name.endswith("R"):
+        raise ValueError(
+            "torchvision's rotated boxes are in degrees: pass them through rotloss.conventions.convert"
+        )
+    return boxes
+
+
 def columns(rows: Array, xp: Namespace) -> tuple[Array, ...]:
+    rows = in_radians(rows)
     if xp is numpy:
         rows = numpy.asarray(rows, dtype=numpy.float64)
     if hasattr(rows, "unbind"):  # torch.vmap has no rule for `moveaxis`

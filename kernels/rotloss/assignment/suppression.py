@@ -70,7 +70,9 @@ def _suppressed(ranked: Tensor, threshold: float, groups: Tensor | None, metric:
     return run_search(suppression_search(rows.dtype, width, metric), threshold, rows, rows, backend, False)[0]
 
 
-_operator = torch.library.custom_op("rotloss::suppressed", _suppressed, mutates_args=())
+_operator = torch.library.custom_op(
+    "rotloss::suppressed", _suppressed, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 _operator.register_fake(lambda ranked, *_: ranked.new_empty(ranked.shape[0], dtype=torch.bool))
 
 

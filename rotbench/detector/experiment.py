@@ -79,7 +79,9 @@ def _finish(run: Run, folder: Path, code: LossFolder, progress: Progress) -> Non
 def _submit(run: Run, folder: Path, images: list[ImageFile], progress: Progress) -> None:
     distributed, classes = run.setup.distributed, run.setup.source.classes
     if not distributed.from_main((folder / f"Task1_{classes[-1]}.txt").exists):
-        found = _detect_all(run, len(images), lambda index: read_pixels(images[index].path), progress)
+        found = _detect_all(
+            run, len(images), lambda index: read_pixels(images[index].path, check_depth=False), progress
+        )
         names = result_names([image.path for image in images])
         distributed.from_main(lambda: write_results(folder, classes, names, found))
 

@@ -44,7 +44,8 @@ def _has_deep_colour(image: Image.Image) -> bool:
     return bool(re.search(";16[BLN]", str(getattr(image, "tile", ""))))  # the layout that the decoder expects
 
 
-def read_pixels(path: Path, check_depth: bool = False) -> Pixels:
+def read_pixels(path: Path, check_depth: bool = True) -> Pixels:
+    """Decode an image. An image that `check_images` has accepted is read again without `check_depth`."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:

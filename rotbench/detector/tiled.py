@@ -101,7 +101,7 @@ class Tiled:
                 missing.setdefault(tile.image, []).append(tile)
 
         def write(image: int) -> None:
-            pixels = read_pixels(self.dataset.train[image].image.path)
+            pixels = read_pixels(self.dataset.train[image].image.path, check_depth=False)
             for tile in missing[image]:
                 self.write(tile, cut(pixels, tile.x, tile.y, self.recipe.tile))
 
@@ -125,7 +125,7 @@ class Tiled:
         return flipped(sample, rng)
 
     def held_out_pixels(self, index: int) -> Pixels:
-        return read_pixels(self.dataset.held_out[index].image.path)
+        return read_pixels(self.dataset.held_out[index].image.path, check_depth=False)
 
     def held_out_objects(self, index: int) -> Objects:
         return self.dataset.held_out[index].objects

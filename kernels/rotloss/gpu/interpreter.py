@@ -1,4 +1,4 @@
-"""Make Triton's interpreter several times faster, without changing what it computes.
+"""Make Triton's interpreter several times faster.
 
 The interpreter has two layers. Triton's front end checks and promotes the types of an operation, and
 turns it into calls to a *builder*, which does the arithmetic in NumPy. The front end takes most of the
@@ -13,6 +13,7 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -147,9 +148,20 @@ def _run_programs_as_written() -> None:
     )
 
 
+def _ignore_nan_in_extrema() -> None:
+    """On a GPU, `tl.minimum` and `tl.maximum` ignore a NaN. In the interpreter of Triton 3.6 they keep it."""
+    builder = interpreter.InterpreterBuilder
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+
+
 @cache
 def accelerate() -> None:
-    """Speed up the interpreter for the rest of this process, which can then no longer compile kernels."""
+    """Speed up the interpreter for the rest of this process, which can then no longer compile kernels.
+
+    Results do not change, except that older versions of Triton now treat NaN as a GPU does.
+    """
+    _ignore_nan_in_extrema()
     _prepare_language_once()
     for owner, names in ((tl.tensor, _METHODS), (tl, _FUNCTIONS.split())):
         for name in names:

@@ -5,16 +5,17 @@
 import triton
 import triton.language as tl
 
-from rotloss.gpu.kernels.blocks import load, named, unpack
+from rotloss.gpu.kernels.blocks import after_first, load, named, repeated, unpack
 
 
 @triton.jit
 def _load_vectors(pointer, columns, count, EDGES: tl.constexpr):
     """Bounds lie edge by edge, so that neighbouring threads read neighbouring addresses."""
-    edges = ()
-    for i in tl.static_range(EDGES):
-        at = pointer + i * count.to(tl.int64) + columns
-        edges = edges + (tl.load(at, mask=columns < count, other=float("-inf")),)  # noqa: RUF005
+    at, edges = pointer + columns, repeated(tl.zeros(columns.shape, pointer.dtype.element_ty), EDGES)
+    for _ in range(EDGES):  # not `static_range`: see `load`
+        edge = tl.load(at, mask=columns < count, other=float("-inf"))
+        edges = after_first(edges) + (edge,)  # noqa: RUF005
+        at += count
     return edges
 
 

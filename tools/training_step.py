@@ -21,8 +21,8 @@ import torch
 
 from rotbench.boxes import crowds
 from rotbench.boxes.families import generator
+from rotbench.checks.memory import peak_bytes
 from rotbench.output import environment
-from rotbench.timing.memory import peak_bytes
 from rotbench.timing.report import duration
 from tests.rotloss.integrations.frameworks import prepare_ultralytics
 

@@ -168,6 +168,13 @@ def _zero_sided(rng: Generator, count: int) -> Pairs:
     return Pairs(pred, target)
 
 
+def _negative_side(rng: Generator, count: int) -> Pairs:
+    """A head that regresses the sides directly can predict one below 0."""
+    pred, target = _near(rng, boxes(rng, count))
+    pred[:, 2:4] *= np.resize([[-1, 1], [1, -1], [-1, -1]], (count, 2))
+    return Pairs(pred, target)
+
+
 # Ways to put a prediction beside any target.
 PLACEMENTS: dict[str, Callable[[Generator, Boxes], Pairs]] = {
     "ordinary": _near,
@@ -188,8 +195,10 @@ _SHAPES: dict[str, Callable[[Generator, int], Pairs]] = {
     "far from the origin": _far,
     "large angle": _large_angle,
     "zero-sided": _zero_sided,
+    "negative side": _negative_side,
 }
 FAMILIES = (*PLACEMENTS, *_SHAPES)
+DEGENERATE = ("zero-sided", "negative side")  # these hold no proper boxes
 
 
 def _sample(rng: Generator, targets: Boxes, count: int) -> Boxes:

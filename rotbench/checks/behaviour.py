@@ -123,7 +123,7 @@ def _measure_invariance(probe: Probe, found: Behaviour) -> None:
         moved = abs(after - before) / np.maximum(probe.typical.value, abs(before))
         worst = largest(moved)
         # A user's loss may hold a small epsilon, which should not count against it.
-        noise = 1e-6 if probe.loss.record else 1e-3
+        noise = 1e-6 if probe.loss.has_reference else 1e-3
         _note(
             found,
             trait,

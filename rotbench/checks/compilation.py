@@ -7,11 +7,12 @@ import torch
 
 from rotbench.boxes.families import family
 from rotbench.checks import assignment, fused, geometry, no_gpu
-from rotbench.checks.abilities import for_boxes
-from rotbench.checks.evaluate import differentiate, raised_at
+from rotbench.checks.evaluate import raised_at
 from rotbench.checks.findings import Finding, Kind
 from rotbench.checks.records import Check, Settings, Topic
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.adapting import adapt
+from rotbench.losses.calling import differentiate
+from rotbench.losses.loss import Loss
 from rotloss.gpu import calls, offline
 
 
@@ -46,28 +47,35 @@ def _compile(label: str, work: Callable[[], object], targets: Iterable[str]) -> 
             used = list(map(offline.resources, single))
     if used:
         registers, spilled = map(max, zip(*used, strict=True))
-        check.detail = f"{registers} registers" + f", {spilled} B spilled" * bool(spilled)
+        check.detail = f"{registers} registers, {spilled} B spilled" if spilled else f"{registers} registers"
     return check
 
 
-def check_compiles(loss: LossUnderTest, settings: Settings, whole_call: bool = True) -> Check:
-    def ours() -> None:
+def check_compiles(loss: Loss, settings: Settings, brief: bool = False) -> Check:
+    def library_calls() -> None:
         box = torch.ones(64, 5)
-        pred = box.clone().requires_grad_()
-        loss.on_backend(pred, box, anchor=box, weight=box[:, 0].clone(), backend="triton")
-        if whole_call:
-            loss(pred.double(), box.double(), backend="triton")
+        loss(
+            box.clone().requires_grad_(),
+            box,
+            box,
+            weight=box[:, 0].clone(),
+            reduction="mean",
+            backend="triton",
+        )
+        if not brief:
+            loss(box.double().requires_grad_(), box.double(), backend="triton")
 
-    def theirs() -> None:
+    def own_call() -> None:
         pred, target = map(torch.from_numpy, family("ordinary", 100, dtype="float32"))
-        on_boxes = for_boxes(loss, "cpu")
-        differentiate(lambda boxes: on_boxes(boxes, target), pred)
+        adapted = adapt(loss, "cpu")  # its kernels run only within `_compile`
+        differentiate(lambda boxes: adapted(boxes, target), pred)
 
     # Compiling is the slowest check, and another setting of a loss differs only in its arithmetic.
-    targets = settings.gpu_targets if whole_call else ("sm_90",)
-    check = _compile(loss.label, ours if loss.has_backends else theirs, targets)
-    for failure in check.failures if loss.original else ():
-        failure.blame = fused.OURS
+    targets = ("sm_90",) if brief else settings.gpu_targets
+    check = _compile(loss.label, library_calls if loss.has_kernels else own_call, targets)
+    if loss.has_kernels and loss.source:
+        for failure in check.failures:
+            failure.blame = fused.OURS
     return check
 
 

@@ -13,30 +13,32 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rotbench.boxes.families import Boxes, family
-from rotbench.checks.evaluate import differentiate
+from rotbench.boxes.families import DEGENERATE, Boxes, family
 from rotbench.checks.findings import Finding, Kind, Quantity
+from rotbench.losses.calling import differentiate
+from rotbench.losses.loss import Loss
 from rotbench.losses.source import users_line
-from rotbench.losses.under_test import LossUnderTest
 
 _ROOTS = ("sqrt", "rsqrt", "pow", "norm", "linalg_vector_norm", "hypot")
 _PRODUCTS = ("mul", "pow", "bmm", "mm", "prod")
 _DETERMINANTS = ("linalg_det", "linalg_inv_ex", "linalg_slogdet", "linalg_solve_ex")
 _WITH_EPSILON = ("add", "clamp", "clamp_min")
 _CURES = {
-    "root": "A root has an infinite slope at 0 and no value below it. Clamp its argument first, "
-    "as in x.clamp(min=1e-12).sqrt(); clamping the result is too late.",
+    "root": "A root has an infinite slope at 0 and no value below it. Keep such numbers away from it, "
+    "as in torch.where(x > 0, x.where(x > 0, 1).sqrt(), 0). Clamping the result is too late.",
     "determinant": "A determinant such as a*d - b*c cancels for thin boxes, to 0 or below. Take it from the "
     "sides instead (a box's covariance has the determinant (w*h/4)**2), or compute it in float64.",
     "epsilon": "This epsilon is too large for small boxes, such as those in normalised coordinates. "
     "Divide both boxes by the target's size first, or make the epsilon relative to it.",
-    "zero side": "A side is 0. Clamp w and h from below before dividing by them or taking their logarithm, "
+    "zero-sided": "A side is 0. Use w.abs().clamp(min=1e-7) before a division or a logarithm, "
     "or pass --waive zero-sided if your boxes never have one.",
+    "negative side": "A predicted side is negative. Use w.abs().clamp(min=1e-7) before a logarithm, "
+    "or pass --waive 'negative side' if your model cannot predict one.",
     "log": "A logarithm is infinite at 0 and has no value below it. Clamp its argument from below.",
     "div": "A divisor is 0, or so small that the quotient overflows. Clamp it from below.",
     "exp": "An exponential overflows above 88 in float32. Clamp its argument, or use softplus or sigmoid.",
-    "acos": "Its slope is infinite at -1 and 1. Clamp its argument inside those, or use atan2.",
-    "where": " torch.where does not help: the branch that is not taken still gives 0 * inf in the gradient.",
+    "acos": "Its slope is infinite at -1 and 1. Use atan2 of the sine and the cosine instead.",
+    "where": " One torch.where does not help: the branch that it drops still gives 0 * inf in the gradient.",
 }
 _CURES |= {"log1p": _CURES["log"], "reciprocal": _CURES["div"], "asin": _CURES["acos"]}
 
@@ -47,7 +49,8 @@ class _Site(NamedTuple):
     backward: bool = False
 
     def __str__(self) -> str:
-        return f"{'the backward of ' * self.backward}{self.operation}{f', at {self.line}' * bool(self.line)}"
+        operation = f"the backward of {self.operation}" if self.backward else self.operation
+        return f"{operation}, at {self.line}" if self.line else operation
 
 
 @dataclass
@@ -118,11 +121,10 @@ class _Watcher(TorchDispatchMode):
         return result
 
 
-def _watched(
-    loss: LossUnderTest, pred: Boxes, target: Boxes, device: str, gradient: bool
-) -> tuple[_Watcher, Tensor]:
+def _watched(loss: Loss, pred: Boxes, target: Boxes, gradient: bool) -> tuple[_Watcher, Tensor]:
     """Also returns the value, or the gradient."""
-    boxes, targets = torch.tensor(pred, device=device), torch.tensor(target, device=device)
+    boxes, targets = torch.tensor(pred, device=loss.device), torch.tensor(target, device=loss.device)
+    loss.reset()
     with (
         warnings.catch_warnings(action="ignore"),
         torch.autograd.detect_anomaly(check_nan=False),  # so that each node keeps its forward's stack
@@ -135,16 +137,22 @@ def _watched(
     return watcher, out
 
 
-def _explain_nonfinite(failure: Finding, loss: LossUnderTest, device: str) -> None:
+def _degenerate_cure(failure: Finding) -> str:
+    """Return the cure if only one kind of degenerate box fails."""
+    names = list(failure.families)
+    return _CURES[names[0]] if len(names) == 1 and names[0] in DEGENERATE else ""
+
+
+def _explain_nonfinite(failure: Finding, loss: Loss) -> None:
     pred, target = (np.array([box], failure.dtype) for box in (failure.pred, failure.target))
-    watcher, out = _watched(loss, pred, target, device, failure.quantity is Quantity.GRADIENT)
+    watcher, out = _watched(loss, pred, target, failure.quantity is Quantity.GRADIENT)
     history = watcher.history(out)
     if out.isfinite().all() or not (site := history.nonfinite):
         return
     failure.where = f"first made by {site}"
     flat = not (pred[:, 2:4].all() and target[:, 2:4].all())
-    if flat and set(failure.families) <= {"zero-sided"}:
-        failure.cure = _CURES["zero side"]
+    if cure := _degenerate_cure(failure):
+        failure.cure = cure
     elif history.cancelled and not flat and (pred != target).any():
         failure.where += f"\nafter digits cancelled in {history.cancelled}"
         failure.cure = _CURES["determinant"]
@@ -154,32 +162,30 @@ def _explain_nonfinite(failure: Finding, loss: LossUnderTest, device: str) -> No
         failure.cure = (failure.cure + _CURES["where"]).strip()
 
 
-def _explain_inexact(failure: Finding, loss: LossUnderTest, device: str) -> None:
+def _explain_inexact(failure: Finding, loss: Loss) -> None:
     """Each cause is sought in its own family, since the pair that is shown may be of another."""
     found = []
     if "tiny" in failure.families or (failure.kind, failure.subject) == (Kind.TRAIT_MISSING, "scale"):
         pred, target = family("tiny", 8, dtype="float32")
         zooms = (np.array([zoom] * 4 + [1], np.float32) for zoom in (1, 1e5))
-        small, large = (_watched(loss, pred * x, target * x, device, False)[0].epsilons for x in zooms)
+        small, large = (_watched(loss, pred * x, target * x, False)[0].epsilons for x in zooms)
         sites = [f"the epsilon {size:g} in {site}" for site, size in small.items() if site not in large]
         found += [(site, _CURES["epsilon"]) for site in sites[:1]]
     if "thin" in failure.families:
-        watcher, out = _watched(loss, *family("thin", 32, dtype="float32"), device, False)
+        watcher, out = _watched(loss, *family("thin", 32, dtype="float32"), False)
         if site := watcher.history(out).cancelled:
             found.append((f"digits cancel in {site}", _CURES["determinant"]))
     failure.where, failure.cure = ("\n".join(parts[i] for parts in found) for i in (0, 1))
 
 
-def diagnose(failure: Finding, loss: LossUnderTest, device: str) -> None:
+def diagnose(failure: Finding, loss: Loss) -> None:
     """Fill in `where` and `cure`, if the cause is a known one."""
     if failure.kind is Kind.NEEDS_GPU:
         failure.cure = "With no GPU, --backend triton runs a Triton kernel in the interpreter."
-    elif device == "cpu" and "is_cuda" in failure.where:
+    elif loss.device == "cpu" and "is_cuda" in failure.where:
         failure.cure = "With no GPU, Triton's interpreter takes CPU tensors. Let your wrapper accept them."
-    elif failure.is_exception and set(failure.families) == {"zero-sided"}:
-        failure.cure = _CURES["zero side"]
-    elif failure.pred and not failure.where:
-        # A function that cannot run under watch still has its failure reported.
-        with suppress(Exception):
-            explain = _explain_nonfinite if failure.kind is Kind.NOT_FINITE else _explain_inexact
-            explain(failure, loss, device)
+    elif failure.is_exception:
+        failure.cure = _degenerate_cure(failure) or failure.cure
+    elif failure.kind in (Kind.NOT_FINITE, Kind.WRONG, Kind.TRAIT_MISSING):
+        with suppress(Exception):  # a function that cannot run under watch still has its failure reported
+            (_explain_nonfinite if failure.kind is Kind.NOT_FINITE else _explain_inexact)(failure, loss)

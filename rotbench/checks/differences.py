@@ -9,7 +9,7 @@ from rotbench.boxes.families import Boxes, generator, jittered
 from rotbench.checks.evaluate import Batch, Evaluate, Outcome
 from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.records import Check, Difference
-from rotbench.checks.rule import Typical, centred, counted, norm, scales, smallest, written
+from rotbench.checks.rule import Typical, centred, components, counted, norm, scales, smallest, written
 
 # (moved pairs, the predictions that they were moved from) -> values
 Values = Callable[[Batch, Boxes], NDArray[np.float64]]
@@ -77,6 +77,7 @@ def check_gradient_coarsely(check: Check, evaluate: Evaluate, values: Values, ba
         failure = batch.failure(
             row, Kind.UNLIKE_DIFFERENCES, written(central[[row]]), written(gradient[[row]])
         )
+        failure.components = components(gradient, central, batch, failed)
         check.failures.append(counted(failure, batch, failed))
     return check
 
@@ -92,7 +93,7 @@ def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batc
         return check
     batch = batch._replace(pred=jittered(generator(seed, "differences"), batch.pred, 3e-3))
     typical = Typical.of(evaluate(batch), batch)
-    shares, _ = _mismatch(evaluate, values, batch, typical)
+    shares, slopes = _mismatch(evaluate, values, batch, typical)
     judged, failed = ~np.isnan(shares), shares > 1
     if not judged.any():
         check.skipped = "it is not smooth or not finite at any pair"
@@ -105,5 +106,6 @@ def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batc
         central, gradient = _mismatch(evaluate, values, pair, typical)[1], evaluate(pair).gradient
         got = "no gradient" if gradient is None else written(gradient)
         failure = pair.failure(0, Kind.UNLIKE_DIFFERENCES, written(central), got)
+        failure.components = components(evaluate(batch).gradient, slopes, batch, failed)
         check.failures.append(counted(failure, batch, failed))
     return check

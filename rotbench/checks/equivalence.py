@@ -11,10 +11,11 @@ from rotbench.boxes.families import Boxes, family
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, implementation
 from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.fused import own_rounding
-from rotbench.checks.probe import Probe
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.reference import reference_of
 from rotbench.checks.rule import TOLERANCES, compare, exemption, require_rest
+from rotbench.losses.adapting import adapt
+from rotbench.losses.loss import Loss
 
 Change = Callable[[Boxes, Boxes], tuple[Boxes, Boxes]]
 
@@ -72,25 +73,26 @@ def explain(values: Evaluate, truth: Evaluate, dtype: str, seed: int) -> str:
     return "No convention explains it."
 
 
-def check_equivalence(probe: Probe, batches: list[Batch], settings: Settings) -> Check:
+def check_equivalence(loss: Loss, batches: list[Batch], settings: Settings) -> Check:
     """By the float32 rule in any dtype, which leaves room for the small epsilons of other libraries."""
-    loss, like, tolerance = probe.loss, settings.like, TOLERANCES["float32"]
-    assert like
+    assert settings.like
+    like, tolerance = adapt(settings.like, loss.device), TOLERANCES["float32"]
     check = Check(loss.label, Topic.LIKE, like=like.label)
-    reference = reference_of(like, settings.device)
+    reference = reference_of(like)
     ordinary = Batch.of(*family("ordinary", 16))  # as in reference_of, which has seen it run on these
     if (unknown := ~np.isfinite(reference.truth(ordinary).value)).mean() >= 0.5:
         check.failures.append(ordinary.failure(int(unknown.argmax()), Kind.REFERENCE_NOT_FINITE))
         return check
-    gradient = probe.has_gradient and not settings.detached
-    tested = implementation(loss, settings.device, gradient=gradient)
-    noise = own_rounding(reference, "float32", settings.device) if reference.dtype == "float32" else None
+    gradient = not loss.no_gradient and not settings.detached
+    tested = implementation(loss, gradient=gradient)
+    noise = own_rounding(reference, "float32") if reference.dtype == "float32" else None
     for batch in batches:
+        batch = batch.take(batch.family != "negative side")  # libraries differ on what such a box means
         if like.tsize:  # its reference is slow
             batch = batch.take(slice(None, None, max(1, like.tsize**2 // 500)))
         compare(check, tested, reference.truth, batch, exemption(like), tolerance, noise=noise)
         if check.failures:
-            values, first = implementation(loss, settings.device, gradient=False), check.failures[0]
+            values, first = implementation(loss, gradient=False), check.failures[0]
             if first.kind is Kind.WRONG:
                 convention = explain(values, reference.truth, batch.pred.dtype.name, settings.seed)
                 first.hint = f"{first.hint} {convention}".strip()

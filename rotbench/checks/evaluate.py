@@ -3,6 +3,7 @@
 import hashlib
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,9 +16,9 @@ from rotbench.boxes.families import FAMILIES, PLACEMENTS, Boxes, family
 from rotbench.checks.findings import Kind
 from rotbench.checks.records import Finding, Settings
 from rotbench.errors import describe_exception, needs_gpu_driver
-from rotbench.losses.calling import NotPerPair
+from rotbench.losses.calling import NotPerPair, differentiate
+from rotbench.losses.loss import Loss
 from rotbench.losses.source import users_line
-from rotbench.losses.under_test import LossUnderTest
 
 
 class Batch(NamedTuple):
@@ -52,6 +53,18 @@ class Outcome(NamedTuple):
     value: NDArray[np.float64]
     gradient: NDArray[np.float64] | None
 
+    def take(self, rows: NDArray | slice) -> "Outcome":
+        return Outcome(self.value[rows], None if self.gradient is None else self.gradient[rows])
+
+    @staticmethod
+    def joined(parts: list["Outcome"], width: int) -> "Outcome":
+        value = np.concatenate([part.value for part in parts])
+        if all(part.gradient is None for part in parts):
+            return Outcome(value, None)
+        # A loss may return a constant for a part in which nothing overlaps.
+        gradients = [np.zeros((len(x.value), width)) if x.gradient is None else x.gradient for x in parts]
+        return Outcome(value, np.concatenate(gradients))
+
 
 Evaluate = Callable[[Batch], Outcome]
 
@@ -63,29 +76,48 @@ class LossRaised(Exception):
         self.together = together  # only on several pairs at once, so no single one is to blame
 
 
+class OutOfBounds(Exception):
+    """A Triton kernel was about to access memory outside its tensors."""
+
+    def __init__(self, action: str, detail: str, line: str) -> None:
+        super().__init__(f"bad {action} at {line}: {detail}")
+        cure = "Give it a mask, such as rows < count, and make sure that the strides are those of the tensor."
+        self.finding = Finding(Kind.OUT_OF_BOUNDS, got=detail, subject=action, where=line, cure=cure)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Return the chain of exceptions, innermost first. Triton's interpreter wraps one at each call."""
+    chain = [error]
+    while (cause := chain[0].__cause__) and cause not in chain:
+        chain.insert(0, cause)
+    return chain
+
+
 def raised_at(error: BaseException) -> str:
-    """The user's line. Triton's interpreter, like our own caller, wraps the exception that has it."""
-    lines = []
-    for cause in (error.__cause__, error):
-        frames = traceback.extract_tb(cause.__traceback__) if cause else []
-        lines.append(users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)))
-    return next((f"raised at {line}" for line in lines if line), "")
+    """Return the user's line."""
+    for cause in _causes(error):
+        frames = traceback.extract_tb(cause.__traceback__)
+        if line := users_line((frame.filename, frame.lineno or 0) for frame in reversed(frames)):
+            return f"raised at {line}"
+    return ""
 
 
 def finding_of(error: BaseException) -> Finding:
     """Describe an exception from a loss."""
+    if isinstance(cause := _causes(error)[0], OutOfBounds):
+        return cause.finding
     if isinstance(error, NotPerPair):
         return Finding(Kind.WRONG_SHAPE, "one value per pair", str(error))
     kind = Kind.NEEDS_GPU if needs_gpu_driver(str(error)) else Kind.RAISED
     return Finding(kind, "a value", describe_exception(error), where=raised_at(error))
 
 
-def aspect_limit(loss: LossUnderTest) -> float:
+def aspect_limit(loss: Loss) -> float:
     """A grid of pixels cannot resolve thinner boxes."""
     return 100 if loss.tsize else 1000
 
 
-def draw(loss: LossUnderTest, settings: Settings, dtype: DTypeLike) -> Batch:
+def draw(loss: Loss, settings: Settings, dtype: DTypeLike) -> Batch:
     """Every family. A pixel grid's reference is slow, so those losses get a share of the pairs."""
     count = (
         min(settings.pairs, max(4, settings.pairs * 500 // loss.tsize**2)) if loss.tsize else settings.pairs
@@ -101,21 +133,6 @@ def draw(loss: LossUnderTest, settings: Settings, dtype: DTypeLike) -> Batch:
 
 def array(tensor: Tensor) -> NDArray[np.float64]:
     return tensor.detach().to("cpu", torch.float64).numpy()
-
-
-def differentiate(function: Callable[[Tensor], Tensor], pred: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The value, and the gradient of its sum by `pred` alone: a user's parameters get none."""
-    leaf = pred.clone().requires_grad_()
-    value = function(leaf.clone())
-    if not value.requires_grad:
-        return value, None
-    try:
-        return value, torch.autograd.grad(value, leaf, torch.ones_like(value), allow_unused=True)[0]
-    except RuntimeError as error:
-        if "use_reentrant" not in str(error):
-            raise
-    function(leaf.clone()).backward(torch.ones_like(value))  # a reentrant checkpoint allows no other way
-    return value, leaf.grad
 
 
 def evaluator(
@@ -141,7 +158,7 @@ def evaluator(
             def of(boxes: Tensor) -> Tensor:
                 return function(boxes, target, anchor, **held)
 
-            value, found = differentiate(of, pred) if gradient else (of(pred.clone()), None)
+            value, found = differentiate(of, pred) if gradient else (of(pred), None)
         return Outcome(array(value), None if found is None else array(found))
 
     def blame(batch: Batch, error: BaseException) -> LossRaised:
@@ -152,9 +169,11 @@ def evaluator(
             except (Exception, SystemExit) as again:
                 if type(again) is type(error):
                     return blame(half, again)
-        cause = finding_of(error)
-        failure = batch.failure(0, cause.kind, cause.expected, cause.got, where=cause.where)
-        if middle and failure.is_exception:
+        failure = finding_of(error)
+        if failure.kind is not Kind.OUT_OF_BOUNDS:  # which does not depend on the boxes
+            pair = batch.failure(0, failure.kind)
+            failure = replace(failure, pred=pair.pred, target=pair.target, anchor=pair.anchor)
+        if middle and failure.kind is Kind.RAISED:
             failure.hint = f"It raises only on pairs together; this is the first of {len(batch.pred)}."
         failure.families = {str(batch.family[0]): 1}
         return LossRaised(failure, together=bool(middle))
@@ -167,15 +186,7 @@ def evaluator(
                 parts.append(once(part))
             except (Exception, SystemExit) as error:
                 raise blame(part, error) from error
-        value = np.concatenate([part.value for part in parts])
-        if all(part.gradient is None for part in parts):
-            return Outcome(value, None)
-        # A loss may return a constant for a part in which nothing overlaps.
-        width = batch.pred.shape[1]
-        gradients = [
-            np.zeros((len(part.value), width)) if part.gradient is None else part.gradient for part in parts
-        ]
-        return Outcome(value, np.concatenate(gradients))
+        return Outcome.joined(parts, batch.pred.shape[1])
 
     return evaluate
 
@@ -202,12 +213,12 @@ def shared_outcomes(subject: object) -> dict[Any, Outcome]:
     return {}
 
 
-def reference_rows(loss: LossUnderTest) -> int:
+def reference_rows(loss: Loss) -> int:
     """Few enough that a grid's masks stay in the processor's cache."""
     return max(1, 2**17 // loss.tsize**2) if loss.tsize else 8192
 
 
-def reference(loss: LossUnderTest) -> Evaluate:
+def reference(loss: Loss) -> Evaluate:
     """The reference in float64, differentiated by autograd."""
     # A grid that followed a nudge would keep a row of pixels on the very kink that the nudge is to cross.
     evaluate = evaluator(
@@ -219,8 +230,23 @@ def reference(loss: LossUnderTest) -> Evaluate:
     return lambda batch: evaluate(batch.astype(np.float64))
 
 
-def implementation(
-    loss: LossUnderTest, device: str, backend: str | None = None, gradient: bool = True
-) -> Evaluate:
-    rows = 2**20 if loss.has_backends else 1024  # a user's function may need megabytes a pair
-    return evaluator(lambda p, t, a: loss(p, t, a, backend), device, gradient, rows)
+def implementation(loss: Loss, backend: str | None = None, gradient: bool = True) -> Evaluate:
+    """Return the plain call. Each call starts from the loss's original state."""
+
+    def plain(pred: Tensor, target: Tensor, anchor: Tensor | None) -> Tensor:
+        loss.reset()
+        return loss(pred, target, anchor, backend=backend)
+
+    rows = 2**20 if loss.has_kernels else 1024  # a user's function may need megabytes per pair
+    return evaluator(plain, loss.device, gradient, rows)
+
+
+def by_family(evaluate: Evaluate) -> Evaluate:
+    """Give each family calls of its own, so that a NaN which spreads through a batch stays in its family."""
+
+    def apart(batch: Batch) -> Outcome:
+        rows = [np.flatnonzero(batch.family == name) for name in dict.fromkeys(batch.family)]
+        outcome = Outcome.joined([evaluate(batch.take(part)) for part in rows], batch.pred.shape[1])
+        return outcome.take(np.argsort(np.concatenate(rows)))
+
+    return apart

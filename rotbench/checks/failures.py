@@ -1,17 +1,20 @@
 """Failures as text: what is wrong, on which pair, where in the user's code, and what to do."""
 
 import math
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from rotbench.boxes.families import DEGENERATE
 from rotbench.checks.findings import Finding, Quantity
 from rotbench.checks.records import Check
 from rotbench.output.tables import Cell, Mark, wrapped
 
 _MOST = 8
 _INDENT = " " * 12
-_PROSE = ("families", "also in", "cure", "note", "fault")  # other fields are copied, and so stay on one line
+# Other fields are copied, and so stay on one line.
+_PROSE = ("families", "also in", "wrong in", "cure", "waiver", "note", "fault")
 
 
 def fields(values: dict[str, Any]) -> str:
@@ -42,6 +45,13 @@ def _extent(failure: Finding) -> list[str]:
     return lines
 
 
+def _components(failure: Finding) -> str:
+    return ", ".join(
+        name if factor is None else f"{name} ({factor + 0:.4g} times the right value)"
+        for name, factor in failure.components.items()
+    )
+
+
 def _text(failure: Finding, others: list[str], again: str) -> str:
     def family(name: str, count: int) -> str:
         size = failure.errors.get(name, 0)
@@ -50,7 +60,12 @@ def _text(failure: Finding, others: list[str], again: str) -> str:
 
     families = {"families": ", ".join(family(*item) for item in failure.families.items())}
     pair = {"pred": failure.pred, "target": failure.target, "anchor": failure.anchor}
-    outcome = {"expected": failure.expected, "got": failure.got, "where": failure.where, "cure": failure.cure}
+    outcome = {"expected": failure.expected, "got": failure.got, "wrong in": _components(failure)}
+    outcome |= {"where": failure.where, "cure": failure.cure}
+    if failure.waiver:
+        outcome["waiver"] = (
+            f"If your training does not need this, pass --waive {shlex.quote(failure.waiver)}."
+        )
     rest = {"note": failure.hint, "fault": failure.blame, "also in": "; ".join(others), "repeat": again}
     return "\n".join([*_extent(failure), fields(families | pair | outcome | rest)])
 
@@ -61,9 +76,9 @@ def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
     for check in failed:
         for failure in check.failures:
             cause = (
-                (failure.got,)
+                failure.cause
                 if failure.is_exception
-                else (check.topic, set(failure.families) == {"zero-sided"})
+                else (check.topic, *(name for name in DEGENERATE if set(failure.families) == {name}))
             )
             groups.setdefault((check.loss, failure.what, *cause), []).append((check, failure))
     lines: list[Cell] = []
@@ -72,14 +87,14 @@ def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
     def once(text: str) -> str:
         new = text not in said
         said.add(text)
-        return text * new
+        return text if new else ""
 
     shown = list(groups.values())[:_MOST]
     commands = [repeat(group[0][0]) for group in shown]
     for i, ((check, failure), *others) in enumerate(shown):
         lines.append(Mark("\n" + wrapped(f"FAIL {check.loss}, {check.name}: {failure.what}"), "bad"))
         brief = replace(failure, cure=once(failure.cure))
-        again = commands[i] * (commands[i] not in commands[i + 1 :])
+        again = "" if commands[i] in commands[i + 1 :] else commands[i]
         lines.append(_text(brief, [other.name for other, _ in others if other is not check], again))
     if len(groups) > _MOST:
         lines.append(f"\n{len(groups) - _MOST} more failures are in the --json output.")

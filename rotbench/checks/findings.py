@@ -24,6 +24,7 @@ class Kind(Enum):
     RAISED = "it raised an exception"
     NEEDS_GPU = "it launched a Triton kernel, which needs a GPU"
     WRONG_SHAPE = "its result has the wrong shape"
+    OUT_OF_BOUNDS = "its kernel makes an out-of-bounds {subject}"
     DIED = "its process died"
     DOES_NOT_COMPILE = "it does not compile for {subject}"
     NOT_FINITE = "its {dtype} {quantity} is not finite"
@@ -37,7 +38,10 @@ class Kind(Enum):
     REFERENCE_NOT_FINITE = "its reference is not finite on most ordinary pairs, so they cannot be compared"
     UNREPEATABLE = "its {quantity} changes from call to call"
     OVERWRITES = "it overwrites its {subject}"
-    CHANGES = "{subject}"
+    CHANGES = "its {quantity} changes"
+    WRONG_MEAN = "its result is wrong"
+    DEAD_ROWS_MOVE = "a row that does not count gets a gradient"
+    GLOBAL_STATE = "it changes {subject}"
     TRAIT_MISSING = "{subject}: expected that {meaning}"
     TRAIT_PRESENT = "not-{subject} is expected, but {meaning}"
     TRAIT_UNKNOWN = "{subject} is expected, but cannot be measured without a gradient"
@@ -66,6 +70,9 @@ class Finding:
     dtype: str = ""
     subject: str = ""  # the trait, input or GPU target that the finding is about
     function: str = ""  # which one is wrong, if the check covers several
+    components: dict[str, float | None] = field(default_factory=dict)  # the wrong ones, with their factors
+    scenario: str = ""  # the name of the scenario in which it happens
+    waiver: str = ""  # what --waive takes to leave that scenario out
 
     @property
     def what(self) -> str:
@@ -76,11 +83,18 @@ class Finding:
             subject=self.subject,
             meaning=TRAITS.get(self.subject),
         )
+        if self.scenario:
+            heading += f" in {self.scenario}"
         return f"{self.function}: {heading}" if self.function else heading
 
     @property
     def is_exception(self) -> bool:
-        return self.kind in (Kind.RAISED, Kind.NEEDS_GPU)
+        return self.kind in (Kind.RAISED, Kind.NEEDS_GPU, Kind.OUT_OF_BOUNDS)
+
+    @property
+    def cause(self) -> tuple[str, ...]:
+        """What the findings of one exception have in common."""
+        return (self.where,) if self.kind is Kind.OUT_OF_BOUNDS else (self.got,)
 
     def as_json(self) -> dict[str, Any]:
         quantity = None if self.quantity is None else str(self.quantity)

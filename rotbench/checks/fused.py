@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rotbench.boxes.families import generator
-from rotbench.checks.evaluate import Batch, Evaluate, Outcome, evaluator
+from rotbench.checks.evaluate import Batch, Evaluate, Outcome, implementation
 from rotbench.checks.findings import Kind
 from rotbench.checks.records import Check
 from rotbench.checks.reference import Reference
@@ -16,7 +16,7 @@ _FEW, _MANY = 8, 256  # copies of a pair
 _CHUNK = 128  # pairs that get many copies at a time
 
 
-def _shaken(batch: Batch, dtype: str, samples: int) -> Batch:
+def _perturbed(batch: Batch, dtype: str, samples: int) -> Batch:
     """Copies of each pair, the first exact and the others with their numbers moved in the last digits."""
     count = len(batch.pred)
     steps = 1 + np.finfo(dtype).eps * generator(0, "shaken").integers(
@@ -28,25 +28,21 @@ def _shaken(batch: Batch, dtype: str, samples: int) -> Batch:
     return copies._replace(pred=copies.pred * steps[:, 0], target=copies.target * steps[:, 1]).astype(dtype)
 
 
-def own_rounding(reference: Reference, dtype: str, device: str) -> Noise:
+def own_rounding(reference: Reference, dtype: str) -> Noise:
     """A kernel may be off by 4 times the error that the function itself makes in this dtype."""
     dtype = min(dtype, reference.dtype)
-    eager = (
-        reference.truth
-        if dtype == reference.dtype
-        else evaluator(reference.loss.with_anchor, device, rows=1024)
-    )
+    eager = reference.truth if dtype == reference.dtype else implementation(reference.loss)
 
     def sampled(batch: Batch, samples: int) -> NDArray[np.float64]:
-        count, shaken = len(batch.pred), _shaken(batch, dtype, samples)
-        got = eager(shaken)
+        count, perturbed = len(batch.pred), _perturbed(batch, dtype, samples)
+        got = eager(perturbed)
         if dtype != reference.dtype:
-            exact = reference.truth(shaken)
+            exact = reference.truth(perturbed)
         else:  # with nothing more exact to compare with, rounding shows as scatter
             first = np.tile(np.arange(count), samples)
             exact = Outcome(got.value[first], None if got.gradient is None else got.gradient[first])
         usable = np.logical_and.accumulate(finite(got) & finite(exact), 1)  # a NaN value has no gradient
-        return 4 * np.where(usable, errors(got, exact, shaken), np.inf).reshape(samples, count, 2).max(0)
+        return 4 * np.where(usable, errors(got, exact, perturbed), np.inf).reshape(samples, count, 2).max(0)
 
     def noise(batch: Batch, excess: NDArray[np.float64]) -> NDArray[np.float64]:
         """A rounding that hurts may be rare, so the pairs that a few copies do not explain get many."""
@@ -67,7 +63,7 @@ def check_keeps_nan(check: Check, tested: Evaluate, reference: Reference, batch:
     got = tested(batch).value
     hidden = np.isnan(reference.truth(batch).value) & np.isfinite(got)
     if hidden.any():
-        around = reference.truth(_shaken(batch.take(hidden), batch.pred.dtype.name, _FEW)).value
+        around = reference.truth(_perturbed(batch.take(hidden), batch.pred.dtype.name, _FEW)).value
         hidden[hidden] = np.isnan(around).reshape(_FEW, -1).all(0)
     for row in np.flatnonzero(hidden)[:1]:
         failure = batch.failure(row, Kind.HIDES_NAN, "nan", written(got[row]))

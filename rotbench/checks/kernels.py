@@ -1,15 +1,17 @@
 """Is a kernel right? Kernels against their references, and our references against differences."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 import rotref
-from rotbench.boxes.families import Boxes, family, generator
+from rotbench.boxes.families import Boxes, boxes, family, generator
 from rotbench.checks import fused
-from rotbench.checks.columns import check_column_weights, weights_columns
+from rotbench.checks.consistency import check_scenarios
 from rotbench.checks.differences import check_gradient
 from rotbench.checks.evaluate import (
     Batch,
@@ -21,25 +23,21 @@ from rotbench.checks.evaluate import (
     reference_rows,
     remembered,
 )
-from rotbench.checks.findings import Finding, Kind
+from rotbench.checks.findings import Kind
 from rotbench.checks.records import Check, Settings, Topic
-from rotbench.checks.reference import reference_of
+from rotbench.checks.reference import Reference, reference_of
 from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite, require_rest
-from rotbench.checks.weights import anchored_pairs, check_weights
 from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 from rotloss.arguments import Backend
 
+_OF_THE_FUNCTION = (Kind.REFERENCE_RAISED, Kind.UNREPEATABLE, Kind.GLOBAL_STATE)
+_COLUMN_WEIGHTS = (0.5, 2, 1, 3, 0, 1.5, 0, 4)
 
-def _check_sum(
-    check: Check, loss: LossUnderTest, batch: Batch, each: NDArray, backend: str, device: str
-) -> None:
-    def total(pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
-        return loss.on_backend(pred, target, anchor=anchor, reduction="sum", backend=backend)[None]
 
-    (got,) = evaluator(total, device, gradient=False)(batch).value
-    if abs(got - each.sum()) > 1e-5 * abs(each).sum() or np.isnan(got) != np.isnan(each.sum()):
-        check.failures.append(Finding(Kind.CHANGES, str(each.sum()), str(got), subject="its sum is wrong"))
+def _anchored(settings: Settings, dtype: str) -> Batch:
+    batch = Batch.of(*family("ordinary", 74, settings.seed), "with anchors")
+    return batch._replace(anchor=boxes(generator(settings.seed, "anchors"), 74)).astype(dtype)
 
 
 def _quads(settings: Settings, dtype: str) -> Batch:
@@ -51,57 +49,67 @@ def _quads(settings: Settings, dtype: str) -> Batch:
     )
 
 
-def check_kernel(
-    loss: LossUnderTest, backend: Backend, dtype: str, settings: Settings, whole_call: bool = True
-) -> Check:
-    """Of one of our losses, or of a fused one, whose reference is its own function."""
-    check, device = Check(loss.label, Topic.KERNEL, backend, dtype), settings.device
-    try:
-        truth = reference_of(loss, device)
-    except InputError:
-        return replace(check, skipped="the function itself fails on ordinary pairs")
+def _check_column_weights(check: Check, loss: Loss, batch: Batch) -> None:
+    """Compare the kernel with its reference, with a different weight for each column."""
+
+    def weights(pred: Tensor) -> Tensor:
+        return pred.new_tensor(_COLUMN_WEIGHTS[: pred.shape[1]]).expand_as(pred)
+
+    kernel = evaluator(lambda p, t, a: loss(p, t, a, weight=weights(p), backend=check.backend), loss.device)
+    truth = evaluator(lambda p, t, a: loss.reference(p, t, anchor=a, column_weight=weights(p), xp=torch))
+    compare(check, kernel, lambda pairs: truth(pairs.astype("float64")), batch, exemption(loss))
+
+
+def _parts(
+    check: Check, loss: Loss, truth: Reference, settings: Settings, brief: bool
+) -> Iterator[Callable[[], object]]:
+    """Yield the parts of a kernel's check, each of which adds its results to `check`."""
+    backend, dtype = check.backend, check.dtype
     exempt, batch = exemption(loss), draw(loss, settings, dtype)
     tolerance = TOLERANCES[min(dtype, truth.dtype)]
-    noise = fused.own_rounding(truth, dtype, device) if loss.original else None
-    tested = remembered(implementation(loss, device, backend))
+    noise = fused.own_rounding(truth, dtype) if loss.source else None
+    tested = remembered(implementation(loss, backend))
 
-    def judge(evaluate: Evaluate, batch: Batch) -> None:
-        if not check.failures:  # one fault would fail all that follows too
-            compare(check, evaluate, truth.truth, batch, exempt, tolerance, noise=noise)
+    def judge(evaluate: Evaluate, pairs: Batch) -> None:
+        compare(check, evaluate, truth.truth, pairs, exempt, tolerance, noise=noise)
 
-    def halved(pred: torch.Tensor, target: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
-        weight = torch.full_like(pred[:, 0], 0.5)
-        return 2 * loss.on_backend(
-            pred, target, anchor=anchor, weight=weight, reduction="none", backend=backend
+    yield lambda: judge(tested, batch)
+    if loss.declared.get("stationary"):
+        yield lambda: require_rest(check, tested, batch, exempt, tolerance)
+    if loss.source:
+        yield lambda: fused.check_keeps_nan(check, tested, truth, batch)
+    if brief:
+        return
+    yield lambda: judge(implementation(loss, backend, gradient=False), batch.take(slice(None, None, 7)))
+    yield lambda: judge(tested, _anchored(settings, dtype))
+    if loss.takes_quads:
+        yield lambda: judge(tested, _quads(settings, dtype))
+    if loss.weights_columns:
+        yield lambda: _check_column_weights(
+            check, loss, (_quads if loss.takes_quads else _anchored)(settings, dtype)
         )
+    yield lambda: check_scenarios(
+        check, loss, settings, (Topic.CALLS, Topic.WEIGHTS), dtype, backend, tolerance
+    )
 
-    judge(tested, batch)
-    if loss.declared.get("stationary") and not check.failures:
-        require_rest(check, tested, batch, exempt, tolerance)
-    if loss.original and not check.failures:
-        fused.check_keeps_nan(check, tested, truth, batch)
-    if whole_call:
-        values = remembered(implementation(loss, device, backend, gradient=False))
-        weighted = remembered(evaluator(halved, device))
-        sample, anchored = batch.take(slice(None, None, 7)), anchored_pairs(settings, dtype)
-        judge(values, sample)
-        judge(weighted, anchored)
-        if loss.record and loss.record.corners:
-            judge(tested, _quads(settings, dtype))
-        if weights_columns(loss) and not check.failures:
-            has_corners = loss.record and loss.record.corners
-            check_column_weights(
-                check, loss, _quads(settings, dtype) if has_corners else anchored, backend, device
-            )
-        if not check.failures:
-            check_weights(check, loss, settings, dtype, backend)
-            _check_sum(check, loss, sample, values(sample).value, backend, device)
-    for failure in check.failures if loss.original else ():
-        failure.blame = fused.THEIRS if failure.kind is Kind.REFERENCE_RAISED else fused.OURS
+
+def check_kernel(loss: Loss, backend: Backend, dtype: str, settings: Settings, brief: bool = False) -> Check:
+    """Compare a kernel with its reference, which for a fused loss is its own function."""
+    check = Check(loss.label, Topic.KERNEL, backend, dtype)
+    try:
+        truth = reference_of(loss)
+    except InputError:
+        return replace(check, skipped="the function itself fails on ordinary pairs")
+    for part in _parts(check, loss, truth, settings, brief):
+        if not check.failures:  # one fault would fail all that follows too
+            part()
+    if loss.source:
+        for failure in check.failures:
+            failure.blame = fused.THEIRS if failure.kind in _OF_THE_FUNCTION else fused.OURS
     return check
 
 
-def check_reference(loss: LossUnderTest, settings: Settings) -> Check:
+def check_reference(loss: Loss, settings: Settings) -> Check:
     """The NumPy reference is finite, and autograd through it gives the slope of its value."""
     rows = reference_rows(loss)
 

@@ -10,6 +10,7 @@ import torch
 import triton
 from triton.compiler import ASTSource
 
+from rotbench.checks import bounds
 from rotloss.gpu import interpreter, offline
 
 _LAUNCH_OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
@@ -90,6 +91,7 @@ def prepare_process(interpret: bool) -> None:
     triton.runtime.driver.set_active(_Driver("sm_90"))
     triton.knobs.runtime.interpret = interpret  # whatever a user's file puts in the environment
     if interpret:
+        bounds.check_accesses()
         interpreter.accelerate()
         np.seterr(all="ignore")  # masked lanes hold zeros, and both sides of every `where` are computed
         functions = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}

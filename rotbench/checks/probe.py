@@ -11,18 +11,23 @@ from numpy.typing import NDArray
 from rotbench.boxes.families import Boxes, family, generator
 from rotbench.checks.evaluate import Batch, implementation
 from rotbench.checks.rule import Typical
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Probe:
-    loss: LossUnderTest
+    loss: Loss
     seed: int = 0
-    device: str = "cpu"
-    dtype: str = "float64"
-    has_gradient: bool = True
+
+    @property
+    def dtype(self) -> str:
+        return self.loss.widest_dtype
+
+    @property
+    def has_gradient(self) -> bool:
+        return not self.loss.no_gradient
 
     def rng(self, purpose: str) -> Generator:
         return generator(self.seed, purpose)
@@ -34,14 +39,14 @@ class Probe:
     def typical(self) -> Typical:
         """What the thresholds of its traits are relative to."""
         batch = Batch.of(*family("ordinary", 100, self.seed, self.dtype))
-        return Typical.of(implementation(self.loss, self.device, gradient=self.has_gradient)(batch), batch)
+        return Typical.of(implementation(self.loss, gradient=self.has_gradient)(batch), batch)
 
     def values(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
-        evaluate = implementation(self.loss, self.device, gradient=False)
+        evaluate = implementation(self.loss, gradient=False)
         return evaluate(Batch.of(pred, target).astype(self.dtype)).value
 
     def gradients(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
-        gradient = implementation(self.loss, self.device)(Batch.of(pred, target).astype(self.dtype)).gradient
+        gradient = implementation(self.loss)(Batch.of(pred, target).astype(self.dtype)).gradient
         return np.zeros(pred.shape) if gradient is None else gradient
 
 

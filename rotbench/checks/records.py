@@ -6,11 +6,9 @@ from typing import Literal, NamedTuple
 
 from rotbench.boxes.families import Boxes
 from rotbench.checks.findings import Finding, Quantity
+from rotbench.losses.loss import Loss
 from rotbench.losses.traits import Traits
-from rotbench.losses.under_test import LossUnderTest
 from rotloss.arguments import Backend
-
-DEAD_ROWS = "dead rows"  # those of weight 0, which can be waived like a family
 
 
 def gpu_targets(thorough: bool) -> tuple[str, ...]:
@@ -23,8 +21,8 @@ class Settings:
     seed: int = 0
     device: str = "cpu"
     targets: Boxes | None = None  # the user's own
-    waived: tuple[str, ...] = ()  # families that are left out
-    like: LossUnderTest | None = None
+    waived: tuple[str, ...] = ()  # families and scenarios that are left out
+    like: Loss | None = None
     expected: Traits = field(default_factory=dict)
     detached: bool = False
     thorough: bool = False

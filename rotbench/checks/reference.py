@@ -8,34 +8,35 @@ import numpy as np
 import torch
 
 from rotbench.boxes.families import family
-from rotbench.checks.abilities import abilities, for_boxes
 from rotbench.checks.differences import differenced
-from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, evaluator, reference
+from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, evaluator, implementation, reference
 from rotbench.checks.findings import Kind
 from rotbench.checks.rule import finite
 from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest, resolve
+from rotbench.losses.adapting import adapt
+from rotbench.losses.loss import Loss, UserLoss
+from rotbench.losses.under_test import resolve
 
 
 @dataclass(frozen=True)
 class Reference:
-    loss: LossUnderTest
+    loss: Loss
     truth: Evaluate  # values and gradients, as exact as it can give them
     is_numpy: bool = False
     dtype: str = "float64"  # the widest that it computes in
 
     def values(self, pred: Any, target: Any, anchor: Any = None) -> Any:
         """One value per pair, for timing: of arrays if it `is_numpy`, else of tensors. Ours take both."""
-        if self.loss.record:
+        if (plain := self.loss.source) is None:
             xp = torch if isinstance(pred, torch.Tensor) else np
             return self.loss.reference(pred, target, anchor=anchor, xp=xp)
-        return self.loss.call("none", pred, target) if self.is_numpy else self.loss(pred, target, anchor)
+        return plain.on_arrays(pred, target) if self.is_numpy else self.loss(pred, target, anchor)
 
 
-def _on_arrays(loss: LossUnderTest) -> Evaluate:
+def _on_arrays(loss: UserLoss) -> Evaluate:
     def values(pred: torch.Tensor, target: torch.Tensor, _: None) -> torch.Tensor:
         with np.errstate(all="ignore"):
-            out = loss.call("none", pred.numpy(), target.numpy())
+            out = loss.on_arrays(pred.numpy(), target.numpy())
         return loss.call.one_per_pair(torch.from_numpy(np.array(out, np.float64)), pred)
 
     return evaluator(values, gradient=False, rows=1024)
@@ -52,15 +53,17 @@ def _blaming(truth: Evaluate, dtype: str) -> Evaluate:
     return evaluate
 
 
-def reference_of(loss: LossUnderTest, device: str = "cpu") -> Reference:
-    """Gradients come from autograd where it has them, and else from differences."""
-    if loss.record:
+def reference_of(loss: Loss) -> Reference:
+    """Return the truth of an adapted loss. Gradients come from autograd, or else from differences."""
+    plain = loss.source
+    if plain is None:
         return Reference(loss, reference(loss))
-    plain = for_boxes(loss.original or loss, device)
-    can = abilities(plain, device)
-    on_tensors = evaluator(plain.with_anchor, device, not can.no_gradient, 1024)
-    by_autograd = [] if can.no_gradient else [(on_tensors, False, can.dtype)]
-    by_differences = [(_on_arrays(plain), True, "float64"), (on_tensors, False, can.dtype)]
+    on_tensors = implementation(plain, gradient=not plain.no_gradient)
+    by_autograd = [] if plain.no_gradient else [(on_tensors, False, plain.widest_dtype)]
+    by_differences = [
+        (_on_arrays(plain), True, "float64"),
+        (implementation(plain, gradient=False), False, plain.widest_dtype),
+    ]
     easy, reasons = Batch.of(*family("ordinary", 16)), {}
     for truth, is_numpy, dtype in by_autograd + by_differences:
         reasons[is_numpy] = "NaN or infinity"
@@ -86,4 +89,4 @@ def load_reference(
     like: str | Callable[..., Any], tsize: int | None = None, device: str = "cpu"
 ) -> Reference:
     """From whatever --like takes."""
-    return reference_of(resolve(like, tsize), device)
+    return reference_of(adapt(resolve(like, tsize), device))

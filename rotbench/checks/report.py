@@ -23,7 +23,7 @@ _ASKED = {
     Topic.COARSE_GRADIENT: "against differences in float32",
     Topic.DOWNHILL: "gradient steps raise IoU",
     Topic.PRECISION: "digits lost to rounding",
-    Topic.CALLS: "repeatable, independent, inputs intact",
+    Topic.CALLS: "same results however it is called",
     Topic.WEIGHTS: "weight, avg_factor and dead rows",
     Topic.LIKE: "against that reference",
     Topic.TRAITS: "those that --expect names",

@@ -15,10 +15,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rotbench.boxes.families import DEGENERATE
+from rotbench.checks.components import wrong_components
 from rotbench.checks.evaluate import Batch, Evaluate, LossRaised, Outcome, aspect_limit
 from rotbench.checks.findings import Finding, Kind, Quantity
 from rotbench.checks.records import Check, Difference
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 
 
 class Tolerance(NamedTuple):
@@ -133,7 +135,7 @@ def movement(truth: Evaluate, batch: Batch, nudge: float, centre: bool = True) -
     return np.fmax.reduce(moves, axis=0)
 
 
-def exemption(loss: LossUnderTest) -> Exempt:
+def exemption(loss: Loss) -> Exempt:
     """Zero sides, aspects past the limit, and the logarithm of next to no overlap need only be finite."""
 
     def exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:
@@ -142,8 +144,8 @@ def exemption(loss: LossUnderTest) -> Exempt:
         sides = np.sort(abs(np.stack([batch.pred[:, 2:4], batch.target[:, 2:4]])))
         thin = (sides[..., 0] * (aspect_limit(loss) * 1.001) <= sides[..., 1]).any(0)
         faint, touching = value > FAINT_OVERLAP, batch.family == "shared edge"
-        if loss.record:
-            faint = steep = faint & loss.record.on_log_iou(loss.parameters)
+        if loss.on_log_iou is not None:
+            faint = steep = faint & loss.on_log_iou
         else:  # where boxes just touch, a user's logarithm or root of IoU has no digits to compare
             faint, steep = faint & touching, touching
         always = thin | bool(loss.tsize and loss.parameters["k"] > 100)
@@ -227,6 +229,16 @@ def counted(failure: Finding, batch: Batch, failed: NDArray[np.bool_]) -> Findin
     return failure
 
 
+def components(
+    got: NDArray | None, expected: NDArray | None, batch: Batch, failed: NDArray[np.bool_]
+) -> dict[str, float | None]:
+    """Name the components in which the failing pairs' gradients differ."""
+    if got is None or expected is None:
+        return {}
+    with np.errstate(invalid="ignore", over="ignore"):
+        return wrong_components(*((gradient * scales(batch))[failed] for gradient in (got, expected)))
+
+
 def _mismatch(
     column: Quantity, batch: Batch, verdicts: _Verdicts, judge: Callable[[Batch], _Verdicts]
 ) -> Finding:
@@ -240,6 +252,8 @@ def _mismatch(
     failure = counted(pair.failure(rows[0], Kind.WRONG, expected, got, quantity=column), batch, failed)
     if not alone:
         failure.hint = "On its own this pair is right, so the result depends on the rest of the batch."
+    if column is Quantity.GRADIENT:
+        failure.components = components(verdicts.got.gradient, verdicts.expected.gradient, batch, failed)
     sizes = (verdicts.absolute, verdicts.relative)[column][:, column]
     failure.errors = {
         family: float(sizes[failed & (batch.family == family)].max()) for family in failure.families
@@ -306,21 +320,39 @@ def require_rest(
         check.failures.append(counted(failure, batch, failed))
 
 
-def require_finite(check: Check, evaluate: Evaluate, batch: Batch) -> Check:
+def _culprit(batch: Batch, fails: Callable[[Batch], NDArray[np.bool_]]) -> Batch:
+    """Halve a failing batch for as long as one half fails alone."""
+    middle = len(batch.pred) // 2
+    if middle:
+        for half in (batch.take(slice(middle)), batch.take(slice(middle, None))):
+            if fails(half).any():
+                return _culprit(half, fails)
+    return batch
+
+
+def _not_finite(quantity: Quantity, evaluate: Evaluate, batch: Batch, failed: NDArray[np.bool_]) -> Finding:
+    def fails(pairs: Batch) -> NDArray[np.bool_]:
+        return ~finite(evaluate(pairs))[:, quantity]
+
+    pair, hint = smallest(batch, failed, fails), ""
+    if not fails(pair)[0]:
+        culprits = _culprit(batch.take(batch.family == pair.family[0]), fails)
+        if len(culprits.pred) == 1:
+            pair = smallest(culprits, np.array([True]), fails)
+            hint = "This pair makes the other pairs in its batch fail too."
+    got = (
+        written(evaluate(pair)[quantity]) if fails(pair)[0] else "NaN or infinity, but only within its batch"
+    )
+    failure = pair.failure(0, Kind.NOT_FINITE, "finite numbers", got, quantity=quantity, hint=hint)
+    return counted(failure, batch, failed)
+
+
+def require_finite(check: Check, evaluate: Evaluate, batch: Batch) -> None:
     """Add to `check` a failure for values, and one for gradients, that are NaN or infinite."""
-    outcome = evaluate(batch)
-    for column in Quantity:
-        failed = ~finite(outcome)[:, column] & (finite(outcome)[:, 0] | (column == 0))
-        # A side of 0 is a cause of its own, and must not hide another.
-        for part in (failed & (batch.family != "zero-sided"), failed & (batch.family == "zero-sided")):
-            if not part.any():
-                continue
-
-            def fails(pair: Batch, column: int = column) -> NDArray[np.bool_]:
-                return ~finite(evaluate(pair))[:, column]
-
-            pair, alone = smallest(batch, part, fails), "NaN or infinity, but only within its batch"
-            got = written(evaluate(pair)[column]) if fails(pair)[0] else alone
-            failure = pair.failure(0, Kind.NOT_FINITE, "finite numbers", got, quantity=column)
-            check.failures.append(counted(failure, batch, part))
-    return check
+    fine = finite(evaluate(batch))
+    # Each kind of degenerate box is a cause of its own, and must not hide another.
+    causes = [~np.isin(batch.family, list(DEGENERATE)), *(batch.family == name for name in DEGENERATE)]
+    for quantity, failed in zip(Quantity, (~fine[:, 0], fine[:, 0] & ~fine[:, 1]), strict=True):
+        for cause in causes:
+            if (failed & cause).any():
+                check.failures.append(_not_finite(quantity, evaluate, batch, failed & cause))

@@ -15,23 +15,25 @@ import torch
 from rotbench.annotations import read_boxes
 from rotbench.boxes.families import FAMILIES, Boxes
 from rotbench.checks import assignment, geometry, repeat
-from rotbench.checks.abilities import needs_gpu
-from rotbench.checks.records import DEAD_ROWS, Behaviour, Check, Settings, Topic
+from rotbench.checks.records import Behaviour, Check, Settings, Topic
 from rotbench.checks.reference import reference_of
 from rotbench.checks.report import Report
 from rotbench.checks.rule import TOLERANCES
+from rotbench.checks.scenarios import WAIVERS
 from rotbench.checks.scheduler import Job, Place, run_jobs
 from rotbench.checks.tasks import Results, Task
 from rotbench.errors import InputError, unknown
+from rotbench.losses.adapting import adapt
 from rotbench.losses.loading import stop_if_being_loaded
+from rotbench.losses.loss import Loss
 from rotbench.losses.preserving import preserved
 from rotbench.losses.traits import TRAITS, Traits
-from rotbench.losses.under_test import LossUnderTest, resolve, resolve_all
+from rotbench.losses.under_test import resolve, resolve_all
 from rotbench.output import environment
 from rotbench.output.progress import Progress, silent
 
 MOST_PAIRS = 100_000
-Loss = str | Callable[..., Any]
+LossLike = str | Callable[..., Any]
 _LOCAL = "Triton needs a second process, which can import only what is defined at the top level of a file"
 
 
@@ -50,7 +52,7 @@ def waived_families(names: str | Iterable[str]) -> tuple[str, ...]:
     def key(name: str) -> str:
         return re.sub(r"[\s_-]+", " ", name.strip().casefold())
 
-    known = {key(name): name for name in (*FAMILIES, DEAD_ROWS)}
+    known = {key(name): name for name in (*FAMILIES, *WAIVERS)}
     wanted = [
         name for name in (names if isinstance(names, str) else ",".join(names)).split(",") if name.strip()
     ]
@@ -58,7 +60,7 @@ def waived_families(names: str | Iterable[str]) -> tuple[str, ...]:
         if key(name) == "ordinary":
             raise InputError("the ordinary pairs cannot be waived")
         if key(name) not in known:
-            raise unknown("family", name.strip(), list(known.values())[1:])
+            raise unknown("family or scenario", name.strip(), list(known.values())[1:])
     return tuple(dict.fromkeys(known[key(name)] for name in wanted))
 
 
@@ -73,53 +75,65 @@ def _targets(boxes: Any) -> Boxes | None:
     return targets
 
 
-def _kernel_tasks(
-    losses: list[LossUnderTest], everything: bool, column: Task, settings: Settings
-) -> Iterator[Task]:
+def _kernel_tasks(losses: list[Loss], everything: bool, column: Task, settings: Settings) -> Iterator[Task]:
     """Yield a task like `column` for each row of the table of kernels."""
     for loss in losses:
-        if loss.record or (loss.original and column.topic is not Topic.REFERENCE):
+        if loss.has_reference if column.topic is Topic.REFERENCE else loss.has_kernels:
             yield replace(column, loss=loss)
-    for record in (loss.record for loss in losses if loss.record and everything and settings.thorough):
-        for setting in record.settings:
-            yield replace(column, loss=resolve(f"{record.name}:{setting}"), brief=True)
-    if everything or any(loss.record and loss.record.name == "skew_iou" for loss in losses):
+    if everything and settings.thorough:
+        for spec in (spec for loss in losses for spec in loss.other_settings):
+            yield replace(column, loss=resolve(spec), brief=True)
+    if everything or any(loss.name == "skew_iou" for loss in losses):
         yield from (replace(column, row=row) for row in geometry.ROWS)
     if everything:
         yield replace(column, row=assignment.ROW)
 
 
-def _plan(
-    losses: list[LossUnderTest], everything: bool, backend: str | None, settings: Settings
-) -> Iterator[tuple[Task, Place | str]]:
-    """Yield each task, with the place where it runs or else the reason why it cannot run."""
-    has_triton = find_spec("triton") is not None
-    offline = has_triton and settings.device == "cpu"
-    triton = "Triton is not installed" if not has_triton else Place.INTERPRETER if offline else Place.HERE
-    # Only this process uses the GPU, because a cluster may allow no more than one context on it.
-    on_cpu = Place.ANY_CHILD if everything else Place.HERE
+def _columns(backend: str | None, on_cpu: Place, offline: bool) -> dict[Task, Place | str]:
+    """Return a task for each column of the table of kernels, and where such tasks run."""
     columns: dict[Task, Place | str] = {Task(None, Topic.REFERENCE): on_cpu}
     if backend != "triton":
         columns |= {Task(None, Topic.KERNEL, "cpu", dtype): on_cpu for dtype in TOLERANCES}
     if backend != "cpu":
-        columns |= {Task(None, Topic.KERNEL, "triton", dtype): triton for dtype in TOLERANCES}
-    if offline and backend != "cpu":
-        columns[Task(None, Topic.COMPILE)] = Place.COMPILER
-    for column, place in columns.items():
+        place = (
+            Place.INTERPRETER if offline else Place.HERE if find_spec("triton") else "Triton is not installed"
+        )
+        columns |= {Task(None, Topic.KERNEL, "triton", dtype): place for dtype in TOLERANCES}
+        if offline:
+            columns[Task(None, Topic.COMPILE)] = Place.COMPILER
+    return columns
+
+
+def _has_own_kernel(loss: Loss, backend: str | None) -> bool:
+    """Whether a user's function launches Triton kernels, as they have said or as a first call shows."""
+    if loss.has_kernels:
+        return False
+    if backend == "triton" and loss.spec:
+        return True
+    with preserved([loss.users_code], "cpu"):
+        return adapt(loss, "cpu").needs_gpu
+
+
+def _plan(
+    losses: list[Loss], everything: bool, backend: str | None, settings: Settings
+) -> Iterator[tuple[Task, Place | str]]:
+    """Yield each task, with the place where it runs or else the reason why it cannot run."""
+    offline = find_spec("triton") is not None and settings.device == "cpu"
+    # Only this process uses the GPU, because a cluster may allow no more than one context on it.
+    on_cpu = Place.ANY_CHILD if everything else Place.HERE
+    for column, place in _columns(backend, on_cpu, offline).items():
         for task in _kernel_tasks(losses, everything, column, settings):
             local = task.loss and not task.loss.spec and place in (Place.INTERPRETER, Place.COMPILER)
             if local and backend == "triton":
                 raise InputError(f"cannot check {task.label}: {_LOCAL}")
             yield task, _LOCAL if local else place
     for loss in losses:
-        own_kernel = offline and not loss.has_backends and backend != "cpu"
-        if own_kernel and loss.spec and (backend == "triton" or needs_gpu(loss)):
-            if settings.like and not settings.like.spec:
-                raise InputError(f"cannot compare with {settings.like.label}: {_LOCAL}")
+        if offline and backend != "cpu" and _has_own_kernel(loss, backend):
+            for needed in filter(None, (loss, settings.like)):
+                if not needed.spec:
+                    raise InputError(f"cannot check {needed.label}: {_LOCAL}")
             yield Task(loss, Topic.RUNS), Place.INTERPRETER
             yield Task(loss, Topic.COMPILE), Place.COMPILER
-        elif own_kernel and not loss.spec and needs_gpu(loss):
-            raise InputError(f"cannot check {loss.label}: {_LOCAL}")
         else:
             yield Task(loss, Topic.RUNS), on_cpu if settings.device == "cpu" else Place.HERE
 
@@ -156,8 +170,8 @@ def _carry_out(plan: list[tuple[Task, Place | str]], settings: Settings, progres
 
 
 def verify(
-    *losses: Loss,
-    like: Loss | None = None,
+    *losses: LossLike,
+    like: LossLike | None = None,
     expect: str | Iterable[str] = (),
     waive: str | Iterable[str] = (),
     detached: bool = False,
@@ -195,9 +209,9 @@ def verify(
             stack.enter_context(stand_in_driver())
         tested, model = resolve_all(losses, tsize), None if like is None else resolve(like, tsize)
     settings = Settings(pairs, seed, device, targets, waived, model, expected, detached, thorough)
-    with preserved(loss.function for loss in (*tested, model) if loss):
+    with preserved((loss.users_code for loss in (*tested, model) if loss), device):
         if model:
-            reference_of(model, device)  # one that cannot serve is refused before any long work
+            reference_of(adapt(model, device))  # one that cannot serve is refused before any long work
         plan = list(_plan(tested, not losses, backend, settings))
         findings = _carry_out(plan, settings, progress)
 

@@ -1,22 +1,21 @@
 """Running anyone's loss to the end: a pair on which it raises gives NaN, and the others their values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rotbench.boxes.families import Boxes, family
-from rotbench.checks.abilities import for_boxes, why_no_gradient
 from rotbench.checks.evaluate import Batch, LossRaised, implementation
 from rotbench.checks.findings import Finding, Kind, Quantity
 from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.adapting import adapt
+from rotbench.losses.loss import Loss
 
 
 @dataclass
 class SafeEvaluator:
-    loss: LossUnderTest
-    device: str
+    loss: Loss
     dtype: str
     gradient: bool
     fault: Finding | None = None  # the first pair on which it raised or was not finite
@@ -30,7 +29,7 @@ class SafeEvaluator:
         count = len(batch.pred)
         rows = np.zeros((count, 6 if self.gradient else 1))
         try:
-            value, gradient = implementation(self.loss, self.device, gradient=self.gradient)(batch)
+            value, gradient = implementation(self.loss, gradient=self.gradient)(batch)
         except LossRaised as raised:
             self.fault = self.fault or raised.failure
             if count == 1 or raised.together:
@@ -47,19 +46,19 @@ class SafeEvaluator:
         return rows
 
 
-def safe_evaluator(loss: LossUnderTest, device: str, gradient: bool) -> SafeEvaluator:
+def safe_evaluator(loss: Loss, device: str, gradient: bool) -> SafeEvaluator:
     """Gradients in float32, as in training, and values in float64; each in the other if the loss insists.
 
     A loss that can give nothing at all is refused here, before any long work.
     """
-    loss = for_boxes(loss, device)
-    if gradient and not loss.record and (reason := why_no_gradient(loss, device)):
-        raise InputError(f"cannot descend on {loss.label}: {reason}")
+    loss = replace(adapt(loss, device), state=None)  # as in training, a running mean carries on
+    if gradient and loss.no_gradient:
+        raise InputError(f"cannot descend on {loss.label}: {loss.no_gradient}")
     reasons = []
     for dtype in ("float32", "float64") if gradient else ("float64", "float32"):
-        trial = SafeEvaluator(loss, device, dtype, gradient)
-        if loss.record or np.isfinite(trial(*family("ordinary", 32))).all(1).any():
-            return SafeEvaluator(loss, device, dtype, gradient)
+        trial = SafeEvaluator(loss, dtype, gradient)
+        if loss.has_reference or np.isfinite(trial(*family("ordinary", 32))).all(1).any():
+            return SafeEvaluator(loss, dtype, gradient)
         assert trial.fault
         reasons.append(f"{trial.fault.what} ({trial.fault.got})")
     raise InputError(f"{loss.label} fails on all of 32 ordinary pairs: {reasons[0]}")

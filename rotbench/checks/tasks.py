@@ -7,7 +7,9 @@ from rotbench.checks.evaluate import LossRaised, finding_of
 from rotbench.checks.examine import examine
 from rotbench.checks.findings import Finding
 from rotbench.checks.records import Behaviour, Check, Settings, Topic
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.adapting import adapt
+from rotbench.losses.loss import Loss
+from rotbench.losses.preserving import preserved
 from rotloss.arguments import Backend
 
 Results = list[Check | Behaviour]
@@ -15,7 +17,7 @@ Results = list[Check | Behaviour]
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    loss: LossUnderTest | None  # None stands for a row of the geometry
+    loss: Loss | None  # None stands for a row of the geometry
     topic: Topic  # REFERENCE, KERNEL, COMPILE, or RUNS for all other checks and the traits
     backend: Backend | None = None
     dtype: str = ""
@@ -59,24 +61,26 @@ def _results(task: Task, settings: Settings) -> Results:
         from rotbench.checks import compilation  # it needs Triton
 
         if task.loss:
-            return [compilation.check_compiles(task.loss, settings, not task.brief)]
+            return [compilation.check_compiles(task.loss, settings, task.brief)]
         return [compilation.check_geometry_compiles(task.row, settings)]
     if task.loss is None:
         return [_check_row(task, settings)]
+    loss = adapt(task.loss, settings.device)
     if task.topic is Topic.RUNS:
-        return examine(task.loss, settings)
+        return examine(loss, settings)
     if task.brief:
         settings = replace(settings, pairs=max(1, settings.pairs // 8))
     if task.backend:
-        return [kernels.check_kernel(task.loss, task.backend, task.dtype, settings, not task.brief)]
-    return [kernels.check_reference(task.loss, settings)]
+        return [kernels.check_kernel(loss, task.backend, task.dtype, settings, task.brief)]
+    return [kernels.check_reference(loss, settings)]
 
 
 def run(task: Task, settings: Settings) -> Results:
     if task.backend == "cpu":
         settings = replace(settings, device="cpu")
     try:
-        return _results(task, settings)
+        with preserved((loss.users_code for loss in (task.loss, settings.like) if loss), settings.device):
+            return _results(task, settings)
     except LossRaised as raised:
         return task.ended(raised.failure)
     except (Exception, SystemExit) as error:

@@ -104,7 +104,7 @@ def command(
     series = [*sweeps, pairs.scattered(settings["seed"], boxes)] if scatter or everything else sweeps
     with progress() as update:
         curves = measure.measure(resolved, series, device, update)
-    eels = [loss for loss in resolved if loss.record and loss.record.name == "eel"]
+    eels = [loss for loss in resolved if loss.name == "eel"]
     eel = eels[0] if eels else resolve("eel", settings["tsize"])
     seen = measure.masks(eel, guess, true) if masks or everything else None
 

@@ -26,15 +26,13 @@ def command(loss: str, dtype: str) -> None:
     from rotloss.gpu.listing import listing
 
     chosen = resolve(loss)
-    if not chosen.has_backends:
+    if not chosen.has_kernels:
         raise InputError(f"{loss} is plain PyTorch, and has no kernel: decorate it with @rotloss.fuse")
     widths = getattr(chosen.function, "widths", None) or (5, 5)
-    pred, target, anchor = (torch.ones(1, width, dtype=getattr(torch, dtype)) for width in (*widths, 5))
-    needs_anchor = chosen.original is not None and chosen.original.call.needs_anchor
-    keywords = chosen.parameters | {"anchor": anchor if needs_anchor else None, "backend": "triton"}
+    pred, target = (torch.ones(1, width, dtype=getattr(torch, dtype)) for width in widths)
     with calls.recording() as recorded:
         try:
-            chosen.function(pred.requires_grad_(), target, **keywords)
+            chosen(pred.requires_grad_(), target, reduction="mean", backend="triton")
         except Exception as error:
             raise InputError(f"{loss}: {error}") from error
     click.echo(listing(recorded[0]), nl=False)

@@ -126,7 +126,7 @@ def command(
     missing = _unloadable(losses) if allow_missing else {}
     losses = tuple(loss for loss in losses if loss not in missing)
     cases = make_cases(losses, calls, batches or (), tsizes, missing)
-    if like and not missing and all(resolve(loss).record for loss in losses):
+    if like and not missing and all(resolve(loss).has_reference for loss in losses):
         raise InputError("--like names the reference of your own loss: add --loss FILE.py:FUNCTION")
     setup = Setup(
         device,

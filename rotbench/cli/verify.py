@@ -17,8 +17,8 @@ detached_option = click.option(
 waive_option = click.option(
     "--waive",
     multiple=True,
-    metavar="FAMILY",
-    help="Leave out this family of pairs, such as zero-sided, tiny or 'dead rows'. "
+    metavar="NAME",
+    help="Leave out this family of pairs or this scenario, such as zero-sided, 'negative side' or autocast. "
     "The report says so. Repeatable.",
 )
 

@@ -17,8 +17,7 @@ def _loss(text: str) -> tuple[Any, dict[str, Any]]:
     from rotbench.losses.under_test import defaults, resolve
 
     loss = resolve(text)
-    if loss.record:
-        name = loss.record.name
+    if name := loss.name:
         return name, parse(name, text.lower().partition(":")[2], defaults(name))
     address = split_address(text)
     if address and address.place.endswith(".py"):

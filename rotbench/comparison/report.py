@@ -96,7 +96,7 @@ def _speed(comparison: Comparison, where: dict[str, Any]) -> list[Block]:
     if not (timed := [found for found in comparison.timings if not found.problem]):
         return []
     note = "Higher is faster. In a small batch, most of the time is PyTorch's own overhead."
-    if not all(loss.has_backends for loss in comparison.losses):
+    if not all(loss.has_kernels for loss in comparison.losses):
         note += " rotloss.fuse can turn a loss in plain PyTorch into one kernel."
     picture = Picture("speed", "Pairs a second", plot.draw(timed, environment.headline(where)), note)
     _, *blocks = timing.document(timed, where).blocks
@@ -125,7 +125,7 @@ def document(
     rows, gaps = table.rows(specs, **parts), _gaps(comparison)
     failing = {check.loss for check in verified.failed} | {gap.loss for gap in gaps}
     leaders = trained.data["leaders"] if trained else None
-    own = [loss.label for loss in comparison.losses if not loss.record]
+    own = [loss.label for loss in comparison.losses if loss.users_code]
     disturbed = comparison.busy or any(found.disturbed for found in comparison.timings)
     answer = summary(Evidence(rows, failing, own, table.call_seconds(parts["speed"]), disturbed, leaders))
 

@@ -15,7 +15,6 @@ import torch
 
 from rotbench.boxes.families import Boxes
 from rotbench.checks import tasks
-from rotbench.checks.abilities import needs_gpu
 from rotbench.checks.agreement import agreement
 from rotbench.checks.child import ONE_THREAD, Child, Died
 from rotbench.checks.records import Behaviour, Check, Settings, Topic
@@ -23,7 +22,8 @@ from rotbench.curves import measure as curves
 from rotbench.curves import pairs
 from rotbench.errors import InputError, describe_exception
 from rotbench.fitting.run import Fit, fit
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.adapting import adapt
+from rotbench.losses.loss import Loss
 from rotbench.output.progress import Progress, silent
 from rotbench.timing import calibration
 from rotbench.timing import measure as timing
@@ -45,7 +45,7 @@ class Gap(NamedTuple):
 
 @dataclass
 class Comparison:
-    losses: list[LossUnderTest]
+    losses: list[Loss]
     target: Boxes  # of the sweeps
     series: list[pairs.Series]  # the sweeps, and then the scatter
     checks: list[Check] = field(default_factory=list)
@@ -57,13 +57,13 @@ class Comparison:
     busy: bool = False  # other work held some of the cores, so the timings used one thread
 
 
-def _verify(loss: LossUnderTest, settings: Settings) -> tasks.Results:
+def _verify(loss: Loss, settings: Settings) -> tasks.Results:
     """Of a loss's kernels, only the one that training on this device would run."""
     on_cpu = settings.device == "cpu"
-    if on_cpu and not loss.has_backends and needs_gpu(loss):
+    if on_cpu and adapt(loss, "cpu").needs_gpu:
         raise InputError("its Triton kernel needs a GPU; without one, only `rotbench verify` can run it")
     results = tasks.run(tasks.Task(loss, Topic.RUNS), settings)
-    if loss.has_backends:
+    if loss.has_kernels:
         results += tasks.run(
             tasks.Task(loss, Topic.KERNEL, "cpu" if on_cpu else "triton", "float32"), settings
         )
@@ -80,7 +80,7 @@ def _attempt(label: str, step: str, job: Callable[[], Any]) -> Any:
 
 
 def _in_child(
-    loss: LossUnderTest, jobs: dict[str, Callable[[], Any]], timeout: float, tell: Callable[[str], None]
+    loss: Loss, jobs: dict[str, Callable[[], Any]], timeout: float, tell: Callable[[str], None]
 ) -> dict[str, Any]:
     """Each step's result, or its gap."""
     found = {}
@@ -128,7 +128,7 @@ def _agree_on_own_boxes(comparison: Comparison) -> None:
 
 
 def compare(
-    losses: list[LossUnderTest],
+    losses: list[Loss],
     settings: Settings,
     seeds: int = 1,
     batches: tuple[int, ...] = (),
@@ -149,7 +149,7 @@ def compare(
     def tell(label: str) -> None:
         progress(label, next(done), total)
 
-    def untimed(loss: LossUnderTest) -> dict[str, Any]:
+    def untimed(loss: Loss) -> dict[str, Any]:
         jobs: dict[str, Callable[[], Any]] = {
             "verify": partial(_verify, loss, settings),
             "curves": partial(curves.measure, [loss], comparison.series, device),

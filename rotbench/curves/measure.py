@@ -11,7 +11,7 @@ from rotbench.checks.agreement import rank_correlation
 from rotbench.checks.findings import Finding
 from rotbench.checks.safe import safe_evaluator
 from rotbench.curves.pairs import Series
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 from rotbench.output.progress import Progress, silent
 from rotref.pixels import ellipse_mask, place
 
@@ -30,7 +30,7 @@ class Curves:
 
 
 def measure(
-    losses: list[LossUnderTest], series: list[Series], device: str = "cpu", progress: Progress = silent
+    losses: list[Loss], series: list[Series], device: str = "cpu", progress: Progress = silent
 ) -> list[Curves]:
     found = []
     for i, evaluate in enumerate([safe_evaluator(loss, device, gradient=False) for loss in losses]):
@@ -44,14 +44,14 @@ def measure(
 
 @dataclass(frozen=True)
 class Masks:
-    eel: LossUnderTest
+    eel: Loss
     value: float
     iou: float
     boxes: dict[str, Boxes]  # "target" and "prediction", in the grid's pixels
     images: dict[str, NDArray]  # likewise, each (y, x)
 
 
-def masks(eel: LossUnderTest, pred: Boxes, target: Boxes) -> Masks:
+def masks(eel: Loss, pred: Boxes, target: Boxes) -> Masks:
     tsize, k = eel.parameters["tsize"], eel.parameters["k"]
     _, *pair = place(pred[None], target[None], None, tsize, np)
     placed = dict(zip(("prediction", "target"), pair, strict=True))

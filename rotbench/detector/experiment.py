@@ -28,7 +28,7 @@ from rotbench.detector.tiled import Tiled
 from rotbench.detector.training import Run, Setup
 from rotbench.detector.weights import load_weights
 from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 from rotbench.losses.weighted import Weighted
 from rotbench.output import canvas
 from rotbench.output.environment import describe, threads
@@ -127,7 +127,7 @@ def _check_distinct(losses: Sequence[Weighted], folders: dict[str, LossFolder]) 
             raise InputError(f"{other} and {each.label} are the same loss")
 
 
-def _loaded_again(loss: LossUnderTest, sources: Mapping[Path, str]) -> LossUnderTest:
+def _loaded_again(loss: Loss, sources: Mapping[Path, str]) -> Loss:
     """Run the user's files again, to be rid of state that cannot be put back."""
     for path, content in sources.items():
         if file_digest(path) != content:

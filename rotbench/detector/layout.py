@@ -14,7 +14,7 @@ from rotbench.detector.loss_packages import package_versions
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
 from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 from rotbench.losses.weighted import split_weight, with_weight
 
 _SETTINGS, _LOCK = "experiment.json", ".rotbench.lock"
@@ -59,9 +59,9 @@ class LossFolder(NamedTuple):
     packages: Mapping[str, str | None] = {}  # the versions of the packages that they import
 
 
-def loss_folder(loss: LossUnderTest, learns: bool) -> LossFolder:
+def loss_folder(loss: Loss, learns: bool) -> LossFolder:
     """Name a user's loss after its files and packages, so that a changed loss gets no old results."""
-    if loss.record:
+    if not loss.users_code:
         return LossFolder(re.sub("[:,]", "_", replace(loss, display_name="").spec).replace("/", "_over_"))
     assert loss.address
     place, name, settings = loss.address

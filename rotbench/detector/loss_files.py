@@ -2,15 +2,13 @@
 
 import ast
 import sys
-import sysconfig
 from collections.abc import Container, Iterator
 from importlib.util import resolve_name
 from pathlib import Path
 from types import FunctionType, ModuleType
 
 from rotbench.annotations.folders import reading
-
-_OURS = ("rotbench", "rotloss", "rotref")
+from rotbench.losses.objects import users_file
 
 
 def own_file(place: str) -> Path | None:
@@ -19,30 +17,11 @@ def own_file(place: str) -> Path | None:
     return Path(file).expanduser().resolve() if file else None
 
 
-def users_file(module: object) -> Path | None:
-    """None for the standard library and installed packages."""
-    names = vars(module) if isinstance(module, ModuleType) else {}
-    if not isinstance(file := names.get("__file__"), str) or names["__name__"].partition(".")[0] in _OURS:
-        return None
-    if "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib")):
-        return None
-    return Path(file).resolve() if Path(file).is_file() else None
-
-
 def forget_modules(files: Container[Path]) -> None:
     """Make the next import of these files of the user's run them again."""
     for name, module in list(sys.modules.items()):
         if users_file(module) in files:
             del sys.modules[name]
-
-
-def module_of(thing: object) -> object:
-    """The module that defines a function, a class, or an object's class. A module is its own."""
-    if isinstance(thing, ModuleType):
-        return thing
-    if isinstance(thing, FunctionType):  # not `__module__`, which a decorator copies from what it wraps
-        return sys.modules.get(thing.__globals__.get("__name__", ""))
-    return sys.modules.get((thing if isinstance(thing, type) else type(thing)).__module__)
 
 
 def _imported_by(module: ModuleType, file: Path) -> Iterator[object]:

@@ -1,21 +1,18 @@
 """What a user's loss keeps between steps: parameters, buffers, variables and random numbers."""
 
-import gc
 import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rotbench.detector.loss_files import module_of, users_file
 from rotbench.detector.loss_variables import Variables
-from rotbench.detector.loss_watch import Watch, names_in
-from rotbench.losses.under_test import LossUnderTest, resolve
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from rotbench.detector.loss_watch import Watch
+from rotbench.losses.loss import Loss
+from rotbench.losses.objects import GENERATORS, reachable
+from rotbench.losses.under_test import resolve
 
 
 def seed_everything(*keys: int, own: Sequence[object] = ()) -> None:
@@ -33,35 +30,12 @@ def seed_everything(*keys: int, own: Sequence[object] = ()) -> None:
             generator.seed(seed)
 
 
-def resolve_seeded(text: str) -> LossUnderTest:
+def resolve_seeded(text: str) -> Loss:
     """The parameters that it draws must not depend on the losses before it, which may import its file."""
     for _ in range(2):
         seed_everything(0)
         loss = resolve(text)
     return loss
-
-
-def _parts(thing: object) -> Iterable[object]:
-    """What it refers to. A library's code is not followed, since that leads everywhere."""
-    if isinstance(thing, FunctionType):
-        own = users_file(module_of(thing))
-        named = map(thing.__globals__.get, names_in(thing.__code__)) if own else ()
-        return [*named, thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)]
-    if isinstance(thing, ModuleType | type):
-        own = users_file(module_of(thing))
-        members = [value for name, value in vars(thing).items() if name == "__call__" or name[:2] != "__"]
-        return [*members, *getattr(thing, "__bases__", ())] if own else ()
-    return () if isinstance(thing, (Tensor, *_GENERATORS)) else gc.get_referents(thing)
-
-
-def _reachable(function: object) -> list[object]:
-    """Through its attributes, its closure and the globals that it names."""
-    found, waiting = {}, [function]
-    while waiting:
-        if id(thing := waiting.pop()) not in found:
-            found[id(thing)] = thing
-            waiting += reversed(list(_parts(thing)))
-    return list(found.values())
 
 
 def parameters_behind(value: Tensor) -> Iterator[nn.Parameter]:
@@ -85,12 +59,12 @@ class LossState:
         self.parameters: list[nn.Parameter] = []
         self.generators: list[object] = []
         self._variables = Variables((), device)
-        self._collect(_reachable(function))
+        self._collect(reachable(function))
         self._watch = Watch(None, dict)
 
     def learn(self, parameters: Iterable[nn.Parameter]) -> None:
         """After the loss's first call: adds these, and whatever that call made."""
-        things = _reachable(self._function)
+        things = reachable(self._function)
         self._collect([*things, *parameters])
         # Not those from before that call: it would set itself up again, with new parameters or hooks.
         self._variables = Variables(things, self._device)
@@ -102,7 +76,7 @@ class LossState:
                 _add(self._modules, thing.to(self._device))
             elif isinstance(thing, nn.Parameter) and thing.requires_grad:
                 _add(self.parameters, thing)
-            elif isinstance(thing, _GENERATORS):
+            elif isinstance(thing, GENERATORS):
                 _add(self.generators, thing)
         for key, tensor in self._tensors().items():
             self._first.setdefault(key, tensor.detach().clone())

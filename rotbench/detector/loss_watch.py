@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rotbench.detector.loss_files import module_of, users_file
+from rotbench.losses.objects import module_of, names_in, users_file
 from rotloss import FusedLoss
 
 Parts = list[tuple[str, object]]  # the objects that one refers to, with their names where they have any
@@ -33,14 +33,6 @@ FRAMEWORKS |= {"rotbench", "rotloss", "rotref"}
 _COMPILERS = ("triton.", "numba.", "torch._dynamo.", "torch._inductor.")
 # A loss only writes to these. One that is missing here costs a restart, and never gives a wrong result.
 OUTPUTS = ("logging.", "matplotlib.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
-
-
-def names_in(code: CodeType) -> Iterator[str]:
-    """Yield the names of the globals, attributes and imports that the code and its inner functions use."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant)
 
 
 def _installed_in(thing: object) -> str:

@@ -11,33 +11,32 @@ from rotbench.detector.coding import as_quads
 from rotbench.detector.loss_state import LossState, parameters_behind, seed_everything
 from rotbench.detector.network import Stage
 from rotbench.errors import InputError, describe_exception
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 
 
-def head_size(loss: LossUnderTest, given: int | None) -> int:
-    record = loss.record
-    if given == 8 and record and not record.corners:
+def head_size(loss: Loss, given: int | None) -> int:
+    if given == 8 and loss.takes_quads is False:
         raise InputError(f"{loss.label} takes boxes, not corners, so it cannot train --head 8")
-    return given or (8 if record and record.corners else 5)
+    return given or (8 if loss.takes_quads else 5)
 
 
-def box_loss(loss: LossUnderTest, pred: Tensor, target: Tensor, anchors: Tensor) -> Tensor:
+def box_loss(loss: Loss, pred: Tensor, target: Tensor, anchors: Tensor) -> Tensor:
     """The sum over the pairs."""
     if not len(pred):  # a user's function need not take empty input, but every process needs a gradient
         return pred.sum()
     try:
         return loss(pred, target, anchors).sum()
     except Exception as error:
-        if loss.record:
+        if not loss.users_code:
             raise
         raise InputError(
             f"{loss.label} failed on two {tuple(pred.shape)} tensors: {describe_exception(error)}"
         ) from error
 
 
-def try_out(loss: LossUnderTest, head: int | None, device: torch.device) -> LossState:
+def try_out(loss: Loss, head: int | None, device: torch.device) -> LossState:
     """A loss that cannot train must fail now, not after the losses before it have had their hours."""
-    state = LossState(None if loss.record else loss.function, device)
+    state = LossState(loss.function if loss.users_code else None, device)
     seed_everything(0, own=state.generators)  # a lazy layer draws its parameters at the first call
     boxes = torch.tensor(
         [[40, 30, 24, 9, -0.4], [42, 31, 20, 10, -0.6], [39, 33, 28, 8, -0.3]], device=device
@@ -53,7 +52,7 @@ def try_out(loss: LossUnderTest, head: int | None, device: torch.device) -> Loss
     return state
 
 
-def stage_sums(stage: Stage, batch: Batch, loss: LossUnderTest, match: Tensor) -> Tensor:
+def stage_sums(stage: Stage, batch: Batch, loss: Loss, match: Tensor) -> Tensor:
     """The class loss and the box loss, each summed over the batch, and the number of positive anchors."""
     images, rows = (match >= 0).nonzero(as_tuple=True)
     objects = match[images, rows]

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rotbench.losses.snapshot import SCALARS
+
 Packed = Any  # a scalar, or a kind with its content and one detail
-SCALARS = (type(None), bool, int, float, str)
 UNPACKABLE = object()
 
 

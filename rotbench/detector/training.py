@@ -113,7 +113,7 @@ class Run:
 
     def _step(self, network: nn.Module, batch: Batch) -> None:
         recipe, distributed, tally = self.setup.recipe, self.setup.distributed, self.tally
-        if not self.loss.record:  # so that a resumed run draws the same random numbers
+        if self.loss.users_code:  # so that a resumed run draws the same random numbers
             seed_everything(self.seed, tally.step, distributed.rank, own=self.loss_state.generators)
         if tally.step >= self.batches.in_epochs:
             self.model.eval()  # batch norm keeps its statistics

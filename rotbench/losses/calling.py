@@ -42,7 +42,7 @@ class UserCall:
         self.takes_avg_factor = "avg_factor" in free
         self.like_mmrotate = "reduction_override" in arguments
         self.takes_anchor, self.needs_anchor = "anchor" in free, "anchor" in required
-        self._required = required
+        self.required = required
         self._decoded = {name: side for name, side in _DECODED.items() if name in free}
         self._calls = {
             reduction: self._reducing(function, parameters, arguments, reduction)
@@ -70,9 +70,7 @@ class UserCall:
             keywords[name] = (pred, target)[side]
         if self.needs_anchor and keywords.get("anchor") is None:
             keywords["anchor"] = target
-        if "weight" in self._required and "weight" not in keywords:
-            keywords["weight"] = torch.ones_like(pred[..., 0])
-        if "avg_factor" in self._required:
+        if "avg_factor" in self.required:
             keywords.setdefault("avg_factor", None)
         try:
             return function(pred, target, **parameters, **keywords)
@@ -81,15 +79,14 @@ class UserCall:
                 f"it called sys.exit({'' if error.code is None else repr(error.code)})"
             ) from error
 
-    def per_pair(self, pred: Tensor, target: Tensor, **keywords: Any) -> Tensor:
-        return self.one_per_pair(self("none", pred, target, **keywords), pred)
-
     def one_per_pair(self, out: object, pred: Tensor) -> Tensor:
         if not isinstance(out, Tensor):
             raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor with one value per pair")
         shape = pred.shape[:-1]
         if out.shape == shape:
             return out
+        if not pred.numel() and out.ndim == 0 and out == 0:  # from the usual guard, `return pred.sum() * 0`
+            return out.expand(shape)
         if self.reduces and out.shape == pred.shape:  # as L1Loss does: one term for each number of the box
             return out.sum(-1)
         if out.shape != (*shape, 1) and not out.numel() == len(pred) == 1:
@@ -99,22 +96,51 @@ class UserCall:
             )
         return out.reshape(shape)
 
-    def mean(
-        self, pred: Tensor, target: Tensor, weight: Tensor | None, avg_factor: Any, **keywords: Any
-    ) -> Tensor:
-        """The loss reduces and weights by itself, as far as its signature says that it can."""
-        if weight is not None and self.takes_weight:
-            keywords["weight"], weight = weight, None
-        if weight is not None or (avg_factor is not None and not self.takes_avg_factor):
-            out = self.per_pair(pred, target, **keywords)
-            if weight is not None:
-                out = out * (weight if weight.ndim == out.ndim else weight.mean(-1))
-        else:
-            if avg_factor is not None:
-                keywords["avg_factor"] = avg_factor
-            out = self("mean", pred, target, **keywords)
-        if not isinstance(out, Tensor):
-            raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor")
-        if out.ndim == 0:
-            return out
-        return out.mean() if avg_factor is None else out.sum() / avg_factor
+
+def weighted_mean(
+    per_pair: Callable[..., Tensor],
+    anchor: Tensor | None,
+    weight: Tensor | None,
+    avg_factor: float | Tensor | None,
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return the mean of a function of (pred, target, anchor), as a careful user would write it.
+
+    Weights with columns come from a dense head and are mostly 0, so the other rows are selected first.
+    """
+    if weight is None:
+        return lambda pred, target: per_pair(pred.to(target.dtype), target, anchor).mean()
+    divisor = len(weight) if avg_factor is None else avg_factor
+    if weight.ndim == 1:
+        return lambda pred, target: (per_pair(pred, target, anchor) * weight).sum() / divisor
+
+    def of_live_rows(pred: Tensor, target: Tensor) -> Tensor:
+        rows = weight[:, 0].nonzero()[:, 0]
+        return (per_pair(pred[rows], target[rows], None) * weight[rows].mean(1)).sum() / divisor
+
+    return of_live_rows
+
+
+def differentiate(
+    function: Callable[[Tensor], Tensor],
+    pred: Tensor,
+    upstream: Callable[[Tensor], Tensor] = torch.ones_like,
+    backwards: int = 1,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the result and its gradient by `pred` alone, so that a user's parameters get none.
+
+    The function gets `pred`'s own memory, and may write to it as to any tensor that a network has computed.
+    `upstream` makes the gradient of the result. Of several `backwards`, the last one counts.
+    """
+    leaf = pred.detach().clone().requires_grad_()
+    value = function(pred.detach().copy_(leaf))
+    if not value.requires_grad:
+        return value, None
+    try:
+        for remaining in reversed(range(backwards)):
+            (gradient,) = torch.autograd.grad(value, leaf, upstream(value), remaining > 0, allow_unused=True)
+        return value, gradient
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+    function(leaf.clone()).backward(upstream(value))  # a reentrant checkpoint allows no other way
+    return value, leaf.grad

@@ -1,58 +1,52 @@
-"""Leaving a user's modules as they were, although checking calls them thousands of times."""
+"""Leaving a user's loss as it was, although checking calls it thousands of times."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FunctionType
 
-import torch
-from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
-
-def _snapshot(module: Module) -> Callable[[], None]:
-    """Returns what puts back its attributes, the contents of its containers, and its tensors' values."""
-    attributes = dict(vars(module))
-    containers = [(x, copy.copy(x)) for x in attributes.values() if isinstance(x, list | dict | set)]
-    own = [*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes.values()]
-    tensors = [
-        (x, x.detach().clone(), x.grad)
-        for x in own
-        if isinstance(x, torch.Tensor) and x.is_leaf and not x.is_sparse and not torch.nn.parameter.is_lazy(x)
-    ]
-    for tensor, _, gradient in tensors:
-        tensor.grad = None if gradient is None else gradient.clone()
-
-    def restore() -> None:
-        vars(module).clear()
-        vars(module).update(attributes)
-        for container, contents in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        for tensor, values, gradient in tensors:
-            if tensor.device != values.device or not torch.equal(tensor, values):
-                tensor.data = values
-            tensor.grad = gradient
-
-    return restore
+from rotbench.losses.objects import names_in, reachable
+from rotbench.losses.process import ProcessState
+from rotbench.losses.snapshot import Snapshot, owners_of
 
 
-@contextmanager
-def preserved(functions: Iterable[Any]) -> Iterator[None]:
-    """These modules, and any that is called meanwhile, get their state back; so does PyTorch's generator."""
-    restores: dict[int, Callable[[], None]] = {}
+def modules_of(code: object) -> list[nn.Module]:
+    return [thing for thing in reachable(code) if isinstance(thing, nn.Module)]
 
-    def remember(module: Module, *_: Any) -> None:
-        for part in () if torch.compiler.is_compiling() else module.modules():
-            if id(part) not in restores:
-                restores[id(part)] = _snapshot(part)
 
-    for function in functions:
-        if isinstance(owner := getattr(function, "__self__", function), Module):
-            remember(owner)
-    with register_module_forward_pre_hook(remember), torch.random.fork_rng([]):
+class SavedState:
+    """What calling a loss can change: its variables, modules and tensors, and the process's state."""
+
+    def __init__(self, code: object, device: str) -> None:
+        things = reachable(code)
+        # A lazy module cannot be made lazy again.
+        modules = [x for x in things if isinstance(x, nn.Module) and not isinstance(x, LazyModuleMixin)]
+        # The rest of a script's globals may be a whole data set, which is not worth copying.
+        names = {name for x in things if isinstance(x, FunctionType) for name in names_in(x.__code__)}
+        self._variables = Snapshot([*owners_of(things), *modules], (Tensor, nn.Parameter), names)
+        self._gradients = [(x, x.grad) for x in things if isinstance(x, nn.Parameter)]
+        self._process = ProcessState(device)
+
+    def reset(self) -> None:
+        """Put back all but the global generators, so that a random loss is still seen to be random."""
+        self._variables.restore()
+        self._process.settings.restore()
+
+    @contextmanager
+    def restored_afterwards(self) -> Iterator[None]:
+        for parameter, _ in self._gradients:
+            parameter.grad = None  # a backward would add to it in place
         try:
             yield
         finally:
-            for restore in reversed(restores.values()):
-                restore()
+            self._variables.restore()
+            self._process.restore()
+            for parameter, gradient in self._gradients:
+                parameter.grad = gradient
+
+
+def preserved(code: Iterable[object], device: str) -> AbstractContextManager[None]:
+    """After the block, these functions and the process have the state that they have now."""
+    return SavedState(list(code), device).restored_afterwards()

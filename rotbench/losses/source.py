@@ -23,12 +23,16 @@ def _in_harness(place: tuple[Path, int]) -> bool:
     return place[0].is_relative_to(_HARNESS)
 
 
+def shown_line(path: Path, line: int) -> str:
+    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return f"{shown}:{line}: {linecache.getline(str(path), line).strip()}".removesuffix(": ")
+
+
 def users_line(stack: Iterable[tuple[str, int]]) -> str:
     """`file.py:7: code` for a stack of (file, line), innermost first. Their own files beat a library's."""
     places = dropwhile(_in_harness, ((Path(file), line) for file, line in stack))
     called = takewhile(lambda place: not _in_harness(place), places)
     theirs = [x for x in called if not (x[0].name.startswith("<frozen") or _under(x[0], _NEVER))]
     for path, line in sorted(theirs, key=lambda place: _under(place[0], _INSTALLED))[:1]:
-        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        return f"{shown}:{line}: {linecache.getline(str(path), line).strip()}".removesuffix(": ")
+        return shown_line(path, line)
     return ""

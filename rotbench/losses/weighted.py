@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rotbench.errors import InputError
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 
 MAX_WEIGHT = 1e6
 _WEIGHTED = re.compile(r"(.+?)\s*@\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.I)
@@ -20,7 +20,7 @@ def with_weight(name: str, weight: float) -> str:
 
 
 class Weighted(NamedTuple):
-    loss: LossUnderTest
+    loss: Loss
     weight: float = 1.0  # on top of the recipe's
 
     @property
@@ -28,7 +28,7 @@ class Weighted(NamedTuple):
         return with_weight(self.loss.label, self.weight)
 
 
-def resolve_weighted(texts: Sequence[str], load: Callable[[str], LossUnderTest]) -> list[Weighted]:
+def resolve_weighted(texts: Sequence[str], load: Callable[[str], Loss]) -> list[Weighted]:
     """Each once. A loss may come with several weights."""
     found: dict[str, Weighted] = {}
     for text, weight in map(split_weight, texts):

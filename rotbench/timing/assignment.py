@@ -135,5 +135,5 @@ def prepare(case: Case, seed: int, device: str, backend: Any, baselines: Collect
         work = build(tensor(objects), tensor(crowds.predictions(rng)), backend)
     providers: dict[str, Work] = {OURS: work.ours} | ({"whole matrix": work.dense} if baselines else {})
     return Workload(
-        providers, lambda result: "" if work.right(result) else "differs from the reference", _agrees
+        providers, lambda: "" if work.right(work.ours()) else "differs from the reference", _agrees
     )

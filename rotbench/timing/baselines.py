@@ -1,16 +1,18 @@
 """What a loss is timed beside: other ways of doing the same work on the same tensors."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rotbench.checks.inputs import Inputs
 from rotbench.checks.reference import Reference
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.calling import weighted_mean
+from rotbench.losses.loss import Loss
 from rotbench.timing import peers
-from rotbench.timing.calls import Result, mean_of, with_gradient
-from rotbench.timing.inputs import Inputs
+from rotbench.timing.calls import Result, work_of
 
 
 class _Floor(torch.autograd.Function):
@@ -26,36 +28,39 @@ class _Floor(torch.autograd.Function):
         return ctx.saved_tensors[0], None
 
 
-def providers(
-    loss: LossUnderTest, like: Reference | None, inputs: Inputs, baselines: Collection[str]
-) -> dict[str, Callable[[], Result]]:
-    """The baselines run the loss's reference or, for a fused loss, the function that it was made from."""
-    pred, target, _, weight, _ = inputs
-    eager = like.values if like and not like.is_numpy else loss.original
-    means: dict[str, Callable[[], Tensor]] = {}
+def _means(
+    loss: Loss, like: Reference | None, inputs: Inputs, baselines: Collection[str]
+) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    mean_of = partial(weighted_mean, anchor=inputs.anchor, weight=inputs.weight, avg_factor=inputs.avg_factor)
+    eager: Callable[..., Tensor] | None = loss.source if loss.has_kernels else None
+    if like and not like.is_numpy:
+        eager = like.values
+    means = {}
     if "eager" in baselines and eager:
-        means["eager"] = mean_of(eager, inputs)
+        means["eager"] = mean_of(eager)
     if "compile" in baselines:
         torch.compiler.reset()  # or the ninth case would pass the limit on recompiling, and run eagerly
-        if weight is None or weight.ndim == 1:
-            means["compile"] = torch.compile(mean_of(eager or loss, inputs), dynamic=False)
+        if inputs.weight is None or inputs.weight.ndim == 1:
+            means["compile"] = torch.compile(mean_of(eager or loss), dynamic=False)
         else:  # picking the live rows would break the graph
-            means["compile"] = mean_of(torch.compile(eager or loss, dynamic=False), inputs)
+            means["compile"] = mean_of(torch.compile(eager or loss, dynamic=False))
     if "peers" in baselines:
         means |= {
-            name: mean_of(function, inputs)
-            for name, function in peers.losses(like.loss if like else loss).items()
+            name: mean_of(function) for name, function in peers.losses(like.loss if like else loss).items()
         }
-    if "floor" in baselines and pred.requires_grad and weight is None:
-        means["floor"] = lambda: _Floor.apply(pred, target)
-    found = {name: with_gradient(mean, pred) for name, mean in means.items()}
-    if (
-        "numpy" in baselines
-        and like
-        and (like.loss.record or like.is_numpy)
-        and pred.is_cpu
-        and weight is None
-    ):
-        arrays = pred.detach().double().numpy(), target.double().numpy()
-        found["numpy"] = lambda: (like.values(*arrays).mean(), None)
-    return found
+    return means
+
+
+def providers(
+    loss: Loss, like: Reference | None, inputs: Inputs, gradient: bool, baselines: Collection[str]
+) -> dict[str, Callable[[], Result]]:
+    """The baselines run the loss's reference or, for a fused loss, the function that it was made from."""
+    means = _means(loss, like, inputs, baselines)
+    if "floor" in baselines and gradient and inputs.weight is None:
+        means["floor"] = _Floor.apply
+    works = {name: work_of(mean, inputs, gradient) for name, mean in means.items()}
+    takes_arrays = like and (like.loss.has_reference or like.is_numpy)
+    if "numpy" in baselines and like and takes_arrays and inputs.pred.is_cpu and inputs.weight is None:
+        arrays = inputs.pred.double().numpy(), inputs.target.double().numpy()
+        works["numpy"] = lambda: (like.values(*arrays).mean(), None)
+    return works

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from rotbench.timing.scenes import GEOMETRY
 
 if TYPE_CHECKING:
-    from rotbench.losses.under_test import LossUnderTest
+    from rotbench.losses.loss import Loss
 
 MOST_ROWS = 2**24
 
-# Ways to call a loss, and their tables' titles.
+# The scenarios that can be timed, by their keys in checks/scenarios.py, and their tables' titles.
 CALLS = {
     "gradient": "Value and gradient of the mean",
     "forward": "The mean, with no gradient",
@@ -53,13 +53,13 @@ def largest_batch(call: str) -> int:
     return GEOMETRY[call].largest_batch if call in GEOMETRY else MOST_ROWS
 
 
-def _usual_batches(call: str, loss: "LossUnderTest | None") -> Sequence[int]:
+def _usual_batches(call: str, loss: "Loss | None") -> Sequence[int]:
     if call == "sparse":
         return (294_912,)  # RetinaNet's finest level, on two 1024-pixel images
-    if loss and loss.record and not loss.tsize:
+    if loss and loss.has_reference and not loss.tsize:
         return (512, 16_384, 262_144)
     # A user's function may need as much memory as a pixel grid does.
-    return (512, 2048, 16_384) if loss and loss.original else (512, 2048, 8192)
+    return (512, 2048, 16_384) if loss and loss.has_kernels and not loss.tsize else (512, 2048, 8192)
 
 
 def make_cases(
@@ -73,10 +73,10 @@ def make_cases(
     from rotbench.losses.under_test import defaults, resolve_all
 
     losses, missing = list(losses), list(missing)
-    named: dict[tuple[str, int | None], LossUnderTest | None] = {(spec, None): None for spec in missing}
+    named: dict[tuple[str, int | None], Loss | None] = {(spec, None): None for spec in missing}
     if losses or not missing:
         for loss in (loss for tsize in tsizes for loss in resolve_all(losses, tsize)):
-            usual = {"tsize": defaults(loss.record.name)["tsize"]} if loss.record and loss.tsize else {}
+            usual = {"tsize": defaults(loss.name)["tsize"]} if loss.tsize else {}
             named[replace(loss, parameters=loss.parameters | usual).spec, loss.tsize] = loss
     order = [spec for spec, _ in named]
     cases = []

@@ -133,4 +133,4 @@ def prepare(case: Case, seed: int, device: str, backend: Any, baselines: Collect
         calls["rectangles"] = partial(_function(rotloss, plain), *rectangles, backend=backend)
     if "peers" in baselines and not shape:
         calls |= _pairwise_peers(a, b) if plain == "pairwise" else _nms_peers(a, b, NMS_THRESHOLD)
-    return Workload(calls, partial(_problem, case, a, b), partial(_agrees, case))
+    return Workload(calls, lambda: _problem(case, a, b, calls[OURS]()), partial(_agrees, case))

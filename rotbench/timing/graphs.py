@@ -6,9 +6,9 @@ from importlib.util import find_spec
 
 import torch
 
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.checks.inputs import Inputs
+from rotbench.losses.loss import Loss
 from rotbench.timing.clock import Samples, interleave
-from rotbench.timing.inputs import Inputs
 
 KERNEL, COPY = "kernel", "copy"
 _MOST_COPIES = 256
@@ -47,7 +47,7 @@ def _kernel_launches(call: Callable[[], object], device: torch.device) -> Callab
     return launch if recorded else None
 
 
-def time_kernel(loss: LossUnderTest, inputs: Inputs, seconds: float) -> dict[str, Samples]:
+def time_kernel(loss: Loss, inputs: Inputs, seconds: float) -> dict[str, Samples]:
     """Return the seconds per launch of the loss's kernel, and of a device copy that moves as many bytes."""
     pred, target = inputs[:2]
     moved = 3 * pred.nbytes  # two boxes in, and a gradient out
@@ -55,7 +55,7 @@ def time_kernel(loss: LossUnderTest, inputs: Inputs, seconds: float) -> dict[str
         cache = torch.cuda.get_device_properties(pred.device).L2_cache_size
         copies = min(_MOST_COPIES, 2 * cache // moved + 2)
         pairs = [(pred.detach().clone().requires_grad_(), target.clone()) for _ in range(copies)]
-        launches = [_kernel_launches(partial(loss.mean, *pair), pred.device) for pair in pairs]
+        launches = [_kernel_launches(partial(loss, *pair, reduction="mean"), pred.device) for pair in pairs]
         if not (kernels := [launch for launch in launches if launch]):  # the loss fell back to the CPU
             return {}
         sources = [pred.new_zeros(moved // 8) for _ in range(copies)]

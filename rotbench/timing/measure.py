@@ -1,15 +1,19 @@
 """Checking and timing one case."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
 from rotbench.boxes.families import Boxes, Pairs
-from rotbench.checks.abilities import for_boxes
-from rotbench.checks.reference import Reference, load_reference
+from rotbench.checks import memory
+from rotbench.checks.inputs import Inputs
+from rotbench.checks.observing import caller
+from rotbench.checks.reference import Reference, reference_of
 from rotbench.errors import describe_exception
+from rotbench.losses.adapting import adapt
+from rotbench.losses.process import settings_restored
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
@@ -20,15 +24,13 @@ from rotbench.timing import (
     fingerprint,
     geometry,
     graphs,
-    memory,
     precheck,
 )
 from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
-from rotbench.timing.calls import Caller, why_it_failed
+from rotbench.timing.calls import timed_pairs, timed_scenario, why_it_failed, work_of
 from rotbench.timing.cases import Case
 from rotbench.timing.clock import Samples, Work, interleave
 from rotbench.timing.fingerprint import Fingerprint
-from rotbench.timing.inputs import Inputs, make_inputs, timed_pairs
 from rotbench.timing.scenes import ASSIGNMENT, GEOMETRY
 from rotbench.timing.workload import OURS, Workload
 
@@ -85,28 +87,37 @@ class Trial:
         self, case: Case, setup: Setup, pairs: Pairs | None = None, withhold_weights: bool = False
     ) -> None:
         self.case, self.setup = case, setup
-        self.loss = for_boxes(resolve(case.loss, case.tsize), setup.device)
-        self.caller = Caller(self.loss, setup.backend, withhold_weights)
-        self.pairs = pairs or timed_pairs(case.call, case.batch, setup.seed, setup.targets)
-        self.like = load_reference(case.loss, case.tsize) if self.loss.record else setup.like
+        self.loss = adapt(resolve(case.loss, case.tsize), setup.device)
+        if withhold_weights and not self.loss.has_kernels:  # they are applied outside, as in the baseline
+            self.loss = replace(self.loss, weight_shapes=())
+        self.scenario = timed_scenario(case)
+        self.pairs = pairs or timed_pairs(case, setup.seed, setup.targets)
+        self.like = reference_of(self.loss) if self.loss.has_reference else setup.like
 
     def inputs(self) -> Inputs:
-        """New ones each time: a loss that overwrites them may change nothing the second time."""
-        return make_inputs(self.case.call, self.case.batch, self.pairs, self.setup.device)
+        """Return new tensors, because a loss that overwrites them may change nothing the second time."""
+        return self.scenario.inputs(self.pairs, self.setup.device)
+
+    def work(self, inputs: Inputs) -> Work:
+        mean = caller(self.loss, self.scenario, inputs, self.setup.backend)
+        return work_of(mean, inputs, self.scenario.gradient)
+
+    def problem(self) -> str:
+        return precheck.problem(self.loss, self.scenario, self.inputs(), self.setup.backend, self.like)
+
+    def unsteady(self) -> str:
+        return precheck.unsteady(self.loss, self.scenario, self.inputs(), self.setup.backend)
 
     def workload(self, against: Collection[str] = ()) -> Workload:
         inputs = self.inputs()
-        providers: dict[str, Work] = {OURS: self.caller.work(inputs)}
-        providers |= baselines.providers(self.loss, self.like, inputs, against)
-        for other in self.setup.rivals if against and not self.loss.record else ():
-            name = RIVAL + other.label
-            if other.call == self.case.call and other.label != self.case.label and name not in providers:
-                providers[name] = Trial(other, self.setup).caller.work(self.inputs())
-        return Workload(
-            providers,
-            lambda _: precheck.problem(self.caller, self.inputs(), self.like),
-            partial(precheck.agrees, inputs),
-        )
+        providers: dict[str, Work] = {OURS: self.work(inputs)}
+        providers |= baselines.providers(self.loss, self.like, inputs, self.scenario.gradient, against)
+        if against and not self.loss.has_reference:
+            for other in self.setup.rivals:
+                name = RIVAL + other.label
+                if other.call == self.case.call and other.label != self.case.label and name not in providers:
+                    providers[name] = Trial(other, self.setup).work(self.inputs())
+        return Workload(providers, self.problem, partial(precheck.agrees, self.scenario, inputs))
 
 
 def prepare(case: Case, setup: Setup, against: Collection[str] = ()) -> Workload:
@@ -125,7 +136,7 @@ def _too_large(case: Case, setup: Setup, against: Collection[str]) -> dict[str, 
     providers = prepare(pilot, setup, {"eager" if name == "compile" else name for name in against}).providers
     if case.call in GEOMETRY:  # only these hold an N×N matrix of their own
         providers = {name: work for name, work in providers.items() if name in ("ultralytics", "torchvision")}
-    elif resolve(case.loss).has_backends:
+    elif resolve(case.loss).has_kernels:
         del providers[OURS]
     growth = (case.batch / pilot.batch) ** (2 if case.call in GEOMETRY else 1)
     needs = {}
@@ -144,37 +155,43 @@ def _too_large(case: Case, setup: Setup, against: Collection[str]) -> dict[str, 
     }
 
 
-def _record(found: Measurement, trial: Trial) -> None:
+def _note_users_loss(found: Measurement, trial: Trial) -> None:
     setup = trial.setup
-    found.unsteady = precheck.unsteady(trial.caller, trial.inputs())
-    if not found.unsteady:
-        found.fingerprint = fingerprint.record(
-            trial.caller, trial.case, trial.pairs, setup.device, setup.seed, setup.targets
-        )
+    found.like = setup.like.loss.label if setup.like else ""
+    found.passes_weights = trial.loss.takes_weight
+    if setup.for_gate:
+        found.unsteady = trial.unsteady()
+        if not found.unsteady:
+            found.fingerprint = fingerprint.record(
+                trial.loss, setup.backend, trial.scenario, trial.pairs, setup.seed, setup.targets
+            )
 
 
 def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None:
     case = found.case
-    with threads(1):
+    with threads(1), settings_restored():
         too_large = _too_large(case, setup, against)
-    providers, problem, agrees = prepare(case, setup, against)
-    found.skipped = {name: why for name, why in too_large.items() if name in providers}
+    trial = None if case.call in GEOMETRY else Trial(case, setup)
+    workload = trial.workload(against) if trial else prepare(case, setup, against)
+    found.skipped = {name: why for name, why in too_large.items() if name in workload.providers}
     if OURS in found.skipped:
         return
-    ours = providers[OURS]()
-    trial = None if case.call in GEOMETRY else Trial(case, setup)
     with threads(1):
-        found.problem = problem(ours)
-        if found.problem:
-            return
-        if trial and not trial.loss.record:
-            found.like, found.passes_weights = (
-                setup.like.loss.label if setup.like else "",
-                trial.caller.passes_weights,
-            )
-            if setup.for_gate:
-                _record(found, trial)
+        found.problem = workload.problem()
+        if not found.problem and trial and not trial.loss.has_reference:
+            _note_users_loss(found, trial)
+    if found.problem:
+        return
+    _time(found, workload, setup)
+    if trial and setup.device != "cpu" and case.call == "gradient" and trial.loss.has_kernels:
+        alone = graphs.time_kernel(trial.loss, trial.inputs(), setup.seconds / 2)
+        found.timings |= {name: Timing(samples) for name, samples in alone.items()}
+        torch.cuda.empty_cache()
 
+
+def _time(found: Measurement, workload: Workload, setup: Setup) -> None:
+    providers, _, agrees = workload
+    ours = providers[OURS]()
     works, agreement, peaks, first_calls = {}, {}, {}, {}
     for name, work in providers.items():
         if name not in found.skipped:
@@ -200,10 +217,6 @@ def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None
     if found.calibration:
         found.timings[SERIAL] = Timing(found.calibration.samples)
     found.disturbed = setup.device == "cpu" and not (cores_are_free() or cores_are_free())
-    if trial and setup.device != "cpu" and case.call == "gradient" and trial.loss.has_backends:
-        alone = graphs.time_kernel(trial.loss, trial.inputs(), setup.seconds / 2)
-        found.timings |= {name: Timing(samples) for name, samples in alone.items()}
-        torch.cuda.empty_cache()
 
 
 def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
@@ -211,11 +224,10 @@ def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
     if setup.one_thread:
         calibration.start(setup.device)
     try:
-        _measure(found, setup, against)
+        with settings_restored():
+            _measure(found, setup, against)
     except (Exception, SystemExit) as error:  # a backward hook can exit too
         found = Measurement(case, problem=why_it_failed(error))
-        if "grad" in found.problem:
-            found.problem += "; time its value alone with --call forward"
     return found
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rotbench.losses.under_test import LossUnderTest
+from rotbench.losses.loss import Loss
 from rotbench.timing.workload import installed
 
 PACKAGES = ("onedl-mmrotate", "mmrotate", "ultralytics")
@@ -31,9 +31,9 @@ def _mmrotate(name: str, parameters: dict[str, Any]) -> Callable[..., Tensor] | 
     return lambda pred, target, anchor: gaussian(pred, target)
 
 
-def losses(loss: LossUnderTest) -> dict[str, Callable[..., Tensor]]:
+def losses(loss: Loss) -> dict[str, Callable[..., Tensor]]:
     """Functions of (pred, target, anchor) with one value per pair."""
-    name = loss.record.name if loss.record else None
+    name = loss.name
     if name in ("gwd", "kld", "kfiou") and (theirs := _mmrotate(name, dict(loss.parameters))):
         return {"mmrotate": theirs}
     if (

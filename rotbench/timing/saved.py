@@ -16,6 +16,7 @@ from rotbench.timing.cases import CALLS, Case, largest_batch
 from rotbench.timing.clock import Samples
 from rotbench.timing.fingerprint import Fingerprint
 from rotbench.timing.measure import SERIAL, Measurement
+from rotbench.timing.migration import migrate
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
 
@@ -76,7 +77,7 @@ def layout(measurements: list[Measurement], environment: dict[str, Any]) -> dict
                     "yardstick_seconds": found.calibration.best,
                     "relative_mean": found.calibration.relative_mean,
                     "passes_weights": found.passes_weights,
-                    "fingerprint": fingerprint.as_json(found.fingerprint) or None,
+                    "fingerprint": list(map(fingerprint.as_json, found.fingerprint)) or None,
                     "disturbed": found.disturbed,
                 }
             names = {"group": found.case.name, "name": name, "fullname": name, "param": provider}
@@ -140,7 +141,7 @@ def _case(parameters: dict[str, Any]) -> Case:
     ):
         raise ValueError(f"there is no case {loss!r}, {call!r}")
     batch, tsize = _whole(batch, 1, largest_batch(call)), tsize and _whole(tsize, 8, 512)
-    return Case(loss, call, batch, tsize, str(parameters.get("display_name", "")))
+    return Case(loss, call, batch, tsize, str(parameters["display_name"]))
 
 
 def _recorded(case: Case, ours: dict[str, Any], serial: dict[str, Any]) -> Recorded:
@@ -150,9 +151,9 @@ def _recorded(case: Case, ours: dict[str, Any], serial: dict[str, Any]) -> Recor
         _time(ours["stats"]["min"]),
         _time(serial["stats"]["min"]),
         _time(extra["yardstick_seconds"]),
-        _time(extra["relative_mean"]) if extra.get("relative_mean") is not None else None,
-        fingerprint.from_json(extra["fingerprint"]),
-        bool(extra.get("passes_weights")),
+        _time(extra["relative_mean"]) if extra["relative_mean"] is not None else None,
+        list(map(fingerprint.from_json, extra["fingerprint"] or ())),
+        bool(extra["passes_weights"]),
     )
 
 
@@ -169,7 +170,7 @@ def _baseline(data: dict[str, Any]) -> Baseline:
         name: data["options"][name] and str(data["options"][name])
         for name in ("boxes", "format", "image-size")
     }
-    boxes["rules"] = str(_whole(data.get("boxes", {}).get("rules", 1), 1, RULES))
+    boxes["rules"] = str(_whole(data["boxes"]["rules"], 1, RULES))
     return Baseline(
         cases,
         data["hardware"]["gpu"],
@@ -191,6 +192,7 @@ def read_baseline(path: Path) -> Baseline:
                 f"it has format {data['format_version']} and calibration {data['yardstick_version']}, "
                 "which this rotbench does not know"
             )
+        migrate(data)
         baseline = _baseline(data)
         if not baseline.cases:
             raise ValueError("it holds no timed case")

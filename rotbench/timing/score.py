@@ -107,4 +107,4 @@ def prepare(case: Case, seed: int, baselines: Collection[str]) -> Workload:
     }
     if "peers" in baselines and (library := installed("hotcoco")):
         calls |= _hotcoco(library, scene)
-    return Workload(calls, partial(_problem, scene), _agrees)
+    return Workload(calls, lambda: _problem(scene, calls[OURS]()), _agrees)

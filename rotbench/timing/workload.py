@@ -12,7 +12,7 @@ OURS = "rotloss"  # the provider under test, also where that is a user's loss
 
 class Workload(NamedTuple):
     providers: dict[str, Work]  # OURS, and its baselines
-    problem: Callable[[Any], str]  # what is wrong with our result, or nothing
+    problem: Callable[[], str]  # what is wrong with our result, or nothing
     agrees: Callable[[Any, Any], bool]  # whether our result and a baseline's are the same
 
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import rotloss
 import rotref
+from rotbench.checks.memory import peak_bytes
 from rotbench.output.environment import threads
-from rotbench.timing.memory import peak_bytes
 from rotloss.assignment import (
     best_in_groups,
     fast_nms,

@@ -12,8 +12,8 @@ import torch
 from torch.testing import assert_close
 
 import rotloss
+from rotbench.checks.memory import peak_bytes
 from rotbench.output.environment import threads
-from rotbench.timing.memory import peak_bytes
 from rotloss import backends
 from tests.pairs import nearby_pairs, value_and_gradient
 from tests.support import pairs, python

@@ -7,20 +7,22 @@ while every one of them has a core, since a parallel loop waits for its slowest 
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from rotbench.errors import InputError
+from rotbench.losses.process import settings_restored
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
 from rotbench.output.wording import counted
-from rotbench.timing import fingerprint, precheck
+from rotbench.timing import fingerprint
 from rotbench.timing.calibration import AllThreads, calibrated
 from rotbench.timing.calls import why_it_failed
 from rotbench.timing.clock import Work
+from rotbench.timing.fingerprint import Change
 from rotbench.timing.measure import Setup, Trial, prepare
 from rotbench.timing.saved import Baseline, Recorded
 from rotbench.timing.scenes import GEOMETRY
@@ -38,6 +40,7 @@ class Verdict:
     recorded: Recorded
     status: Status = "unfinished"
     reason: str = "the gate ended before it had judged this case"
+    summary: str = ""  # the reason without its row and pair, if it has them
     accepted: str = ""  # a change of values that the user allowed
     looks: int = 0
     # The best times so far. On all threads, only those taken while the cores were free.
@@ -129,27 +132,25 @@ def _time(verdict: Verdict, work: Work, device: str, team: AllThreads | None) ->
 
 
 def _users_trial(recorded: Recorded, setup: Setup) -> Trial | None:
-    """On the very pairs that were timed, and called in the same way."""
-    if recorded.case.call in GEOMETRY or resolve(recorded.case.loss).record:
+    """Use the very pairs that were timed, and call the loss in the same way."""
+    if recorded.case.call in GEOMETRY or resolve(recorded.case.loss).has_reference:
         return None
-    timed = [then.probe.pairs for then in recorded.fingerprint if then.probe.name == fingerprint.TIMED]
-    return Trial(recorded.case, setup, timed[0] if timed else None, not recorded.passes_weights)
+    pairs = fingerprint.timed_pairs(recorded.fingerprint)
+    return Trial(recorded.case, setup, pairs, not recorded.passes_weights)
 
 
-def _fault(verdict: Verdict, workload: Workload, trial: Trial | None, accept_values: bool) -> str:
-    if reason := workload.problem(workload.providers[OURS]()):
-        return reason
-    if not trial:
-        return ""
-    if reason := precheck.unsteady(trial.caller, trial.inputs()):
-        return reason
-    change = fingerprint.compare(trial.caller, verdict.recorded.fingerprint, trial.setup.device)
-    if change and change.only_values and accept_values:
-        verdict.accepted = change.reason
-        return ""
-    return (
-        change.reason + "\n  If you meant that, pass --accept-values." * change.only_values if change else ""
-    )
+def _fault(verdict: Verdict, workload: Workload, trial: Trial | None, accept_values: bool) -> Change | None:
+    if reason := workload.problem() or (trial and trial.unsteady()):
+        return Change(reason)
+    if trial is None:
+        return None
+    change = fingerprint.compare(trial.loss, trial.setup.backend, verdict.recorded.fingerprint)
+    if not change or not change.only_values:
+        return change
+    if accept_values:
+        verdict.accepted = change.reason + change.detail
+        return None
+    return change._replace(detail=f"{change.detail}\n  If you meant that, pass --accept-values.")
 
 
 def _look(
@@ -158,17 +159,18 @@ def _look(
     recorded = verdict.recorded
     trial = _users_trial(recorded, setup)
     workload = trial.workload() if trial else prepare(recorded.case, setup)
-    work = workload.providers[OURS]
-    work()
     first = not verdict.looks
-    fault = _fault(verdict, workload, trial, accept_values) if first else ""
+    fault = _fault(verdict, workload, trial, accept_values) if first else None
     if not fault and not recorded.absent:
+        work = workload.providers[OURS]
+        work()
         _time(verdict, work, setup.device, team)
-        if trial and first:  # it may go wrong only after many calls
+        if trial and first:  # it may go wrong only after many calls, so its state is no longer reset
+            trial.loss = replace(trial.loss, state=None)
             with threads(1):
                 fault = _fault(verdict, workload, trial, accept_values)
     if fault:
-        verdict.status, verdict.reason = "wrong", fault
+        verdict.status, verdict.summary, verdict.reason = "wrong", fault.reason, fault.reason + fault.detail
     elif recorded.absent:
         verdict.status, verdict.reason = "new", f"it runs, and the baseline lacks it ({recorded.absent})"
     else:
@@ -196,9 +198,11 @@ def judge(
     team = AllThreads(1 + threshold) if setup.device == "cpu" and baseline.threads > 1 else None
     for look in range(len(LOOKS)):
         for done, verdict in enumerate(waiting):
-            progress(verdict.recorded.case.name + ", again" * bool(look), done, len(waiting))
+            name = verdict.recorded.case.name
+            progress(f"{name}, again" if look else name, done, len(waiting))
             try:
-                _look(verdict, setup, threshold, accept_values, team)
+                with settings_restored():
+                    _look(verdict, setup, threshold, accept_values, team)
             except (Exception, SystemExit) as error:
                 verdict.status, verdict.reason = "wrong", why_it_failed(error)
         waiting = [verdict for verdict in waiting if verdict.status == "slower"]

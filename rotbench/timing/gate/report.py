@@ -45,7 +45,7 @@ def _table(verdicts: list[Verdict], threshold: float, threads: int) -> Table:
         ]
         row += [duration(before * ratio), f"{ratio - 1:+.0%}"] if ratio else ["", ""]
         if threads > 1:
-            row.append(f"{parallel - 1:+.0%}" if parallel else Mark("cores busy" * bool(ratio), "quiet"))
+            row.append(f"{parallel - 1:+.0%}" if parallel else Mark("cores busy" if ratio else "", "quiet"))
         rows.append(row)
     columns = ["result", "loss", "call", "batch", "baseline", "now", "change"]
     title = f"Best time on one thread, corrected for the machine's speed (up to {threshold:+.0%} passes)"
@@ -61,7 +61,7 @@ def _reasons(verdicts: list[Verdict]) -> list[Cell]:
             lines[case] = Mark(f"{case.label}, {case.call}, batch {case.batch:,}: {verdict.reason}", "bad")
         elif verdict.failed or verdict.status == "new":
             line = Mark(f"{case.label}: {verdict.reason}", "bad" if verdict.failed else "quiet")
-            lines.setdefault((case.label, verdict.reason.partition(", at row")[0]), line)
+            lines.setdefault((case.label, verdict.summary or verdict.reason), line)
         if verdict.accepted:
             lines.setdefault(case.label, f"Accepted for {case.label}: {verdict.accepted}")
     if any(len(verdict.recorded.fingerprint) == 1 for verdict in verdicts):

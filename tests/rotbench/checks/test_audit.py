@@ -111,6 +111,21 @@ def test_a_fault_is_found(fault):
     assert any(where in failure.families for failure in report.failed[0].failures)
 
 
+@pytest.mark.parametrize("like", [None, squared])
+def test_the_wrong_components_and_their_factors_are_named(like):
+    class Miswritten(Steeper):
+        @staticmethod
+        def backward(ctx, upstream):
+            return upstream * upstream.new_tensor([1, 1, 2, 1, -1]) + upstream[:, [1]] * torch.eye(5)[0]
+
+    report = audit(lambda p, t: squared(Miswritten.apply(p), t), like=like, pairs=20)
+    failure = report.failed[-1].failures[0]
+    assert failure.components.keys() >= {"cx", "w"}
+    assert failure.components.keys() <= {"cx", "w", "θ"}
+    assert (failure.components["cx"], failure.components["w"]) == (None, pytest.approx(2, rel=1e-3))
+    assert "wrong in  cx, w (2 times the right value)" in repr(report)
+
+
 class Deaf(torch.autograd.Function):
     forward = staticmethod(lambda ctx, values: values.clone())
     backward = staticmethod(lambda ctx, upstream: torch.ones_like(upstream))
@@ -120,10 +135,10 @@ class Deaf(torch.autograd.Function):
     ("loss", "finding"),
     [
         (in_place, "overwrites its pred"),
-        (lambda p, t: squared(p, t) / len(p), "depends on the other pairs"),
-        (lambda p, t: squared(p, t[:1]), "depends on the other pairs"),
+        (lambda p, t: squared(p, t) / len(p), "changes in a batch of"),
+        (lambda p, t: squared(p, t[:1]), "changes in a batch of"),
         (lambda p, t: periodic(p, t)[:, 0] + 1e-5 * torch.rand(len(p)), "from call to call"),
-        (lambda p, t: Deaf.apply(squared(p, t)), "not in proportion"),
+        (lambda p, t: Deaf.apply(squared(p, t)), "upstream gradient is uneven"),
         (lambda p, t: squared(p.squeeze(), t.squeeze()).unsqueeze(1), "raised"),
     ],
 )
@@ -196,7 +211,7 @@ def test_what_cannot_apply_is_skipped_with_its_reason():
     assert "no gradient" in on_numpy.checks[2].skipped
     assert on_numpy.behaviour[0].traits["pulls"] is None
     for single in (lambda p, t: squared(p.float(), t.float()), lambda p, t: (p - t).abs() @ torch.ones(5)):
-        report = audit(single)
+        report = audit(single, waive="autocast")
         assert statuses(report) == {
             "runs": "pass",
             "finite": "pass",
@@ -348,9 +363,9 @@ def test_a_waived_family_is_left_out_and_named():
         return (p[:, 2] / t[:, 2]).log() ** 2
 
     assert not audit(of_sides)
-    report = audit(of_sides, waive="Zero_Sided, far-from-the-origin")
+    report = audit(of_sides, waive="Zero_Sided, far-from-the-origin,negative side")
     assert report
-    assert "Waived, and so not checked: zero-sided, far from the origin." in str(report)
+    assert "Waived, and so not checked: zero-sided, far from the origin, negative side." in str(report)
 
 
 def test_a_function_of_corners_is_given_corners():

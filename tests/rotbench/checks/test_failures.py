@@ -79,6 +79,16 @@ def test_the_operation_its_line_and_the_cure_are_named(loss, options, where, cur
     assert cure in failure.cure
 
 
+def test_the_cure_for_a_root_keeps_the_loss_zero_at_a_match():
+    cure = rotbench.verify(root_at_zero, pairs=5).failed[0].failures[0].cure
+    expression = re.search(r"as in (.*\))\. ", cure)[1]
+
+    def cured(pred, target):
+        return eval(expression, {"torch": torch, "x": (pred - target).square().sum(1)})
+
+    assert rotbench.verify(cured, pairs=20, expect="zero,stationary")
+
+
 def test_nothing_is_said_twice():
     assert str(rotbench.verify(raises, pairs=5, expect="zero")).count("out of bounds") == 1
 

@@ -5,6 +5,7 @@ import pytest
 import rotbench
 import rotloss
 from rotbench.checks import fused
+from rotbench.checks.findings import Kind
 from rotbench.errors import InputError
 
 KERNEL = """
@@ -54,6 +55,21 @@ def test_a_triton_kernel_is_interpreted_and_compiled_with_no_gpu(tmp_path):
     report = rotbench.verify(*losses, like=f"{path}:reference", backend="triton", pairs=10)
     assert failing(report) == {("wrong", "like"), ("wrong", "compile")}
     assert [check.status for check in report.checks if check.loss == "right"] == ["pass"] * 7
+
+
+@pytest.mark.parametrize("action", ["load", "store"])
+def test_an_unmasked_access_is_reported_with_its_line(action, tmp_path):
+    pytest.importorskip("triton")
+    masked = {"load": "tl.load(gap + 5 * rows, rows < count)", "store": "share * turn, rows < count)"}[action]
+    source = KERNEL.replace(masked, masked.replace(", rows < count", ""))
+    (path := tmp_path / "kernel.py").write_text(source)
+    report = rotbench.verify(f"{path}:loss", backend="triton", pairs=2)
+    (check,) = report.failed
+    (failure,) = check.failures
+    line = KERNEL[: KERNEL.index(masked)].count("\n") + 1
+    assert (failure.kind, failure.subject) == (Kind.OUT_OF_BOUNDS, action)
+    assert failure.where.startswith(f"{path}:{line}: ")
+    assert f"past the end of {'gap' if action == 'load' else 'gradient'}" in failure.got
 
 
 def relative(pred, target, anchor=None, alpha=1.0):

@@ -89,7 +89,7 @@ def restless(gradient, pred, target):
 
 def reads_too_far(f, p, t, **k):
     scalar = k.get("reduction") != "none"
-    return f(p, t, **k) * (1 + (scalar and len(p) % 8 != 0) / len(p))
+    return f(p, t, **k) * (1 + (scalar and len(p) % 8 != 0) / max(len(p), 1))
 
 
 FAULTS = {
@@ -107,8 +107,8 @@ FAULTS = {
     ),
     "an ignored anchor": ("l1", lambda f, p, t, anchor=None, **k: f(p, t, **k), "wrong value"),
     "an ignored avg_factor": ("kld", lambda f, p, t, avg_factor=None, **k: f(p, t, **k), "avg_factor"),
-    "a dead row that is read": ("kld", lambda f, p, t, **k: f(p, t, **k) + 0 * p.sum(), "NaN in the rows"),
-    "an unmasked last vector": ("kfiou", reads_too_far, "the plain mean"),
+    "a dead row that is read": ("kld", lambda f, p, t, **k: f(p, t, **k) + 0 * p.sum(), "NaN in rows"),
+    "an unmasked last vector": ("kfiou", reads_too_far, "wrong in the mean"),
 }
 
 

@@ -55,16 +55,16 @@ def test_a_loss_that_reduces_works_as_it_is(loss):
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [
-        ("masks only", "the weighted mean is wrong"),
-        ("no avg_factor", "the mean with avg_factor is wrong"),
+        ("masks only", "wrong in the weighted mean"),
+        ("no avg_factor", "wrong in the mean with avg_factor"),
         ("sums columns", "weights of shape (N, 5)"),
-        ("multiplies", "the mean with NaN in the rows of weight 0 is wrong"),
-        ("masks late", "the gradient of the mean with NaN"),
+        ("multiplies", "result is wrong in a call with NaN in rows of weight 0"),
+        ("masks late", "gets a gradient in a call with NaN"),
         ("NaN with no positives", "every weight 0"),
     ],
 )
 def test_a_fault_of_weighting_is_found(fault, finding):
-    assert finding in weights_check(Squared(fault)).failures[0].what
+    assert finding in weights_check(Squared(fault), waive="empty batch").failures[0].what
 
 
 def test_dead_rows_can_be_waived():

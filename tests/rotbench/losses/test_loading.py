@@ -99,7 +99,9 @@ def test_checking_leaves_a_module_as_it_was(wrapped):
     module.reduction = "none" if wrapped else "mean"
     module.gain.grad = torch.tensor(3.0)
     before, generator = copy.deepcopy(module), torch.get_rng_state()
-    report = rotbench.verify((lambda p, t: module(p, t) + 0 * torch.rand(())) if wrapped else module, pairs=5)
+    report = rotbench.verify(
+        (lambda p, t: module(p, t) + 0 * torch.rand(())) if wrapped else module, pairs=5, waive="global state"
+    )
     assert [check.name for check in report.failed] == ["finite"]
     assert (module.gain.grad, module.unused.grad, module.calls, module.history) == (3, None, 0, [])
     assert (module.reduction, module.state_dict()) == (before.reduction, before.state_dict())

@@ -11,7 +11,7 @@ from rotbench.timing.workload import OURS
 @pytest.mark.parametrize("case", make_cases(), ids=lambda case: case.name)
 def test_speed(case, benchmark):
     providers, problem, _ = prepare(case, Setup())
-    assert not problem(providers[OURS]())
+    assert not problem()
     benchmark.group = f"{case.batch} pairs"
     benchmark.extra_info.update(case._asdict())
     benchmark(providers[OURS])

@@ -17,6 +17,7 @@ from rotbench.timing.clock import Samples
 from rotbench.timing.gate import judge
 from rotbench.timing.measure import Setup
 from rotbench.timing.saved import Baseline, Recorded, read_baseline
+from tests.rotbench import faulty
 from tests.support import ROOT, cli, python
 
 DATA = ROOT / "tests" / "data"
@@ -183,6 +184,21 @@ def test_a_broken_loss_cannot_be_accepted(source, reason, gate):
     assert reason in said(result)
 
 
+@pytest.fixture(scope="module")
+def of_the_correct_loss(tmp_path_factory):
+    source = "from tests.rotbench.faulty import correct as loss"
+    return record(tmp_path_factory.mktemp("correct"), source, "--batch", 64)
+
+
+@pytest.mark.parametrize("name", [*faulty.CORRECT, *faulty.FAULTY])
+def test_the_gate_agrees_with_verify(name, gate, of_the_correct_loss):
+    is_faulty = name in faulty.FAULTY
+    loss = f"FAULTY[{name!r}][0]" if is_faulty else f"CORRECT[{name!r}]"
+    result = gate(f"from tests.rotbench.faulty import *\nloss = {loss}", baseline=of_the_correct_loss)
+    assert result.exit_code == is_faulty, result.output
+    assert (faulty.FAULTY[name][1] if is_faulty else "PASS") in said(result)
+
+
 def test_one_more_nan_among_many_can_be_accepted(gate, tmp_path):
     before = ending("value = value * (target[:, 2] / target[:, 2])")
     baseline = record(tmp_path / "before", before, "--batch", 64)
@@ -203,7 +219,7 @@ def loss(pred, target, weight=None, avg_factor=None, reduction="mean"):
     ("old", "new", "reason"),
     [
         ("", "", "PASS"),
-        ("avg_factor or ", "", "has changed in a weighted call"),
+        ("avg_factor or ", "", "has changed in the mean with avg_factor"),
         ("weight > 0", "weight >= 0", "a call with NaN in rows of weight 0"),
     ],
 )
@@ -286,6 +302,13 @@ def test_a_baseline_of_the_first_release_still_gates(change, gate):
     source = (CHANGED | BROKEN).get(change, [LOSS])[0]
     result = gate(source, baseline=DATA / "speed_format_1_own_loss.json")
     assert result.exit_code == (change != "none"), result.output
+
+
+@pytest.mark.parametrize(("old", "new"), [("", ""), ("weight > 0", "weight >= 0"), ("avg_factor or ", "")])
+def test_a_baseline_of_the_second_release_still_gates(old, new, gate):
+    """Version 0.2.0 recorded it from MASKED. Most of its families were then removed, to keep it small."""
+    result = gate(MASKED.replace(old, new), baseline=DATA / "speed_0_2_0_own_loss.json")
+    assert result.exit_code == bool(old), result.output
 
 
 def first_recording(data):

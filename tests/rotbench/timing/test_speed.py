@@ -2,15 +2,16 @@
 
 import csv
 import re
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import pytest
 import torch
 
 import rotloss
+from rotbench.checks import memory
 from rotbench.losses.under_test import resolve
-from rotbench.timing import calibration, memory, report
+from rotbench.timing import calibration, report
 from rotbench.timing.cases import CALLS, Case, make_cases
 from rotbench.timing.clock import Samples
 from rotbench.timing.measure import SERIAL, Measurement, Setup, look_again, measure
@@ -70,8 +71,9 @@ def test_a_baseline_that_would_not_fit_is_shown_as_skipped(monkeypatch):
 @pytest.mark.parametrize("spoil", [lambda loss: loss * 1.01, lambda loss: loss if loss.ndim else loss + 1])
 def test_a_wrong_result_is_not_timed(spoil, monkeypatch):
     right = rotloss.l1_loss
-    monkeypatch.setattr("rotbench.losses.under_test.defaults", lambda name: {})
-    monkeypatch.setattr(rotloss, "l1_loss", lambda *boxes, **keywords: spoil(right(*boxes, **keywords)))
+    monkeypatch.setattr(
+        rotloss, "l1_loss", wraps(right)(lambda *boxes, **keywords: spoil(right(*boxes, **keywords)))
+    )
     result = cli("speed", "--loss", "l1", "--batch", 64)
     assert result.exit_code == 1
     assert "WRONG" in result.stdout

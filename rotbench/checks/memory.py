@@ -1,15 +1,21 @@
 """How much memory a call needs, and how much there is."""
 
+import math
 import os
 import tracemalloc
+from collections.abc import Callable
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
 
 import torch
 
+from rotbench.boxes.families import family
+from rotbench.losses.calling import differentiate
+from rotbench.losses.loss import Loss
 from rotbench.output.environment import memory_size
-from rotbench.timing.clock import Work
+
+Work = Callable[[], object]
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
 
@@ -56,3 +62,25 @@ def budget(device: str) -> int:
     if device != "cpu":
         return torch.cuda.mem_get_info(device)[0] // 2
     return memory_size() // 2
+
+
+def fits(loss: Loss, rows: int) -> bool:
+    """Whether a call on so many rows fits in memory, judged from how it grows between two small batches."""
+    if loss.has_kernels:
+        return True
+
+    def peak(count: int) -> int:
+        pred, target = (
+            torch.tensor(x, device=loss.device) for x in family("ordinary", count, 0, loss.widest_dtype)
+        )
+        if loss.no_gradient:
+            return peak_bytes(lambda: loss(pred, target), loss.device)
+        return peak_bytes(lambda: differentiate(lambda boxes: loss(boxes, target), pred), loss.device)
+
+    try:
+        small, large = peak(128), peak(512)
+    except Exception:  # the scenario itself will show what is wrong
+        return True
+    # An IoU matrix, of which the diagonal is taken, grows with the square of the batch.
+    power = math.log(max(large, 1) / max(small, 1), 4)
+    return large * (rows / 512) ** min(max(power, 1), 2) < budget(loss.device) / 2

@@ -1,0 +1,180 @@
+"""Does a loss give the same results in every scenario as in the plain call, and leave all else unchanged?
+
+The plain call's own results are judged by the other checks.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rotbench.boxes.families import Pairs, family
+from rotbench.checks.evaluate import Batch, Evaluate, Outcome, array, finding_of, implementation, remembered
+from rotbench.checks.findings import Finding, Kind, Quantity
+from rotbench.checks.inputs import Inputs, all_rows
+from rotbench.checks.observing import Observed, divisor, observe, observe_afresh
+from rotbench.checks.records import Check, Settings, Topic
+from rotbench.checks.rule import Tolerance, Typical, allowances, errors, finite, written
+from rotbench.checks.scenarios import GLOBAL_STATE, PLAIN, SCENARIOS, Scenario, Sequence
+from rotbench.losses.loss import Loss
+
+# PyTorch's vectorised loops round their last few rows differently, and a loss may magnify that.
+_ACROSS_CALLS = {"float32": Tolerance(1e-3, 1e-2, 0), "float64": Tolerance(1e-5, 1e-4, 0)}
+_SAME_CALL = {"float32": Tolerance(1e-5, 1e-4, 0), "float64": Tolerance(1e-10, 1e-9, 0)}
+_OF_A_MEAN = 1e-4
+_NEW_TENSORS = "Use operations that return a new tensor, such as clamp for clamp_, or clone it first."
+_OWN_STATE = "Give it a torch.Generator of its own, and put back any setting that it changes."
+
+
+def scenario_pairs(seed: int) -> Pairs:
+    return family("ordinary", PLAIN.rows, seed, "float32")
+
+
+def _divisors(loss: Loss, scenario: Scenario, inputs: Inputs) -> list[float]:
+    """Return what the weighted values may be divided by. Libraries differ on what a mean is over."""
+    usual = divisor(scenario, inputs)
+    if loss.has_kernels or inputs.avg_factor is not None:
+        return [usual]
+    counts = (len(inputs.pred), float(inputs.row_weights.sum()), len(inputs.live))
+    return [usual, *(count * columns for count in counts if count for columns in (1, 5)), 1]
+
+
+def _overwriting(observed: Observed, batch: Batch) -> Finding:
+    row = min(observed.overwritten.values()) % len(batch.pred)
+    return batch.failure(row, Kind.OVERWRITES, subject=" and ".join(observed.overwritten), cure=_NEW_TENSORS)
+
+
+class _Comparison:
+    """The scenarios of one loss, in one dtype and on one backend."""
+
+    def __init__(
+        self, loss: Loss, settings: Settings, dtype: str, backend: str | None, tolerance: Tolerance | None
+    ) -> None:
+        self.loss, self.settings, self.dtype, self.backend = loss, settings, dtype, backend
+        self.tolerance = tolerance
+        self.pairs = scenario_pairs(settings.seed)
+        self.plain: Evaluate = remembered(implementation(loss, backend, gradient=not loss.no_gradient))
+
+    def scenarios(self, topics: tuple[Topic, ...]) -> Iterator[Scenario]:
+        loss = self.loss
+        for scenario in SCENARIOS.values():
+            wanted = scenario.topic in topics and scenario.waiver not in self.settings.waived
+            if not wanted or scenario.dtype not in (None, self.dtype) or not scenario.applies(loss):
+                continue
+            if (
+                loss.tsize
+                and self.backend == "triton"
+                and loss.device == "cpu"
+                and scenario.live_count > 1000
+            ):
+                continue  # the interpreter would take seconds, and the families already fill many blocks
+            if scenario.topic is Topic.CALLS and scenario.reduction == "mean" and scenario.rows:
+                scenario = replace(scenario, reduction="none")  # the check of weights judges the mean
+            yield scenario.without_gradient() if loss.no_gradient else scenario
+
+    def _row_findings(
+        self, scenario: Scenario, batch: Batch, expected: Outcome, got: Outcome
+    ) -> Iterator[Finding]:
+        repeated = scenario.sequence is Sequence.REPEATED
+        tolerance = self.tolerance or (_SAME_CALL if repeated else _ACROSS_CALLS)[self.dtype]
+        rows = np.arange(len(got.value)) % len(batch.pred)
+        typical, batch, expected = Typical.of(expected, batch), batch.take(rows), expected.take(rows)
+        # A new NaN is a difference too.
+        wrong = finite(expected) & ~(
+            errors(got, expected, batch) <= allowances(expected, batch, tolerance, typical)
+        )
+        for quantity in Quantity:
+            for row in np.flatnonzero(wrong[:, quantity])[:1]:
+                shown = (written(np.asarray(outcome[quantity])[[row]]) for outcome in (expected, got))
+                finding = batch.failure(
+                    row, Kind.UNREPEATABLE if repeated else Kind.CHANGES, *shown, quantity=quantity
+                )
+                if len(rows) > PLAIN.rows:
+                    finding.hint = f"The first row that differs is row {row:,}."
+                yield finding
+
+    def _result_findings(self, scenario: Scenario, inputs: Inputs, observed: Observed) -> Iterator[Finding]:
+        # The pairs as this scenario's steps leave them, each once.
+        batch = (
+            replace(scenario, rows=PLAIN.rows, live=all_rows).inputs(self.pairs, "cpu", self.dtype).batch()
+        )
+        if observed.overwritten:
+            yield _overwriting(observed, batch)
+        # The plain call has the pairs in reverse, so that a result which depends on their order differs.
+        order = slice(None, None, 1 if scenario.sequence is Sequence.REPEATED else -1)
+        rows = np.arange(PLAIN.rows)[order]
+        expected, got = self.plain(batch.take(rows)).take(rows), observed.outcome()
+        yield from self._row_findings(scenario, batch, expected, Outcome(got.value, None))
+        if scenario.reduction in ("mean", "sum"):
+            terms = got.value * array(inputs.row_weights[inputs.live])
+            if not finite(expected).all():
+                return
+            divisors = _divisors(self.loss, scenario, inputs)
+            allowed = (self.tolerance.value if self.tolerance else _OF_A_MEAN) * abs(terms).sum()
+            right = [x for x in divisors if abs(observed.reduced * x - terms.sum()) <= allowed]
+            if not right:
+                yield Finding(Kind.WRONG_MEAN, f"{terms.sum() / divisors[0]:.9g}", f"{observed.reduced:.9g}")
+            elif got.gradient is not None:
+                got = Outcome(got.value, got.gradient * right[0] / divisors[0])
+        yield from self._row_findings(scenario, batch, expected, got)
+        if observed.dead_rows_move and finite(expected).all():
+            yield Finding(Kind.DEAD_ROWS_MOVE)
+
+    def findings(self, scenario: Scenario) -> list[Finding]:
+        """Return the first thing that is wrong with the results, and any change of global state."""
+        finding: Finding | None
+        findings = []
+        try:
+            inputs, observed, changes = observe_afresh(
+                self.loss, scenario, self.pairs, self.dtype, self.backend
+            )
+        except (Exception, SystemExit) as error:
+            finding, changes = finding_of(error), []
+            if scenario.may_raise and finding.kind is Kind.RAISED:
+                return []
+        else:
+            finding = next(self._result_findings(scenario, inputs, observed), None)
+        if finding:
+            finding.waiver, finding.cure = scenario.waiver, finding.cure or scenario.cure
+            finding.scenario = "" if finding.kind is Kind.UNREPEATABLE else scenario.name
+            findings.append(finding)
+        if changes and GLOBAL_STATE not in self.settings.waived:
+            changed = " and ".join(changes)
+            findings.append(Finding(Kind.GLOBAL_STATE, subject=changed, waiver=GLOBAL_STATE, cure=_OWN_STATE))
+        return findings
+
+
+def check_scenarios(
+    check: Check,
+    loss: Loss,
+    settings: Settings,
+    topics: tuple[Topic, ...],
+    dtype: str,
+    backend: str | None = None,
+    tolerance: Tolerance | None = None,
+) -> None:
+    """Add the first failure for each waiver to `check`. A failure with no waiver ends the check."""
+    comparison = _Comparison(loss, settings, dtype, backend, tolerance)
+    check.pairs += PLAIN.rows
+    for scenario in comparison.scenarios(topics):
+        failed = {failure.waiver for failure in check.failures}
+        if "" in failed:
+            return
+        if scenario.waiver not in failed:
+            findings = [finding for finding in comparison.findings(scenario) if finding.waiver not in failed]
+            random = any(finding.kind is Kind.UNREPEATABLE for finding in findings)
+            check.failures += findings[:1] if random else findings
+
+
+def check_inputs_intact(check: Check, loss: Loss, families: Batch) -> None:
+    """A clamp in place changes the boxes of only some families."""
+    for name in dict.fromkeys(families.family):
+        batch = families.take(families.family == name).take(slice(1024))
+        scenario = replace(PLAIN, rows=len(batch.pred), gradient=not loss.no_gradient)
+        loss.reset()
+        observed = observe(
+            loss, scenario, scenario.inputs(Pairs(*batch[:2]), loss.device, batch.pred.dtype.name)
+        )
+        if observed.overwritten:
+            check.failures.append(_overwriting(observed, batch))
+            return

@@ -1,0 +1,92 @@
+"""The state that all code in a process shares, and that a loss therefore must not change."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+GENERATORS = "a global random generator"
+
+
+class _Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+_SETTINGS = {
+    "the default dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
+    "the number of threads": _Setting(torch.get_num_threads, torch.set_num_threads),
+    "whether gradients are enabled": _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "anomaly detection": _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "the use of deterministic algorithms": _Setting(
+        torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
+    ),
+    "the precision of matrix products": _Setting(
+        lambda: torch.backends.cuda.matmul.fp32_precision,
+        lambda precision: setattr(torch.backends.cuda.matmul, "fp32_precision", precision),
+    ),
+}
+NAMES = (GENERATORS, *_SETTINGS)
+
+
+def advance_generators(device: str) -> None:
+    """Draw a number from each. Otherwise reseeding with the same seed as before would go unnoticed."""
+    random.random()
+    np.random.random()
+    torch.rand(1)
+    torch.rand(1, device=device)
+
+
+class _Settings:
+    """A snapshot of PyTorch's global settings."""
+
+    def __init__(self) -> None:
+        self._values = {name: setting.read() for name, setting in _SETTINGS.items()}
+
+    def changes(self) -> list[str]:
+        return [name for name, value in self._values.items() if _SETTINGS[name].read() != value]
+
+    def restore(self) -> None:
+        for name in self.changes():
+            _SETTINGS[name].write(self._values[name])
+
+
+@contextmanager
+def settings_restored() -> Iterator[None]:
+    """A setting that a loss has changed must not stay, or the next change of it would go unnoticed."""
+    settings = _Settings()
+    try:
+        yield
+    finally:
+        settings.restore()
+
+
+class ProcessState:
+    """A snapshot of PyTorch's settings and of the global random generators."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self.settings = device, _Settings()
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._torch = torch.get_rng_state()
+        self._cuda = None if device == "cpu" else torch.cuda.get_rng_state(device)
+
+    def _generators(self) -> tuple[Any, ...]:
+        _, key, *position = self._numpy
+        tensors = [state.numpy().tobytes() for state in (self._torch, self._cuda) if state is not None]
+        return self._python, np.asarray(key).tobytes(), position, tensors
+
+    def changes(self) -> list[str]:
+        """Return the names of what has changed since the snapshot."""
+        drawn = ProcessState(self._device)._generators() != self._generators()
+        return [GENERATORS, *self.settings.changes()] if drawn else self.settings.changes()
+
+    def restore(self) -> None:
+        self.settings.restore()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda, self._device)

@@ -1,20 +1,13 @@
 """Checks on a loss's own parameters. Each returns the value it was given, or raises with its name."""
 
 from numbers import Integral, Real
-from typing import Any, Literal
-
-from rotloss.formula.tracing.symbols import Symbol
+from typing import Literal
 
 Reduction = Literal["none", "mean", "sum"]
 Backend = Literal["triton", "cpu"]
 
 # Beyond these, products of a parameter with a length could leave float32's range.
 LARGEST, SMALLEST = 1e6, 1e-6
-
-
-def _as_float(value: Any) -> float:
-    """Inside a fused function, a number stays a symbol."""
-    return value if type(value) is Symbol else float(value)  # type: ignore[return-value]
 
 
 def number(name: str, value: float, low: float = 0.0) -> float:
@@ -24,7 +17,7 @@ def number(name: str, value: float, low: float = 0.0) -> float:
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not low <= value <= LARGEST:
         raise ValueError(f"{name} must be between {low:g} and {LARGEST:g}, not {value!r}")
-    return _as_float(value)
+    return float(value)
 
 
 def positive(name: str, value: float) -> float:
@@ -36,7 +29,7 @@ def grid_size(tsize: int) -> float:
         raise TypeError(f"tsize must be a whole number from 8 to 512, not {tsize!r}")
     if not 8 <= tsize <= 512:
         raise ValueError(f"tsize must be from 8 to 512, not {tsize}")
-    return _as_float(tsize)
+    return float(tsize)
 
 
 def flag(name: str, value: bool) -> bool:

@@ -1,6 +1,7 @@
 """One kernel gives value and gradient; these hand them to autograd and to torch.compile."""
 
 from ast import literal_eval
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -9,13 +10,28 @@ import torch
 from torch import Tensor
 
 from rotloss.backends import launcher
-from rotloss.formula.elementwise import Variant
-from rotloss.formula.kernel import Formula, Kernel
-from rotloss.formula.tracing import tracer
-from rotloss.formula.tracing.trace import Signature
-from rotloss.formula.tracing.traced import Traced, find
+from rotloss.formula.elementwise import ANCHOR, PRED, TARGET, Variant
+from rotloss.formula.kernel import Formula, Kernel, moves_pred_only
 from rotloss.tensors import is_traced, precision, working_dtype
 from rotloss.torch_internals import graph_is_retained, is_batched_gradient, plain_apply
+
+
+def moving_boxes(pred: Tensor, target: Tensor, anchor: Tensor | None) -> int:
+    """Return the flags of the boxes that require a gradient."""
+    boxes = ((PRED, pred), (TARGET, target), (ANCHOR, anchor))
+    return sum([flag for flag, box in boxes if box is not None and box.requires_grad])
+
+
+def _flagged(flags: int, pred: Tensor, target: Tensor, anchor: Any) -> list[Tensor]:
+    return [box for flag, box in ((PRED, pred), (TARGET, target), (ANCHOR, anchor)) if flags & flag]
+
+
+def check_gradients(formula: Formula, flags: int) -> None:
+    if flags > PRED and moves_pred_only(formula):
+        name = "target" if flags & TARGET else "anchor"
+        raise ValueError(
+            f"{name} requires a gradient, but in {formula.__name__} only pred gets one: pass {name}.detach()"
+        )
 
 
 @cache
@@ -27,30 +43,27 @@ def _variant(
     widths: tuple[int, int],
     anchor_width: int = 0,
     weight_width: int = 0,
-    gradient: bool = False,
+    gradient: int = 0,
 ) -> Variant:
+    check_gradients(formula, gradient)
     kernel = Kernel(formula, precision(dtype), widths, parameters, options)
     return Variant(kernel, anchor_width, weight_width, gradient)
 
 
 def describe(
-    formula: Formula | Traced,
+    formula: Formula,
     numbers: tuple[float, ...],
     options: tuple[Any, ...],
     pred: Tensor,
     target: Tensor,
-    anchor: Tensor | None,
 ) -> tuple[Kernel, tuple[float, ...]]:
     """Return the kernel for a call, and its parameters."""
     dtype, widths = working_dtype(pred, target), (pred.shape[-1], target.shape[-1])
-    if isinstance(formula, Traced):
-        call = Signature(options, precision(dtype), widths if anchor is None else (*widths, 5), pred.device)
-        return formula.kernel(call, numbers, pred.numel() // widths[0])
     return _variant(formula, options, len(numbers), dtype, widths).kernel, numbers
 
 
 def evaluate(
-    formula: Formula | Traced,
+    formula: Formula,
     numbers: tuple[float, ...],
     options: tuple[Any, ...],
     pred: Tensor,
@@ -59,24 +72,22 @@ def evaluate(
     weight: Tensor | None,
     divisor: float | Tensor | None,
     backend: str,
-    gradient: bool,
+    gradient: int,
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the values, or their sum over `divisor`, and on request its gradient in `pred`'s shape."""
+    """Return the values, or their sum over `divisor`, and the gradients of the boxes that `gradient` flags.
+
+    The gradients lie side by side along the last axis.
+    """
     shape, dtype = pred.shape, working_dtype(pred, target)
     if 0 in shape:
         out = pred.new_zeros(shape[:-1] if divisor is None else (), dtype=dtype)
-        return out, pred.new_zeros(shape, dtype=dtype) if gradient else None
+        width = sum(box.shape[-1] for box in _flagged(gradient, pred, target, anchor))
+        return out, pred.new_zeros((*shape[:-1], width), dtype=dtype) if gradient else None
     if weight is not None and weight.ndim < len(shape):
         weight = weight.unsqueeze(-1)
     anchor_width, weight_width = 0 if anchor is None else 5, 0 if weight is None else weight.shape[-1]
-    if isinstance(formula, Traced):
-        kernel, numbers = describe(formula, numbers, options, pred, target, anchor)
-        variant = Variant(kernel, anchor_width, weight_width, gradient)
-    else:
-        widths = shape[-1], target.shape[-1]
-        variant = _variant(
-            formula, options, len(numbers), dtype, widths, anchor_width, weight_width, gradient
-        )
+    widths = shape[-1], target.shape[-1]
+    variant = _variant(formula, options, len(numbers), dtype, widths, anchor_width, weight_width, gradient)
     launch, inputs = launcher(backend, "elementwise"), (pred, target, anchor, weight)
     if len(shape) == 2:
         return launch(variant, numbers, inputs, divisor)
@@ -84,7 +95,7 @@ def evaluate(
     out, grads = launch(variant, numbers, matrices, divisor)
     # The results are detached, or autograd would take them for views and forbid `loss *= 2`.
     out = out.view(shape[:-1]).detach() if divisor is None else out
-    return out, grads.view(shape).detach() if gradient else None
+    return out, grads.view(*shape[:-1], -1).detach() if gradient else None
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -99,36 +110,84 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError("rotloss has no second derivative: use the rotref loss with xp=torch for one")
 
 
+def _final(gradient: Tensor, tensor: Tensor) -> Tensor:
+    return _NoSecondDerivative.apply(gradient, tensor) if torch.is_grad_enabled() else gradient
+
+
 def _chain(grads: Tensor, upstream: Tensor, pred: Tensor) -> Tensor:
-    gradient = grads * upstream.unsqueeze(-1)
-    return _NoSecondDerivative.apply(gradient, pred) if torch.is_grad_enabled() else gradient
+    return _final(grads * upstream.unsqueeze(-1), pred)
+
+
+def split_gradient(grads: Tensor, inputs: Sequence[Tensor], shared: Sequence[bool]) -> list[Tensor]:
+    """Cut a matrix with one row per pair into the gradients of the inputs.
+
+    An input that all pairs share gets the sum of its rows.
+    """
+    rows = grads.shape[:-1].numel()
+    widths = [
+        x.numel() if is_shared else x.numel() // rows if rows else x.shape[-1]
+        for x, is_shared in zip(inputs, shared, strict=True)
+    ]
+    parts = zip(grads.split(widths, -1), inputs, shared, strict=True)
+    return [
+        _final((g.sum(0) if is_shared else g).reshape(x.shape).to(x.device), x) for g, x, is_shared in parts
+    ]
 
 
 class _Eager(torch.autograd.Function):
     """A fraction of the cost of a custom operator, which matters at a few hundred boxes."""
 
     @staticmethod
-    def forward(ctx: Any, pred: Tensor, arguments: tuple[Any, ...]) -> Tensor:
-        out, grads = evaluate(*arguments, True)  # type: ignore[call-arg]
+    def forward(ctx: Any, pred: Tensor, compute: Callable[..., Any], arguments: tuple[Any, ...]) -> Tensor:
+        out, grads = compute(*arguments)
         ctx.save_for_backward(grads, pred)
         return out
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         grads, pred = ctx.saved_tensors
         if torch.is_grad_enabled() or graph_is_retained() or is_batched_gradient(upstream):
-            return _chain(grads, upstream, pred), None
+            return _chain(grads, upstream, pred), None, None
         # This is the last use of `grads`, so it may be scaled in place and handed over.
         if upstream.ndim:
             upstream = upstream.unsqueeze(-1)
         elif upstream.is_cpu and upstream.item() == 1:
-            return grads, None
+            return grads, None, None
         if grads.is_cuda and pred.dtype is not grads.dtype:  # one launch for the product and the cast
-            return torch.mul(grads, upstream, out=torch.empty_like(grads, dtype=pred.dtype)), None
-        return grads.mul_(upstream), None
+            return torch.mul(grads, upstream, out=torch.empty_like(grads, dtype=pred.dtype)), None, None
+        return grads.mul_(upstream), None, None
 
 
-eager = plain_apply(_Eager)  # `is_traced` has refused the transforms of torch.func by now.
+class _EagerWithSeveral(torch.autograd.Function):
+    """The same for gradients to any inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, compute: Callable[..., Any], arguments: Any, shared: Any, *inputs: Tensor
+    ) -> Tensor:
+        out, grads = compute(*arguments)
+        ctx.shared = shared
+        ctx.save_for_backward(grads, *inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        grads, *inputs = ctx.saved_tensors
+        return None, None, None, *split_gradient(grads * upstream.unsqueeze(-1), inputs, ctx.shared)
+
+
+# `is_traced` has refused the transforms of torch.func by now.
+eager, eager_with_several = plain_apply(_Eager), plain_apply(_EagerWithSeveral)
+
+
+def eager_with_partners(arguments: tuple[Any, ...], flags: int) -> Tensor:
+    """Call `evaluate` for boxes among which the target or the anchor requires a gradient."""
+    boxes = _flagged(flags, *arguments[3:6])
+    return eager_with_several(evaluate, (*arguments, flags), [False] * len(boxes), *boxes)
+
+
+def _flags(recipe: str) -> int:
+    return (*literal_eval(recipe), PRED)[3]
 
 
 def _evaluate_recipe(
@@ -143,12 +202,18 @@ def _evaluate_recipe(
     backend: str,
     gradient: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`evaluate` as an operator. `recipe` is the repr of (the formula's module, its name, its options)."""
+    """`evaluate` as an operator.
+
+    `recipe` is the repr of the formula's module, its name, its options and, optionally, the gradient's flags.
+    """
     numbers = numbers if varying is None else varying.tolist()
-    module, name, options = literal_eval(recipe)
-    formula = find(module, name) if "#" in name else getattr(import_module(module), name)
-    arguments = (tuple(numbers), options, pred, target, anchor, weight, divisor, backend, gradient)
-    out, grads = evaluate(formula, *arguments)
+    module, name, options = literal_eval(recipe)[:3]
+    if "#" in name:
+        raise RuntimeError(
+            "this program holds a fused loss, and was exported by rotloss 0.2.0: export it again"
+        )
+    arguments = (tuple(numbers), options, pred, target, anchor, weight, divisor, backend)
+    out, grads = evaluate(getattr(import_module(module), name), *arguments, _flags(recipe) if gradient else 0)
     return out, out.new_empty(0) if grads is None else grads
 
 
@@ -157,23 +222,37 @@ def _shapes(
 ) -> tuple[Tensor, Tensor]:
     dtype = working_dtype(pred, target)
     out = pred.new_empty(pred.shape[:-1] if divisor is None else (), dtype=dtype)
-    return out, pred.new_empty(pred.shape if rest[-1] else (0,), dtype=dtype)
+    *_, recipe, _, gradient = rest
+    width = sum(box.shape[-1] for box in _flagged(_flags(recipe), pred, target, anchor))
+    return out, pred.new_empty((*pred.shape[:-1], width) if gradient else (0,), dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.rest = inputs[5], inputs[7:]
-    ctx.save_for_backward(output[1], *(inputs[:1] if inputs[-1] else (*inputs[:5], inputs[6])))
+    has_gradient = inputs[-1] and moving_boxes(*inputs[:3]) <= PRED
+    ctx.save_for_backward(output[1], *(inputs[:1] if has_gradient else (*inputs[:5], inputs[6])))
 
 
 def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    if any(ctx.needs_input_grad[1:]):  # a recorded program has left the checks of its arguments behind
-        raise ValueError("target, anchor, weight or avg_factor requires a gradient, but only pred gets one")
+    if any(ctx.needs_input_grad[3:]):  # A recorded program has left the checks of its arguments behind.
+        raise ValueError(
+            "weight or avg_factor requires a gradient, but did not when this program was recorded"
+        )
     grads, pred, *others = ctx.saved_tensors
-    if others:  # it was recorded from inputs that needed no gradient, so that is computed now
-        numbers, (recipe, backend, _) = ctx.rest
-        grads = traceable(pred.detach(), *others[:4], numbers, others[4], recipe, backend, True)[1]
-    return _chain(grads, upstream, pred), *(None,) * 9
+    if not others:
+        return _chain(grads, upstream, pred), *(None,) * 9
+    # The forward pass did not compute the gradients that are needed.
+    numbers, (recipe, backend, _) = ctx.rest
+    needed, boxes = ctx.needs_input_grad[:3], (pred, *others[:2])
+    flags = sum(flag for flag, is_needed in zip((PRED, TARGET, ANCHOR), needed, strict=True) if is_needed)
+    constants = [box if box is None else box.detach() for box in boxes]
+    recipe = repr((*literal_eval(recipe), flags))
+    grads = traceable(*constants, *others[2:4], numbers, others[4], recipe, backend, True)[1]
+    moving = _flagged(flags, *boxes)
+    parts = (grads * upstream.unsqueeze(-1)).split([box.shape[-1] for box in moving], -1)
+    gradients = iter(map(_final, parts, moving))
+    return *(next(gradients) if is_needed else None for is_needed in needed), *(None,) * 7
 
 
 def _operator(name: str, tags: tuple[torch.Tag, ...]) -> Any:
@@ -193,11 +272,11 @@ def may_need_gradient(tensor: Tensor) -> bool:
     """An exported or traced program may later get inputs that need one. A compiled one is compiled again."""
     if torch.compiler.is_exporting() or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
-    return not torch.compiler.is_compiling() and is_traced() and not tracer.active()
+    return not torch.compiler.is_compiling() and is_traced()
 
 
 def trace(
-    formula: Formula | Traced,
+    formula: Formula,
     numbers: tuple[float, ...],
     options: tuple[Any, ...],
     pred: Tensor,
@@ -217,10 +296,8 @@ def trace(
     if any(isinstance(number, Tensor) or not has_static_value(number) for number in numbers):
         one = torch.ones((), dtype=torch.float64, device="cpu")
         fixed, varying = [], torch.stack([one * number for number in numbers])
-    module, name = formula.key if isinstance(formula, Traced) else (formula.__module__, formula.__name__)
+    module, name = formula.__module__, formula.__name__
     recipe = f"{(module, name, options)}"
-    # A fused function reads Python's state at each call.
-    reads_host = varying is not None or isinstance(formula, Traced)
-    reads_host = reads_host or (divisor is not None and divisor.device != pred.device)
+    reads_host = varying is not None or (divisor is not None and divisor.device != pred.device)
     operator = traceable if reads_host else _capturable
     return operator(pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient)[0]

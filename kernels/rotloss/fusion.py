@@ -1,132 +1,115 @@
 """`fuse`: a loss in plain PyTorch becomes one kernel for its value and gradient."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial, reduce
-from inspect import Parameter
-from typing import Any
+from functools import cache, cached_property, reduce
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
-from torch import Tensor
+from torch.nn import Module
 
-from rotloss.arguments import Backend, Reduction
-from rotloss.dispatch import kernel_of, run_loss
-from rotloss.formula.tracing import tracer
+from rotloss import tensors, torch_internals
 from rotloss.formula.tracing.errors import FuseError
-from rotloss.formula.tracing.inline import weigh_in_trace
-from rotloss.formula.tracing.parameters import split
-from rotloss.formula.tracing.trace import name_of
-from rotloss.formula.tracing.traced import Traced
+from rotloss.fusing import recorder
+from rotloss.fusing.batches import Batch, batch_of, check_rest
+from rotloss.fusing.calling import Caller, Rest, name_of
+from rotloss.fusing.fused import Fused
+from rotloss.fusing.samples import TYPICAL_BOXES
+from rotloss.fusing.unfused import call_unfused, call_without_pairs
 
-_WIDTHS = ((5, 5), (8, 8), (8, 5), (5, 8))
 # The fused functions whose address stands for one function only, as a checkpoint needs.
 BY_ADDRESS: dict[str, "FusedLoss"] = {}
 
 
-def _keywords(function: Callable[..., Tensor]) -> dict[str, Parameter]:
-    """The parameters after pred and target."""
-    own = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    try:
-        boxes = own.bind_partial(None, None).arguments
-    except TypeError:
-        raise FuseError(f"cannot fuse {name_of(function)}: it must take pred and target") from None
-    return {
-        name: p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY)
-        for name, p in own.parameters.items()
-        if name not in boxes and p.kind not in (p.VAR_POSITIONAL, p.POSITIONAL_ONLY)
-    }
+class _Engine:
+    """Takes a call to the kernels or, where there can be none, to PyTorch."""
+
+    def __init__(self, function: Callable[..., Any], name: str, is_module: bool) -> None:
+        self.caller = Caller(function, name, is_module)
+        self._fused = Fused(self.caller.place)
+
+    def __call__(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reduction: Any
+    ) -> Any:
+        if torch_internals.dynamo_is_watching() and not torch_internals.requires_one_graph():
+            return _outside_graph(self, function, args, kwargs, reduction)
+        return self.call(function, args, kwargs, reduction)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reduction: Any) -> Any:
+        caller = self.caller
+        args, rest, backend = caller.split(args, kwargs, reduction)
+        batch = batch_of(args[0], args[1])
+        if rest.weight is not None or rest.avg_factor is not None:
+            check_rest(rest, batch)
+        if torch_internals.forward_mode_is_active():
+            tensors.refuse_tangents(*batch.boxes, *args[2:], *kwargs.values(), rest.weight, rest.avg_factor)
+        if not caller.needs_weight:
+            try:
+                return self._run(function, args, kwargs, rest, batch, backend)
+            except (TypeError, AttributeError) as error:
+                if not caller.could_need_weight(kwargs, error):
+                    raise
+        if kwargs.get("weight") is None:
+            kwargs["weight"] = batch.boxes[0].new_ones(batch.shape, dtype=batch.dtype)
+        result = self._run(function, args, kwargs, rest, batch, backend)
+        caller.needs_weight = True
+        return result
+
+    def _run(self, function: Any, args: Any, kwargs: Any, rest: Rest, batch: Batch, backend: Any) -> Any:
+        if tensors.is_traced() or recorder.active():
+            return call_unfused(function, args, kwargs, rest, batch, self.caller.place)
+        if not batch.rows:
+            return call_without_pairs(function, args, kwargs, rest, batch, self.caller.place)
+        return self._fused(function, args, kwargs, rest, batch, backend)
+
+
+_outside_graph = torch_internals.disable_dynamo(_Engine.call)
+
+
+def _accepted_widths(loss: "FusedLoss") -> tuple[int, int] | None:
+    """Return the first widths of pred and target, among boxes and corners, on which the function runs."""
+    for widths in ((5, 5), (8, 8), (8, 5), (5, 8)):
+        pred, target, anchor = (torch.tensor([TYPICAL_BOXES[width]] * 3) for width in (*widths, 5))
+        for keywords in ({}, {"anchor": anchor}):
+            try:
+                loss(pred + 1, target, backend="cpu", **keywords)
+            except FuseError:
+                raise
+            except Exception:
+                continue
+            return widths
+    return None
 
 
 class FusedLoss:
-    """What `fuse` returns. `__wrapped__` is the original function."""
+    """What `fuse` returns. `__wrapped__` is the original function or module."""
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
+    __wrapped__: Any
+    if TYPE_CHECKING:
+        __name__: str
+        address: str  # "module:name"
+        widths: tuple[int, int] | None
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class FusedFunction(FusedLoss):
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__, self.__name__, self.__doc__ = function, name_of(function), function.__doc__
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
-        self.__module__ = getattr(function, "__module__", "__main__")
+        self.__module__ = getattr(function, "__module__", None) or "__main__"
         self.address = f"{self.__module__}:{self.__qualname__}"
-        own = _keywords(function)
-        self.takes_anchor = "anchor" in own
-        # The library weighs and reduces, so a function that could do so itself is told not to.
-        fixed: dict[str, Any] = {"reduction": "none"} if own.pop("reduction", None) else {}
-        fixed |= {"anchor": None} if own.pop("anchor", None) else {}
-        for name in ("weight", "avg_factor", "backend"):
-            if name in own and own.pop(name).default is not None:
-                raise FuseError(
-                    f"cannot fuse {self.__name__}: every loss has a {name} already, so rename its own"
-                )
-        self._function = partial(function, **fixed)
-        self._traced = Traced(self._function, self)
-        self._open = any(p.kind is p.VAR_KEYWORD for p in own.values())
-        self._known = {name for name, p in own.items() if p.kind is p.KEYWORD_ONLY}
-        self._required = {name for name in self._known if own[name].default is Parameter.empty}
-        # Numbers are passed even at their defaults, so that another value finds the same kernel.
-        self._defaults = {name: p.default for name, p in own.items() if type(p.default) in (int, float)}
-        self._usual = split(self._defaults)
-        common = list(inspect.signature(self.__call__).parameters.values())[:-1]
-        self.__signature__ = inspect.Signature([*common, *own.values()], return_annotation=Tensor)
-        self.widths = self._first_trace()
+        self._function, self._engine = function, _Engine(function, self.__name__, is_module=False)
+        self.__signature__ = self._engine.caller.signature()
         if inspect.isfunction(function) and "<" not in self.__qualname__:
             BY_ADDRESS[self.address] = self
 
-    def _first_trace(self) -> tuple[int, int] | None:
-        """Raises what cannot be fused at once. A function that cannot run yet is left to its first call."""
-        refusals = []
-        for widths in () if self._required else _WIDTHS:
-            for anchor in (None, torch.empty(0, 5, device="cpu"))[: 1 + self.takes_anchor]:
-                try:
-                    kernel_of(self, "float32", widths, anchor=anchor)
-                    return widths
-                except FuseError as error:
-                    refusals.append(error)
-                except Exception:
-                    continue
-        if refusals:
-            raise refusals[0]
-        return None
+    widths = cached_property(_accepted_widths)  # type: ignore[assignment]
 
-    def _checked(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        for name in parameters:
-            if name not in self._known and not self._open:
-                known = ", ".join(sorted(self._known)) or "none"
-                raise TypeError(f"{self.__name__} has no parameter {name!r}; its own are: {known}")
-        for name in self._required:
-            if name not in parameters:
-                raise TypeError(f"{self.__name__} needs its parameter {name!r}")
-        return {**self._defaults, **parameters}
-
-    def __call__(
-        self,
-        pred: Tensor,
-        target: Tensor,
-        *,
-        anchor: Tensor | None = None,
-        weight: Tensor | None = None,
-        reduction: Reduction = "mean",
-        avg_factor: float | Tensor | None = None,
-        backend: Backend | None = None,
-        **parameters: Any,
-    ) -> Tensor:
-        anchor = anchor if self.takes_anchor else None
-        if tracer.active():  # inside another fused function, whose kernel it joins
-            parameters = self._checked(parameters) | ({} if anchor is None else {"anchor": anchor})
-            values = self._function(pred, target, **parameters).reshape(pred.shape[:-1])
-            return weigh_in_trace(self.__name__, values, weight, reduction)
-        options, numbers = split(self._checked(parameters)) if parameters or self._required else self._usual
-        return run_loss(
-            self._traced,
-            numbers,
-            options,
-            pred,
-            target,
-            anchor,
-            weight,
-            reduction,
-            avg_factor,
-            backend,
-            (5, 8),
-        )
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(self._function, args, kwargs, None)
 
     def __reduce__(self) -> Any:
         module = sys.modules.get(self.__module__)
@@ -134,18 +117,108 @@ class FusedLoss:
             reduce(lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module)
             is self
         ):
-            return self.__qualname__  # as a decorator, it has taken the function's name
+            return self.__qualname__  # As a decorator, it has taken the function's name.
         return fuse, (self.__wrapped__,)
 
     def __repr__(self) -> str:
         return f"fuse({self.__qualname__})"
 
 
-def fuse(function: Callable[..., Tensor]) -> FusedLoss:
-    """Turn `function(pred, target, **numbers)`, which returns one value a pair, into a loss like the others.
+class FusedModule(FusedLoss, Module):
+    """A module whose `forward` is fused.
 
-    It is traced at once, and compiled at its first call. What cannot be fused raises `FuseError`.
+    Its class also derives from the original's, and the two objects share one `__dict__`. So they have the
+    same attributes, parameters, buffers, hooks and methods, and neither can fall behind the other.
+    """
+
+    __slots__ = ("__wrapped__", "_fused_engine")
+    _fused_engine: _Engine
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        original = self.__wrapped__
+        return self._fused_engine(original.forward, args, kwargs, getattr(original, "reduction", None))
+
+    def __getattr__(self, name: str) -> Any:
+        """Supply what a fused function has, unless the module has something of that name."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "__name__":
+                return type(self.__wrapped__).__name__
+            if name == "__signature__":
+                return self._fused_engine.caller.signature()
+            if name == "address":
+                return f"{type(self).__module__}:{self.__name__}"
+            if name == "widths":
+                return _accepted_widths(self)
+            raise
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        # Up to version 0.2.0 a fused module was no module, so a checkpoint has no trace of it.
+        if prefix and not metadata and not any(key.startswith(prefix) for key in state):
+            state.update(self.state_dict(prefix=prefix))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def _replicate_for_data_parallel(self) -> Module:
+        return _fuse_module(self.__wrapped__._replicate_for_data_parallel(), self._fused_engine)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return fuse, (self.__wrapped__,)
+
+    def __copy__(self) -> "FusedModule":
+        return _fuse_module(copy.copy(self.__wrapped__), self._fused_engine)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedModule":
+        original = copy.deepcopy(self.__wrapped__, memo)
+        return memo[id(self)] if id(self) in memo else _fuse_module(original, self._fused_engine)
+
+
+@cache
+def _fused_class(kind: type[Module]) -> type[FusedModule]:
+    members = {"__module__": kind.__module__, "__doc__": kind.__doc__}
+    return type(kind)(f"Fused{kind.__name__}", (FusedModule, kind), members)  # type: ignore[misc]
+
+
+def _fuse_module(module: Module, engine: _Engine | None = None) -> FusedModule:
+    if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
+        name = type(module).__name__
+        raise FuseError(
+            f"cannot fuse {name}: it is scripted or compiled. Fuse the module that it was made from"
+        )
+    engine = engine or _Engine(module.forward, type(module).__name__, is_module=True)
+    fused = object.__new__(_fused_class(type(module)))  # type: ignore[arg-type]
+    for name, value in (("__dict__", vars(module)), ("__wrapped__", module), ("_fused_engine", engine)):
+        object.__setattr__(fused, name, value)
+    return fused
+
+
+@overload
+def fuse(function: Module) -> FusedModule: ...
+@overload
+def fuse(function: Callable[..., Any]) -> FusedLoss: ...
+def fuse(function: Callable[..., Any]) -> FusedLoss:
+    """Turn a loss in plain PyTorch into one kernel for its value and gradient.
+
+    The Python code still runs at every call, on stand-ins for the tensors, so the result always follows the
+    current values of attributes, globals and arguments. The kernel is compiled at the first call.
+
+    Args:
+        function: A function or an `nn.Module` that takes `pred` and `target`, with one pair per row, and
+            any further arguments. It returns the value of each pair, a reduction of those, or a tuple or a
+            dictionary of such results.
+
+    Returns:
+        For a function, a loss that also takes `weight`, `reduction`, `avg_factor` and `backend`. For a
+        module, a module that can take its place. A call that cannot be fused raises `FuseError`.
+
+    Example:
+        >>> @rotloss.fuse
+        ... def distance(pred, target):
+        ...     return (pred[:, :2] - target[:, :2]).norm(dim=1)
+        >>> distance(pred, target, weight=weight).backward()
     """
     if not callable(function) or isinstance(function, type):
         raise FuseError(f"fuse takes a function or an instance of a module, not {function!r}")
-    return function if isinstance(function, FusedLoss) else FusedLoss(function)
+    if isinstance(function, FusedLoss):
+        return function
+    return _fuse_module(function) if isinstance(function, Module) else FusedFunction(function)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import rotloss
 from rotloss.arguments import choice
-from rotloss.fusion import FusedLoss
+from rotloss.fusion import FusedLoss, FusedModule
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     name.removesuffix("_loss"): value
@@ -51,7 +51,11 @@ class Loss(torch.nn.Module):
 
     def __init__(self, name: str | FusedLoss, /, **settings: Any) -> None:
         super().__init__()
-        self.function = _function(name)
+        function = _function(name)
+        if isinstance(function, FusedModule) and type(self) is Loss:
+            settings = _ModuleLoss.adopt(self, function, settings)
+        else:
+            self.function = function
         self.name = self.function.address if isinstance(self.function, FusedLoss) else str(name)
         known = _settings(self.function)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
@@ -62,12 +66,13 @@ class Loss(torch.nn.Module):
         defaults = {key: p.default for key, p in known.items() if isinstance(p.default, _PLAIN)}
         self._keys = tuple(defaults | settings)
         for key, value in (defaults | settings).items():
-            if hasattr(self, key):
+            if key in vars(self) or hasattr(Loss, key):
                 raise TypeError(f"a module has a {key!r} of its own: rename that parameter of {self.name}")
-            setattr(self, key, value)
-        # The function owns validation, and on no boxes it compiles nothing.
-        nothing = torch.empty(0, 5, device="cpu")
-        self.function(nothing, nothing, **self.settings())
+            torch.nn.Module.__setattr__(self, key, value)  # type: ignore[arg-type]
+        if not isinstance(function, FusedLoss):  # Calling a user's function could have side effects.
+            # The function owns validation, and on no boxes it compiles nothing.
+            nothing = torch.empty(0, 5, device="cpu")
+            function(nothing, nothing, **self.settings())
 
     def settings(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in self._keys}
@@ -87,6 +92,53 @@ class Loss(torch.nn.Module):
     def extra_repr(self) -> str:
         settings = [f"{key}={value!r}" for key, value in self.settings().items()]
         return ", ".join(settings if isinstance(self, _Named) else [repr(self.name), *settings])
+
+
+class _ModuleLoss(Loss):
+    """A `Loss` around a fused module. It has that module's attributes, parameters, buffers and children."""
+
+    _version = 2  # Checkpoints of version 1 hold nothing of the fused module.
+    function: FusedModule
+
+    @classmethod
+    def adopt(cls, loss: Loss, module: FusedModule, settings: dict[str, Any]) -> dict[str, Any]:
+        """Turn `loss` into this class. Set the module's attributes, and return the other settings."""
+        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+        vars(loss).update(
+            {key: vars(module)[key] for key in shared}, function=module, training=module.training
+        )
+        loss.__class__ = cls
+        attributes = [key for key in settings if key not in _settings(module) and hasattr(module, key)]
+        for key in attributes:
+            setattr(module, key, settings[key])
+        return {key: value for key, value in settings.items() if key not in attributes}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "function" not in vars(self):
+            return super().__getattr__(name)
+        return getattr(self.function, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("name", "_keys") or name in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.function, name, value)
+
+    def train(self, mode: bool = True) -> "_ModuleLoss":
+        self.training = mode
+        self.function.train(mode)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "_ModuleLoss":
+        self.function._apply(*args, **kwargs)
+        return self
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.function._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        metadata = metadata if metadata.get("version", 1) > 1 else {}
+        self.function._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 class _Named:

@@ -62,26 +62,20 @@ def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> N
         raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
 
 
-def check_constant(name: str, tensor: Tensor) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient, but only pred gets one: pass {name}.detach()")
-
-
 def check_partner(name: str, boxes: Tensor, widths: tuple[int, ...], first_name: str, first: Tensor) -> None:
     """`boxes` must pair up with `first`, row by row."""
     check_boxes(name, boxes, widths)
     if boxes.shape != first.shape and boxes.shape[:-1] != first.shape[:-1]:
         raise ValueError(f"{name} has shape {tuple(boxes.shape)}, but {first_name} has {tuple(first.shape)}")
     check_device(name, boxes, first_name, first)
-    check_constant(name, boxes)
 
 
 def check_pair(names: tuple[str, str], first: Tensor, second: Tensor, widths: tuple[int, ...]) -> None:
-    """Check two sets of boxes that pair up row by row. Only the first may require a gradient."""
+    """Check two sets of boxes that pair up row by row."""
     if type(first) is Tensor and type(second) is Tensor:  # The usual call is accepted in the fewest steps.
         shape, dtype = first.shape, first.dtype
         alike = shape == second.shape and dtype is second.dtype and first.device == second.device
-        if alike and shape and shape[-1] in widths and not (dtype.is_complex or second.requires_grad):
+        if alike and shape and shape[-1] in widths and not dtype.is_complex:
             return
     check_boxes(names[0], first, widths)
     check_partner(names[1], second, widths, names[0], first)
@@ -94,7 +88,6 @@ def check_weight(weight: Tensor, pred: Tensor) -> None:
         shapes = f"{tuple(pred.shape[:-1])} or {tuple(pred.shape)}"
         raise ValueError(f"weight must have shape {shapes}, not {tuple(weight.shape)}")
     check_device("weight", weight, "pred", pred)
-    check_constant("weight", weight)
 
 
 def is_number(value: object) -> bool:
@@ -110,9 +103,15 @@ def check_avg_factor(avg_factor: float | Tensor, reduction: str, pred: Tensor) -
             raise ValueError(f"avg_factor must be one number, not shape {tuple(avg_factor.shape)}")
         if not avg_factor.is_cpu:
             check_device("avg_factor", avg_factor, "pred", pred)
-        check_constant("avg_factor", avg_factor)
     elif not is_number(avg_factor):
         raise TypeError(f"avg_factor must be a number or a tensor, not {avg_factor!r}")
+
+
+def needs_gradient(*values: object) -> bool:
+    for value in values:
+        if isinstance(value, Tensor) and value.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def refuse_tangents(*inputs: object) -> None:

@@ -119,6 +119,7 @@ def iou_smooth_l1_loss(
 ) -> Array:
     """SCRDet (Yang et al. 2019): the value is −ln IoU, and the gradient has smooth-L1's direction."""
     u = smooth_l1_loss(pred, target, anchor=anchor, beta=beta, held=held, xp=xp)
-    u0 = constant(u) if held is None else smooth_l1_loss(held, target, anchor=anchor, beta=beta, xp=xp)
-    F = skew_iou_loss(constant(pred) if held is None else held, target, mode="log", xp=xp)
+    u0 = u if held is None else smooth_l1_loss(held, target, anchor=anchor, beta=beta, xp=xp)
+    F = skew_iou_loss(pred if held is None else held, target, mode="log", xp=xp)
+    F, u0 = constant(F), constant(u0)  # The gradient comes from u alone.
     return F * (1 + (u - u0) / u0.clip(min=1e-6))

@@ -87,11 +87,20 @@ def test_scheduled_parameters(compiler):
 
 @pytest.mark.parametrize("kind", [int, float, torch.tensor])
 def test_a_fused_loss_with_a_scheduled_number(kind, compiler):
-    # Its first trace is made from inside the compiled program.
     fused = rotloss.fuse(lambda p, t, power: ((p - t) * p.detach()).norm(dim=-1) ** power)
     calls = [(*nearby_pairs(n), kind(2 + n % 4)) for n in SIZES]
     assert compilations(lambda p, t, power: 2 * fused(p, t, power=power), calls, compiler) == 2
     assert compilations(nn.Loss(fused, power=0.5), map(nearby_pairs, SIZES), compiler, dynamic=True) == 1
+
+
+def test_weights_of_a_fused_loss(compiler):
+    def loss(pred, target, weight):
+        return FUSED(pred, target, weight=weight, avg_factor=weight.sum())
+
+    calls = [(*nearby_pairs(n), torch.arange(float(n)) % 3 * (n != 12)) for n in SIZES]
+    for pred, _, weight in calls:
+        pred[weight == 0] = torch.nan
+    assert compilations(loss, calls, compiler) == 2
 
 
 def test_a_changed_option_is_not_ignored():
@@ -159,10 +168,20 @@ def test_a_program_gives_a_gradient_that_its_example_did_not_need(name, tracer):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("tracer", TRACERS)
-def test_a_recorded_loss_refuses_a_target_that_needs_a_gradient(tracer):
+def test_a_recorded_loss_gives_the_target_a_gradient(tracer):
     pred, target = nearby_pairs(6)
-    with pytest.raises((ValueError, RuntimeError), match="only pred gets one"):
-        TRACERS[tracer](KERNELS["loss"], (pred, target))(pred, target.clone().requires_grad_()).backward()
+    traced = TRACERS[tracer](KERNELS["loss"], (pred, target))
+    boxes = pred.requires_grad_(), target.requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(*boxes), boxes) for f in (traced, KERNELS["loss"])))
+
+
+def test_a_compiled_loss_gives_every_argument_its_gradient(compiler):
+    def loss(pred, target):
+        return rotloss.l1_loss(
+            pred, target + pred / 9, anchor=pred + 1, weight=pred[:, 4], avg_factor=pred[0, 2]
+        )
+
+    assert compilations(loss, map(nearby_pairs, SIZES), compiler) == 2
 
 
 @pytest.mark.filterwarnings("ignore:.*data pointer of FakeTensor")

@@ -277,7 +277,6 @@ MISTAKES = [
     ("target", {"target": BOX.to("meta")}),
     ("target.*detach", {"target": BOX.clone().requires_grad_()}),
     ("anchor.*detach", {"anchor": BOX.clone().requires_grad_()}),
-    ("weight.*detach", {"weight": BOX.clone().requires_grad_()}),
     ("anchor", {"anchor": torch.ones(4, 4)}),
     ("weight", {"weight": torch.ones(4, 1)}),
     ("weight", {"weight": 2.0}),

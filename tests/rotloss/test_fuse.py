@@ -2,14 +2,11 @@
 
 import copy
 import inspect
-import itertools
 import math
 import pickle
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,8 +14,8 @@ from torch.testing import assert_close
 
 import rotloss
 from rotloss import FuseError, fuse, nn
-from rotloss.dispatch import kernel_of
 from tests.pairs import nearby_pairs, value_and_gradient
+from tests.rotloss.fusing import agrees, counting_kernels
 
 
 @fuse
@@ -32,12 +29,6 @@ def scaled(pred, target, anchor=None, alpha=3.0, beta=0.5, root=False):
 
 def plain(pred, target):
     return (pred - target).square().sum(-1, keepdim=True)
-
-
-def agrees(fused, pred, target, backend=None, **keywords):
-    got = value_and_gradient(fused, pred, target, reduction="none", backend=backend, **keywords)
-    expected = value_and_gradient(fused.__wrapped__, pred, target, **keywords)
-    assert_close(got, (expected[0].view(-1), expected[1]), rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def test_it_has_the_common_signature():
@@ -75,185 +66,69 @@ def test_the_first_call_may_come_in_any_mode(context):
     agrees(fused, pred, target, unit=2.0)
 
 
-def test_numbers_share_one_kernel(on):
+def test_numbers_that_change_share_one_kernel(on):
     pred, target = (x.to(on.device) for x in nearby_pairs(20))
-    settings = [{}, {"alpha": 1.0}, {"alpha": 7, "beta": 0.1}, {"beta": 2.0}]
-    assert len({kernel_of(scaled, "float32", **keywords)[0] for keywords in settings}) == 1
-    for keywords in [*settings, {"alpha": 0.03}, {"beta": 0.0}]:  # the function branches on alpha
+    for keywords in ({"alpha": 2.5, "beta": 0.3}, {"alpha": 3.5, "beta": 0.4}):
+        agrees(scaled, pred, target, on.backend, **keywords)
+    with counting_kernels() as kernels:
+        for keywords in ({}, {"alpha": 1.0}, {"alpha": 7, "beta": 0.1}, {"beta": 2.0}):
+            agrees(scaled, pred, target, on.backend, **keywords)
+    assert not kernels
+    for keywords in ({"alpha": 0.03}, {"beta": 0.0}):  # The function branches on alpha.
         agrees(scaled, pred, target, on.backend, **keywords)
 
 
-def test_a_changing_number_is_not_traced_again():
-    calls = itertools.count()
-
-    def counted(pred, target, alpha=1.0, gains=(1.0, 2.0), each=None):
-        next(calls)
-        return alpha * gains[0] * (pred * each).sum(-1) + torch.full_like(pred[:, 0], gains[1] / 2)
-
-    fused, (pred, target) = fuse(counted), nearby_pairs(5)
-    fused(pred, target, gains=(0.0, 1.0), each=torch.ones(5))
-    for step in range(4):
-        keywords = {"alpha": step / 3, "gains": (step + 0.5, 4.0), "each": torch.arange(5.0) + step}
-        before = next(calls)
-        value = fused(pred, target, reduction="none", **keywords)
-        assert next(calls) == before + 1
-        assert_close(value, counted(pred, target, **keywords))
+def assigned(p, x):
+    values = p.clone()
+    values[:, 1] = x
+    return (values * p).sum(1)
 
 
-def test_numbers_that_python_reads_are_followed():
-    def read(pred, target, alpha=5.5, columns=2):
-        return sum(pred[:, i] for i in range(columns)) * math.log(alpha) + torch.tensor(alpha).sqrt()
-
-    fused = fuse(read)
-    assert len({kernel_of(fused, "float32", alpha=alpha)[0] for alpha in (5.5, 6.0, 0.1)}) == 1
-    for keywords in ({}, {"alpha": 9.0}, {"columns": 4}):
-        agrees(fused, *nearby_pairs(5), **keywords)
-
-
-SETTINGS = {"gain": 2.5}
-
-
-class Scheduled(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.power = 1.5
-        self.register_buffer("scales", torch.ones(5))
-
-    def forward(self, pred, target):
-        return self.term(pred - target) * SETTINGS["gain"]
-
-    def term(self, errors):
-        return (errors * self.scales).abs().sum(-1) ** self.power
-
-
-def test_what_the_function_reads_from_outside_is_not_frozen(monkeypatch):
-    module, pairs = Scheduled(), nearby_pairs(5)
-    fused = fuse(module)
-    for change in (
-        lambda: module.scales.data.mul_(3),
-        lambda: setattr(module, "power", 0.7),
-        lambda: monkeypatch.setitem(SETTINGS, "gain", 9.0),
-        lambda: setattr(module, "scales", torch.arange(5.0)),
-    ):
-        change()
-        agrees(fused, *pairs)
-    module.scales.requires_grad_()
-    with pytest.raises(FuseError, match="learnable"):
-        fused(*pairs)
-    with pytest.raises(FuseError, match="alpha requires a gradient"):
-        scaled(*pairs, alpha=torch.ones((), requires_grad=True))
-
-
-def test_containers_and_new_attributes_are_not_frozen():
-    class Settings:
-        gain = 1.5
-
-    settings, options, table = Settings(), {}, np.full(2, 2.5)
-    history, recent, long = [3.5], deque([4.5], maxlen=1), [5.5] * 100
-
-    def reads(pred, target):
-        gain = settings.gain * options.get("gain", 6.5) * history[-1] * recent[0] * long[70]
-        return gain * pred[:, 0] + (pred[:, 2:4] * pred.new_tensor(table)).sum(-1)
-
-    fused, pairs = fuse(reads), nearby_pairs(5)
-    for change in (
-        lambda: setattr(settings, "gain", 1.7),
-        lambda: options.update(gain=6.7),
-        lambda: table.fill(2.7),
-        lambda: history.append(3.7),
-        lambda: recent.append(4.7),
-        lambda: long.__setitem__(70, 5.7),
-    ):
-        change()
-        agrees(fused, *pairs)
-
-
-def test_a_change_inside_a_large_container_is_followed():
-    table, long, nested = np.full(5000, 2.5), [3.5] * 5000, [[4.5] for _ in range(100)]
-    fused = fuse(lambda pred, target: pred[:, 0] * float(table[4500] * long[4500] * nested[70][0]))
-    for container, at in ((table, 4500), (long, 4500), (nested[70], 0)):
-        container[at] += 1.1
-        agrees(fused, *nearby_pairs(5))
-    huge = np.zeros(2**20 + 1)
-    with pytest.raises(FuseError, match="ndarray of over 1,048,576 items"):
-        fuse(lambda pred, target: pred[:, 0] * huge[0])
-
-
-def later_rows_capped(p, t):
-    values = p[:, 0].clone()
-    values[100:].clamp_(max=1e3)
-    return values
-
-
-def one_of_two(p, t):
-    plain, capped = p[:, 0], p[:, 0].clamp(max=1e3)
-    return capped if p.size(0) > 100 else plain
-
-
-BY_SIZE = {
-    "a branch": lambda p, t: p[:, 0].clamp(max=1e3) if len(p) > 100 else p[:, 0],
-    "one size": lambda p, t: p[:, 0].clamp(max=1e3) if p.shape[0] == 150 else p[:, 0],
-    "a number": lambda p, t: p[:, 0].clamp(max=1e3 * max(len(p), 64)),
-    "a hidden number": lambda p, t, gain=0.0: p[:, 0] + gain * (p.numel() // 500),
-    "a tensor": lambda p, t: p[:, 0] * (torch.arange(len(p)) < 100),
-    "chunks": lambda p, t: torch.cat([x[:, 0] * (i + 1) for i, x in enumerate(p.split(64))]),
-    "one of ours": lambda p, t: rotloss.kld_loss(p, t, tau=1 + len(p) // 100, reduction="none"),
-    "a slice": later_rows_capped,
-    "a choice": one_of_two,
+NUMBER_USES = {
+    "factor": lambda p, x: x * p[:, 0] + math.log(x),
+    "exponent": lambda p, x: p[:, 2] ** (x / 8) + x ** p[:, 4],
+    "bound": lambda p, x: p[:, 4].clamp(min=-x / 9, max=x) + torch.where(p[:, 4] > x / 9, x, p[:, 4]),
+    "list": lambda p, x: (p * p.new_tensor([1, 1, x, 1, x + 1])).sum(1) * torch.tensor(x).sqrt(),
+    "filled": lambda p, x: torch.full_like(p[:, 0], x) * torch.full((len(p),), x) * p[:, 0],
+    "assigned": assigned,
+    "mask": lambda p, x: (p[:, 4] > 0) * x * p[:, 0],
+    "tensor": lambda p, x: p[:, 0] * torch.from_numpy(torch.Tensor([x]).numpy()),
+    "built-in": lambda p, x: rotloss.kld_loss(p, p.detach() + 1, tau=x, reduction="none"),
 }
 
 
-@pytest.mark.parametrize("function", BY_SIZE.values(), ids=BY_SIZE)
-def test_what_changes_at_a_large_batch_is_refused_there(function):
+@pytest.mark.parametrize("kind", [float, int])
+@pytest.mark.parametrize("use", NUMBER_USES)
+def test_a_number_is_traced_again_only_when_it_first_changes(use, kind):
+    fused, pairs = fuse(lambda pred, target, x: NUMBER_USES[use](pred, x)), nearby_pairs(7)
+    with counting_kernels() as kernels:
+        for step in range(2, 7):
+            agrees(fused, *pairs, x=kind(step * 1.3))
+    assert len(kernels) <= 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p, t, x: torch.logit(p[:, 4], x / 20),
+        lambda p, t, x: (p - t).norm(p=x, dim=1),
+        lambda p, t, x: sum(p[:, i] for i in range(int(x))),
+        lambda p, t, x: F.smooth_l1_loss(p, t, beta=torch.Tensor([x])[0], reduction="none").sum(1),
+    ],
+)
+def test_a_number_that_cannot_be_a_parameter_is_followed(function):
     fused = fuse(function)
-    for _ in range(2):
-        with pytest.raises(FuseError, match=f"(?s)number of pairs.*{__file__}, line"):
-            fused(*nearby_pairs(150))
+    for x in (1.5, 2.5, 3.5, 1.5):
+        agrees(fused, *nearby_pairs(7), x=x)
 
 
-def test_a_keyword_that_meets_the_size_is_checked_again():
-    fused = fuse(lambda p, t, limit=1000: p[:, 0] * 2 if len(p) > limit else p[:, 0])
-    agrees(fused, *nearby_pairs(150))
-    with pytest.raises(FuseError, match="between 3 and 150"):
-        fused(*nearby_pairs(150), limit=100)
+def test_a_slice_taken_without_gradient_gets_none():
+    def relative(pred, target):
+        with torch.no_grad():
+            sides = pred[:, 2:4]
+        return (pred[:, 0] - target[:, 0]).abs() / sides[:, 0] + (2 * sides).sum(1)
 
-
-def test_harmless_uses_of_the_size_are_checked_once_for_each():
-    calls = itertools.count()
-
-    def shaped(pred, target, gain=1.0):
-        next(calls)
-        assert pred.shape == target.shape
-        assert len(pred) < 1000
-        if len(pred) == 0:
-            return pred.sum(-1)
-        return gain * pred[:, :4].reshape(pred.shape[0] * 2, 2).view(len(pred), 4)[:, 0].squeeze().view(-1)
-
-    fused, sizes = fuse(shaped), (1, 5, 150, 64)
-    for size in sizes:
-        agrees(fused, *nearby_pairs(size))
-    before = next(calls)
-    for size in (*sizes, 0):
-        fused(*nearby_pairs(size), gain=size / 7)
-    assert next(calls) == before + 1
-    with pytest.raises(AssertionError):  # as in PyTorch
-        fused(*nearby_pairs(1000))
-
-
-@pytest.mark.parametrize("shape", [(), (1,)])
-def test_a_count_of_steps_in_a_tensor_compiles_nothing(shape):
-    step, kernels = torch.zeros(shape, dtype=torch.long), set()
-    fused = fuse(lambda pred, target: pred[:, 0] * (step / 10).clamp(max=1) + step * pred[:, 1])
-    for _ in range(3):
-        step += 7
-        kernels.add(kernel_of(fused, "float32")[0])
-        agrees(fused, *nearby_pairs(5))
-    assert len(kernels) == 1
-
-
-def test_a_number_that_a_decomposition_reads_is_followed():
-    fused = fuse(lambda pred, target, eps=1e-6: torch.logit(pred[:, 0], eps))  # it clamps at 1 - eps
-    agrees(fused, *nearby_pairs(5), eps=0.1)
+    agrees(fuse(relative), *nearby_pairs(5))
 
 
 def test_a_function_may_take_a_gradient_itself():
@@ -299,15 +174,15 @@ def test_our_losses_join_the_kernel(on):
         return eel + squares * angle + both_move + inner + nn.KLDLoss(reduction="none")(2 * pred, 2 * target)
 
     fused = fuse(mixed)
-    assert kernel_of(fused, "float32")[0] == kernel_of(fused, "float32", lam=0.5, tsize=64)[0]
-    agrees(fused, *(x.to(on.device) for x in nearby_pairs(9)), on.backend, lam=0.01, tsize=20)
+    for lam, tsize in ((0.01, 20), (0.002, 12)):
+        agrees(fused, *(x.to(on.device) for x in nearby_pairs(9)), on.backend, lam=lam, tsize=tsize)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_helper_keeps_its_gradient():
     @torch.jit.script
     def wave(x):
-        return 2 * x.sin() + x
+        return (2 * x.sin() + x * (x > 0).float()).view(x.size(0), -1)
 
     agrees(fuse(lambda pred, target: wave(pred - target).sum(-1)), *nearby_pairs(5))
 
@@ -317,48 +192,80 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, g: -g)
 
 
-GAIN, TOTAL = torch.nn.Parameter(torch.ones(())), torch.zeros(())
+class Passed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, value: value.clone())
+    backward = staticmethod(lambda ctx, g: (g, None))
+
+
+def asserting(p, t):
+    assert (p[:, 2] > 0).all()
+
+
+def two_masks(p, t):
+    return p[p[:, 4] > 0] + t[t[:, 4] > 0]
+
+
+TOTAL = torch.zeros(())
 REFUSED = [
-    ("mean.*mixes different pairs", lambda p, t: (p - t).abs().mean()),
-    ("amax.*mixes different pairs", lambda p, t: p[:, 0] / t[:, 2].amax()),
-    ("smooth_l1_loss.*mixes", lambda p, t: F.smooth_l1_loss(p, p * 2)),
+    ("amax.*mixes different pairs.*goes back", lambda p, t: p[:, 0] / t[:, 2].amax()),
+    ("cumsum.*mixes different pairs", lambda p, t: p[:, 0].cumsum(0)),
+    ("indexing.*mixes different pairs", lambda p, t: p[:, 0] * t[0, 0]),
+    ('kl_div.*reduction="none"', lambda p, t: F.kl_div(p, t, reduction="batchmean")),
+    (r"add.*\(N, 1\) and \(N,\)", lambda p, t: (p[:, :1] + t[:, 0]).mean(1)),
     ("comes from another", lambda p, t: p[:, 0].flip(0)),
-    ('kld.*reduction="none"', lambda p, t: rotloss.kld_loss(p, t)),
-    ("number of pairs", lambda p, t: p[:, 0] / len(p)),
-    ("its place", lambda p, t: p[:, 0] * torch.arange(len(p))),
+    ("roll.*number of pairs", lambda p, t: p[:, 0].roll(6)),
+    ("indexing.*number of pairs", lambda p, t: p[:100, 0]),
+    ("split.*number of pairs", lambda p, t: torch.cat([x[:, 0] for x in p.split(64)])),
+    ("unbind.*loop over rows", lambda p, t: torch.stack([row.sum() for row in p])),
+    ("mul.*its place", lambda p, t: p[:, 0] * torch.arange(len(p))),
     ("bool.*torch.where", lambda p, t: p[:, 0] if (t[:, 2] > 0).all() else p[:, 1]),
-    ("item.*Python reads", lambda p, t: p[:, 0] * t[0, 0].item()),
-    ("numpy", lambda p, t: p[:, 0] * torch.from_numpy(t.numpy())[:, 0]),
-    ("indexing.*torch.where", lambda p, t: p[p[:, 0] > 0].sum(-1)),
+    ("item.*Python reads", lambda p, t: p[:, 0] * t.sum().item()),
+    ("numpy.*Python reads", lambda p, t: p[:, 0] * torch.from_numpy(t.numpy())[:, 0]),
+    ("bool.*Delete the assertion", asserting),
+    (r"returns x\[mask\]", lambda p, t: p[p[:, 0] > 0].sum(-1)),
+    ("add.*different masks", two_masks),
+    ("nonzero.*shape depends", lambda p, t: p[:, 0].nonzero()),
     ("lgamma.*no rule", lambda p, t: p[:, 0].lgamma()),
     ("eigvalsh.*no rule", lambda p, t: torch.linalg.eigvalsh(p[:, :4].view(-1, 2, 2))[:, 0]),
     ("rand_like.*random", lambda p, t: p[:, 0] * torch.rand_like(p[:, 0])),
-    ("learnable", lambda p, t: p[:, 0] * GAIN),
-    ("outside the function", lambda p, t: p[:, 0] + TOTAL.add_(1)),
+    ("add.*outside the function", lambda p, t: TOTAL.add_(p.detach().sum())),
     ("Reversed.*backward", lambda p, t: Reversed.apply(p)[:, 0]),
+    ("Passed.*backward", lambda p, t: Passed.apply(p, t)[:, 0]),
+    ("register_hook", lambda p, t: p.register_hook(print)),
     ("half.*float16", lambda p, t: p[:, 0].half()),
     ("over 512 numbers", lambda p, t: (p[:, :1] * torch.ones(2500)).sum(-1)),
-    (r"shape \(3, 5\)", lambda p, t: p - t),
-    ("returns a tuple", lambda p, t: (p[:, 0], t[:, 0])),
+    ("could be 0", lambda p, t: p[:, 0].long() // t[:, 2].long()),
+    ("returns None", lambda p, t: None),
+    ("returns a set", lambda p, t: {p[:, 0]}),
 ]
 
 
 @pytest.mark.parametrize(("reason", "function"), REFUSED, ids=[reason for reason, _ in REFUSED])
-def test_a_refusal_comes_at_once_with_the_line(reason, function):
-    with pytest.raises(FuseError, match=reason) as refusal:
-        fuse(function)
-    assert f"{__file__}, line {function.__code__.co_firstlineno}\n" in str(refusal.value)
+def test_a_refusal_names_the_line(reason, function):
+    fused, code = fuse(function), function.__code__
+    line = code.co_firstlineno + (code.co_name != "<lambda>")
+    for pairs in (7, 11):
+        with pytest.raises(FuseError, match=reason) as refusal:
+            value_and_gradient(fused, *nearby_pairs(pairs))
+        assert f"{__file__}, line {line}\n" in str(refusal.value)
+
+
+def test_the_function_s_own_errors_are_left_as_they_are():
+    with pytest.raises(RuntimeError, match=r"size of tensor a \(5\)"):
+        fuse(lambda p, t: p + t[:, :4])(*nearby_pairs(7))
+    with pytest.raises(ValueError, match="tau must be between"):
+        fuse(lambda p, t: rotloss.kld_loss(p, t, tau=-1))(*nearby_pairs(7))
 
 
 def test_a_refusal_cannot_be_caught_by_the_function():
     def careful(pred, target):
         try:
-            return pred[:, 2].lgamma()
+            return pred[:, 2] * pred.sum().item()
         except Exception:
             return pred[:, 2]
 
-    with pytest.raises(FuseError, match="lgamma"):
-        fuse(careful)
+    with pytest.raises(FuseError, match="item"):
+        fuse(careful)(*nearby_pairs(5))
 
 
 def test_a_parameter_cannot_shadow_a_common_one():

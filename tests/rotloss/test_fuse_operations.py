@@ -52,6 +52,12 @@ def assigned(p, t):
     return out
 
 
+def indexed(p, t):
+    out = t.clone()
+    out[torch.arange(len(p)), p.argmin(1)] = p[:, 0]
+    return out
+
+
 def held(p, t):
     with torch.no_grad():
         scale = p.square().sum(-1, keepdim=True)
@@ -108,6 +114,13 @@ ALONG_AXES = {
     "lerp, addcmul, addcdiv": lambda p, t: p.lerp(t, p).addcmul(p, t, value=2).addcdiv(t, p + 9),
     "decomposed": lambda p, t: F.silu(p) + p.deg2rad() + F.elu(p) + F.logsigmoid(p),
     "types": lambda p, t: (p.double() * 3).to(p.dtype) + (3 * p).long() + p.round(decimals=1),
+    "scatter": lambda p, t: t.scatter(1, p[:, :4].argsort(1)[:, :2], p[:, 6:]).scatter(
+        1, p.argmax(1, True), 2.0
+    ),
+    "scatter_add": lambda p, t: t.scatter_add(1, (p[:, :3] > 0).long(), p[:, 3:6]),
+    "index_put": indexed,
+    "one_hot": lambda p, t: F.one_hot(p.argmax(1), 8) * p,
+    "cross_entropy": lambda p, t: F.cross_entropy(p, t[:, 1:].argmax(1), reduction="none"),
     "in place": assigned,
     "detach": held,
 }
@@ -200,6 +213,36 @@ def test_operations_along_small_axes(dtype, on):
         assert_close(
             results[:2], results[2:], rtol=tolerance, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}"
         )
+
+
+def whole(x):
+    return (x * 1000).long()
+
+
+INTEGERS = {
+    "uint8": lambda p, t: whole(p).to(torch.uint8) * 7 - 200,
+    "int16": lambda p, t: whole(p).short() ** 2,
+    "int32": lambda p, t: (whole(p).int() * 1_234_567) % 1000,
+    "int64": lambda p, t: (whole(p) * 6_364_136_223_846_793_005 + 1) % 1009,
+    "division": lambda p, t: whole(p) // -7 + whole(p).div(7, rounding_mode="trunc") + whole(p).fmod(-7),
+    "negative powers": lambda p, t: (2 * p).long() ** (2 * t).long(),
+    "bits": lambda p, t: ((whole(p) >> 3) ^ (whole(t) << 2) | ~whole(p)) & 1023,
+    "comparison": lambda p, t: (whole(p) + 2**40).clamp(min=2**40) > 2**40 + 1,
+    "product": lambda p, t: whole(p).prod(1) % 997,
+}
+
+
+def test_integer_arithmetic_wraps_around_as_in_pytorch(on):
+    pred, target = torch.randn(2, 40, 8, generator=torch.Generator().manual_seed(0))
+    fused = one_a_row(
+        [
+            lambda p, t, f=f: f(p, t) + 0 * p[:, :1].sum(1, keepdim=f(p, t).ndim > 1)
+            for f in INTEGERS.values()
+        ],
+        lambda p, t: (p, t),
+    )
+    for name, value, _, expected, _ in by_case(INTEGERS, fused, pred, target, on):
+        assert_close(value, expected, rtol=1e-6, atol=0, msg=lambda text, n=name: f"{n}: {text}")
 
 
 KINKS = {

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rotloss import backends, nn, tensors
@@ -14,6 +13,7 @@ from rotloss.formula.elementary import saturate
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Value
 from rotloss.formula.pairwise import plan
+from rotloss.fusion import FusedLoss
 from rotloss.geometry.iou import FLAT
 
 
@@ -25,7 +25,7 @@ def _as_row_by_row(kernel: Kernel) -> Kernel:
     def formula(*arguments: Any) -> Value:
         return saturate(kernel.formula(*arguments))
 
-    bounded = kernel._replace(formula=formula) if kernel.finite else kernel
+    bounded = kernel._replace(formula=formula)
     plan(bounded)
     return bounded
 
@@ -42,7 +42,7 @@ def cost_matrix(
     """The (N, M) values of a loss, by name or fused, for N predictions and M targets.
 
     `parameters` are the loss's own, and `anchor` has a row for each prediction. The losses that sum over
-    pixels are refused. With an anchor, a gradient for `pred`, or under `torch.compile`, it copies the boxes
+    pixels are refused. With an anchor, a gradient, or under `torch.compile`, it copies the boxes
     of all pairs, which is slower and takes about 10 times the matrix's memory.
     """
     given: Any = loss
@@ -50,18 +50,18 @@ def cost_matrix(
     tensors.check_list("pred", pred, FLAT)
     tensors.check_list("target", target, FLAT)
     tensors.check_device("target", target, "pred", pred)
-    tensors.check_constant("target", target)
     tensors.refuse_tangents(pred, target)
     for name in ("weight", "reduction", "avg_factor"):
         if name in parameters:
             raise TypeError(f"cost_matrix takes no {name}: it returns every pair's value")
     dtype, rows, columns = tensors.working_dtype(pred, target), pred.shape[0], target.shape[0]
-    if not (traced := tensors.is_traced()):
+    # A fused loss recognises the expanded boxes below, and does not copy them either.
+    if not (expands := tensors.is_traced() or isinstance(function, FusedLoss)):
         kernel, numbers = kernel_of(
             function, tensors.precision(dtype), (pred.shape[1], target.shape[1]), **parameters
         )
         kernel = _as_row_by_row(kernel)
-    if traced or anchor is not None or not rows * columns or (pred.requires_grad and torch.is_grad_enabled()):
+    if expands or anchor is not None or not rows * columns or tensors.needs_gradient(pred, target):
         if anchor is not None:
             tensors.check_partner("anchor", anchor, (5,), "pred", pred)
             anchor = anchor[:, None].expand(-1, columns, -1)

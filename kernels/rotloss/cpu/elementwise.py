@@ -1,5 +1,6 @@
 """The launcher that computes one value per pair, with or without a sum over pixels."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,30 +14,20 @@ from rotloss.cpu.jobs import CLAIMS, FINISHED, TAKEN, THREADS, Job, Layout, Work
 from rotloss.cpu.machine import LANES
 from rotloss.cpu.pixels import sum_pixels
 from rotloss.cpu.vectors import filled, vector_type
-from rotloss.formula.elementwise import Plan, Variant, plan
+from rotloss.formula.elementwise import Plan, Planned
 from rotloss.torch_internals import empty_on_cpu
 
 _MAX_CHUNKS = 128
-_INPUTS = ("pred", "target", "anchor", "weight")
-_FIELDS = (
-    *jobs.matrix_fields(*_INPUTS),
-    "values",
-    "total",
-    "gradient",
-    "rows",
-    "chunk_rows",
-    "rows_per_call",
-)
+_FIELDS = ("values", "total", "gradient", "rows", "chunk_rows", "rows_per_call")  # These follow the inputs.
 _ABSENT = (0, 0, 0)
 
 
-def _compute_rows(
-    code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, ...], start: Scalar, stop: Scalar
-) -> Scalar:
+def _compute_rows(code: Code, job: Job, programs: Plan, start: Scalar, stop: Scalar) -> Scalar:
     """Write the values and gradients of a range of rows, and return the sum of the values."""
+    dtype = programs.dtype
     # Two registers per value give the processor a second chain to work on. Sums over pixels need them all.
     lanes = 2 * LANES if dtype == "float32" and not programs.loops else LANES
-    *boxes, weights = (job.matrix(name, dtype, width) for name, width in zip(_INPUTS, widths, strict=True))
+    *boxes, weights = (job.matrix(f"input{i}", dtype, width) for i, width in enumerate(programs.widths))
     _, *parameters = job.parameters(dtype, lanes)
     scale = vectors.splat((1 / job.floats[0]).astype(dtype), lanes)
     sum_type = vector_type("float64", lanes)
@@ -61,7 +52,8 @@ def _compute_rows(
     return vectors.total(code, sums[0][0])
 
 
-def _elementwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, ...]) -> None:
+def _elementwise(code: Code, job: Job, programs: Plan) -> None:
+    dtype = programs.dtype
     rows, size, counters = job["rows"], job["chunk_rows"], job.counters
     chunks = (rows + size - 1) // size
     # A thread starts on its own part, which is still in its cache from the last call, then helps the others.
@@ -71,7 +63,7 @@ def _elementwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple
         chunk = (first + turn) % chunks
         with code.when(counters[CLAIMS + chunk] == 0), code.when(counters.fetch_add(CLAIMS + chunk, 1) == 0):
             stop = code.minimum((chunk + 1) * size, rows)
-            job.results[chunk] = _compute_rows(code, job, programs, dtype, widths, chunk * size, stop)
+            job.results[chunk] = _compute_rows(code, job, programs, chunk * size, stop)
             done.add(1)
         turn.add(1)
 
@@ -87,31 +79,32 @@ def _elementwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple
 class _Compiled(NamedTuple):
     worker: Worker
     dtype: torch.dtype
+    columns: int
     min_chunk_rows: int
     serial_rows: int  # Up to this many rows, one thread is faster than several.
     rows_per_call: int  # A thread returns to Python after this many rows, so that Ctrl-C is noticed.
 
 
 @cache
-def _compiled(variant: Variant) -> _Compiled:
-    kernel, programs = variant.kernel, plan(variant)
+def _compiled(variant: Planned) -> _Compiled:
+    programs = variant.plan()
+    inputs = jobs.matrix_fields(*(f"input{i}" for i in range(len(programs.widths))))
     # The floats are the divisor and the kernel's parameters.
-    layout = Layout(_FIELDS, 1 + kernel.parameters, _MAX_CHUNKS)
-    widths = (*kernel.widths, variant.anchor, variant.weight)
-    worker, dtype = Worker(_elementwise, layout, programs, kernel.dtype, widths), getattr(torch, kernel.dtype)
+    layout = Layout((*inputs, *_FIELDS), 1 + programs.parameters, _MAX_CHUNKS)
+    worker, dtype = Worker(_elementwise, layout, programs), getattr(torch, programs.dtype)
     if programs.loops:
-        return _Compiled(worker, dtype, LANES, LANES, 2048)
-    return _Compiled(worker, dtype, 1024, 5000, 1 << 40)
+        return _Compiled(worker, dtype, programs.columns, LANES, LANES, 2048)
+    return _Compiled(worker, dtype, programs.columns, 1024, 5000, 1 << 40)
 
 
 def launch(
-    variant: Variant,
+    variant: Planned,
     numbers: tuple[float, ...],
-    matrices: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    matrices: Sequence[Any],
     divisor: float | Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the values, or their sum over `divisor`, and the gradient. There must be at least one row."""
-    worker, dtype, min_chunk_rows, serial_rows, rows_per_call = _compiled(variant)
+    worker, dtype, columns, min_chunk_rows, serial_rows, rows_per_call = _compiled(variant)
     fields: tuple[Any, ...] = ()
     converted = []  # These copies must stay alive until the worker is done.
     for matrix in matrices:
@@ -122,8 +115,8 @@ def launch(
             matrix = matrix.to(dtype).resolve_neg()
             converted.append(matrix)
         fields += jobs.matrix(matrix)
-    rows, width = matrices[0].shape
-    gradient = jobs.empty(rows, width, dtype) if variant.gradient else None
+    rows = matrices[0].shape[0]
+    gradient = jobs.empty(rows, columns, dtype) if columns else None
     gradient_address = 0 if gradient is None else gradient.data_ptr()
     chunk_rows = min_chunk_rows * (1 + rows // (min_chunk_rows * _MAX_CHUNKS))
     if divisor is None:

@@ -16,7 +16,16 @@ from rotloss.formula.program import Program, Step
 
 _FLAGS = ("contract", "nsz")
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "min": "<", "max": ">"}
-_INTEGER = {"add": "add", "sub": "sub", "and": "and_", "or": "or_", "xor": "xor", "not": "not_", "shl": "shl"}
+_INTEGER = {
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "and": "and_",
+    "or": "or_",
+    "xor": "xor",
+    "not": "not_",
+    "shl": "shl",
+}
 _BUILT_IN = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 
 
@@ -50,6 +59,8 @@ def _soft_step(code: Code, x: ir.Value) -> ir.Value:
 def _cast(code: Code, x: ir.Value, vector: ir.VectorType) -> ir.Value:
     if isinstance(x.type.element, ir.IntType):
         return (code.trunc if isinstance(vector.element, ir.IntType) else code.sitofp)(x, vector)
+    if isinstance(vector.element, ir.IntType):
+        return code.fptosi(x, vector)
     return (code.fpext if vector.element == TYPES["float64"] else code.fptrunc)(x, vector)
 
 

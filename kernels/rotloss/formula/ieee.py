@@ -170,6 +170,9 @@ def power(x: Value, y: Value) -> Value:
     whole, even = op.equal(op.floor(y), y), op.equal(op.floor(0.5 * y), 0.5 * y)
     z = op.where(whole, op.where(even, size, -size), op.where(x > -math.inf, math.nan, size))
     z = op.where(x < 0, z, size)
+    if n is None:  # A scheduled exponent is often a small whole number, whose power needs no logarithm.
+        for small in range(1, 7):
+            z = op.where(op.equal(y, small), _whole_power(x, small), z)
     zero = op.equal(x, 0)
     at_zero = op.where(y > 1, 0, op.where(op.equal(y, 1), 1, y * math.inf))
     along_x = op.where(op.equal(y, 0), 0, op.where(zero, at_zero, y * (z / x)))

@@ -28,6 +28,16 @@ def column_terms(formula: object, weight_width: int) -> Callable[..., Row] | Non
     return getattr(formula, "column_terms", {}).get(weight_width)
 
 
+def gradient_to_pred_only(formula: Formula) -> Formula:
+    """Mark a formula whose hand-written gradient covers the prediction alone."""
+    vars(formula)["pred_only"] = True
+    return formula
+
+
+def moves_pred_only(formula: object) -> bool:
+    return getattr(formula, "pred_only", False)
+
+
 class Outline(NamedTuple):
     """A rectangle around a box, with half sides a and b, and the box's own area."""
 
@@ -53,11 +63,6 @@ class Kernel(NamedTuple):
     @property
     def name(self) -> str:
         return self.formula.__name__
-
-    @property
-    def finite(self) -> bool:
-        """Whether an overflow becomes the largest number. A fused function keeps its infinities and NaNs."""
-        return getattr(self.formula, "finite", True)
 
     def outline(self, box: Row) -> Outline:
         """With no prefilter, every box reaches every other, and its area rules nothing out."""

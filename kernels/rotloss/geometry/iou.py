@@ -13,7 +13,6 @@ from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.kernel import Formula, Kernel, Outline
 from rotloss.formula.op import Row, Value
-from rotloss.formula.tracing import tracer
 from rotloss.geometry import operators, quadrilaterals, rectangles
 from rotloss.geometry.overlap import Overlap
 
@@ -99,7 +98,7 @@ def _row_by_row(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backen
     if not (isinstance(b, Tensor) and may_need_gradient(b)):
         return towards(0, a, b, ("a", "b"))
     tensors.refuse_tangents(a, b)
-    if tensors.is_traced() and not tracer.active():
+    if tensors.is_traced():
         tensors.check_boxes("a", a, widths)
         tensors.check_partner("b", b.detach(), widths, "a", a)
         return operators.call(_operator, a, b, backend, mode)

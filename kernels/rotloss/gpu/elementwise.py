@@ -1,5 +1,6 @@
 """The launcher for one value a pair, with or without a sum over pixels."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -7,13 +8,11 @@ import torch
 import triton
 from torch import Tensor
 
-from rotloss.formula.elementwise import Variant, plan
+from rotloss.formula.elementwise import Planned
 from rotloss.gpu import calls
 from rotloss.gpu.binding import BoundKernel
 from rotloss.gpu.emit import emit
 from rotloss.gpu.kernels.elementwise import FROM_FLOAT, FROM_INTEGER, FROM_NUMBER, elementwise_kernel
-
-Matrices = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 class _Layout(NamedTuple):
@@ -35,14 +34,21 @@ def _layout(on_grid: bool, device: torch.device) -> _Layout:
 
 
 @cache
-def _bind(variant: Variant, device: torch.device) -> tuple[BoundKernel, _Layout]:
-    kernel, (weigh, loops, finish) = variant.kernel, plan(variant)
+def _bind(variant: Planned, device: torch.device) -> tuple[BoundKernel, _Layout, torch.dtype, int]:
+    """Return the kernel, its layout, and the type and the width of the matrix that it writes."""
+    plan = variant.plan()
+    loops, (*input_widths, weight_width), columns = plan.loops, plan.widths, plan.columns
     layout = _layout(loops is not None, device)
-    widths = (*kernel.widths, variant.anchor, variant.weight, triton.next_power_of_2(kernel.widths[0]))
-    programs = map(emit, (weigh, *(loops or (None,) * 5), finish))
+    widths = (tuple(filter(None, input_widths)), weight_width, columns, triton.next_power_of_2(columns))
+    programs = map(emit, (plan.weigh, *(loops or (None,) * 5), plan.finish))
     sums = (len(loops.add.outputs), len(loops.end_row.outputs)) if loops else (0, 0)
-    constants = (kernel.name, *widths, *programs, *sums, layout.pairs, layout.warps, layout.wave)
-    return BoundKernel(elementwise_kernel, kernel.dtype, *constants), layout
+    constants = (plan.name, *widths, *programs, *sums, layout.pairs, layout.warps, layout.wave)
+    return (
+        BoundKernel(elementwise_kernel, plan.dtype, *constants),
+        layout,
+        getattr(torch, plan.dtype),
+        columns,
+    )
 
 
 def _new_workspace(device: torch.device, dtype: torch.dtype, programs: int) -> tuple[Tensor, Tensor]:
@@ -69,22 +75,23 @@ def _divisor_arguments(divisor: float | Tensor, partials: Tensor, counter: Tenso
 
 
 def launch(
-    variant: Variant, numbers: tuple[float, ...], matrices: Matrices, divisor: float | Tensor | None
+    variant: Planned, numbers: tuple[float, ...], matrices: Sequence[Any], divisor: float | Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the values (or their sum over `divisor`) and the gradient, for one row or more."""
     pred = matrices[0]
-    (rows, width), device, dtype = pred.shape, pred.device, getattr(torch, variant.kernel.dtype)
-    kernel, layout = _bind(variant, device)
+    rows, device = pred.shape[0], pred.device
+    kernel, layout, dtype, columns = _bind(variant, device)
     programs = min(-(-rows // layout.rows_per_program), layout.most_programs)
     out = pred.new_empty((rows,) if divisor is None else (), dtype=dtype)
-    gradient = pred.new_empty((rows, width), dtype=dtype) if variant.gradient else None
+    gradient = pred.new_empty((rows, columns), dtype=dtype) if columns else None
     if divisor is None:
         reduction: tuple[Any, ...] = (None, None, None)
     else:
         allocate = _shared_workspace if calls.on_default_stream(device) else _new_workspace
         workspace = allocate(device, dtype, layout.most_programs)
         reduction = *workspace, _divisor_arguments(divisor, *workspace)
-    inputs = [None if matrix is None else calls.matrix(matrix) for matrix in matrices]
-    arguments = (*inputs, out, gradient, *reduction, calls.numbers(numbers), rows)
+    inputs = tuple([calls.matrix(matrix) for matrix in matrices[:-1] if matrix is not None])
+    weights = None if matrices[-1] is None else calls.matrix(matrices[-1])
+    arguments = (inputs, weights, out, gradient, *reduction, calls.numbers(numbers), rows)
     calls.run(calls.Call(kernel, programs, arguments, layout.warps), device)
     return out, gradient

@@ -20,7 +20,10 @@ _STAGES = {
 }
 
 
-def _columns(box: str, width: int) -> list[str]:
+def _columns(position: int, width: int) -> list[str]:
+    box = ("pred", "target")[position] if position < 2 else f"input {position + 1}"
+    if width not in (5, 8):
+        return [f"{box}, column {i}" for i in range(width)]
     names = (
         ["cx", "cy", "w", "h", "angle"] if width == 5 else [f"{'xy'[i % 2]}{i // 2}" for i in range(width)]
     )
@@ -57,9 +60,7 @@ def listing(call: Call) -> str:
     function = call.kernel.function
     given = dict(zip(function.arg_names, (*call.arguments, *call.kernel.constants), strict=True))
     name = given["NAME"]
-    inputs = [
-        part for box in ("pred", "target", "anchor") for part in _columns(box, given[f"{box.upper()}_WIDTH"])
-    ]
+    inputs = [part for position, width in enumerate(given["WIDTHS"]) for part in _columns(position, width)]
     inputs += ["weight", "1 / divisor", *(f"parameter {i + 1}" for i in range(len(given["numbers"])))]
     functions = {stage: f"{name}_{stage.lower()}" for stage in _STAGES if given[stage] is not None}
     stages = [_stage(stage, label, given[stage], inputs) for stage, label in functions.items()]

@@ -12,6 +12,7 @@ from rotloss.arguments import Backend, Reduction, grid_size, number, positive
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import LOG2_E, into_axes, out_of_axes, square, total
+from rotloss.formula.kernel import gradient_to_pred_only
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import make_pair
 from rotloss.losses.grid import EMPTY, GridRow, Interval, Placed, grid_sums, place
@@ -78,6 +79,7 @@ def _sums(ellipses: Sequence[_Ellipse], tsize: Value, sharpness: Value, guess: V
     return grid_sums([(e.box.y, e.height * grown) for e in ellipses], tsize, along)
 
 
+@gradient_to_pred_only
 def eel(pred: Row, target: Row, anchor: Row | None, tsize: Value, k: Value, lam: Value, beta: Value) -> Value:
     pair = make_pair(pred, target)
     own, goal, zoom = place(pair, tsize)

@@ -30,7 +30,9 @@ def _tangent_gap(a: Value, b: Value) -> Value:
     cos, Cos = cos_sin(a)[0], cos_sin(b)[0]
     sin = cos_sin(op.wide(a) - op.wide(b), cos.dtype)[1]
     gap = saturate(signed(sin / op.maximum(abs(cos * Cos), tiny(cos)), cos * Cos))
-    return op.with_grads(gap, [a], [1 / op.maximum(square(cos), tiny(cos))])
+    return op.with_grads(
+        gap, [a, b], [sign / op.maximum(square(x), tiny(x)) for sign, x in ((1, cos), (-1, Cos))]
+    )
 
 
 def _smooth_l1_terms(

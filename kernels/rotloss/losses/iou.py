@@ -47,8 +47,8 @@ def skew_iou(pred: Row, target: Row, anchor: None, mode: str) -> Value:
 def iou_smooth_l1(pred: Row, target: Row, anchor: Row | None, beta: Value) -> Value:
     value = _minus_log(iou(pred, target, None))
     u = smooth_l1(pred, target, anchor, beta, True, "plain")
-    grads = [saturate(grad) * (value / op.maximum(u, 1e-6)) for grad in gradient(u, pred)]
-    return op.with_grads(value, pred, grads)
+    boxes, factor = [*pred, *target, *(anchor or ())], value / op.maximum(u, 1e-6)
+    return op.with_backward(value, boxes, lambda g: [g * (saturate(x) * factor) for x in gradient(u, boxes)])
 
 
 def skew_iou_loss(

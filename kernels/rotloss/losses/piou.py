@@ -8,6 +8,7 @@ from rotloss.arguments import Backend, Reduction, grid_size, positive
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import LOG2_E, into_axes, log_ratio, out_of_axes, reciprocal, signed
+from rotloss.formula.kernel import gradient_to_pred_only
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pair import make_pair
 from rotloss.losses.grid import EMPTY, GridRow, Interval, Placed, grid_sums, place
@@ -26,6 +27,7 @@ def _chord(box: Placed, y: Value) -> Interval:
     return box.x + 0.5 * (low + high), 0.5 * (high - low)
 
 
+@gradient_to_pred_only
 def piou(pred: Row, target: Row, anchor: None, tsize: Value, k: Value) -> Value:
     pair = make_pair(pred, target)
     own, goal, zoom = place(pair, tsize)

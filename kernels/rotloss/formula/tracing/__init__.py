@@ -1,1 +1,1 @@
-"""Turning a function in plain PyTorch into a formula, by running it once on a few pairs."""
+"""Turning PyTorch's operators into the values of a formula."""

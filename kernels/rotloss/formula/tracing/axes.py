@@ -43,7 +43,8 @@ def mean(line: Row) -> Value:
 
 def _variance(x: Array, dim: Dims = None, correction: float | None = None, **_: Any) -> Array:
     def of(line: Row) -> Value:
-        errors = [value - mean(line) for value in line]
+        centre = mean(line)
+        errors = [value - centre for value in line]
         return divide(
             ieee.dot(errors, errors), like(len(line) - (1 if correction is None else correction), line[0])
         )
@@ -83,7 +84,15 @@ def _logsumexp(line: Row) -> Value:
 def _softmax(line: Row) -> Row:
     top = op.detach(ieee.extreme(line, largest=True))
     powers = [ieee.exp(x - top) for x in line]
-    return [divide(power, total(powers)) for power in powers]
+    whole = total(powers)
+    return [divide(power, whole) for power in powers]
+
+
+def _log_softmax(line: Row) -> Row:
+    top = op.detach(ieee.extreme(line, largest=True))
+    shifted = [x - top for x in line]
+    offset = ieee.log(total([ieee.exp(x) for x in shifted]))
+    return [x - offset for x in shifted]
 
 
 def _ranked(line: Row) -> list[Row]:
@@ -211,7 +220,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _distances,
     "logsumexp": partial(reduced, _logsumexp),
     "_softmax": lambda x, dim, **_: _along(x, dim, _softmax),
-    "_log_softmax": lambda x, dim, **_: _along(x, dim, lambda line: [y - _logsumexp(line) for y in line]),
+    "_log_softmax": lambda x, dim, **_: _along(x, dim, _log_softmax),
     "cumsum": lambda x, dim, **_: _along(x, dim, lambda line: list(accumulate(line, add))),
     "cumprod": lambda x, dim, **_: _along(x, dim, lambda line: list(accumulate(line, multiply))),
     "sort": _sort,

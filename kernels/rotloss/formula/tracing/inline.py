@@ -1,51 +1,24 @@
-"""A call to one of our losses from inside a fused function, whose kernel it joins."""
+"""A call to a built-in loss from inside a fused function, whose kernel it joins."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite, saturate
 from rotloss.formula.gradients import gradient
-from rotloss.formula.kernel import Formula, column_terms
+from rotloss.formula.kernel import Formula, moves_pred_only
 from rotloss.formula.op import Row, Value
-from rotloss.formula.tracing.errors import here
 
 
-def inlined(
-    formula: Formula, options: tuple[Any, ...], pred: Row, target: Row, anchor: Row | None, numbers: Row
-) -> Value:
-    """It gives what its own kernel would, and its gradient goes to pred alone."""
-    own = [op.detach(number) for number in pred]
-    value = formula(own, target, anchor, *numbers, *options)
-    nan = nan_if_nonfinite([*pred, *target, *(anchor or ())])
-    if anchor:
+def inlined(formula: Formula, options: tuple[Any, ...], boxes: Sequence[Row], numbers: Row) -> Value:
+    """Return what the loss's own kernel would for pred, target and any anchor, with the same gradients."""
+    pred, target, *anchors = own = [[op.detach(number) for number in box] for box in boxes]
+    value = formula(pred, target, anchors[0] if anchors else None, *numbers, *options)
+    nan = nan_if_nonfinite([number for box in own for number in box])
+    for anchor in anchors:
         nan = op.where((anchor[2] > 0) & (anchor[3] > 0), nan, float("nan"))
-    return op.with_grads(saturate(value) + nan, pred, [saturate(grad) + nan for grad in gradient(value, own)])
-
-
-@cache
-def _one_term(terms: Callable[..., Row], column: int) -> Formula:
-    return lambda *arguments: terms(*arguments)[column]
-
-
-def weighted_parts(
-    formula: Formula, pred: Tensor, weight: Tensor | None
-) -> list[tuple[Formula, Tensor | None]]:
-    """Return the formulas whose weighted values add up to the loss, each with its weight."""
-    if weight is not None and weight.ndim == pred.ndim and (terms := column_terms(formula, weight.shape[-1])):
-        return [(_one_term(terms, column), each) for column, each in enumerate(weight.unbind(-1))]
-    return [(formula, weight)]
-
-
-def weigh_in_trace(name: str, values: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
-    """The rest of the call."""
-    if reduction != "none":
-        raise here(name).refusal(f'its {reduction} mixes different pairs; pass reduction="none"')
-    if weight is None:
-        return values
-    weight = weight.mean(-1) if weight.ndim > values.ndim else weight
-    return torch.where(weight == 0, 0, values * weight)
+    count = 1 if moves_pred_only(formula) else len(boxes)
+    outer, inner = ([number for box in rows[:count] for number in box] for rows in (boxes, own))
+    return op.with_backward(
+        saturate(value) + nan, outer, lambda g: [g * (saturate(x) + nan) for x in gradient(value, inner)]
+    )

@@ -117,19 +117,6 @@ def _erf(x: Value) -> Value:
     return op.with_grads(y, [x], [2 / math.sqrt(math.pi) * exp(-(x * x))])
 
 
-def _shifted(x: Value, places: Value) -> Value:
-    if places.name != "constant":
-        raise NotImplementedError("it shifts by a number that varies")
-    return op.floor(x * 0.5 ** (places.literal or 0))
-
-
-def _low_bits(x: Value, mask: Value) -> Value:
-    period = (mask.literal or 0) + 1
-    if mask.name != "constant" or period < 1 or not math.log2(period).is_integer():
-        raise NotImplementedError("of whole numbers, only the lowest bits can be taken")
-    return x - period * op.floor(x * (1 / period))
-
-
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
     step = end - start
     return op.where(abs(weight) < 0.5, start + multiply(weight, step), end - multiply(step, 1 - weight))
@@ -214,8 +201,6 @@ RULES: dict[str, Callable[..., Value]] = {
     "ge": operator.ge,
     "eq": op.equal,
     "ne": lambda a, b: ~op.equal(a, b),
-    "rshift": _shifted,
-    "bitwise_and": _low_bits,
     "isnan": ieee.is_nan,
     "isinf": lambda x: op.equal(abs(x), math.inf),
     "signbit": ieee.sign_bit,

@@ -103,9 +103,7 @@ def _reduce(out, total, partials, counter, divisor):
 
 @triton.jit(repr=named)
 def elementwise_kernel(
-    pred,
-    target,
-    anchor,
+    matrices,  # pred, target and any others
     weights,
     out,
     gradient,
@@ -115,10 +113,9 @@ def elementwise_kernel(
     numbers,
     count: tl.int64,
     NAME: tl.constexpr,
-    PRED_WIDTH: tl.constexpr,
-    TARGET_WIDTH: tl.constexpr,
-    ANCHOR_WIDTH: tl.constexpr,
+    WIDTHS: tl.constexpr,
     WEIGHT_WIDTH: tl.constexpr,
+    GRADIENT_WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     WEIGH: tl.constexpr,
     SETUP: tl.constexpr,
@@ -148,10 +145,12 @@ def elementwise_kernel(
         present = rows < count
         weight = WEIGH((present.to(DTYPE),) + load(weights, rows, present, WEIGHT_WIDTH, DTYPE))
         live = weight[0] != 0
-        results = repeated(zero, 1 if gradient is None else 1 + PRED_WIDTH)
+        results = repeated(zero, 1 + GRADIENT_WIDTH)
         if True if weights is None else tl.max(live.to(tl.int32), 0) > 0:
-            row = load(pred, rows, live, PRED_WIDTH, DTYPE) + load(target, rows, live, TARGET_WIDTH, DTYPE)
-            row = row + load(anchor, rows, live, ANCHOR_WIDTH, DTYPE) + weight
+            row = ()
+            for i in tl.static_range(len(matrices)):
+                row = row + load(matrices[i], rows, live, WIDTHS[i], DTYPE)
+            row = row + weight
             row = row + (scale if weights is None else 1 / _read_divisor(divisor, DTYPE),)
             row = row + unpack(numbers, DTYPE)
             if SUMS > 0:

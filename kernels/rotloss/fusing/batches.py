@@ -1,0 +1,72 @@
+"""The boxes of a call to a fused function, which sees them with one axis for the pairs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rotloss import tensors
+from rotloss.fusing.calling import Rest
+
+
+class Batch(NamedTuple):
+    boxes: list[Tensor]  # Pred and target, or the items of those if they are tuples.
+    shape: torch.Size  # The axes that number the pairs.
+    rows: int
+    dtype: torch.dtype  # The type in which the function computes.
+
+    def has_rows(self, name: str, value: Any) -> bool:
+        """Return whether an argument may have one row per pair."""
+        if not isinstance(value, Tensor) or value.shape[: len(self.shape)] != self.shape:
+            return False
+        return bool(self.shape) or name in ("anchor", "weight")
+
+    def flat_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return self.rows, *tensor.shape[len(self.shape) :]
+
+    def is_anchor(self, name: str, value: Any) -> bool:
+        return name == "anchor" and isinstance(value, Tensor) and value.shape == (*self.shape, 5)
+
+
+def batch_of(pred: Any, target: Any) -> Batch:
+    """Check pred and target, and find the axes that number the pairs."""
+    if type(pred) is Tensor and type(target) is Tensor:  # The usual call is accepted in the fewest steps.
+        shape, dtype = pred.shape, pred.dtype
+        alike = len(shape) == 2 and shape == target.shape and dtype is target.dtype is torch.float32
+        if alike and pred.device == target.device:
+            return Batch([pred, target], shape[:1], shape[0], dtype)
+    named = [
+        (name, item)
+        for name, value in (("pred", pred), ("target", target))
+        for item in (value if isinstance(value, (tuple, list)) and value else [value])
+    ]
+    for name, item in named:
+        tensors.check_boxes(name, item, getattr(item, "shape", ())[-1:] or (5,))
+    first = named[0][1]
+    has_points = first.ndim > 2 and first.shape[-1] == 2  # The last axis holds the x and y of several points.
+    box_axes = 2 if has_points else 1
+    pair_axes = first.ndim - box_axes if first is pred else 1
+    shape = first.shape[:pair_axes]
+    for name, item in named[1:]:
+        if item.shape[:pair_axes] != shape or (not shape and item.ndim != 1):
+            raise ValueError(f"{name} has shape {tuple(item.shape)}, but pred has {tuple(first.shape)}")
+        tensors.check_device(name, item, "pred", first)
+    dtype = torch.float64 if any(item.dtype is torch.float64 for _, item in named) else torch.float32
+    rows = 1
+    for size in shape:  # Unlike Size.numel, this keeps a size symbolic under torch.compile.
+        rows *= size
+    return Batch([item for _, item in named], shape, rows, dtype)
+
+
+def check_rest(rest: Rest, batch: Batch) -> None:
+    """Check the arguments that rotloss applies."""
+    weight, pred = rest.weight, batch.boxes[0]
+    if weight is not None:
+        if not isinstance(weight, Tensor):
+            raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
+        if weight.shape[: len(batch.shape)] != batch.shape or weight.ndim > len(batch.shape) + 1:
+            shapes = f"{tuple(batch.shape)} or {tuple(pred.shape)}"
+            raise ValueError(f"weight must have shape {shapes}, not {tuple(weight.shape)}")
+        tensors.check_device("weight", weight, "pred", pred)
+    if rest.avg_factor is not None:
+        tensors.check_avg_factor(rest.avg_factor, rest.reduction or "none", pred)

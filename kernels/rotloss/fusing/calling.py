@@ -1,0 +1,236 @@
+"""Which arguments of a call go to the function, and which are left for rotloss to apply."""
+
+import dis
+import inspect
+from collections.abc import Callable
+from functools import partial
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rotloss.arguments import choice
+from rotloss.formula.tracing.errors import FuseError, Place
+
+_COMMON = {"anchor": None, "weight": None, "reduction": "mean", "avg_factor": None, "backend": None}
+_MMROTATE_ORDER = ("weight", "avg_factor", "reduction_override")
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Rest(NamedTuple):
+    """What is left for rotloss to do with per-pair results."""
+
+    weight: Tensor | None
+    avg_factor: float | Tensor | None
+    reduction: str | None  # None if the function has seen to everything.
+    is_default: bool  # Whether `reduction` is the one that a plain call has.
+    is_divided: bool  # Whether the function has divided by `avg_factor` itself.
+    ignored: frozenset[str]  # Parameters that the function has, but never reads.
+
+    def for_total(self, ending: str | None, place: Place) -> "Rest | None":
+        """Return what to do with the terms of a result that the function has reduced, or None to keep it."""
+        weight = None if "weight" in self.ignored else self.weight
+        avg_factor = None if "avg_factor" in self.ignored or self.reduction == "none" else self.avg_factor
+        if self.reduction is None or (weight is None and avg_factor is None and self.is_default):
+            return None
+        reduction = ending if self.is_default else self.reduction
+        if ending and not (reduction == "sum" and avg_factor is not None):
+            return self._replace(weight=weight, avg_factor=avg_factor, reduction=reduction, is_divided=False)
+        name = "avg_factor" if avg_factor is not None else "weight" if weight is not None else "reduction"
+        raise place.refusal(
+            f"it reduces over the pairs in its own way, so rotloss cannot apply {name}. "
+            f"Return one value per pair, or give it a parameter {name}"
+        )
+
+
+def _layers(function: Any) -> list[Any]:
+    """Return the function and those that it passes unknown arguments on to."""
+    layers = [function]
+    while hasattr(layers[-1], "__wrapped__") and any(p.kind in _VARIADIC for p in _parameters(layers[-1])):
+        inner = layers[-1].__wrapped__
+        layers.append(inner.__get__(layers[-1].__self__) if inspect.ismethod(layers[-1]) else inner)
+    return layers
+
+
+def _parameters(function: Any) -> list[Parameter]:
+    return list(inspect.signature(function, follow_wrapped=isinstance(function, partial)).parameters.values())
+
+
+def _code(function: Any) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def _is_read(name: str, function: Any) -> bool:
+    """Return False if the function has a parameter of this name that its code never mentions."""
+    code = _code(function)
+    if not code or name not in code.co_varnames or name in code.co_cellvars or "locals" in code.co_names:
+        return True
+    loads = [x.argval for x in dis.get_instructions(code) if "LOAD_FAST" in x.opname]
+    return any(name in (names if isinstance(names, tuple) else [names]) for names in loads)
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+class Caller:
+    """What the signature of a function says about how to call it."""
+
+    def __init__(self, function: Callable[..., Any], name: str, is_module: bool) -> None:
+        try:
+            layers = _layers(function)
+        except ValueError:
+            raise FuseError(
+                f"cannot fuse {name}: it has no Python signature. Call it from a function"
+            ) from None
+        code = _code(layers[-1])
+        self.place = Place(name, code.co_filename, code.co_firstlineno) if code else Place(name, "", 0)
+        self._is_module = is_module
+        parameters = self._merge(layers)
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        if len(positional) < 2 and not is_variadic:
+            raise self.place.refusal("it must take pred and target")
+        self._boxes = [*(p.name for p in positional[:2]), *("pred", "target")[len(positional) :]]
+        self._own = {p.name: p for p in parameters if p not in positional[:2] and p.kind not in _VARIADIC}
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._required = [name for name, p in self._own.items() if p.default is p.empty]
+        # Further positional arguments are turned into keywords, if the function allows that.
+        self._positional: list[str] | None = None
+        if not is_variadic and not any(p.kind is p.POSITIONAL_ONLY for p in positional[2:]):
+            self._positional = [p.name for p in positional[2:]]
+            self._positional += [
+                name for name in _MMROTATE_ORDER if is_module and name not in self._positional
+            ]
+        else:
+            self._required = [name for name in self._required if self._own[name] not in positional]
+
+        if "weight" in self._own and isinstance(self._own["weight"].default, (int, float)):
+            raise self.place.refusal("every loss has a weight for each pair already, so rename its own")
+        self._keyword = next((x for x in ("reduction_override", "reduction") if x in self._own), None)
+        named = {name for name in ("weight", "avg_factor", "reduction") if name in self._own}
+        unread = {name for name in named if not all(_is_read(name, layer) for layer in layers)}
+        self._ignored = frozenset() if self._keyword == "reduction_override" else frozenset(unread)
+        self._takes = named - self._ignored
+        self._takes_backend = "backend" in self._own and self._own["backend"].default is not None
+        self._own_default = self._own["reduction"].default if "reduction" in self._own else None
+        self._default = "sum" if self._own_default == "sum" else "mean"
+        self.needs_weight = "weight" in self._required  # It is also set when None turns out to fail.
+
+    @staticmethod
+    def _merge(layers: list[Any]) -> list[Parameter]:
+        """Return the parameters of the outermost layer, and those that its *args and **kwargs stand for."""
+        merged = _parameters(layers[0])
+        for layer in layers[1:]:
+            passes_positional = any(p.kind is p.VAR_POSITIONAL for p in merged)
+            passes_keywords = any(p.kind is p.VAR_KEYWORD for p in merged)
+            merged = [p for p in merged if p.kind not in _VARIADIC]
+            taken = sum(p.kind is not p.KEYWORD_ONLY for p in merged) if passes_positional else 2
+            for i, p in enumerate(_parameters(layer)):
+                if (i < taken and p.kind not in _VARIADIC) or p.name in {x.name for x in merged}:
+                    continue
+                if passes_positional and p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD):
+                    merged.append(p)
+                elif passes_keywords and p.kind is not p.VAR_POSITIONAL:
+                    merged.append(p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY))
+        return merged
+
+    def signature(self) -> inspect.Signature:
+        """Return the signature of the fused loss."""
+        names = self._boxes if {"pred", "target"} & self._own.keys() else ("pred", "target")
+        defaults = _COMMON | {"reduction": None if self._is_module else self._default}
+        own = [p for p in self._own.values() if p.name not in defaults and p.name != "reduction_override"]
+        first = [p for p in own if p.default is p.empty and p.kind is not p.KEYWORD_ONLY]
+        parameters = [
+            Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in (*names, *(p.name for p in first))
+        ]
+        parameters += [Parameter(name, Parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()]
+        parameters += [p.replace(kind=p.KEYWORD_ONLY) for p in own if p not in first]
+        if self._takes_any:
+            parameters.append(Parameter("parameters", Parameter.VAR_KEYWORD))
+        return inspect.Signature(parameters, return_annotation=Tensor)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Return the positional arguments, and move all that can be moved into `kwargs`."""
+        name = self.place.operation
+        for own, usual in list(zip(self._boxes, ("pred", "target"), strict=True))[len(args) :]:
+            if own not in kwargs and usual not in kwargs:
+                raise TypeError(f"{name} needs its parameter {usual!r}")
+            args = (*args, kwargs.pop(own if own in kwargs else usual))
+        if self._positional is None:
+            return args
+        if len(args) > 2 + len(self._positional):
+            raise TypeError(f"{name} takes {2 + len(self._positional)} positional arguments, not {len(args)}")
+        for key, value in zip(self._positional, args[2:], strict=False):
+            if key in kwargs:
+                raise TypeError(f"{name} got two values for {key!r}")
+            kwargs[key] = value
+        return args[:2]
+
+    def split(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], attribute: Any
+    ) -> tuple[tuple[Any, ...], Rest, Any]:
+        """Return the function's positional arguments, the rest of the work, and the backend.
+
+        `kwargs` is changed into the function's keywords. `attribute` is a module's `reduction`, or None.
+        """
+        if len(args) != 2:
+            args = self._bind(args, kwargs)
+        own, takes = self._own, self._takes
+        backend = None if self._takes_backend else kwargs.pop("backend", None)
+        anchor, weight, avg_factor = (kwargs.pop(name, None) for name in ("anchor", "weight", "avg_factor"))
+        asked = kwargs.pop("reduction", None)
+        asked = kwargs.pop("reduction_override", None) or asked
+        for name in kwargs:
+            if name not in own and not self._takes_any:
+                known = ", ".join(sorted(own.keys() - _COMMON.keys())) or "none"
+                raise TypeError(f"{self.place.operation} has no parameter {name!r}; its own are: {known}")
+        for name, value in (("anchor", anchor), ("weight", weight), ("avg_factor", avg_factor)):
+            if name in own and (value is not None or name in self._required):
+                kwargs[name] = value
+        is_divided = avg_factor is not None and "avg_factor" in takes
+        weight = None if "weight" in takes else weight
+        avg_factor = None if "avg_factor" in takes else avg_factor
+
+        default = attribute if isinstance(attribute, str) else self._default
+        reduction: str | None = asked or default
+        if self._keyword:
+            decides = self._keyword == "reduction_override" or ("reduction" in takes and len(takes) > 1)
+            if not decides or weight is not None or avg_factor is not None:
+                kwargs[self._keyword] = "none"
+            else:
+                if (
+                    asked
+                    or self._keyword in self._required
+                    or (self._own_default == "none" and not attribute)
+                ):
+                    kwargs[self._keyword] = reduction
+                reduction = None
+        elif attribute == reduction == "none" and weight is None:
+            reduction = None
+        for name in self._required:
+            if name not in kwargs:
+                raise TypeError(f"{self.place.operation} needs its parameter {name!r}")
+        return (
+            args,
+            Rest(weight, avg_factor, reduction, reduction == default, is_divided, self._ignored),
+            backend,
+        )
+
+    def could_need_weight(self, kwargs: dict[str, Any], error: Exception) -> bool:
+        """Return whether an error may be due to the function's use of a `weight` that is None."""
+        return "weight" in self._takes and kwargs.get("weight") is None and "NoneType" in str(error)
+
+
+def divisor_of(rest: Rest, rows: int) -> float | Tensor | None:
+    """Return the number by which the sum over the pairs is divided, or None if they are not added up."""
+    if rest.reduction == "mean":
+        if rest.avg_factor is not None:
+            return rest.avg_factor
+        return 1 if rest.is_divided else rows
+    if rest.reduction is None or choice("reduction", rest.reduction, ("none", "mean", "sum")) == "none":
+        return None
+    return 1

@@ -1,0 +1,252 @@
+"""The kernels of a finished tape: finding the one that fits a run, and launching it."""
+
+import re
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rotloss import autograd, backends, tensors
+from rotloss.formula import elementwise, op
+from rotloss.formula.elementary import total
+from rotloss.formula.gradients import gradient
+from rotloss.formula.kernel import Kernel
+from rotloss.formula.op import Row, Value
+from rotloss.formula.program import ancestry, substitute
+from rotloss.formula.tracing.errors import Place
+from rotloss.formula.tracing.memory import LARGEST_WHOLE_FLOAT
+from rotloss.fusing.replay import Run
+from rotloss.fusing.tape import Node
+from rotloss.fusing.tracing import Split, trace
+
+_KEPT = 8  # Programs per tape.
+
+
+class _Fixed:
+    """A plan in the form that launchers take. They look it up by identity, as hashing a plan is slow."""
+
+    def __init__(self, plan: elementwise.Plan) -> None:
+        self._plan = plan
+
+    def plan(self) -> elementwise.Plan:
+        return self._plan
+
+
+_fixed = cache(_Fixed)  # Equal plans share one compiled kernel.
+
+
+class Launch(NamedTuple):
+    """What a launch needs besides the program."""
+
+    run: Run
+    weight: Tensor | None  # With one row per pair.
+    checks_boxes: bool  # Whether a box that is not finite makes its row NaN.
+    backend: str
+
+
+class Program:
+    """A tape's formula, for certain values of the numbers that are compiled in."""
+
+    def __init__(
+        self, split: Split, run: Run, dtype: torch.dtype, varying: Sequence[int], place: Place
+    ) -> None:
+        self.split, self._dtype = split, tensors.precision(dtype)
+        self._name = re.sub(r"\W", "_", place.operation, flags=re.ASCII)  # A GPU kernel takes this name.
+        self._trace = found = trace(split, run, self._dtype, varying, place)
+        used = ancestry(value for row in found.outputs for value in row)
+        self._has_loops = any(value.name == "sum" for value in used)
+        self.moving = tuple(sorted(set().union(*found.moved_by)))
+        self._boxes = [step.input for step in split.inputs if step.call[2] == "box"]
+        needed = {*self._boxes, *self.moving}
+        needed |= {position for position, row in found.inputs.items() if not set(row).isdisjoint(used)}
+        self._per_pair = {step.input for step in split.inputs if step.has_size}
+        # Small tensors in the host's memory are passed as numbers. A GPU's are read by the kernel itself.
+        shared = needed - self._per_pair - set(self.moving)
+        self._on_host = sorted(position for position in shared if run.inputs[position].is_cpu)
+        self._matrices = sorted(needed - set(self._on_host))
+        self._parameters = [*found.numbers.values(), *(x for i in self._on_host for x in found.inputs[i])]
+        self.widths = [len(row) for row in found.outputs]
+
+        computed = {position for step in split.steps if step.is_in_kernel for position in step.numbers}
+        if split.folded:
+            computed |= {position for step in split.after for position in step.numbers}
+        self.constants = sorted(computed - found.numbers.keys())
+        self.constant_values = [run.numbers[position] for position in self.constants]
+        read = {i for step in split.steps if step.is_in_kernel or split.folded for i in step.read}
+        pinned = [
+            step.input for step in split.inputs if step.input not in found.inputs and step.outputs[0] in read
+        ]
+        self._pinned = [(position, run.inputs[position].tolist()) for position in pinned]
+        self._variants: dict[Any, _Fixed] = {}
+
+    def fits(self, run: Run) -> bool:
+        numbers = run.numbers
+        if [numbers[position] for position in self.constants] != self.constant_values:
+            return False
+        for position in self._trace.whole_numbers:
+            if abs(numbers[position]) > LARGEST_WHOLE_FLOAT:
+                return False
+        return not self._pinned or all(run.inputs[i].tolist() == values for i, values in self._pinned)
+
+    def _plan(self, weight: int, checks_boxes: bool, value: Value, columns: Row, *more: Row) -> _Fixed:
+        inputs = self._trace.inputs
+        if self._has_loops:  # A plan changes the values inside its loops, so it gets copies.
+            value, *columns = substitute([value, *columns], {})
+        boxes = [inputs[position] for position in self._boxes] if checks_boxes else []
+        matrices = [*(inputs[position] for position in self._matrices), *more]
+        rows = elementwise.Rows(self._dtype, matrices, weight, self._parameters)
+        return _fixed(rows.plan(self._name, value, columns, boxes))
+
+    def _gradient(self, value: Value, moving: Sequence[int]) -> Row:
+        return gradient(value, [x for position in moving for x in self._trace.inputs[position]])
+
+    def _numbers(self, run: Run) -> tuple[float, ...]:
+        numbers = [run.numbers[position] for position in self._trace.numbers]
+        for position in self._on_host:
+            numbers += run.inputs[position].flatten().tolist()
+        return tuple(numbers)
+
+    def _launch(self, variant: _Fixed, launch: Launch, divisor: Any, *more: Tensor) -> Any:
+        run, weight, _, backend = launch
+        rows, home, matrices = run.counts[None], run.inputs[0].device, []
+        for position in self._matrices:
+            matrix = run.inputs[position]
+            if position not in self._per_pair:
+                matrix = matrix.reshape(1, -1).to(home, non_blocking=True).expand(rows, -1)
+            elif matrix.ndim != 2 or len(matrix) != rows:
+                matrix = matrix.reshape(rows, -1)
+            matrices.append(matrix if position < 2 else matrix.to(home))
+        arguments = (*matrices, *more, weight)
+        if backend != "cpu" or home.type == "cpu":
+            return backends.launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
+        arguments = tuple(x if x is None else x.cpu() for x in arguments)
+        results = backends.launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
+        return tuple(x if x is None else x.to(home) for x in results)
+
+    def sum_of_terms(self, launch: Launch, divisor: Any) -> Tensor:
+        """Return the sum of the only output's terms for each pair, or over all pairs and over `divisor`.
+
+        One kernel computes the value and the gradient.
+        """
+        weight, moving = launch.weight, self.moving if torch.is_grad_enabled() else ()
+        key = (0 if weight is None else weight.shape[1], launch.checks_boxes, moving)
+        if (variant := self._variants.get(key)) is None:
+            value = total(self._trace.outputs[0])
+            variant = self._variants[key] = self._plan(*key[:2], value, self._gradient(value, moving))
+        if not moving:
+            return self._launch(variant, launch, divisor)[0]
+        inputs, arguments = launch.run.inputs, (variant, launch, divisor)
+        if moving == (0,) and inputs[0].ndim == 2:
+            return autograd.eager(inputs[0], self._launch, arguments)
+        shared = [position not in self._per_pair for position in moving]
+        return autograd.eager_with_several(self._launch, arguments, shared, *[inputs[i] for i in moving])
+
+    def all_outputs(self, launch: Launch) -> Sequence[Tensor]:
+        """Return a matrix for each output. A second kernel computes the gradient, in the backward pass."""
+        if not self.widths:
+            return ()
+        if not self.moving or not torch.is_grad_enabled():
+            return self.forward(launch)
+        return _Outputs.apply(self, launch, *[launch.run.inputs[position] for position in self._matrices])
+
+    def forward(self, launch: Launch) -> Sequence[Tensor]:
+        key = (int(launch.weight is not None), launch.checks_boxes, "forward")
+        if key not in self._variants:
+            columns = [value for row in self._trace.outputs for value in row]
+            self._variants[key] = self._plan(*key[:2], op.constant(0, self._dtype), columns)
+        matrix = self._launch(self._variants[key], launch, None)[1]
+        if len(self.widths) == 1:
+            return (matrix,)
+        return [part.clone(memory_format=torch.contiguous_format) for part in matrix.split(self.widths, 1)]
+
+    def backward(self, launch: Launch, upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Return the gradient of each matrix. Outputs with no upstream gradient cannot make it NaN."""
+        given = {i: grad for i, grad in enumerate(upstream) if grad is not None and self._trace.moved_by[i]}
+        moving = sorted(set().union(*(self._trace.moved_by[i] for i in given)))
+        if not moving:
+            return [None] * len(self._matrices)
+        key = (int(launch.weight is not None), launch.checks_boxes, "backward", tuple(given))
+        if key not in self._variants:
+            factors = [op.inputs(self.widths[i], self._dtype) for i in given]
+            outputs = [value for i in given for value in self._trace.outputs[i]]
+            value = total([a * b for a, b in zip((x for row in factors for x in row), outputs, strict=True)])
+            zero = op.constant(0, self._dtype)
+            self._variants[key] = self._plan(*key[:2], zero, self._gradient(value, moving), *factors)
+        with torch.no_grad():
+            matrix = self._launch(self._variants[key], launch, None, *given.values())[1]
+        inputs = [launch.run.inputs[position] for position in moving]
+        grads = autograd.split_gradient(
+            matrix, inputs, [position not in self._per_pair for position in moving]
+        )
+        return [dict(zip(moving, grads, strict=True)).get(position) for position in self._matrices]
+
+    def constant_outputs(self) -> list[int]:
+        return [i for i, inputs in enumerate(self._trace.moved_by) if not inputs]
+
+    @cached_property
+    def _pairwise_kernel(self) -> Kernel:
+        inputs, value = self._trace.inputs, total(self._trace.outputs[0])
+
+        def formula(pred: Row, target: Row, anchor: None, *parameters: Value) -> Value:
+            replaced = zip(
+                [*inputs[0], *inputs[1], *self._parameters], [*pred, *target, *parameters], strict=True
+            )
+            return substitute([value], dict(replaced))[0]
+
+        formula.__name__ = self._name
+        return Kernel(formula, self._dtype, (len(inputs[0]), len(inputs[1])), len(self._parameters))
+
+    def all_pairs(self, run: Run, backend: str) -> Tensor | None:
+        """Compute a cost matrix without copying the boxes of every pair, if the inputs are those of one."""
+        if self._matrices != [0, 1] or self._has_loops or (self.moving and torch.is_grad_enabled()):
+            return None
+        pred, target = run.inputs[:2]
+        if pred.ndim != 3 or target.ndim != 3 or pred.stride(1) or target.stride(0):
+            return None
+        device, dtype = "cpu" if backend == "cpu" else pred.device, getattr(torch, self._dtype)
+        first, second = (boxes.detach().to(device, dtype) for boxes in (pred[:, 0], target[0]))
+        launch = backends.launcher(backend, "pairwise")
+        return launch(self._pairwise_kernel, self._numbers(run), first, second).to(pred.device)
+
+
+class _Outputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, launch: Launch, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = tuple(program.forward(launch))
+        ctx.program = program
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[i] for i in program.constant_outputs()))
+        ctx.save_for_backward(*inputs)
+        # The tensors that are passed as numbers may change before the backward pass.
+        run = launch.run
+        copies = [x.clone() if i in program._on_host else x for i, x in enumerate(run.inputs)]
+        ctx.launch = launch._replace(run=Run(copies, run.numbers, run.counts))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # This raises if one has changed since the forward pass.
+        return None, None, *ctx.program.backward(ctx.launch, upstream)
+
+
+class Programs:
+    """The programs of one tape. A number is compiled in until a run gives it another value."""
+
+    def __init__(self, node: Node, results: tuple[int, ...]) -> None:
+        self.split = Split(node, results)
+        self._programs: list[Program] = []
+        self._varying: set[int] = set()
+
+    def find(self, run: Run, dtype: torch.dtype, place: Place) -> Program:
+        for program in self._programs:
+            if program.fits(run):
+                return program
+        with backends.compiling:
+            for latest in self._programs[:1]:
+                pairs = zip(latest.constants, latest.constant_values, strict=True)
+                self._varying |= {position for position, value in pairs if run.numbers[position] != value}
+            program = Program(self.split, run, dtype, sorted(self._varying), place)
+            self._programs = [program, *self._programs][:_KEPT]
+        return program

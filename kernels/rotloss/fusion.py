@@ -70,16 +70,19 @@ _outside_graph = torch_internals.disable_dynamo(_Engine.call)
 
 def _accepted_widths(loss: "FusedLoss") -> tuple[int, int] | None:
     """Return the first widths of pred and target, among boxes and corners, on which the function runs."""
+    refusals = []
     for widths in ((5, 5), (8, 8), (8, 5), (5, 8)):
         pred, target, anchor = (torch.tensor([TYPICAL_BOXES[width]] * 3) for width in (*widths, 5))
         for keywords in ({}, {"anchor": anchor}):
             try:
                 loss(pred + 1, target, backend="cpu", **keywords)
-            except FuseError:
-                raise
+                return widths
+            except FuseError as error:
+                refusals.append(error)
             except Exception:
                 continue
-            return widths
+    if refusals:
+        raise refusals[0]
     return None
 
 

@@ -34,7 +34,7 @@ def examine(given: Loss, settings: Settings) -> list[Check | Behaviour]:
         # Training calls a fused loss's kernel, whose own check covers these scenarios.
         waived = (*settings.waived, *_LEFT_TO_THE_KERNEL) if given.has_kernels else settings.waived
         audit = Audit(loss, replace(settings, waived=waived))
-        checks += audit.checks(weights=not given.has_kernels)  # the check of a kernel covers its weights
+        checks += audit.checks(weights=not given.applies_weights)  # the check of a kernel covers those
         batches = list(audit.batches.values())
     else:
         batches = [draw(loss, settings, "float32")]

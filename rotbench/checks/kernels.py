@@ -60,6 +60,17 @@ def _check_column_weights(check: Check, loss: Loss, batch: Batch) -> None:
     compare(check, kernel, lambda pairs: truth(pairs.astype("float64")), batch, exemption(loss))
 
 
+def _check_target_gradient(check: Check, loss: Loss, batch: Batch) -> None:
+    """Compare the gradient of the target, which the evaluators take for their first box."""
+    kernel = evaluator(lambda t, p, a: loss(p, t, a, backend=check.backend), loss.device)
+    truth = evaluator(lambda t, p, a: loss.reference(p, t, anchor=a, xp=torch))
+    known = len(check.failures)
+    compare(check, kernel, lambda pairs: truth(pairs.astype("float64")), batch, exemption(loss))
+    for failure in check.failures[known:]:
+        failure.pred, failure.target = failure.target, failure.pred
+        failure.hint = "This is the gradient of the target."
+
+
 def _parts(
     check: Check, loss: Loss, truth: Reference, settings: Settings, brief: bool
 ) -> Iterator[Callable[[], object]]:
@@ -84,13 +95,14 @@ def _parts(
     yield lambda: judge(tested, _anchored(settings, dtype))
     if loss.takes_quads:
         yield lambda: judge(tested, _quads(settings, dtype))
+    if loss.has_reference and not loss.tsize:  # A loss on a grid of pixels gives the target no gradient.
+        yield lambda: _check_target_gradient(check, loss, _anchored(settings, dtype))
     if loss.weights_columns:
         yield lambda: _check_column_weights(
             check, loss, (_quads if loss.takes_quads else _anchored)(settings, dtype)
         )
-    yield lambda: check_scenarios(
-        check, loss, settings, (Topic.CALLS, Topic.WEIGHTS), dtype, backend, tolerance
-    )
+    topics = (Topic.CALLS, Topic.WEIGHTS) if loss.applies_weights else (Topic.CALLS,)
+    yield lambda: check_scenarios(check, loss, settings, topics, dtype, backend, tolerance)
 
 
 def check_kernel(loss: Loss, backend: Backend, dtype: str, settings: Settings, brief: bool = False) -> Check:

@@ -1,6 +1,7 @@
 """From `FILE.py:NAME:alpha=2` to a user's function, and from a function back to such a name."""
 
 import ast
+import copy
 import difflib
 import inspect
 import os
@@ -14,6 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
+
+import rotloss
 from rotbench.errors import InputError, describe_exception, needs_gpu_driver, shorten_path, unknown
 from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.parameters import parse, spelled_all
@@ -97,7 +101,7 @@ def _find(place: str, name: str) -> Callable[..., Any]:
 
 def signature_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Its arguments: a module's are those of `forward`, and compiled code takes anything."""
-    if hasattr(function, "forward") and not isinstance(function, type):
+    if hasattr(function, "forward") and not isinstance(function, type | rotloss.FusedLoss):
         function = getattr(function, "_orig_mod", function).forward  # through torch.compile
     try:
         return dict(inspect.signature(function).parameters)
@@ -118,13 +122,34 @@ def _parameters(address: Address, arguments: Iterable[inspect.Parameter]) -> dic
     return parameters
 
 
+def _with_attributes(
+    function: Callable[..., Any], address: Address, arguments: list[inspect.Parameter]
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A parameter that is an attribute of a module, and no argument of its call, is set on a copy of it."""
+    if not isinstance(function, torch.nn.Module):
+        return function, _parameters(address, arguments)
+    values = {name: getattr(type(function), name) for name in dir(type(function))} | vars(function)
+    taken = {*(x.name for x in arguments), *vars(torch.nn.Module()), *dir(torch.nn.Module)}
+    attributes = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value)
+        for name, value in values.items()
+        if isinstance(value, int | float | str) and name not in taken and not name.startswith("_")
+    ]
+    parameters = _parameters(address, [*arguments, *attributes])
+    if changed := [x.name for x in attributes if x.name in parameters]:
+        function = copy.deepcopy(function)
+    for name in changed:
+        setattr(function, name, parameters.pop(name))
+    return function, parameters
+
+
 def load(address: Address) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The function, and the keywords to call it with. A class takes the parameters in its constructor."""
     found = _find(address.place, address.name)
     arguments = list(signature_of(found).values())
     if not isinstance(found, type):
         boxes = [x for x in arguments[:2] if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-        return found, _parameters(address, arguments[len(boxes) :])
+        return _with_attributes(found, address, arguments[len(boxes) :])
     return construct(found, address, _parameters(address, arguments)), {}
 
 

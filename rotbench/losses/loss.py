@@ -14,6 +14,7 @@ from torch import Tensor
 
 import rotloss
 import rotref
+from rotbench.errors import InputError
 from rotbench.losses.calling import NotPerPair, UserCall, weighted_mean
 from rotbench.losses.catalogue import Record
 from rotbench.losses.loading import Address
@@ -76,6 +77,11 @@ class Loss:
     @property
     def takes_weight(self) -> bool:
         return bool(self.weight_shapes)
+
+    @property
+    def applies_weights(self) -> bool:
+        """Whether rotloss applies the weights, and not the user's function."""
+        return self.has_kernels and not (self.source and self.source.takes_weight)
 
     @property
     def widest_dtype(self) -> str:
@@ -246,8 +252,14 @@ class FusedLoss(_KernelLoss):
     def _caller(self, reduction: str, **keywords: Any) -> Callable[[Tensor, Tensor], Tensor]:
         call: Any = super()._caller(reduction, **keywords)
         if keywords["anchor"] is None and self.plain.call.needs_anchor:
-            return lambda pred, target: call(pred, target, anchor=target)
+            call = partial(_with_target_as_anchor, call)
+        if reduction == "none":  # it may return several terms per pair
+            return lambda pred, target: self.plain.call.one_per_pair(call(pred, target), pred)
         return call
+
+
+def _with_target_as_anchor(call: Callable[..., Tensor], pred: Tensor, target: Tensor) -> Tensor:
+    return call(pred, target, anchor=target)
 
 
 @dataclass(frozen=True)
@@ -337,7 +349,10 @@ def user_loss(
 
 def fused_loss(label: str, function: Any, parameters: dict[str, Any], address: Address | None) -> FusedLoss:
     own = {key: value for key, value in parameters.items() if key not in COMMON}
-    plain, corners = user_loss(label, function.__wrapped__, own, None), function.widths == (8, 8)
+    try:
+        plain, corners = user_loss(label, function.__wrapped__, own, None), function.widths == (8, 8)
+    except rotloss.FuseError as error:
+        raise InputError(f"{label}: {error}") from error
     plain = replace(plain, takes_corners=corners, passes_anchor=plain.call.takes_anchor)
     shapes = ((),) if corners else FusedLoss.weight_shapes
     return FusedLoss(

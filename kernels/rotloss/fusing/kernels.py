@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rotloss import autograd, backends, tensors
+from rotloss.backends import launcher
 from rotloss.formula import elementwise, op
 from rotloss.formula.elementary import total
 from rotloss.formula.gradients import gradient
@@ -120,9 +121,9 @@ class Program:
             matrices.append(matrix if position < 2 else matrix.to(home))
         arguments = (*matrices, *more, weight)
         if backend != "cpu" or home.type == "cpu":
-            return backends.launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
+            return launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
         arguments = tuple(x if x is None else x.cpu() for x in arguments)
-        results = backends.launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
+        results = launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
         return tuple(x if x is None else x.to(home) for x in results)
 
     def sum_of_terms(self, launch: Launch, divisor: Any) -> Tensor:
@@ -207,7 +208,7 @@ class Program:
             return None
         device, dtype = "cpu" if backend == "cpu" else pred.device, getattr(torch, self._dtype)
         first, second = (boxes.detach().to(device, dtype) for boxes in (pred[:, 0], target[0]))
-        launch = backends.launcher(backend, "pairwise")
+        launch = launcher(backend, "pairwise")
         return launch(self._pairwise_kernel, self._numbers(run), first, second).to(pred.device)
 
 

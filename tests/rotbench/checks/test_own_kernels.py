@@ -1,12 +1,17 @@
 """A user's kernels, written in Triton or made by `rotloss.fuse`, against their own references."""
 
 import pytest
+import torch
 
 import rotbench
 import rotloss
+import rotref
 from rotbench.checks import fused
 from rotbench.checks.findings import Kind
+from rotbench.checks.kernels import check_kernel
+from rotbench.checks.records import Settings
 from rotbench.errors import InputError
+from rotbench.losses.under_test import resolve
 
 KERNEL = """
 import numpy as np, torch, triton, triton.language as tl
@@ -128,3 +133,36 @@ def test_triton_needs_a_loss_that_another_process_can_import():
     pytest.importorskip("triton")
     with pytest.raises(InputError, match="top level"):
         rotbench.verify(rotloss.fuse(lambda p, t: (p - t).abs().sum(1)), backend="triton")
+
+
+class Weighted(torch.nn.Module):
+    gamma = 1.0
+
+    def forward(self, pred, target, weight=None):
+        values = self.gamma * (pred - target).square().sum(1)
+        return values if weight is None else values * weight
+
+
+fused_module = rotloss.fuse(Weighted())
+
+
+def test_a_parameter_sets_an_attribute_of_a_fused_module():
+    pred, target = torch.ones(1, 5), torch.zeros(1, 5)
+    assert resolve(f"{__name__}:fused_module:gamma=0.5")(pred, target) == 2.5
+    assert fused_module(pred, target) == 5
+
+
+def test_weights_that_a_fused_function_applies_are_its_own_responsibility():
+    report = rotbench.verify(fused_module, pairs=4, backend="cpu")
+    assert [x.blame for check in report.failed if check.name == "weights" for x in check.failures] == [
+        fused.THEIRS
+    ]
+    assert not [check for check in report.failed if check.name.startswith("cpu")]
+
+
+def test_a_wrong_gradient_of_the_target_is_found(monkeypatch):
+    monkeypatch.setattr(
+        rotref, "l1_loss", lambda p, t, f=rotref.l1_loss, **k: f(p, t + (t - t.detach()), **k)
+    )
+    (failure, *_) = check_kernel(resolve("l1"), "cpu", "float64", Settings(pairs=4)).failures
+    assert failure.hint == "This is the gradient of the target."

@@ -13,6 +13,7 @@ import torch
 import rotloss
 from rotloss import autograd
 from rotloss.conventions import convert
+from rotloss.fusing import kernels
 from tests.pairs import nearby_pairs
 from tests.rotloss.integrations.frameworks import prepare_ultralytics
 from tests.support import cli, python
@@ -65,12 +66,13 @@ def launches(monkeypatch):
 
     def spy(backend, shape):
         def launch(variant, *arguments):
-            seen.append((variant.kernel.name, variant.gradient))
+            seen.append((variant.plan().name, variant.plan().columns > 0))
             return launcher(backend, shape)(variant, *arguments)
 
         return launch
 
-    monkeypatch.setattr(autograd, "launcher", spy)
+    for module in (autograd, kernels):
+        monkeypatch.setattr(module, "launcher", spy)
     return seen
 
 

@@ -175,6 +175,32 @@ def _negative_side(rng: Generator, count: int) -> Pairs:
     return Pairs(pred, target)
 
 
+def _nearly_right(rng: Generator, count: int) -> Pairs:
+    """Errors of every size down to the last digits, which is where a series takes the place of a formula."""
+    target = boxes(rng, count, (1, 30))
+    target[:, :4] *= log_uniform(rng, 1e-3, 1e3, count)[:, None]
+    return Pairs(jittered(rng, target, log_uniform(rng, 1e-5, 0.3, count)), target)
+
+
+def _badly_predicted(rng: Generator, count: int) -> Pairs:
+    target = boxes(rng, count, (1, 30))
+    pred = shifted(
+        target, *(rng.normal(size=(2, count)) * target[:, 2:4].T * log_uniform(rng, 0.1, 100, count))
+    )
+    pred[:, 2:4] = boxes(rng, count, (1, 30))[:, 2:4] * log_uniform(rng, 0.01, 100, count)[:, None]
+    pred[:, 4] = rng.uniform(-math.pi, math.pi, count)
+    return Pairs(pred, target)
+
+
+def _any_numbers(rng: Generator, count: int) -> Pairs:
+    """Each number has any sign and size, so it is sometimes the largest and sometimes below a floor."""
+    numbers = rng.choice([-1, 1], (2, count, 5)) * 10 ** (
+        rng.uniform(-1, 1, (2, count, 5)) * rng.uniform(2, 15, (count, 1))
+    )
+    numbers[..., 4] = rng.uniform(-math.pi, math.pi, (2, count))
+    return Pairs(*numbers)
+
+
 # Ways to put a prediction beside any target.
 PLACEMENTS: dict[str, Callable[[Generator, Boxes], Pairs]] = {
     "ordinary": _near,
@@ -198,6 +224,9 @@ _SHAPES: dict[str, Callable[[Generator, int], Pairs]] = {
     "negative side": _negative_side,
 }
 FAMILIES = (*PLACEMENTS, *_SHAPES)
+# A loss in plain PyTorch may reasonably lose digits on these, so it is not audited on them.
+_STRICT = {"nearly right": _nearly_right, "badly predicted": _badly_predicted, "any numbers": _any_numbers}
+STRICT_FAMILIES = tuple(_STRICT)
 DEGENERATE = ("zero-sided", "negative side")  # these hold no proper boxes
 
 
@@ -225,6 +254,8 @@ def family(
     rng = generator(seed, name)
     if name in _SHAPES:
         pairs = _thin(rng, count, most_aspect) if name == "thin" else _SHAPES[name](rng, count)
+    elif name in _STRICT:
+        pairs = _STRICT[name](rng, count)
     elif targets is not None:
         pairs = PLACEMENTS[name](rng, _sample(rng, targets, count))
     else:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from rotbench.boxes.families import FAMILIES, PLACEMENTS, Boxes, family
+from rotbench.boxes.families import FAMILIES, PLACEMENTS, STRICT_FAMILIES, Boxes, family
 from rotbench.checks.findings import Kind
 from rotbench.checks.records import Finding, Settings
 from rotbench.errors import describe_exception, needs_gpu_driver
@@ -122,7 +122,9 @@ def draw(loss: Loss, settings: Settings, dtype: DTypeLike) -> Batch:
     count = (
         min(settings.pairs, max(4, settings.pairs * 500 // loss.tsize**2)) if loss.tsize else settings.pairs
     )
-    names = FAMILIES if settings.targets is None else tuple(PLACEMENTS)
+    names = (*FAMILIES, *STRICT_FAMILIES) if loss.has_reference else FAMILIES
+    if settings.targets is not None:
+        names = tuple(PLACEMENTS)
     names = tuple(name for name in names if name not in settings.waived)
     parts = [
         family(name, count, settings.seed, dtype, aspect_limit(loss), settings.targets) for name in names

@@ -34,6 +34,7 @@ class Kind(Enum):
     NOT_AT_REST = "its gradient is not 0 {subject}"
     UPHILL = "a step against its gradient does not raise IoU"
     HIDES_NAN = "a number where the function gives NaN"
+    SWALLOWS_NAN = "its {quantity} is a number for a box that holds NaN or infinity"
     REFERENCE_RAISED = "its reference failed"
     REFERENCE_NOT_FINITE = "its reference is not finite on most ordinary pairs, so they cannot be compared"
     UNREPEATABLE = "its {quantity} changes from call to call"

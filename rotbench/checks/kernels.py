@@ -23,10 +23,10 @@ from rotbench.checks.evaluate import (
     reference_rows,
     remembered,
 )
-from rotbench.checks.findings import Kind
+from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.reference import Reference, reference_of
-from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite, require_rest
+from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite, require_rest, written
 from rotbench.errors import InputError
 from rotbench.losses.loss import Loss
 from rotloss.arguments import Backend
@@ -71,12 +71,32 @@ def _check_target_gradient(check: Check, loss: Loss, batch: Batch) -> None:
         failure.hint = "This is the gradient of the target."
 
 
+def _check_extremes(check: Check, tested: Evaluate, settings: Settings) -> None:
+    """Any finite numbers must give finite results. NaN or infinity must give NaN, for a GradScaler to see."""
+    rng, largest = generator(settings.seed, "extremes"), np.log10(np.finfo(check.dtype).max)
+    numbers = rng.choice([-1, 1], (2, 90, 5)) * 10 ** rng.uniform(-largest, largest - 0.01, (2, 90, 5))
+    numbers[:, 60:] = family("ordinary", 30, settings.seed)
+    rows = np.arange(30)
+    numbers[rows % 2, 60 + rows, rows // 2 % 5] = np.repeat([np.nan, np.inf, -np.inf], 10)
+    batch = Batch.of(numbers[0], numbers[1], "extreme").astype(check.dtype)
+    outcome, proper = tested(batch), np.arange(90) < 60
+    for quantity in Quantity:
+        got = np.asarray(outcome[quantity])
+        columns = got.reshape(90, -1)
+        wrong = np.where(proper, ~np.isfinite(columns).all(1), ~np.isnan(columns).all(1))
+        for row in np.flatnonzero(wrong)[:1]:
+            kind, expected = (
+                (Kind.NOT_FINITE, "finite numbers") if proper[row] else (Kind.SWALLOWS_NAN, "nan")
+            )
+            check.failures.append(batch.failure(row, kind, expected, written(got[[row]]), quantity=quantity))
+
+
 def _parts(
     check: Check, loss: Loss, truth: Reference, settings: Settings, brief: bool
 ) -> Iterator[Callable[[], object]]:
     """Yield the parts of a kernel's check, each of which adds its results to `check`."""
     backend, dtype = check.backend, check.dtype
-    exempt, batch = exemption(loss), draw(loss, settings, dtype)
+    exempt, batch = exemption(loss, own_reference=loss.has_reference), draw(loss, settings, dtype)
     tolerance = TOLERANCES[min(dtype, truth.dtype)]
     noise = fused.own_rounding(truth, dtype) if loss.source else None
     tested = remembered(implementation(loss, backend))
@@ -89,6 +109,8 @@ def _parts(
         yield lambda: require_rest(check, tested, batch, exempt, tolerance)
     if loss.source:
         yield lambda: fused.check_keeps_nan(check, tested, truth, batch)
+    if loss.has_reference:
+        yield lambda: _check_extremes(check, tested, settings)
     if brief:
         return
     yield lambda: judge(implementation(loss, backend, gradient=False), batch.take(slice(None, None, 7)))

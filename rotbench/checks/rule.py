@@ -135,8 +135,11 @@ def movement(truth: Evaluate, batch: Batch, nudge: float, centre: bool = True) -
     return np.fmax.reduce(moves, axis=0)
 
 
-def exemption(loss: Loss) -> Exempt:
-    """Zero sides, aspects past the limit, and the logarithm of next to no overlap need only be finite."""
+def exemption(loss: Loss, own_reference: bool = False) -> Exempt:
+    """Zero sides, aspects past the limit, and the logarithm of next to no overlap need only be finite.
+
+    A built-in kernel and its `own_reference` follow the same rules for these, so more are compared.
+    """
 
     def exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:
         if batch.pred.shape[1] == 8:
@@ -148,8 +151,17 @@ def exemption(loss: Loss) -> Exempt:
             faint = steep = faint & loss.on_log_iou
         else:  # where boxes just touch, a user's logarithm or root of IoU has no digits to compare
             faint, steep = faint & touching, touching
-        always = thin | bool(loss.tsize and loss.parameters["k"] > 100)
-        return np.column_stack([always | faint, always | steep])
+        values, gradients = thin | faint, thin | steep | (batch.family == "any numbers")
+        if own_reference:
+            apart = batch.family == "disjoint"
+            values = faint & ~apart
+            if loss.on_exact_iou:  # it has no floor for a side, so a sliver's overlap has no digits
+                values |= thin & (batch.family != "zero-sided")
+            # In float32, the small components of a collapsed box's gradient cancel.
+            gradients &= ~(apart & ~thin) & ~(
+                (batch.family == "zero-sided") & (batch.pred.dtype == np.float64)
+            )
+        return np.column_stack([values, gradients]) | bool(loss.tsize and loss.parameters["k"] > 100)
 
     return exempt
 
@@ -201,6 +213,11 @@ def _judge(
         shares = np.nan_to_num(absolute / allowed, nan=np.inf, posinf=np.inf)
         shares[excused | (absolute == 0)] = 0
     return _Verdicts(got, expected, shares, over & (shares <= 1).all(1), absolute, relative, allowed, typical)
+
+
+def error_shares(tested: Evaluate, truth: Evaluate, batch: Batch, exempt: Exempt) -> NDArray[np.float64]:
+    """Return each pair's error as a share of what it is allowed."""
+    return _judge(tested, truth, batch, TOLERANCES[batch.pred.dtype.name], exempt, None, None).shares.max(1)
 
 
 def smallest(batch: Batch, failed: NDArray[np.bool_], fails: Callable[[Batch], NDArray[np.bool_]]) -> Batch:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rotbench.annotations import read_boxes
-from rotbench.boxes.families import FAMILIES, Boxes
+from rotbench.boxes.families import FAMILIES, STRICT_FAMILIES, Boxes
 from rotbench.checks import assignment, geometry, repeat
 from rotbench.checks.records import Behaviour, Check, Settings, Topic
 from rotbench.checks.reference import reference_of
@@ -52,7 +52,7 @@ def waived_families(names: str | Iterable[str]) -> tuple[str, ...]:
     def key(name: str) -> str:
         return re.sub(r"[\s_-]+", " ", name.strip().casefold())
 
-    known = {key(name): name for name in (*FAMILIES, *WAIVERS)}
+    known = {key(name): name for name in (*FAMILIES, *STRICT_FAMILIES, *WAIVERS)}
     wanted = [
         name for name in (names if isinstance(names, str) else ",".join(names)).split(",") if name.strip()
     ]

@@ -20,6 +20,7 @@ class Record:
     adjust: Callable[[Parameters], Traits] = lambda parameters: {}  # what other parameters change
     settings: tuple[str, ...] = ()  # between them and the defaults, every branch of the formula
     corners: bool = False  # it takes (..., 8) corners too
+    on_exact_iou: bool = False
     on_log_iou: Callable[[Parameters], bool] = lambda parameters: False
     display_name: str = ""  # in legends and LaTeX tables, in place of `name`
 
@@ -109,6 +110,7 @@ _RECORDS = (
         "the exact overlap, with its exact gradient",
         "the ideal loss of Elliptic Energy's Fig. 1",
         display_name="SkewIoU",
+        on_exact_iou=True,
         lacks="pulls",
         adjust=lambda parameters: {"pulls": parameters["mode"] in ("giou", "diou")},
         settings=("mode=square", "mode=log", "mode=giou", "mode=diou"),
@@ -119,6 +121,7 @@ _RECORDS = (
         "−ln IoU in value, smooth-L1 in direction",
         "SCRDet, Yang et al. 2019",
         display_name="IoU-Smooth L1",
+        on_exact_iou=True,
         lacks="smooth",
         on_log_iou=lambda parameters: True,
     ),

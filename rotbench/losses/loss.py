@@ -103,6 +103,11 @@ class Loss:
         return None
 
     @property
+    def on_exact_iou(self) -> bool:
+        """Whether it is known to be a function of the exact overlap."""
+        return False
+
+    @property
     def on_log_iou(self) -> bool | None:
         """Whether it is a logarithm of the overlap. None means that this is unknown."""
         return None
@@ -203,6 +208,10 @@ class BuiltInLoss(_KernelLoss):
     @property
     def takes_quads(self) -> bool:
         return self.record.corners
+
+    @property
+    def on_exact_iou(self) -> bool:
+        return self.record.on_exact_iou
 
     @property
     def on_log_iou(self) -> bool | None:

@@ -52,12 +52,9 @@ class Change(NamedTuple):
 
 
 def _families(seed: int, targets: Boxes | None) -> dict[str, Pairs]:
-    sets = {name: families.family(name, _FAMILY, seed, "float32") for name in families.FAMILIES}
-    rng, ordinary = families.generator(seed, "gate"), sets["ordinary"]
-    sets["huge"] = Pairs(*(box * [100, 100, 100, 100, 1] for box in ordinary))
-    sets["badly predicted"] = Pairs(families.jittered(rng, ordinary.target, 3), ordinary.target)
-    sets["badly predicted"].pred[:, 4] = rng.uniform(-math.pi, math.pi, _FAMILY)
-    sets["nearly right"] = Pairs(families.jittered(rng, ordinary.target, 0.01), ordinary.target)
+    names = (*families.FAMILIES, *families.STRICT_FAMILIES)
+    sets = {name: families.family(name, _FAMILY, seed, "float32") for name in names}
+    sets["huge"] = Pairs(*(box * [100, 100, 100, 100, 1] for box in sets["ordinary"]))
     if targets is not None:
         for name in families.PLACEMENTS:
             sets[f"{name} --boxes"] = families.family(name, _FAMILY, seed, "float32", targets=targets)

@@ -108,8 +108,10 @@ def _overwritten(before: dict[str, Tensor], inputs: Inputs) -> dict[str, int]:
     return changed
 
 
-def observe(loss: Loss, scenario: Scenario, inputs: Inputs, backend: str | None = None) -> Observed:
-    """Make the scenario's call. If that reduces, make one more call for the values of the rows."""
+def observe(
+    loss: Loss, scenario: Scenario, inputs: Inputs, backend: str | None = None, with_values: bool = True
+) -> Observed:
+    """Make the scenario's call. If that reduces, the rows' values take one more call, or else are NaN."""
     before, live = {name: tensor.detach().clone() for name, tensor in inputs.tensors.items()}, inputs.live
     with torch.inference_mode(False), torch.set_grad_enabled(scenario.gradient):
         result, gradient = _run(loss, scenario, inputs, backend)
@@ -118,7 +120,8 @@ def observe(loss: Loss, scenario: Scenario, inputs: Inputs, backend: str | None 
             values = result[live] / inputs.row_weights[live]
         else:
             reduced = float(result.flatten()[0])  # this also tells unreduced values from their mean
-            values = _values(loss, scenario, inputs, backend)
+            unknown = inputs.target.new_full(live.shape, torch.nan)
+            values = _values(loss, scenario, inputs, backend) if with_values else unknown
     finite = bool(result.isfinite().all() and (gradient is None or gradient.isfinite().all()))
     overwritten = _overwritten(before, inputs)
     if not scenario.gradient or inputs.pred.dtype is torch.float16:
@@ -143,7 +146,12 @@ def _values(loss: Loss, scenario: Scenario, inputs: Inputs, backend: str | None)
 
 
 def observe_afresh(
-    loss: Loss, scenario: Scenario, pairs: Pairs, dtype: str = "float32", backend: str | None = None
+    loss: Loss,
+    scenario: Scenario,
+    pairs: Pairs,
+    dtype: str = "float32",
+    backend: str | None = None,
+    with_values: bool = True,
 ) -> tuple[Inputs, Observed, list[str]]:
     """Observe the loss from its original state. Also return the names of the global state that it changes."""
     for _ in range(2):  # a change counts only if it happens again, since compiling may draw random numbers
@@ -152,7 +160,7 @@ def observe_afresh(
         process.advance_generators(loss.device)
         before = process.ProcessState(loss.device)
         try:
-            observed, changes = observe(loss, scenario, inputs, backend), before.changes()
+            observed, changes = observe(loss, scenario, inputs, backend, with_values), before.changes()
         finally:
             before.settings.restore()
         if not changes:

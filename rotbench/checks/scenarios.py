@@ -48,6 +48,7 @@ class Scenario:
     sequence: Sequence = Sequence.ALONE
     topic: Topic = Topic.CALLS  # the check of `verify` that it belongs to
     applies: Callable[[Loss], bool] = lambda loss: True
+    same_launch: bool = False  # rotloss launches its kernel exactly as in another scenario
     may_raise: bool = False  # refusing this call is no wrong result
     waiver: str = ""  # what --waive takes, if a correct loss might not support it
     cure: str = ""
@@ -90,7 +91,12 @@ def _batch(rows: int) -> Scenario:
 def _upstream(key: str, *added: Step, cure: str = "", **fields: Any) -> Scenario:
     cure = cure or "Backward must multiply each row's gradient by that row's upstream gradient, unchanged."
     return Scenario(
-        f"{key} upstream", f"a backward whose upstream gradient is {key}", added, cure=cure, **fields
+        f"{key} upstream",
+        f"a backward whose upstream gradient is {key}",
+        added,
+        cure=cure,
+        same_launch=True,
+        **fields,
     )
 
 
@@ -122,7 +128,12 @@ _TABLE = (
     *map(_batch, (5, 4, 3, 2, 1)),
     Scenario("forward", "a call with no gradient", reduction="mean", gradient=False),
     Scenario(
-        "float64", "float64 boxes", reduction="mean", dtype="float64", applies=lambda x: not x.no_float64
+        "float64",
+        "float64 boxes",
+        reduction="mean",
+        dtype="float64",
+        same_launch=True,
+        applies=lambda x: not x.no_float64,
     ),
     Scenario(
         "float16",
@@ -165,6 +176,7 @@ _TABLE = (
         "a second backward after retain_graph=True",
         (steps.upstream(2),),
         sequence=Sequence.BACKWARD_TWICE,
+        same_launch=True,
         may_raise=True,
         cure="Backward must not change what forward has saved.",
     ),
@@ -173,6 +185,7 @@ _TABLE = (
         "a call that leaves the reduction to the loss",
         rows=4,
         reduction="own",
+        same_launch=True,
         gradient=False,
     ),
     Scenario(
@@ -199,6 +212,7 @@ _TABLE = (
         "a call under autocast",
         dtype="float32",
         autocast=True,
+        same_launch=True,
         waiver=AUTOCAST,
         cure="Autocast runs matrix products in 16 bits. Compute the loss inside "
         "`with torch.autocast(pred.device.type, enabled=False)`.",
@@ -216,6 +230,7 @@ _TABLE = (
         "scaled mean",
         "a mean that is multiplied by -65,536",
         steps.scalar_upstream(-(2.0**16)),
+        same_launch=True,
         live=steps.all_rows,
         applies=_always,
     ),

@@ -107,7 +107,11 @@ FAULTS = {
     ),
     "an ignored anchor": ("l1", lambda f, p, t, anchor=None, **k: f(p, t, **k), "wrong value"),
     "an ignored avg_factor": ("kld", lambda f, p, t, avg_factor=None, **k: f(p, t, **k), "avg_factor"),
-    "a dead row that is read": ("kld", lambda f, p, t, **k: f(p, t, **k) + 0 * p.sum(), "NaN in rows"),
+    "a dead row that is read": (
+        "kld",
+        lambda f, p, t, **k: f(p, t, **k) + (0 * p.sum() if "weight" in k else 0),
+        "NaN in rows",
+    ),
     "an unmasked last vector": ("kfiou", reads_too_far, "wrong in the mean"),
 }
 

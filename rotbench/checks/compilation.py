@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from rotbench.boxes.families import family
-from rotbench.checks import assignment, fused, geometry, no_gpu
+from rotbench.checks import fused, geometry, no_gpu, operations
 from rotbench.checks.evaluate import raised_at
 from rotbench.checks.findings import Finding, Kind
 from rotbench.checks.records import Check, Settings, Topic
@@ -80,5 +80,5 @@ def check_compiles(loss: Loss, settings: Settings, brief: bool = False) -> Check
 
 
 def check_geometry_compiles(row: str, settings: Settings) -> Check:
-    work = assignment.launch_all if row == assignment.ROW else partial(geometry.launch_all, row)
+    work = operations.launch_assignment if row == operations.ASSIGNMENT else partial(geometry.launch_all, row)
     return _compile(row, work, settings.gpu_targets)

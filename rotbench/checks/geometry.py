@@ -13,9 +13,10 @@ from torch import Tensor
 import rotloss
 import rotref
 from rotbench.boxes import shapes
-from rotbench.boxes.families import Boxes, around, boxes, generator
+from rotbench.boxes.families import Boxes, around, generator
 from rotbench.checks.evaluate import Batch, Outcome, array, evaluator, remembered, shared_outcomes
-from rotbench.checks.findings import Finding, Kind, Quantity
+from rotbench.checks.findings import Kind, Quantity
+from rotbench.checks.operations import check_operations
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import FAINT_OVERLAP, TOLERANCES, Typical, compare, counted, written
 from rotloss.arguments import Backend
@@ -38,7 +39,7 @@ class _Measure(NamedTuple):
     mode: str = "iou"
 
     def name(self, prefix: str = "") -> str:
-        return f"{prefix}skew_iou{'_3d' * (self.width == 7)}"
+        return f"{prefix}skew_iou_3d" if self.width == 7 else f"{prefix}skew_iou"
 
     def function(self, package: Any, prefix: str = "", **keywords: Any) -> Callable[..., Any]:
         """Of rotloss, or the oracle of the same name in rotref."""
@@ -156,37 +157,6 @@ def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backen
         )
 
 
-def _check_order(check: Check, backend: Backend, dtype: str, settings: Settings) -> None:
-    """On a small lattice, ties, triangles and dents are common."""
-    quads = generator(settings.seed, "lattice").integers(0, 5, (settings.pairs, 8)).astype(dtype)
-    got = array(rotloss.order_corners(torch.tensor(quads, device=settings.device), backend=backend))
-    expected = rotref.order_corners(quads)
-    check.pairs += len(quads)
-    for i in np.flatnonzero((got != expected).any(1))[:1]:
-        check.failures.append(
-            Finding(
-                Kind.WRONG_RESULT,
-                written(expected[[i]]),
-                written(got[[i]]),
-                quads[i].tolist(),
-                function="order_corners",
-            )
-        )
-
-
-def _check_nms(check: Check, width: int, backend: Backend, dtype: str, settings: Settings) -> None:
-    rng = generator(settings.seed, "nms")
-    crowd, scores = _as_width(width, boxes(rng, 100) * [0.2, 0.2, 1, 1, 1], rng), rng.random(100)
-    if width == 8:  # a third of them dented or crossed
-        crowd[::3, :2] = crowd[::3, :2] + (crowd[::3, 4:6] - crowd[::3, :2]) * rng.uniform(0.5, 1.5, (34, 2))
-    rounded = crowd.astype(dtype)
-    expected = rotref.nms(rounded, scores, 0.2).tolist()
-    found, ranks = (torch.tensor(x, device=settings.device) for x in (rounded, scores))
-    got = rotloss.nms(found, ranks, 0.2, backend=backend).tolist()
-    if got != expected:
-        check.failures.append(Finding(Kind.WRONG_RESULT, str(expected), str(got), function="nms"))
-
-
 def check_oracle(row: str, settings: Settings) -> Check:
     """Two algorithms that share nothing: Shapely's overlay, and the reference's clipping."""
     check = Check(row, Topic.REFERENCE)
@@ -219,10 +189,8 @@ def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -
             )
         with _failures_of(check, measure.name("pairwise_")):
             _check_matrix(check, measure, few, backend, device)
-        if measure.mode == "iou" and measure.width != 7:
-            _check_nms(check, measure.width, backend, dtype, settings)
+    check_operations(check, settings)
     if row == "quadrilaterals":
-        _check_order(check, backend, dtype, settings)
         for mode in ("linear", "square", "log") if dtype == "float32" else ("log",):
             loss: Any = partial(rotloss.skew_iou_loss, reduction="none", backend=backend)
             with _failures_of(check, f"skew_iou_loss:mode={mode}"):

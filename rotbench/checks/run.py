@@ -14,7 +14,7 @@ import torch
 
 from rotbench.annotations import read_boxes
 from rotbench.boxes.families import FAMILIES, STRICT_FAMILIES, Boxes
-from rotbench.checks import assignment, geometry, repeat
+from rotbench.checks import geometry, operations, repeat
 from rotbench.checks.records import Behaviour, Check, Settings, Topic
 from rotbench.checks.reference import reference_of
 from rotbench.checks.report import Report
@@ -86,7 +86,7 @@ def _kernel_tasks(losses: list[Loss], everything: bool, column: Task, settings: 
     if everything or any(loss.name == "skew_iou" for loss in losses):
         yield from (replace(column, row=row) for row in geometry.ROWS)
     if everything:
-        yield replace(column, row=assignment.ROW)
+        yield replace(column, row=operations.ASSIGNMENT)
 
 
 def _columns(backend: str | None, on_cpu: Place, offline: bool) -> dict[Task, Place | str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rotbench.checks import assignment, geometry, kernels
+from rotbench.checks import geometry, kernels, operations
 from rotbench.checks.evaluate import LossRaised, finding_of
 from rotbench.checks.examine import examine
 from rotbench.checks.findings import Finding
@@ -22,7 +22,7 @@ class Task:
     backend: Backend | None = None
     dtype: str = ""
     brief: bool = False  # another setting of a loss, on fewer pairs
-    row: str = ""  # one of geometry.ROWS, or assignment.ROW
+    row: str = ""  # one of geometry.ROWS, or operations.ASSIGNMENT
 
     @property
     def label(self) -> str:
@@ -47,10 +47,10 @@ class Task:
 
 
 def _check_row(task: Task, settings: Settings) -> Check:
-    if task.row == assignment.ROW:
+    if task.row == operations.ASSIGNMENT:
         if task.backend:
-            return assignment.check_kernels(task.backend, task.dtype, settings)
-        return assignment.check_reference(settings)
+            return operations.check_operations(task.empty_check(), settings)
+        return operations.check_assignment_reference(settings)
     if task.backend:
         return geometry.check_geometry(task.row, task.backend, task.dtype, settings)
     return geometry.check_oracle(task.row, settings)

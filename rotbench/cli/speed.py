@@ -106,8 +106,9 @@ def command(
             raise InputError(f"--call {call} takes a --batch of at most {largest_batch(call)}")
     from rotbench.checks.reference import load_reference
     from rotbench.losses.under_test import resolve
+    from rotbench.operations import geometry
     from rotbench.output import environment
-    from rotbench.timing import calibration, geometry, peers, report
+    from rotbench.timing import calibration, peers, report
     from rotbench.timing.measure import Measurement, Setup, look_again, measure
 
     device = options.pick_device(device, backend)
@@ -122,7 +123,9 @@ def command(
     # Both come before any user's file is imported, which might change the threads or the environment.
     if one_thread:
         calibration.start(device)
-    where = environment.describe(device, seed, (peers.PACKAGES + geometry.PACKAGES) * ("peers" in baselines))
+    where = environment.describe(
+        device, seed, peers.PACKAGES + geometry.PACKAGES if "peers" in baselines else ()
+    )
     missing = _unloadable(losses) if allow_missing else {}
     losses = tuple(loss for loss in losses if loss not in missing)
     cases = make_cases(losses, calls, batches or (), tsizes, missing)

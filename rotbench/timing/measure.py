@@ -17,21 +17,13 @@ from rotbench.losses.process import settings_restored
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
-from rotbench.timing import (
-    assignment,
-    baselines,
-    calibration,
-    fingerprint,
-    geometry,
-    graphs,
-    precheck,
-)
+from rotbench.timing import baselines, calibration, fingerprint, graphs, operations, precheck
 from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
 from rotbench.timing.calls import timed_pairs, timed_scenario, why_it_failed, work_of
 from rotbench.timing.cases import Case
 from rotbench.timing.clock import Samples, Work, interleave
 from rotbench.timing.fingerprint import Fingerprint
-from rotbench.timing.scenes import ASSIGNMENT, GEOMETRY
+from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS, Workload
 
 SERIAL = "rotloss, one thread"
@@ -122,9 +114,7 @@ class Trial:
 
 def prepare(case: Case, setup: Setup, against: Collection[str] = ()) -> Workload:
     if case.call in GEOMETRY:
-        return (assignment if case.call in ASSIGNMENT else geometry).prepare(
-            case, setup.seed, setup.device, setup.backend, against
-        )
+        return operations.workload(case, setup.seed, setup.device, setup.backend, against)
     return Trial(case, setup).workload(against)
 
 

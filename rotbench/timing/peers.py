@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rotbench.losses.loss import Loss
-from rotbench.timing.workload import installed
+from rotbench.operations.operation import installed
 
 PACKAGES = ("onedl-mmrotate", "mmrotate", "ultralytics")
 _KLD_TYPES = {"target_pred": "kld", "mean": "jd", "max": "kld_symmax", "min": "kld_symmin"}

@@ -1,4 +1,4 @@
-"""The values of `speed --call` that time work on boxes other than a loss. geometry.py runs them."""
+"""The values of `speed --call` that time work on boxes other than a loss. operations.py runs them."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _MATRIX = Geometry("N×N exact IoU", ("scattered", "crowded"), (1000,), 20_000)
 _NMS = Geometry("Rotated NMS at IoU 0.5", ("scattered", "clustered"), (2000, 30_000), 10**6, "boxes", 1)
 
 _CROWD = Geometry("", ("crowd",), (40, 400), 2000, "objects", 1)
-# assignment.py runs these. A batch is the objects of an image that has 21,504 anchors.
+# A batch is the objects of an image that has 21,504 anchors.
 ASSIGNMENT = {
     "points": _CROWD._replace(title="The anchor points inside each object"),
     "overlaps": _CROWD._replace(title="The predictions that overlap each object"),

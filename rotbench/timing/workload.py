@@ -1,8 +1,6 @@
 """What a case becomes when it is run: functions that do the same work, and checks of their results."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from rotbench.timing.clock import Work
@@ -14,9 +12,3 @@ class Workload(NamedTuple):
     providers: dict[str, Work]  # OURS, and its baselines
     problem: Callable[[], str]  # what is wrong with our result, or nothing
     agrees: Callable[[Any, Any], bool]  # whether our result and a baseline's are the same
-
-
-def installed(module: str) -> Any:
-    with suppress(ImportError):
-        return import_module(module)
-    return None

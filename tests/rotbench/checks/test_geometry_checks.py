@@ -5,7 +5,12 @@ import torch
 
 import rotloss
 from rotbench.checks.geometry import check_geometry
-from rotbench.checks.records import Settings
+from rotbench.checks.operations import check_operations
+from rotbench.checks.records import Check, Settings, Topic
+from rotbench.timing.cases import Case
+from rotbench.timing.measure import Setup, prepare
+from rotbench.timing.scenes import GEOMETRY
+from rotloss import assignment
 from rotloss.conventions import convert
 
 
@@ -53,3 +58,24 @@ def test_a_fault_is_seen(row, name, faulty, message, monkeypatch):
     monkeypatch.setattr(rotloss, name, lambda *boxes, **keywords: faulty(real, *boxes, **keywords))
     check = check_geometry(row, "cpu", "float32", Settings(pairs=50))
     assert message in [failure.what for failure in check.failures]
+
+
+# What is done to each function's result, the row of verify that has it, and a call of speed that times it.
+SPOILED = {
+    "nms": (rotloss, lambda kept: kept[1:], "geometry", "nms"),
+    "fast_nms": (assignment, lambda kept: kept.flip(0), "assignment", "fast-nms"),
+    "points_in_boxes": (assignment, lambda pairs: (pairs[0], pairs[1] + 1), "assignment", "points"),
+    "overlapping_pairs": (assignment, lambda found: (*found[:2], found[2] * 1.01), "assignment", "overlaps"),
+    "best_in_groups": (assignment, lambda best: (best[0] - 0.5, best[1]), "assignment", "top-k"),
+    "cost_matrix": (rotloss, lambda matrix: matrix * 1.01, "assignment", "cost-matrix"),
+}
+
+
+@pytest.mark.parametrize("name", SPOILED)
+def test_verify_and_speed_both_see_a_wrong_operation(name, monkeypatch):
+    module, spoil, row, call = SPOILED[name]
+    real = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *inputs, **keywords: spoil(real(*inputs, **keywords)))
+    check = check_operations(Check(row, Topic.KERNEL, "cpu", "float64"), Settings())
+    assert {failure.function.split()[0] for failure in check.failures} == {name}
+    assert "where the reference gives" in prepare(Case(GEOMETRY[call].scenes[0], call, 20), Setup()).problem()

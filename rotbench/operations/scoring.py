@@ -1,8 +1,8 @@
-"""The workload of `speed --call score`: labels with ten detections each, and hotcoco as the peer."""
+"""Average precision, on labels with ten detections each. The peer is hotcoco."""
 
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from rotbench.boxes.families import Boxes, boxes, generator, jittered
+from rotbench.operations.operation import Comparison, Operation, close, installed
 from rotbench.scoring import Detections, Labels, Scores, score
-from rotbench.timing.cases import Case
-from rotbench.timing.workload import OURS, Workload, installed
 from rotref.iou import clipped_iou
 
 # The labels in an image, and the classes.
@@ -31,20 +30,20 @@ class _Scene(NamedTuple):
     scores: NDArray[np.float64]
 
 
-def _scene(case: Case, seed: int) -> _Scene:
-    rng, (per_image, classes) = generator(seed, "score"), _LAYOUTS[case.loss]
-    source = np.arange(case.batch) // 10
+def _scene(layout: str, detections: int, seed: int) -> _Scene:
+    rng, (per_image, classes) = generator(seed, "score"), _LAYOUTS[layout]
+    source = np.arange(detections) // 10
     labels = boxes(rng, source[-1] + 1)
     images, place = np.divmod(np.arange(len(labels)), per_image)
     labels[:, :2] = 500 * np.column_stack(np.divmod(place, math.ceil(per_image**0.5)))
-    if case.loss == "diagonal":  # thin and side by side, so that all their upright bounds overlap
+    if layout == "diagonal":  # thin and side by side, so that all their upright bounds overlap
         labels[:] = [0, 0, 5000, 2, math.pi / 4] + place[:, None] * [2, -2, 0, 0, 0]
-    found, scores = jittered(rng, labels[source], 0.15), rng.permutation(case.batch) / case.batch
+    found, scores = jittered(rng, labels[source], 0.15), rng.permutation(detections) / detections
     return _Scene(images, rng.integers(0, classes, len(labels)), labels, source, found, scores)
 
 
-def _problem(scene: _Scene, result: Scores) -> str:
-    """The first class's AP at IoU 0.5, from the reference's IoU and the whole curve."""
+def _compare(scene: _Scene, result: Scores) -> Comparison:
+    """Compare the first class's AP at IoU 0.5 with one from the reference's IoU and the whole curve."""
     name = scene.classes[0]
     rows = np.flatnonzero(scene.classes[scene.source] == name)
     rows = rows[np.argsort(-scene.scores[rows])]
@@ -55,7 +54,7 @@ def _problem(scene: _Scene, result: Scores) -> str:
     hits[claims[np.unique(scene.source[rows[claims]], return_index=True)[1]]] = True
     envelope = np.maximum.accumulate((hits.cumsum() / np.arange(1, len(rows) + 1))[::-1])[::-1]
     expected, got = envelope[hits].sum() / (scene.classes == name).sum(), result.classes[name].ap[0.5]
-    return "" if abs(got - expected) <= 1e-9 else f"wrong AP: expected {expected:.6f}, got {got:.6f}"
+    return close(np.array([expected]), [got], 1e-9)
 
 
 def _hotcoco(library: Any, scene: _Scene) -> dict[str, Callable[[], Any]]:
@@ -97,14 +96,13 @@ def _agrees(ours: Scores, theirs: Any) -> bool:
     return abs(np.asarray(theirs.eval["precision"])[..., 0, -1].mean() - ours.map50_95) <= 0.01
 
 
-def prepare(case: Case, seed: int, baselines: Collection[str]) -> Workload:
-    scene = _scene(case, seed)
-    detections = Detections(
-        scene.images[scene.source], scene.classes[scene.source], scene.found, scene.scores
+def average_precision(layout: str, detections: int, seed: int) -> Operation:
+    scene = _scene(layout, detections, seed)
+    found = Detections(scene.images[scene.source], scene.classes[scene.source], scene.found, scene.scores)
+    return Operation(
+        "score",
+        partial(score, found, Labels(scene.images, scene.classes, scene.labels), "area"),
+        lambda result, *_: [_compare(scene, result)],
+        peers=lambda: _hotcoco(library, scene) if (library := installed("hotcoco")) else {},
+        agrees=_agrees,
     )
-    calls: dict[str, Callable[[], Any]] = {
-        OURS: partial(score, detections, Labels(scene.images, scene.classes, scene.labels), "area")
-    }
-    if "peers" in baselines and (library := installed("hotcoco")):
-        calls |= _hotcoco(library, scene)
-    return Workload(calls, lambda: _problem(scene, calls[OURS]()), _agrees)

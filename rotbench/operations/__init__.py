@@ -1,0 +1,1 @@
+"""Work on boxes other than a loss: IoU, NMS, label assignment and scoring."""

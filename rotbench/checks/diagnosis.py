@@ -96,28 +96,43 @@ class _Watcher(TorchDispatchMode):
         of_products = len(inputs) == 2 and all(self.history(x).operation in _PRODUCTS for x in inputs)
         return operation == "sub" and of_products and bool((out.abs() < limit * inputs[0].abs()).any())
 
+    def _note_epsilon(self, operation: str, tensor: Tensor, number: object) -> None:
+        if (
+            isinstance(number, float)
+            and 0 < number <= 1e-2
+            and ((tensor > 0) & (tensor < 100 * number)).any()
+        ):
+            self.epsilons[_site(operation)] = number
+
+    def _note_output(
+        self, operation: str, inputs: list[Tensor], out: Tensor, origin: _Site | None, forward: bool
+    ) -> None:
+        """`origin` is where a NaN or infinity among the inputs began."""
+        cancelled = next(filter(None, (self.history(x).cancelled for x in inputs)), None)
+        if forward and not cancelled and inputs and self._cancels(operation, inputs, out):
+            cancelled = _site(operation)
+        history = _History(operation, None, cancelled)
+        if "empty" in operation:  # whatever shows up in it later was written by a kernel
+            history.nonfinite = _site("the kernel that fills the tensor made")._replace(backward=False)
+        elif not out.isfinite().all():
+            history.nonfinite = origin or _site(operation)
+        self.histories[out.untyped_storage().data_ptr()] = history
+        self.kept.append(out)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = func.overloadpacket.__name__.strip("_")
         inputs = _floats((args, kwargs))
-        broken = [self.history(x).nonfinite for x in inputs if not x.isfinite().all()]
+        origin = next(
+            filter(None, (self.history(x).nonfinite for x in inputs if not x.isfinite().all())), None
+        )
         forward = torch._C._current_autograd_node() is None
         self.used_where |= forward and operation == "where"
-        if forward and operation in _WITH_EPSILON and inputs:
-            for number in (x for x in args[1:2] if isinstance(x, float) and 0 < x <= 1e-2):
-                if ((inputs[0] > 0) & (inputs[0] < 100 * number)).any():
-                    self.epsilons[_site(operation)] = number
+        if forward and operation in _WITH_EPSILON and inputs and len(args) > 1:
+            self._note_epsilon(operation, inputs[0], args[1])
         result = func(*args, **kwargs or {})
-        for out in () if func.is_view else _floats(result):
-            cancelled = next(filter(None, (self.history(x).cancelled for x in inputs)), None)
-            if forward and not cancelled and inputs and self._cancels(operation, inputs, out):
-                cancelled = _site(operation)
-            history = _History(operation, None, cancelled)
-            if "empty" in operation:  # whatever shows up in it later was written by a kernel
-                history.nonfinite = _site("the kernel that fills the tensor made")._replace(backward=False)
-            elif not out.isfinite().all():
-                history.nonfinite = next(filter(None, broken), None) or _site(operation)
-            self.histories[out.untyped_storage().data_ptr()] = history
-            self.kept.append(out)
+        if not func.is_view:
+            for out in _floats(result):
+                self._note_output(operation, inputs, out, origin, forward)
         return result
 
 

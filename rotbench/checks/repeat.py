@@ -45,4 +45,5 @@ def caller(options: Mapping[str, Any]) -> str:
     if script or "-c" in sys.argv[:1]:
         return shlex.join(sys.orig_argv)
     keywords = "".join(f", {name}={value!r}" for name, value in options.items() if value and name != "like")
-    return f"rotbench.verify(loss{', like=reference' * bool(options['like'])}{keywords})"
+    like = ", like=reference" if options["like"] else ""
+    return f"rotbench.verify(loss{like}{keywords})"

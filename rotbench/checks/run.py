@@ -169,6 +169,38 @@ def _carry_out(plan: list[tuple[Task, Place | str]], settings: Settings, progres
     ]
 
 
+def _check_options(
+    losses: tuple[LossLike, ...], like: LossLike | None, backend: str | None, pairs: int
+) -> None:
+    if not 1 <= pairs <= MOST_PAIRS:
+        raise InputError(f"pairs must be from 1 to {MOST_PAIRS}, not {pairs}")
+    if backend not in (None, "cpu", "triton"):
+        raise unknown("backend", backend, ("cpu", "triton"))
+    if backend == "triton" and not find_spec("triton"):
+        raise InputError("the triton backend needs the triton package, which is not installed")
+    if like is not None and not losses:
+        raise InputError("--like needs a --loss to compare")
+
+
+def _load(
+    losses: tuple[LossLike, ...], like: LossLike | None, tsize: int, stand_in: bool
+) -> tuple[list[Loss], Loss | None]:
+    """A user's file may ask for the GPU as it is imported. With `stand_in`, a pretend driver answers."""
+    with ExitStack() as stack:
+        if stand_in:
+            from rotbench.checks.no_gpu import stand_in_driver  # it needs Triton
+
+            stack.enter_context(stand_in_driver())
+        return resolve_all(losses, tsize), None if like is None else resolve(like, tsize)
+
+
+def _specs(plan: list[tuple[Task, Place | str]], like: Loss | None) -> dict[str, str]:
+    """Return what --loss takes for each label, if a command can repeat the run at all."""
+    if like and not like.spec:
+        return {}
+    return {task.label: task.loss.spec if task.loss else "skew_iou" for task, _ in plan}
+
+
 def verify(
     *losses: LossLike,
     like: LossLike | None = None,
@@ -185,35 +217,23 @@ def verify(
     verbose: bool = False,
     progress: Progress = silent,
 ) -> Report:
-    """Check losses, as `rotbench verify` does; with none named, all of ours.
+    """Check losses, as `rotbench verify` does; with none named, all built-in losses.
 
     A loss, and `like`, is a function of (pred, target) that returns one value per pair, a module, or anything
     that --loss takes. `boxes` is an (N, 5) array of targets, or the path of annotations. The other arguments
     are the command's options.
     """
     stop_if_being_loaded()
-    if not 1 <= pairs <= MOST_PAIRS:
-        raise InputError(f"pairs must be from 1 to {MOST_PAIRS}, not {pairs}")
-    if backend not in (None, "cpu", "triton"):
-        raise unknown("backend", backend, ("cpu", "triton"))
-    if backend == "triton" and not find_spec("triton"):
-        raise InputError("the triton backend needs the triton package, which is not installed")
-    if like is not None and not losses:
-        raise InputError("--like needs a --loss to compare")
+    _check_options(losses, like, backend, pairs)
     expect = [expect] if isinstance(expect, str) else list(expect)
     expected, waived, targets = _expectations(expect), waived_families(waive), _targets(boxes)
-    with ExitStack() as stack:
-        if backend == "triton" and device == "cpu":  # a user's file may ask for the GPU as it is imported
-            from rotbench.checks.no_gpu import stand_in_driver
-
-            stack.enter_context(stand_in_driver())
-        tested, model = resolve_all(losses, tsize), None if like is None else resolve(like, tsize)
+    tested, model = _load(losses, like, tsize, stand_in=backend == "triton" and device == "cpu")
     settings = Settings(pairs, seed, device, targets, waived, model, expected, detached, thorough)
     with preserved((loss.users_code for loss in (*tested, model) if loss), device):
         if model:
             reference_of(adapt(model, device))  # one that cannot serve is refused before any long work
         plan = list(_plan(tested, not losses, backend, settings))
-        findings = _carry_out(plan, settings, progress)
+        results = _carry_out(plan, settings, progress)
 
     options: dict[str, Any] = {
         "backend": backend,
@@ -221,17 +241,20 @@ def verify(
         "pairs": pairs,
         "seed": seed,
         "device": device,
+        "like": model and (model.spec or model.label),
+        "expect": expect,
+        "detached": detached,
+        "thorough": thorough,
+        "waive": list(waived),
     }
-    options |= {"like": model and (model.spec or model.label), "expect": expect, "detached": detached}
-    options |= {"thorough": thorough, "waive": list(waived)}
-    options |= {"boxes": str(boxes)} if isinstance(boxes, str | Path) else {}
-    nameable = not model or model.spec
+    if isinstance(boxes, str | Path):
+        options["boxes"] = str(boxes)
     return Report(
-        [found for found in findings if isinstance(found, Check)],
-        [found for found in findings if isinstance(found, Behaviour)],
+        [result for result in results if isinstance(result, Check)],
+        [result for result in results if isinstance(result, Behaviour)],
         environment.describe(device, seed),
         options,
-        {task.label: task.loss.spec if task.loss else "skew_iou" for task, _ in plan if nameable},
+        _specs(plan, model),
         [loss.label for loss in tested] if losses else [],
         repeat.caller(options),
         targets,

@@ -14,6 +14,7 @@ from rotbench.timing.cases import (
     CALLS,
     MOST_ROWS,
     USUAL_BASELINES,
+    Case,
     largest_batch,
     make_cases,
 )
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
     from rotbench.annotations import Annotations
     from rotbench.output.tables import Document
+    from rotbench.timing.measure import Measurement, Setup
 
 
 def _unloadable(losses: tuple[str, ...]) -> dict[str, str]:
@@ -36,6 +38,38 @@ def _unloadable(losses: tuple[str, ...]) -> dict[str, str]:
         except InputError as error:
             reasons[loss] = str(error)
     return reasons
+
+
+def _check_batches(calls: tuple[str, ...], batches: tuple[int, ...]) -> None:
+    for call in calls:
+        if max(batches, default=0) > largest_batch(call):
+            raise InputError(f"--call {call} takes a --batch of at most {largest_batch(call)}")
+
+
+def _refuse_the_interpreter(backend: str | None, device: str) -> None:
+    interpreted = backend == "triton" if device == "cpu" else os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted:
+        raise InputError(
+            "the triton backend is timed only on a GPU, never in the interpreter; choose --backend cpu"
+        )
+
+
+def _measure_all(
+    cases: list[Case], setup: "Setup", against: list[str], missing: dict[str, str]
+) -> list["Measurement"]:
+    from rotbench.timing.measure import Measurement, look_again, measure
+
+    measurements = []
+    with progress() as update:
+        for done, case in enumerate(cases):
+            update(case.name, done, len(cases))
+            if case.loss in missing:
+                measurements.append(Measurement(case, problem=missing[case.loss]))
+            else:
+                measurements.append(measure(case, setup, against))
+        if setup.for_gate:
+            look_again(measurements, setup, update)
+    return measurements
 
 
 @click.command("speed")
@@ -101,23 +135,16 @@ def command(
 
     Exits with 1 if a result is wrong. The --json file is a baseline for `rotbench gate`.
     """
-    for call in calls:
-        if max(batches or [0]) > largest_batch(call):
-            raise InputError(f"--call {call} takes a --batch of at most {largest_batch(call)}")
+    _check_batches(calls, batches or ())
     from rotbench.checks.reference import load_reference
     from rotbench.losses.under_test import resolve
     from rotbench.operations import geometry
     from rotbench.output import environment
     from rotbench.timing import calibration, peers, report
-    from rotbench.timing.measure import Measurement, Setup, look_again, measure
+    from rotbench.timing.measure import Setup
 
     device = options.pick_device(device, backend)
-    if (backend == "triton" and device == "cpu") or (
-        device != "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    ):
-        raise InputError(
-            "the triton backend is timed only on a GPU, never in the interpreter; choose --backend cpu"
-        )
+    _refuse_the_interpreter(backend, device)
     paths = click.get_current_context().params
     one_thread = bool(paths["json_path"] or paths["csv_path"])  # the tables do not show that time
     # Both come before any user's file is imported, which might change the threads or the environment.
@@ -141,18 +168,9 @@ def command(
         for_gate=bool(paths["json_path"]),
         one_thread=one_thread,
     )
-    measurements = []
-    with progress() as update:
-        for done, case in enumerate(cases):
-            update(case.name, done, len(cases))
-            if case.loss in missing:
-                found = Measurement(case, problem=missing[case.loss])
-            else:
-                found = measure(case, setup, [name for name in baselines if name != "none"])
-            found.excused = allow_missing
-            measurements.append(found)
-        if setup.for_gate:
-            look_again(measurements, setup, update)
+    measurements = _measure_all(cases, setup, [name for name in baselines if name != "none"], missing)
+    for found in measurements:
+        found.excused = allow_missing
 
     def draw() -> "Figure":
         from rotbench.timing import plot

@@ -43,8 +43,10 @@ def _wait_for(child: int) -> NoReturn:
         os._exit(_shared[_STATUS])
     how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
     when = "after its report" if _shared[_FINISHED] else "before the run had finished"
-    step = _shared[_STEP:].decode(errors="replace").strip() * (not _shared[_FINISHED])
-    print(f"Error: the process {how} {when}{f', at {step}' * bool(step)}", file=sys.stderr, flush=True)
+    step = "" if _shared[_FINISHED] else _shared[_STEP:].decode(errors="replace").strip()
+    if step:
+        when += f", at {step}"
+    print(f"Error: the process {how} {when}", file=sys.stderr, flush=True)
     os._exit(1)
 
 

@@ -52,7 +52,7 @@ def _failures(verified: checks.Report, gaps: list[Gap], options: dict[str, Any])
         )
         # Every later step would only tell of that exception again.
         for gap in (gap for gap in gaps if gap.loss == label and (gap.fatal or not always_raises)):
-            skipped = "Its later steps were not run." * (gap.fatal and gap.step != "speed")
+            skipped = "Its later steps were not run." if gap.fatal and gap.step != "speed" else ""
             again = shlex.join(["rotbench", gap.step, "--loss", spec, *shared])
             lines.append(Mark("\n" + wrapped(f"FAIL {label}, {gap.step}: {gap.reason}"), "bad"))
             lines.append(fields({"where": gap.where, "note": skipped, "repeat": again}))

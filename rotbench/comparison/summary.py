@@ -78,7 +78,7 @@ def _choice(evidence: Evidence, name: Namer, opening: str) -> str:
     shortlist, conditions = _shortlist([row for row in evidence.rows if row.loss not in evidence.failing])
     if not (tied := _finalists(shortlist)):
         return "No loss can be recommended: each has a failure, or could not be measured."
-    first, conditions = tied[0], ["pass their checks"] * bool(evidence.failing) + conditions
+    first, conditions = tied[0], (["pass their checks"] if evidence.failing else []) + conditions
     among = f"Of the losses that {_listed(conditions)}," if conditions else "Of these losses,"
     if conditions and len(shortlist) == 1:
         why = f"{among} it is the only one. It reaches IoU {first.overall_iou:.3f} by gradient descent."
@@ -134,7 +134,7 @@ def _findings(evidence: Evidence, name: Namer) -> Iterator[str]:
         batch = min(shared)
         fastest, *_, slowest = sorted(times, key=lambda loss: times[loss][batch])
         least, most = (f"{duration(times[loss][batch])} for {name(loss)}" for loss in (fastest, slowest))
-        doubt = " The machine was busy, so the times are rough." * evidence.disturbed
+        doubt = " The machine was busy, so the times are rough." if evidence.disturbed else ""
         yield f"Time on {counted(batch, 'pair')}: from {least} to {most}.{doubt}"
 
 

@@ -108,6 +108,6 @@ def table(found: list[Row], failing: Collection[str] = ()) -> Table:
     body: list[list[Cell]] = []
     for row in found:
         verdict = Mark("FAIL", "bad") if row.loss in failing else Mark("pass", "good")
-        body.append([names[row.loss], *[verdict] * bool(failing), *_cells(row)])
+        body.append([names[row.loss], *([verdict] if failing else []), *_cells(row)])
     note = "\n".join(f"{' '.join(column.split())}: {meaning}" for column, meaning in columns.items())
     return Table("The losses side by side", ["loss", *columns], body, note, labels=4 + bool(failing))

@@ -28,8 +28,10 @@ def _table(series: list[Series], curves: list[Curves]) -> Table:
         ranks = ("n/a" if math.isnan(rank) else f"{rank:.3f}" for rank in map(found.agreement, scatter))
         return [names[found.loss], *(_peak(found.values[one.name]) for one in series), *ranks]
 
-    note = "Gaps: pairs with no finite value." * any(
-        not np.isfinite(row).all() for found in curves for row in found.values.values()
+    note = (
+        "Gaps: pairs with no finite value."
+        if any(not np.isfinite(row).all() for found in curves for row in found.values.values())
+        else ""
     )
     columns = ["loss", *(one.name for one in series), *["rank correlation\nwith 1 − IoU"] * len(scatter)]
     return Table("The largest value of each loss in each picture", columns, list(map(row, curves)), note)

@@ -54,8 +54,9 @@ def _losses(recipe: Recipe, by_loss: ByLoss) -> Table:
         for loss, runs in by_loss.items()
     ]
     least, most = (f(map(len, by_loss.values())) for f in (min, max))
-    spread = f", mean ± standard deviation of {f'{least} to ' * (least < most)}{most} seeds" * (most > 1)
-    note = f"Backbone: {recipe.backbone}{'+refine' * recipe.refine}. AP is in percent{spread}."
+    seeds = f"{least} to {most}" if least < most else most
+    spread = f", mean ± standard deviation of {seeds} seeds" if most > 1 else ""
+    note = f"Backbone: {recipe.backbone}{'+refine' if recipe.refine else ''}. AP is in percent{spread}."
     columns = ["loss", "regression", *FIGURES.values(), "time", "CPU time"]
     return Table("Losses", columns, rows, f"{note} Times are of one run's training.", 2)
 
@@ -124,8 +125,8 @@ def _pairs_table(title: str, pairs: list[Pair], names: dict[str, Name]) -> Table
         if any(pair["map50"].margin is not None for pair in pairs)
         else " no confidence intervals: those need two seeds or more."
     )
-    note += f" The papers' gains are in AP50 on DOTA ({sources})." * bool(sources)
-    return Table(title, ["claim", *["paper"] * bool(sources), *FIGURES.values()], rows, note)
+    note += f" The papers' gains are in AP50 on DOTA ({sources})." if sources else ""
+    return Table(title, ["claim", *(["paper"] if sources else []), *FIGURES.values()], rows, note)
 
 
 def _saved(pair: Pair) -> dict[str, Any]:
@@ -163,14 +164,17 @@ def _setting(experiment: Experiment, form: str) -> Iterator[str]:
     yield from dict.fromkeys(headline(run.record["environment"]) for run in experiment.results)
     yield (
         f"{shared.in_words}; {counted(recipe.epochs, 'epoch')} in batches of {recipe.batch_size}; {form} AP."
-        + "\nThese are not DOTA figures, and the losses may rank otherwise on real images."
-        * bool(shared.scenes)
+        + (
+            "\nThese are not DOTA figures, and the losses may rank otherwise on real images."
+            if shared.scenes
+            else ""
+        )
     )
     if sizes := recipe.anchor_sizes:
         yield (
             f"Tiles of {recipe.tile} pixels scaled to {recipe.size}, crops of {recipe.crop},"
             f" anchors of {sizes[0][0]:.0f} to {sizes[-1][-1]:.0f},"
-            f" {'no ' * (not recipe.augment)}flips or turns."
+            f" {'' if recipe.augment else 'no '}flips or turns."
         )
     yield from shared.notes
     if shared.rules < RULES and not shared.scenes:

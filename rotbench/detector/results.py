@@ -89,7 +89,7 @@ def read_experiment(root: Path, form: str) -> Experiment:
         raise InputError(f"{root} holds no finished run")
     results.sort(key=lambda run: (run.seed, run.record["environment"]["datetime"]))
     # A loss that was edited has several folders, and one that was renamed has several names.
-    names = {run.folder.parent.name: f"{'earlier ' * run.edited}{run.loss}" for run in results}
+    names = {run.folder.parent.name: f"earlier {run.loss}" if run.edited else run.loss for run in results}
     uses = Counter(names.values())
     names = {folder: name if uses[name] == 1 else f"{folder} ({name})" for folder, name in names.items()}
     held_out = counted(len(list(layout.labels.glob("*.txt"))), "held-out image")

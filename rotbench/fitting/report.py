@@ -61,7 +61,8 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
     optimiser, names = OPTIMISERS[options["optimiser"]], loss_names(fit.loss for fit in fits)
     first, *more = fits[0].by_seed.values()
     cases = [case for case in first if case != OVERALL]
-    spread = f"Mean ± standard deviation of {len(more) + 1} seeds. " * bool(more)
+    spread = f"Mean ± standard deviation of {len(more) + 1} seeds. " if more else ""
+    counts = "IoU < 0.5 is a count of boxes. " if more else ""
 
     def overall(fit: Fit) -> list[Cell]:
         seeds = _seeds(fit, OVERALL)
@@ -107,14 +108,14 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
                 "learning rate",
             ],
             list(map(overall, fits)),
-            f"{spread}{'IoU < 0.5 is a count of boxes. ' * bool(more)}Steps are the median over the boxes. "
+            f"{spread}{counts}Steps are the median over the boxes. "
             "Each loss has the best learning rate of "
             f"{', '.join(f'{size:g}' for size in optimiser.step_sizes)}.",
         ),
         by_case(
             "Mean IoU at the end, by kind of target",
             _iou,
-            f"At the start: {starts}." + f" None of the boxes is {absent}." * bool(absent),
+            f"At the start: {starts}." + (f" None of the boxes is {absent}." if absent else ""),
         ),
         # With their spreads, the two shares are too wide for one table.
         *([above({level: figure}) for level, figure in levels.items()] if more else [above(levels)]),

@@ -157,7 +157,7 @@ def construct(found: type, address: Address, parameters: dict[str, Any]) -> Call
     try:
         instance = found(**parameters)
     except (Exception, SystemExit) as error:
-        hint = f"; give its arguments as {address}:NAME=VALUE" * (not parameters)
+        hint = "" if parameters else f"; give its arguments as {address}:NAME=VALUE"
         raise InputError(f"cannot construct {address} ({describe_exception(error)}){hint}") from error
     if not callable(instance):
         raise InputError(f"{address} is a class whose instances cannot be called")

@@ -52,7 +52,7 @@ def parse(owner: str, text: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
     for setting in filter(str.strip, _SEPARATOR.split(text)):
         key, equals, value = map(str.strip, setting.partition("="))
         if not equals:
-            names = f"; the names are {', '.join(defaults)}" * bool(defaults)
+            names = f"; the names are {', '.join(defaults)}" if defaults else ""
             raise InputError(f"{owner}: write {key!r} as NAME=VALUE{names}")
         if key in parameters:
             raise InputError(f"{owner}: {key} is given twice")

@@ -51,7 +51,7 @@ def literal(text: str) -> str:
     if len(text) > _LONGEST_LABEL:  # the end of a path says the most
         text = "…" + text[1 - _LONGEST_LABEL :]
     text = textwrap.fill(text, _LONGEST_LINE, break_on_hyphens=False)
-    return " " * text.startswith("_") + text.replace("$", r"\$")
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
 def add_legend(figure: Figure) -> None:

@@ -14,6 +14,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 
 from rotbench import __version__
+from rotbench.output.wording import counted
 
 _PACKAGES = ("torch", "triton", "llvmlite", "numpy", "shapely")
 
@@ -42,7 +43,7 @@ def describe(device: str = "cpu", seed: int | None = None, packages: tuple[str, 
 
 def headline(environment: dict[str, Any]) -> str:
     hardware, count = environment["hardware"], environment["threads"]
-    where = hardware["gpu"] or f"{hardware['cpu']}, {count} thread{'s' * (count > 1)}"
+    where = hardware["gpu"] or f"{hardware['cpu']}, {counted(count, 'thread')}"
     versions = ", ".join(
         f"{name} {number}" for name, number in environment["versions"].items() if name != "python"
     )

@@ -97,7 +97,7 @@ def _cell(cell: Cell, side: str, room: str) -> str:
         text = rf"{escaped(lines[0].partition(' ± ')[0])} $\pm$ \rlap{{{spread}}}\hphantom{{{escaped(room)}}}"
     if isinstance(cell, Mark) and cell.tone == "bad":
         text = rf"\textit{{{text}}}"  # in a paper, bold would mean the best
-    return r"\quad " * _is_indented(cell) + text
+    return (r"\quad " if _is_indented(cell) else "") + text
 
 
 def _pages(rows: Sequence[Sequence[Cell]], reserved: int) -> list[list[Sequence[Cell]]]:
@@ -130,9 +130,9 @@ def _floats(table: Table, label: str) -> Iterator[str]:
         first = page == 0
         lines = [
             rf"\begin{{{kind}}}[htbp]",
-            r"\centering\small" + r"\setlength{\tabcolsep}{4pt}" * (width > 2 * _ONE_COLUMN),
+            r"\centering\small" + (r"\setlength{\tabcolsep}{4pt}" if width > 2 * _ONE_COLUMN else ""),
             rf"\caption{{{escaped(caption if first else f'{title}, continued.')}}}"
-            + rf"\label{{{label}}}" * first,
+            + (rf"\label{{{label}}}" if first else ""),
             r"\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{''.join(sides)}}}",
@@ -154,7 +154,7 @@ def as_latex(document: Document) -> str:
     for block in document.blocks:
         if isinstance(block, Table):
             for part in _floats(block, f"tab:{document.command}-{next(tables)}"):
-                parts.append(part + "\n\\clearpage" * (next(floats) % _MOST_FLOATS == 0))
+                parts.append(part + ("\n\\clearpage" if next(floats) % _MOST_FLOATS == 0 else ""))
         elif isinstance(block, Cell):
             parts.append("\n".join(f"% {line}" for line in displayed(block).strip().splitlines()))
     return "\n\n".join(filter(None, [*parts, _CLOSING])) + "\n"

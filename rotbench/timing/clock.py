@@ -1,7 +1,9 @@
 """Timing several functions in interleaved rounds, so that whatever disturbs one disturbs all."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from time import perf_counter
 from typing import NamedTuple
@@ -51,6 +53,28 @@ class Samples(NamedTuple):
         return self.are_enough or (enough and 0.93 * self.spread / size**0.5 <= _SETTLED_ERROR)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _first_samples(burst: Callable[[int], float], earlier_call: float | None) -> tuple[Samples, int]:
+    """Time a function to choose the calls per burst. Also return the bursts per round."""
+    once = burst(1)
+    if once < _SLOW:
+        once = min(burst(1) for _ in range(3 if once < 10 * BURST else 1))
+    if earlier_call and (both := Samples([earlier_call, once], 1)).are_enough:
+        return both, 1
+    samples = Samples([once] if once >= _SLOW else [], max(1, round(BURST / once)))
+    return samples, 1 if once > 10 * BURST else BURSTS
+
+
 def interleave(
     works: Mapping[str, Work],
     seconds: float,
@@ -80,18 +104,10 @@ def interleave(
     # glibc keeps freed memory only up to the largest block that it has seen. Training has seen large
     # ones; without this, page faults would depend on which case came before.
     np.empty(2**25 - 2**16, np.uint8)
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with _without_garbage_collection():
         samples, bursts = {}, {}
         for name, work in works.items():
-            once = burst(work, 1)
-            if once < _SLOW:
-                once = min(burst(work, 1) for _ in range(3 if once < 10 * BURST else 1))
-            samples[name] = Samples([once] if once >= _SLOW else [], max(1, round(BURST / once)))
-            if first_calls and (both := Samples([first_calls[name], once], 1)).are_enough:
-                samples[name] = both
-            bursts[name] = 1 if once > 10 * BURST else BURSTS
+            samples[name], bursts[name] = _first_samples(partial(burst, work), (first_calls or {}).get(name))
         end = perf_counter() + seconds
         for rounds in count(1):
             in_time = perf_counter() < end
@@ -100,11 +116,9 @@ def interleave(
                 if not found.are_enough and (in_time or len(found.seconds) < _FEWEST_ROUNDS * bursts[name]):
                     found.seconds.extend(burst(work, found.calls) for _ in range(bursts[name]))
             after_round()
-            settled = until_settled and all(found.are_settled for found in samples.values())
-            finished = all(found.are_enough for found in samples.values())
-            if rounds >= _FEWEST_ROUNDS and (settled or finished or perf_counter() >= end):
+            finished = all(
+                found.are_settled if until_settled else found.are_enough for found in samples.values()
+            )
+            if rounds >= _FEWEST_ROUNDS and (finished or perf_counter() >= end):
                 break
-        return samples
-    finally:
-        if collecting:
-            gc.enable()
+    return samples

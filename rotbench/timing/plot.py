@@ -24,7 +24,11 @@ def _styles(cases: list[Case]) -> dict[Line, Style]:
     markers = dict(zip(dict.fromkeys(case.call for case in cases), cycle(_MARKERS), strict=False))
     return {
         (loss, call): look
-        | {"label": look["label"] + f", {call}" * (call != "gradient"), "marker": marker, "markersize": 4}
+        | {
+            "label": look["label"] + (f", {call}" if call != "gradient" else ""),
+            "marker": marker,
+            "markersize": 4,
+        }
         for loss, look in looks.items()
         for call, marker in markers.items()
     }
@@ -48,9 +52,8 @@ def _plot(axes: Axes, lines: Lines, style_of: dict[Line, Style]) -> None:
     axes.set_xticks([], minor=True)
 
 
-def draw(measurements: list[Measurement], heading: str) -> Figure:
-    """Ours beside eager PyTorch, on one scale. A second row appears if several tsizes were timed."""
-    timed = [found for found in measurements if found.timings]
+def _views(timed: list[Measurement]) -> list[tuple[str, str, list[Measurement]]]:
+    """Return the rows of panels: what varies along each, what is fixed, and its measurements."""
     grids = [found for found in timed if found.case.tsize]
     tsizes = {found.case.tsize or 0 for found in grids}
     usual = min(tsizes, key=lambda tsize: abs(tsize - 50), default=None)
@@ -60,6 +63,13 @@ def draw(measurements: list[Measurement], heading: str) -> Figure:
     if len(tsizes) > 1:
         batch = min((found.case.batch for found in grids), key=lambda batch: abs(batch - 2048))
         views.append(("tsize", f"{batch:,} pairs", [found for found in grids if found.case.batch == batch]))
+    return views
+
+
+def draw(measurements: list[Measurement], heading: str) -> Figure:
+    """Ours beside eager PyTorch, on one scale. A second row appears if several tsizes were timed."""
+    timed = [found for found in measurements if found.timings]
+    views = _views(timed)
     providers = [name for name in _PROVIDERS if name == OURS or any(name in found.timings for found in timed)]
     figure, panels = canvas.new_figure(len(views), len(providers), (9 / len(providers), 3.6), sharey="row")
     style_of = _styles([found.case for found in timed])

@@ -90,7 +90,7 @@ def _rows(found: Measurement, names: dict[str, Name]) -> list[list[Cell]]:
             continue
         text, differs = provider_name(provider), provider in timings and not timings[provider].agrees
         spellings = names.get(text, (text, text))
-        name = Name(*(f"  vs {spelling}{' *' * differs}" for spelling in spellings))
+        name = Name(*(f"  vs {spelling} *" if differs else f"  vs {spelling}" for spelling in spellings))
         if provider in found.skipped:
             rows.append([name, "", Mark("skipped", "quiet")])
         else:

@@ -44,10 +44,10 @@ def draw_scatter(series: Series, curves: list[Curves], raw: bool = False) -> Fig
         axes.set_xlim(-0.02, 1.02)
         axes.set_xlabel("IoU", fontsize=9)
         hidden = {"off the scale": fine & ((values < low) | (values > high)), "not finite": ~fine}
-        remarks = [f"rank {rank:.3f}"] * bool(np.isfinite(rank))
+        remarks = [f"rank {rank:.3f}"] if np.isfinite(rank) else []
         remarks += [f"{points.sum():,} {why}" for why, points in hidden.items() if points.any()]
         axes.text(0.97, 0.97, "\n".join(remarks), transform=axes.transAxes, ha="right", va="top", fontsize=9)
-    scaling = "\nEach loss is scaled to the mean of 1 − IoU, in grey." * (not raw)
+    scaling = "" if raw else "\nEach loss is scaled to the mean of 1 − IoU, in grey."
     figure.suptitle(f"{len(series.iou):,} pairs. Rank: correlation with 1 − IoU.{scaling}", fontsize=10)
     figure.supylabel("loss" if raw else "loss, scaled", fontsize=10)
     return figure

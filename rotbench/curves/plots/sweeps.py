@@ -51,8 +51,8 @@ def draw_sweeps(sweeps: list[Series], curves: list[Curves], target: Boxes, raw: 
 
     figure = compare(list(by_loss), [series.name for series in sweeps], draw)
     title = f"Target {target[2]:.3g} × {target[3]:.3g} at {np.degrees(target[4]):.0f}°."
-    title += " Each curve is scaled to the peak of 1 − IoU in its panel." * (not raw)
+    title += "" if raw else " Each curve is scaled to the peak of 1 − IoU in its panel."
     gaps = any(not np.isfinite(found.values[series.name]).all() for found in curves for series in sweeps)
-    figure.suptitle(title + " ×: no finite value." * gaps, fontsize=10)
+    figure.suptitle(title + (" ×: no finite value." if gaps else ""), fontsize=10)
     figure.supylabel("loss" if raw else "loss, scaled", fontsize=10)
     return figure

@@ -49,7 +49,7 @@ def _table(verdicts: list[Verdict], threshold: float, threads: int) -> Table:
         rows.append(row)
     columns = ["result", "loss", "call", "batch", "baseline", "now", "change"]
     title = f"Best time on one thread, corrected for the machine's speed (up to {threshold:+.0%} passes)"
-    return Table(title, columns + [f"on {threads} threads"] * (threads > 1), rows, labels=3)
+    return Table(title, columns + ([f"on {threads} threads"] if threads > 1 else []), rows, labels=3)
 
 
 def _reasons(verdicts: list[Verdict]) -> list[Cell]:
@@ -83,7 +83,7 @@ def document(verdicts: list[Verdict], threshold: float, where: dict[str, Any]) -
         table,
         "",
         *reasons,
-        *[""] * bool(reasons),
+        *([""] if reasons else []),
         ending,
     ]
     return Document("gate", blocks, records, data)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from rotloss.cpu import jobs, threads, vectors
-from rotloss.cpu.code import Code, Scalar
-from rotloss.cpu.emit import emit, output_types
+from rotloss.cpu.code import Code, Scalar, Variable
+from rotloss.cpu.emit import emit
 from rotloss.cpu.jobs import CLAIMS, FINISHED, TAKEN, THREADS, Job, Layout, Worker
 from rotloss.cpu.machine import LANES
 from rotloss.cpu.pixels import sum_pixels
-from rotloss.cpu.vectors import filled, vector_type
+from rotloss.cpu.stages import batch_capacity, emit_in_stages
+from rotloss.cpu.vectors import Bundle, Bundles, filled, vector_type
 from rotloss.formula.elementwise import Plan, Planned
 from rotloss.torch_internals import empty_on_cpu
 
@@ -24,31 +25,55 @@ _ABSENT = (0, 0, 0)
 
 def _compute_rows(code: Code, job: Job, programs: Plan, start: Scalar, stop: Scalar) -> Scalar:
     """Write the values and gradients of a range of rows, and return the sum of the values."""
-    dtype = programs.dtype
-    # Two registers per value give the processor a second chain to work on. Sums over pixels need them all.
-    lanes = 2 * LANES if dtype == "float32" and not programs.loops else LANES
+    dtype, capacity = programs.dtype, batch_capacity(programs.finish)
     *boxes, weights = (job.matrix(f"input{i}", dtype, width) for i, width in enumerate(programs.widths))
-    _, *parameters = job.parameters(dtype, lanes)
-    scale = vectors.splat((1 / job.floats[0]).astype(dtype), lanes)
-    sum_type = vector_type("float64", lanes)
+    values, gradients = job.array("values", dtype), job.array("gradient", dtype)
+    gradient_width = programs.columns
+    vector, sum_type = vector_type(dtype, LANES), vector_type("float64", LANES)
     sums = vectors.stored(code, [filled(sum_type, 0)])
-    with code.for_(start, stop, lanes) as row:
-        count = code.minimum(stop - row, lanes)
-        present = vectors.first_lanes(count, vector_type(dtype, lanes))
-        weight, *column_weights = emit(code, programs.weigh, [present, *weights.load(row, count, lanes)])
-        outputs = vectors.stored(code, [filled(x, 0) for x in output_types(programs.finish, lanes)])
-        with code.when(vectors.nonzero(code, weight) != 0):
-            inputs = [column for matrix in boxes for column in matrix.load(row, count, lanes)]
-            inputs += [weight, *column_weights, scale, *parameters]
-            if programs.loops:
-                inputs += sum_pixels(code, programs.loops, inputs, count)
-            outputs[0] = results = emit(code, programs.finish, inputs)
-            sums[0] = [code.fadd(sums[0][0], code.fpext(results[0], sum_type))]
-        value, *gradient = outputs[0]
+    shared = [vectors.splat((1 / job.floats[0]).astype(dtype), LANES), *job.parameters(dtype, LANES)[1:]]
+    first_shared = sum(matrix.width for matrix in boxes) + len(programs.weigh.outputs)
+    pixel_sums = len(programs.loops.end_row.outputs) if programs.loops else 0
+    columns = [Bundles(code, [vector], capacity) for _ in range(first_shared + pixel_sums)]
+
+    def store(row: Scalar, outputs: Bundle) -> None:
         with code.when(job["values"] != 0):
-            vectors.store_rows(job.array("values", dtype), row, count, [value])
-        if gradient:
-            vectors.store_rows(job.array("gradient", dtype), row, count, gradient)
+            vectors.store_rows(values, row, stop - row, outputs[:1])
+        if gradient_width:
+            vectors.store_rows(gradients, row, stop - row, outputs[1:])
+
+    def begin(row: Scalar, batch_size: Variable) -> None:
+        """Add a vector of rows to the batch, unless all their weights are zero."""
+        count = code.minimum(stop - row, LANES)
+        weight = emit(code, programs.weigh, [vectors.first_lanes(count, vector), *weights.load(row, count)])
+        with code.either(vectors.nonzero(code, weight[0]) != 0) as (compute, skip):
+            with compute:
+                inputs = [column for matrix in boxes for column in matrix.load(row, count)] + weight
+                if programs.loops:
+                    inputs += sum_pixels(code, programs.loops, inputs + shared, count)
+                for column, value in zip(columns, inputs, strict=True):
+                    column[batch_size] = [value]
+                batch_rows[batch_size] = row
+                batch_size.add(1)
+            with skip:
+                store(row, [filled(vector, 0)] * (1 + gradient_width))
+
+    row, batch_rows = code.variable(start), code.local_array(capacity, "int64")
+    with code.while_(lambda: row < stop):
+        batch_size = code.variable(0)
+        with code.while_(lambda: (row < stop) & (batch_size < capacity)):
+            begin(row.get(), batch_size)
+            row.add(LANES)
+        # Memory is idle during the arithmetic, so the rows of the next batch are fetched meanwhile.
+        upcoming = [(matrix.elements.offset(row * matrix.row_stride), matrix.width) for matrix in boxes]
+        upcoming.append((gradients.offset(batch_rows[0] * gradient_width), gradient_width))
+        prefetches = [x for rows, width in upcoming for x in vectors.prefetches(rows, width)]
+        inputs = [*columns[:first_shared], *shared, *columns[first_shared:]]
+        results = emit_in_stages(code, programs.finish, inputs, batch_size, prefetches)
+        with code.for_(0, batch_size) as index:
+            outputs = [column[index][0] for column in results]
+            sums[0] = [code.fadd(sums[0][0], code.fpext(outputs[0], sum_type))]
+            store(batch_rows[index], outputs)
     return vectors.total(code, sums[0][0])
 
 

@@ -6,6 +6,7 @@ multiply-adds are allowed: other fast-maths flags would drop NaNs and undo caref
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from llvmlite import ir
@@ -110,25 +111,33 @@ def _rarely(code: Code, test: ir.Value, slow: Callable[[], ir.Value], usual: ir.
     return result
 
 
+def emit_step(
+    code: Code, program: Program, position: int, values: dict[int, ir.Value], lanes: int
+) -> ir.Value:
+    """Generate a step and whichever of its operands are not in `values` yet, and add them to `values`."""
+    if position not in values:
+        step = program.steps[position]
+        operands = [partial(emit_step, code, program, j, values, lanes) for j in step.operands]
+        if step.name == "rarely":
+            test, slow, usual = operands
+            values[position] = _rarely(code, test(), slow, usual())
+        else:
+            vector = vector_type(step.dtype, lanes)
+            values[position] = _instruction(code, step, vector, [operand() for operand in operands])
+    return values[position]
+
+
+def unconditional_steps(program: Program) -> list[int]:
+    """Return the positions of the steps that always run. `emit_step` generates the others in their branch."""
+    return sorted(position for position, branch in _branches(program).items() if branch is None)
+
+
 def emit(code: Code, program: Program, inputs: Bundle) -> Bundle:
     """Generate the instructions of a program, and return its outputs."""
     values = dict(enumerate(inputs))
-
-    def value(i: int) -> ir.Value:
-        if i not in values:
-            step = program.steps[i]
-            if step.name == "rarely":
-                test, slow, usual = step.operands
-                values[i] = _rarely(code, value(test), lambda: value(slow), value(usual))
-            else:
-                vector = vector_type(step.dtype, inputs[0].type.count)
-                values[i] = _instruction(code, step, vector, [value(j) for j in step.operands])
-        return values[i]
-
-    for i, branch in sorted(_branches(program).items()):
-        if branch is None:
-            value(i)
-    return [values[i] for i in program.outputs]
+    for position in unconditional_steps(program):
+        emit_step(code, program, position, values, inputs[0].type.count)
+    return [values[position] for position in program.outputs]
 
 
 def emit_interleaved(code: Code, program: Program, inputs: Sequence[Bundle], sums: Bundle) -> Bundle:

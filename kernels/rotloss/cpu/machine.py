@@ -43,13 +43,15 @@ def _engine() -> Any:
 
 
 def _object_code(source: ir.Module) -> bytes:
-    """The code is vectorised already, so it needs only to have its variables moved into registers."""
+    """The code is vectorised already, so it needs only a few of LLVM's passes. The rest gain no speed."""
     target = _target()
     source.triple, source.data_layout = target.triple, str(target.target_data)
     module = llvm.parse_assembly(str(source))
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
     return target.emit_object(module)
 

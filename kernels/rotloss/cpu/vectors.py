@@ -3,12 +3,14 @@
 A *bundle* is a list of vectors, with one vector per column and one lane per row.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from rotloss.cpu.code import INT32, INT64, TYPES, Array, Code, Number, Scalar
+from rotloss.cpu.machine import LANES
 
 Bundle = list[ir.Value]
 
@@ -96,7 +98,10 @@ class Bundles:
         return Array(self.code, pointer, self._stored[column].element)
 
     def _as_given(self, bundle: Bundle) -> Bundle:
-        return [self.code.trunc(vector, given) for vector, given in zip(bundle, self.types, strict=True)]
+        return [
+            x if x.type == given else self.code.icmp_signed("<", x, filled(x.type, 0))
+            for x, given in zip(bundle, self.types, strict=True)
+        ]
 
     def __getitem__(self, index: Number) -> Bundle:
         pointers = (self.column(index, i).pointer for i in range(len(self.types)))
@@ -110,7 +115,7 @@ class Bundles:
     def __setitem__(self, index: Number, bundle: Bundle) -> None:
         """A shorter bundle sets only the first columns."""
         for i, vector in enumerate(bundle):
-            self.code.store(self.code.zext(vector, self._stored[i]), self.column(index, i).pointer, align=4)
+            self.code.store(self.code.sext(vector, self._stored[i]), self.column(index, i).pointer, align=4)
 
     def spread(self, index: Number, lane: Scalar) -> Bundle:
         """Return a bundle that holds one row of a stored bundle in every lane."""
@@ -132,7 +137,7 @@ class Matrix(NamedTuple):
     column_stride: Scalar
     width: int
 
-    def load(self, row: Scalar, count: Scalar, lanes: int) -> Bundle:
+    def load(self, row: Scalar, count: Scalar, lanes: int = LANES) -> Bundle:
         """Load `count` rows as a bundle, whose remaining lanes hold zeros."""
         code, width = self.elements.code, self.width
         if not width:
@@ -149,34 +154,79 @@ class Matrix(NamedTuple):
                 source, destination = first.offset(i * self.row_stride), copy.offset(i * width)
                 for column in range(width):
                     destination[column] = source[column * self.column_stride]
-        pointer = code.select(needs_copy.value, copy.pointer, first.pointer)
-        rows = code.load(pointer, typ=ir.VectorType(vector.element, lanes * width), align=4)
-        return [_shuffle(code, rows, range(column, lanes * width, width)) for column in range(width)]
+        pieces = Array(code, code.select(needs_copy.value, copy.pointer, first.pointer), vector)
+        return _to_columns(
+            code, [code.load(pieces.offset(i).pointer, typ=vector, align=4) for i in range(width)]
+        )
 
 
-def _interleaved(code: Code, columns: Bundle) -> Bundle:
-    """Return the same numbers row by row. LLVM would do one long shuffle an element at a time."""
-    pieces, lanes = [], columns[0].type.count
-    for start in range(0, lanes * len(columns), lanes):
-        places = [divmod(start + i, len(columns)) for i in range(lanes)]  # (row, column)
-        piece, picks = columns[0], [row for row, _ in places]
-        for index, column in enumerate(columns[1:], 1):
-            picks = [
-                lanes + row if own == index else pick for pick, (row, own) in zip(picks, places, strict=True)
-            ]
-            piece, picks = _shuffle(code, piece, picks, column), list(range(lanes))
-        pieces.append(piece)
-    return pieces
+def _gather(code: Code, sources: Bundle, places: list[tuple[int, int]]) -> ir.Value:
+    """Return a vector whose lanes come from the given (source, lane) places."""
+    lanes = len(places)
+    result, picks = sources[0], [lane for _, lane in places]
+    for index, source in enumerate(sources[1:], 1):
+        picks = [
+            lanes + lane if own == index else pick for pick, (own, lane) in zip(picks, places, strict=True)
+        ]
+        result, picks = _shuffle(code, result, picks, source), list(range(lanes))
+    return result
+
+
+def _fence(code: Code, vector: ir.Value) -> ir.Value:
+    """Keep LLVM from merging the shuffles before and after this point into slower ones."""
+    return code.intrinsic(f"arithmetic.fence.{suffix(vector.type)}", vector.type, vector)
+
+
+def _to_columns(code: Code, pieces: Bundle) -> Bundle:
+    """Convert vectors that hold a matrix row by row into one vector per column.
+
+    If the width is odd, the elements of a column all lie in different lanes. They can then be collected by
+    blends, which are cheaper than moves across lanes, and put in order by a single permutation.
+    """
+    width, lanes = len(pieces), pieces[0].type.count
+    columns = []
+    for column in range(width):
+        places = [divmod(row * width + column, lanes) for row in range(lanes)]
+        if width % 2 and width > 1:
+            blended = _gather(code, pieces, sorted(places, key=lambda place: place[1]))
+            columns.append(_shuffle(code, _fence(code, blended), [lane for _, lane in places]))
+        else:
+            columns.append(_gather(code, pieces, places))
+    return columns
+
+
+def _to_rows(code: Code, columns: Bundle) -> Bundle:
+    """Invert `_to_columns`."""
+    width, lanes = len(columns), columns[0].type.count
+    places = [(column, row) for row in range(lanes) for column in range(width)]
+    if width % 2 and width > 1:
+        orders = [sorted(range(lanes), key=lambda row, i=i: (row * width + i) % lanes) for i in range(width)]
+        columns = [_fence(code, _shuffle(code, x, order)) for x, order in zip(columns, orders, strict=True)]
+        places = [(column, i % lanes) for i, (column, _) in enumerate(places)]
+    return [_gather(code, columns, places[start : start + lanes]) for start in range(0, len(places), lanes)]
 
 
 def store_rows(matrix: Array, row: Scalar, count: Scalar, columns: Bundle) -> None:
     """Write the first `count` rows of a bundle into a contiguous matrix, and nothing beyond them."""
     code, vector, width = matrix.code, columns[0].type, len(columns)
     first, spare = matrix.offset(row * width), code.allocate(vector, width)
-    partial = count < vector.count
-    destination = Array(code, code.select(partial.value, spare, first.pointer), vector)
-    for i, piece in enumerate(_interleaved(code, columns)):
+    is_partial = count < vector.count
+    destination = Array(code, code.select(is_partial.value, spare, first.pointer), vector)
+    for i, piece in enumerate(_to_rows(code, columns)):
         code.store(piece, destination.offset(i).pointer, align=4)
-    with code.when(partial, likely=False):
-        size = count * (width * (4 if vector.element == TYPES["float32"] else 8))
-        code.intrinsic("memcpy.p0.p0.i64", ir.VoidType(), first.pointer, spare, size.value, TYPES["bool"](0))
+    with code.when(is_partial, likely=False), code.for_(0, count * width) as i:
+        first[i] = Array(code, spare, vector.element)[i]
+
+
+def prefetches(rows: Array, width: int) -> list[Callable[[Scalar], None]]:
+    """Return one function per cache line in a vector of contiguous rows.
+
+    Each takes the index of a vector, counted from `rows`, and prefetches its line. The address may be invalid.
+    """
+
+    def prefetch(element: int, index: Scalar) -> None:
+        pointer = rows.offset(index * (width * LANES)).offset(element).pointer
+        rows.code.intrinsic("prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+
+    per_line = 16 if rows.element == TYPES["float32"] else 8
+    return [partial(prefetch, element) for element in range(0, width * LANES, per_line)]

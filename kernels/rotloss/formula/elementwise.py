@@ -76,7 +76,9 @@ class Rows:
         outputs = [op.where(dead, 0, value * factor)]
         if columns:
             factor = factor * scale
-            outputs += [op.where(dead, 0, column * factor) for column in columns]
+            scaled = [column * factor for column in columns]
+            # Without weights, only the lanes past the last row have weight 0, and they are not stored.
+            outputs += [op.where(dead, 0, column) for column in scaled] if self._widths[-1] else scaled
         loops, sums = split_loops(row, outputs, live=abs(factor) > 0)  # neither dead nor NaN
         finish = record([*row, *sums], outputs)
         return Plan(name, self._dtype, self._widths, len(self._parameters), self._weigh, loops, finish)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rotbench.annotations.records import NO_ROTATED_BOX, RULES, Annotations, Floats
+from rotbench.annotations.records import NO_ROTATED_BOX, RULES, Annotations, Floats, Names
 from rotbench.annotations.shapes import is_degenerate
 from rotbench.annotations.xml_formats import UPRIGHT
 from rotbench.output.tables import Table
@@ -26,6 +26,7 @@ class Profile:
     files: int
     difficult: int
     ignored: int
+    unreadable: int  # the ignored regions that are marked with ###
     degenerate: int
     skipped_bndbox: int
     skipped_objects: dict[str, int]  # by kind, the plain bndbox objects too
@@ -47,6 +48,13 @@ def _percentiles(values: Floats) -> dict[str, float]:
     }
 
 
+def _count_unreadable(annotations: Annotations) -> int:
+    # ICDAR's boxes all have the class "text", and only ### makes one of them an ignored region.
+    classes = ("###", "text") if "icdar2015" in annotations.formats else ("###",)
+    marked = Names(annotations.classes, annotations.class_index).where(classes.__contains__)
+    return int((annotations.ignored & marked).sum())
+
+
 def profile(annotations: Annotations) -> Profile:
     boxes = annotations.boxes[~is_degenerate(annotations.boxes)]
     short, long = boxes[:, 2:4].min(axis=1), boxes[:, 2:4].max(axis=1)
@@ -58,6 +66,7 @@ def profile(annotations: Annotations) -> Profile:
         files=annotations.files,
         difficult=int((annotations.difficult & ~annotations.ignored).sum()),
         ignored=int(annotations.ignored.sum()),
+        unreadable=_count_unreadable(annotations),
         degenerate=len(annotations.boxes) - len(boxes),
         skipped_bndbox=annotations.skipped_objects.get(UPRIGHT, 0),
         skipped_objects=annotations.skipped_objects,

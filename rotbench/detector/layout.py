@@ -15,7 +15,8 @@ from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
 from rotbench.errors import InputError
 from rotbench.losses.loss import Loss
-from rotbench.losses.weighted import split_weight, with_weight
+from rotbench.losses.weighted import with_weight
+from rotbench.migration import migrate_experiment, rename_loss_folders
 
 _SETTINGS, _LOCK = "experiment.json", ".rotbench.lock"
 _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
@@ -53,8 +54,7 @@ class Shared:
 
 class LossFolder(NamedTuple):
     name: str
-    # The names that earlier releases gave the folder, each with the files that such a name does not cover.
-    earlier_names: Mapping[str, Sequence[Path]] = {}
+    shorter_names: Mapping[str, Sequence[Path]] = {}  # see `rename_loss_folders`
     sources: Mapping[Path, str] = {}  # the digests of the user's files
     packages: Mapping[str, str | None] = {}  # the versions of the packages that they import
 
@@ -71,13 +71,13 @@ def loss_folder(loss: Loss, learns: bool) -> LossFolder:
     sources = {path: file_digest(path) for path in filter(None, [file, *imports])}
     parts = [own, settings, sorted(sources[path] for path in imports), learns]
     current = f"{name}-{digest(parts)[:8]}" if settings or imports or learns else plain
-    earlier: dict[str, Sequence[Path]] = {}
+    shorter: dict[str, Sequence[Path]] = {}
     if packages := package_versions(place, sources):
-        earlier[current] = ()  # release 0.2 did not know the versions
+        shorter[current] = ()
         current = f"{name}-{digest([*parts, packages])[:8]}"
     if imports and not (settings or learns):
-        earlier[plain] = imports  # release 0.1 knew only the loss's own file
-    return LossFolder(current, earlier, sources, packages)
+        shorter[plain] = imports
+    return LossFolder(current, shorter, sources, packages)
 
 
 @dataclass(frozen=True)
@@ -100,15 +100,9 @@ class Layout:
         return self.root / with_weight(loss_folder, weight) / f"seed{seed}"
 
     def take_over(self, folder: LossFolder) -> None:
-        """Rename the folders of an earlier release, with any weight, unless the loss was edited since."""
+        """Rename the folders that an earlier release made for this loss."""
         with reading(self.root):
-            for name, uncovered in folder.earlier_names.items():
-                for earlier in [path for path in self.root.iterdir() if split_weight(path.name)[0] == name]:
-                    now = earlier.with_name(folder.name + earlier.name.removeprefix(name))
-                    saved = [path.stat().st_mtime for path in earlier.glob("seed*/checkpoint.pt")]
-                    unedited = saved and all(path.stat().st_mtime < min(saved) for path in uncovered)
-                    if unedited and not now.exists():
-                        earlier.rename(now)
+            rename_loss_folders(self.root, folder.name, folder.shorter_names)
 
     def owns(self, path: Path) -> bool:
         """A report may be saved at the top of the folder, beside the experiment's own files."""
@@ -134,11 +128,11 @@ class Layout:
             if not path.exists():
                 return None
         record = load_record(path)
+        migrate_experiment(record)
         try:
             settings = dict(record["settings"])
             data = settings.pop("data")
-            words, notes, rules = record.get("in_words", ""), record.get("notes", []), record.get("rules", 1)
-            return Shared(data, Recipe(**settings), words, notes, int(rules))
+            return Shared(data, Recipe(**settings), record["in_words"], record["notes"], int(record["rules"]))
         except (KeyError, TypeError, ValueError):
             raise InputError(f"{path} is damaged: it does not hold the settings of a run") from None
 

@@ -146,7 +146,7 @@ def _troubles(results: list[Result]) -> Iterator[Cell]:
             yield Mark(f"{name} was stopped at step {step:,}: its gradient stayed NaN or infinite.", "bad")
         elif skipped:
             yield Mark(f"{name} skipped {counted(skipped, 'step')} whose gradient was not finite.", "bad")
-        if run.record.get("restarted"):
+        if run.record["restarted"]:
             unsaved = some_of(run.record["unsaved"])
             yield f"{name} started again from step 0: a checkpoint cannot hold the state in {unsaved}."
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from rotbench.detector.layout import Layout, Shared
 from rotbench.detector.loss_packages import installed_version
-from rotbench.detector.storage import file_digest, load_checkpoint, load_record
+from rotbench.detector.storage import file_digest, load_run
 from rotbench.detector.tally import Tally
 from rotbench.errors import InputError
 from rotbench.losses.catalogue import RECORDS
@@ -40,7 +40,7 @@ class Result:
     @property
     def edited(self) -> bool:
         """Whether a file or package of the user's loss has changed since. One that is gone does not count."""
-        sources, packages = self.record.get("sources", {}), self.record.get("packages", {})
+        sources, packages = self.record["sources"], self.record["packages"]
         if any(installed_version(name) not in (None, packages[name]) for name in packages):
             return True
         return any(Path(path).is_file() and file_digest(Path(path)) != sources[path] for path in sources)
@@ -61,7 +61,7 @@ def read_run(
     layout: Layout, folder: Path, loss: str, seed: int, head: int, form: str, rules: int
 ) -> tuple[Result, Task1 | None]:
     """Scored from its files, so that `rotbench score` gives the same."""
-    record = load_record(folder / "run.json")
+    record = load_run(folder)
     if missing := {"environment", *asdict(Tally())} - record.keys():
         raise InputError(f"{folder / 'run.json'} is damaged: it has no {min(missing)!r}")
     if Tally.of(record).diverged:
@@ -81,9 +81,8 @@ def read_experiment(root: Path, form: str) -> Experiment:
     folders = sorted(path for path in root.glob("*/seed*") if re.fullmatch(r"seed\d+", path.name))
     results = []
     for folder in (folder for folder in folders if (folder / "run.json").exists()):
-        if not {"loss", "seed", "head"} <= (state := load_record(folder / "run.json")).keys():
-            state = load_checkpoint(folder / "checkpoint.pt")  # release 0.1 kept them only there
-        identity = state["loss"], state["seed"], state["head"]
+        record = load_run(folder)
+        identity = record["loss"], record["seed"], record["head"]
         results.append(read_run(layout, folder, *identity, form, stored.rules)[0])
     if not results:
         raise InputError(f"{root} holds no finished run")

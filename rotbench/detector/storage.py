@@ -10,6 +10,7 @@ import torch
 
 from rotbench.annotations.folders import reading
 from rotbench.errors import InputError
+from rotbench.migration import migrate_checkpoint, migrate_run
 from rotbench.output.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -54,7 +55,9 @@ def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    return _known(load_tensors(path), path)
+    state = _known(load_tensors(path), path)
+    migrate_checkpoint(state)
+    return state
 
 
 def save_record(path: Path, record: dict[str, Any]) -> None:
@@ -68,3 +71,10 @@ def load_record(path: Path) -> dict[str, Any]:
         except ValueError:
             raise InputError(f"{path} is damaged: it is not JSON") from None
     return _known(content, path)
+
+
+def load_run(folder: Path) -> dict[str, Any]:
+    """Return the record of a finished run."""
+    record = load_record(folder / "run.json")
+    migrate_run(record, lambda: load_checkpoint(folder / "checkpoint.pt"))
+    return record

@@ -80,7 +80,7 @@ class Run:
         self.restarted = False
         if checkpoint.exists():
             state = load_checkpoint(checkpoint)
-            tally, self.unsaved = Tally(**state["tally"]), state.get("loss_unsaved", [])
+            tally, self.unsaved = Tally(**state["tally"]), state["loss_unsaved"]
             self.restarted = bool(self.unsaved) and tally.step < self.steps and not tally.stuck
             if not self.restarted:
                 self._restore(state)

@@ -10,13 +10,13 @@ import numpy as np
 
 from rotbench.annotations.records import RULES
 from rotbench.errors import InputError
+from rotbench.migration import migrate_baseline
 from rotbench.output.formats import FORMAT_VERSION
 from rotbench.timing import calibration, fingerprint
 from rotbench.timing.cases import CALLS, Case, largest_batch
 from rotbench.timing.clock import Samples
 from rotbench.timing.fingerprint import Fingerprint
 from rotbench.timing.measure import SERIAL, Measurement
-from rotbench.timing.migration import migrate
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
 
@@ -192,7 +192,7 @@ def read_baseline(path: Path) -> Baseline:
                 f"it has format {data['format_version']} and calibration {data['yardstick_version']}, "
                 "which this rotbench does not know"
             )
-        migrate(data)
+        migrate_baseline(data)
         baseline = _baseline(data)
         if not baseline.cases:
             raise ValueError("it holds no timed case")

@@ -256,8 +256,8 @@ def test_a_folder_is_counted_and_its_other_files_are_reported(tmp_path):
     found = read_boxes(tmp_path)
     assert found.formats == {"dota": 3, "icdar2015": 2, "rolabelimg": 2}
     seen = profile(found)
-    counts = seen.files, seen.difficult, seen.ignored, seen.degenerate, seen.skipped_bndbox
-    assert counts == (5, 1, 1, 1, 1)
+    counts = seen.files, seen.difficult, seen.ignored, seen.unreadable, seen.degenerate, seen.skipped_bndbox
+    assert counts == (5, 1, 1, 1, 1, 1)
     assert set(found.skipped_files) == {tmp_path / name for name in others}
     np.testing.assert_allclose(np.delete(found.boxes, 2, axis=0), np.tile(BOXES, (3, 1)), atol=1e-9)
 

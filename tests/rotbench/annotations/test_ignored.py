@@ -31,6 +31,7 @@ def test_a_class_may_mark_ignored_regions(tmp_path, name):
     assert found.difficult.tolist() == [False, True, True]
     assert found.ignored.tolist() == [False, False, True]
     assert (profile(found).difficult, profile(found).ignored) == (1, 1)
+    assert profile(found).unreadable == (1 if name == "###" else 0)
     assert read_boxes(tmp_path, "dota", rules=1).difficult.tolist() == [False, True, False]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rotloss.formula.kernel import Kernel
 from rotloss.torch_internals import assume_constant_result
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -29,6 +30,21 @@ def launcher(backend: str, shape: str) -> Any:
     """The `launch` function of a backend for "elementwise", "pairwise" or "nms"."""
     with compiling:
         return import_module(f"rotloss.{'cpu' if backend == 'cpu' else 'gpu'}.{shape}").launch
+
+
+def all_pairs(kernel: Kernel, numbers: tuple[float, ...], a: Tensor, b: Tensor, backend: str) -> Tensor:
+    """Return a kernel's (..., N, M) values, for (..., N, width) and (..., M, width) boxes, in one launch."""
+    dtype = getattr(torch, kernel.dtype)
+    if not (a.numel() and b.numel()):
+        return a.new_zeros((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+    if a.dtype is not dtype or b.dtype is not dtype:
+        a, b = a.detach().to(dtype), b.detach().to(dtype)
+    if backend == "cpu" and not a.is_cpu:
+        return all_pairs(kernel, numbers, a.detach().cpu(), b.detach().cpu(), backend).to(a.device)
+    if a.ndim > 3:
+        values = all_pairs(kernel, numbers, a.flatten(0, -3), b.flatten(0, -3), backend)
+        return values.unflatten(0, a.shape[:-2]).detach()
+    return launcher(backend, "pairwise")(kernel, numbers, a, b)
 
 
 @cache

@@ -28,7 +28,8 @@ _ACRONYMS = {
 }
 
 
-def _function(loss: str | FusedLoss) -> Callable[..., Tensor]:
+def function_of(loss: str | FusedLoss) -> Callable[..., Tensor]:
+    """Return the function of a built-in loss's name, of a fused loss, or of a fused loss's address."""
     if isinstance(loss, str) and ":" not in loss:
         return FUNCTIONS[choice("name", loss, tuple(FUNCTIONS))]
     function = pkgutil.resolve_name(loss) if isinstance(loss, str) else loss
@@ -51,7 +52,7 @@ class Loss(torch.nn.Module):
 
     def __init__(self, name: str | FusedLoss, /, **settings: Any) -> None:
         super().__init__()
-        function = _function(name)
+        function = function_of(name)
         if isinstance(function, FusedModule) and type(self) is Loss:
             settings = _ModuleLoss.adopt(self, function, settings)
         else:

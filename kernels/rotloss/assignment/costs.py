@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rotloss import backends, nn, tensors
+from rotloss import backends, nn, shapes, tensors
 from rotloss.arguments import Backend
 from rotloss.dispatch import kernel_of
 from rotloss.formula.elementary import saturate
@@ -19,7 +19,7 @@ from rotloss.geometry.iou import FLAT
 
 @cache
 def _as_row_by_row(kernel: Kernel) -> Kernel:
-    """Our losses turn an overflow into the largest number. This refuses one that sums over pixels."""
+    """Built-in losses turn an overflow into the largest number. This refuses one that sums over pixels."""
 
     @wraps(kernel.formula)
     def formula(*arguments: Any) -> Value:
@@ -28,6 +28,17 @@ def _as_row_by_row(kernel: Kernel) -> Kernel:
     bounded = kernel._replace(formula=formula)
     plan(bounded)
     return bounded
+
+
+def _function_and_settings(loss: Any) -> tuple[Callable[..., Tensor], dict[str, Any]]:
+    if not isinstance(loss, nn.Loss):
+        return loss if loss in nn.FUNCTIONS.values() else nn.function_of(loss), {}
+    if type(loss).forward is not nn.Loss.forward:
+        raise TypeError(
+            f"{type(loss).__name__} has a forward of its own, which a cost matrix would skip: "
+            "pass rotloss.fuse(module), or the module's name and settings"
+        )
+    return loss.function, {key: value for key, value in loss.settings().items() if key != "reduction"}
 
 
 def cost_matrix(
@@ -39,34 +50,47 @@ def cost_matrix(
     backend: Backend | None = None,
     **parameters: Any,
 ) -> Tensor:
-    """The (N, M) values of a loss, by name or fused, for N predictions and M targets.
+    """Compute a loss of every prediction with every target, for matching by least cost.
 
-    `parameters` are the loss's own, and `anchor` has a row for each prediction. The losses that sum over
-    pixels are refused. With an anchor, a gradient, or under `torch.compile`, it copies the boxes
-    of all pairs, which is slower and takes about 10 times the matrix's memory.
+    With an anchor, with a gradient, or under `torch.compile`, the boxes of all pairs are copied. That is
+    slower, and takes about 10 times the matrix's memory.
+
+    Args:
+        loss: A built-in loss (its name, its function, or a module of `rotloss.nn`), or a fused function or
+            module. A module's reduction is ignored. The losses that sum over pixels are refused.
+        pred: (N, 5) boxes, or corners of shape (N, 8) or (N, 4, 2). Leading axes make a batch of such sets.
+        target: M boxes in any of those forms. The batch axes of the two sets are broadcast together.
+        anchor: One (..., N, 5) box per prediction, or boxes that broadcast to that shape.
+        backend: "triton" or "cpu". By default it follows the device.
+        **parameters: The loss's own parameters. They override a module's settings.
+
+    Returns:
+        The (..., N, M) values.
+
+    Example:
+        >>> cost_matrix("kld", torch.rand(8, 900, 5), torch.rand(8, 40, 5), tau=1.0).shape
+        torch.Size([8, 900, 40])
     """
-    given: Any = loss
-    function = given if given in nn.FUNCTIONS.values() else nn._function(given)
-    tensors.check_list("pred", pred, FLAT)
-    tensors.check_list("target", target, FLAT)
-    tensors.check_device("target", target, "pred", pred)
-    tensors.refuse_tangents(pred, target)
     for name in ("weight", "reduction", "avg_factor"):
         if name in parameters:
             raise TypeError(f"cost_matrix takes no {name}: it returns every pair's value")
-    dtype, rows, columns = tensors.working_dtype(pred, target), pred.shape[0], target.shape[0]
+    function, settings = _function_and_settings(loss)
+    parameters = settings | parameters
+    own_backend = parameters.pop("backend", None)
+    backend = backend or own_backend
+    a, b = shapes.as_sets(("pred", "target"), pred, target, FLAT)
+    tensors.refuse_tangents(a, b)
     # A fused loss recognises the expanded boxes below, and does not copy them either.
-    if not (expands := tensors.is_traced() or isinstance(function, FusedLoss)):
-        kernel, numbers = kernel_of(
-            function, tensors.precision(dtype), (pred.shape[1], target.shape[1]), **parameters
-        )
+    if not tensors.is_traced() and not isinstance(function, FusedLoss):
+        dtype = tensors.precision(tensors.working_dtype(a, b))
+        kernel, numbers = kernel_of(function, dtype, (a.shape[-1], b.shape[-1]), **parameters)
         kernel = _as_row_by_row(kernel)
-    if expands or anchor is not None or not rows * columns or tensors.needs_gradient(pred, target):
-        if anchor is not None:
-            tensors.check_partner("anchor", anchor, (5,), "pred", pred)
-            anchor = anchor[:, None].expand(-1, columns, -1)
-        pred, target = pred[:, None].expand(-1, columns, -1), target.expand(rows, -1, -1)
-        return function(pred, target, anchor=anchor, reduction="none", backend=backend, **parameters)
-    chosen = backends.choose(backend, pred)
-    a, b = (boxes.detach().to("cpu" if chosen == "cpu" else pred.device, dtype) for boxes in (pred, target))
-    return backends.launcher(chosen, "pairwise")(kernel, numbers, a, b).to(pred.device)
+        if anchor is None and not tensors.needs_gradient(a, b):
+            return backends.all_pairs(kernel, numbers, a, b, backends.choose(backend, a))
+    pairs = (*a.shape[:-1], b.shape[-2], -1)
+    if anchor is not None:
+        anchor = shapes.as_partner("anchor", anchor, (5,), "pred", a).unsqueeze(-2).expand(pairs)
+    a, b = a.unsqueeze(-2).expand(pairs), b.unsqueeze(-3).expand(pairs)
+    # A fused function may be written for corners in either shape, so it gets the one that was given.
+    a, b = (x.unflatten(-1, (4, 2)) if given.shape[-1] == 2 else x for x, given in ((a, pred), (b, target)))
+    return function(a, b, anchor=anchor, reduction="none", backend=backend, **parameters)

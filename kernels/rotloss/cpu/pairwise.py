@@ -1,6 +1,7 @@
 """The N×M launcher, which compares one box of the first set with a vector of boxes of the second.
 
-A chunk is a tile of the matrix. The work that depends only on a column's box is done once per tile.
+A chunk is a tile of one matrix of the batch. The work that depends only on a column's box is done
+once per tile.
 """
 
 from functools import cache
@@ -20,7 +21,8 @@ from rotloss.formula.pairwise import Plan, plan
 
 _STATE_BYTES = 1 << 16  # The limit for the state of a tile's columns, which is kept on the stack.
 _MAX_TILE_COLUMNS, _MAX_TILE_ROWS = 1024, 256
-_FIELDS = (*jobs.matrix_fields("a", "b"), "out", "rows", "columns", "tile_rows")
+_FIELDS = (*jobs.matrix_fields("a", "b"), "a_batch_stride", "b_batch_stride")
+_FIELDS += ("out", "batches", "rows", "columns", "tile_rows")
 
 
 def _blocks_per_tile(programs: Plan) -> int:
@@ -31,10 +33,13 @@ def _blocks_per_tile(programs: Plan) -> int:
 
 
 def _compute_tile(
-    code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int], top: Scalar, left: Scalar
+    code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int], place: tuple[Scalar, ...]
 ) -> None:
-    (prefilter, value), capacity = programs, _blocks_per_tile(programs)
-    a, b = job.matrix("a", dtype, widths[0]), job.matrix("b", dtype, widths[1])
+    (prefilter, value), capacity, (batch, top, left) = programs, _blocks_per_tile(programs), place
+    a, b = (
+        job.matrix(name, dtype, width).offset(batch * job[f"{name}_batch_stride"])
+        for name, width in zip("ab", widths, strict=True)
+    )
     parameters = job.parameters(dtype, LANES)
     bottom = code.minimum(top + job["tile_rows"], job["rows"])
     columns = code.minimum(job["columns"] - left, capacity * LANES)
@@ -75,17 +80,18 @@ def _compute_tile(
         row_bounds = vectors.stored(code, emit(code, prefilter.first, boxes))
         row_states = vectors.stored(code, emit(code, value.first, boxes))
         with code.for_(0, count) as lane:
-            out = job.array("out", dtype).offset((row + lane) * job["columns"] + left)
+            out = job.array("out", dtype).offset((batch * job["rows"] + row + lane) * job["columns"] + left)
             compute_row(out, row_bounds.spread(0, lane), row_states, lane)
 
 
 def _pairwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int]) -> None:
     tile_rows, tile_columns = job["tile_rows"], _blocks_per_tile(programs) * LANES
     across = (job["columns"] + (tile_columns - 1)) // tile_columns
+    down = (job["rows"] + tile_rows - 1) // tile_rows
     tile = code.variable(job.counters.fetch_add(TAKEN, 1))
-    with code.while_(lambda: tile // across * tile_rows < job["rows"]):
-        top, left = tile // across * tile_rows, tile % across * tile_columns
-        _compute_tile(code, job, programs, dtype, widths, top, left)
+    with code.while_(lambda: tile < job["batches"] * down * across):
+        place = tile // across // down, tile // across % down * tile_rows, tile % across * tile_columns
+        _compute_tile(code, job, programs, dtype, widths, place)
         tile.set(job.counters.fetch_add(TAKEN, 1))
 
 
@@ -99,16 +105,27 @@ def _compiled(kernel: Kernel, transposed: bool) -> tuple[Worker, int]:
 
 
 def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) -> Tensor:
-    """Return the (N, M) values. Each side has one or more boxes of the kernel's dtype."""
+    """Return the (N, M) values of (N, width) and (M, width) boxes, or the (B, N, M) values of batches.
+
+    Both sets have the kernel's dtype, and neither is empty.
+    """
     a, b = a.resolve_neg(), b.resolve_neg()
-    if transposed := b.shape[0] < LANES < a.shape[0]:  # There are too few columns to fill a vector.
-        a, b = b, a
+    (*batch, rows, _), columns = a.shape, b.shape[-2]
+    if transposed := columns < LANES < rows:  # There are too few columns to fill a vector.
+        a, b, rows, columns = b, a, columns, rows
     worker, tile_columns = _compiled(kernel, transposed and not kernel.symmetric)
-    rows, columns = a.shape[0], b.shape[0]
+    first, second = jobs.matrix(a), jobs.matrix(b)
+    batches, batch_strides = 1, (0, 0)
+    if batch:
+        batches, batch_strides = batch[0], (first[1], second[1])
+        first, second = (first[0], *first[2:]), (second[0], *second[2:])
     # Each thread gets several tiles, if there are enough rows.
-    share = rows * -(-columns // tile_columns) // (4 * torch.get_num_threads())
+    share = batches * rows * -(-columns // tile_columns) // (4 * torch.get_num_threads())
     tile_rows = min(_MAX_TILE_ROWS, (share // LANES + 1) * LANES)
-    out = jobs.empty(rows, columns, a.dtype)
-    job = worker.job(*jobs.matrix(a), *jobs.matrix(b), out.data_ptr(), rows, columns, tile_rows, *parameters)
-    threads.run(worker.function, job, rows * columns > 20_000)
-    return out.T.contiguous() if transposed else out
+    out = jobs.empty(batches * rows, columns, a.dtype)
+    sizes = batches, rows, columns, tile_rows
+    job = worker.job(*first, *second, *batch_strides, out.data_ptr(), *sizes, *parameters)
+    threads.run(worker.function, job, batches * rows * columns > 20_000)
+    # The result is detached, or autograd would take it for a view and forbid changes in place.
+    out = out.view(batches, rows, columns).detach() if batch else out
+    return out.mT.clone(memory_format=torch.contiguous_format) if transposed else out

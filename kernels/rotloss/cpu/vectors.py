@@ -137,6 +137,10 @@ class Matrix(NamedTuple):
     column_stride: Scalar
     width: int
 
+    def offset(self, index: Number) -> "Matrix":
+        """Return the matrix of the same layout that starts at a later element."""
+        return self._replace(elements=self.elements.offset(index))
+
     def load(self, row: Scalar, count: Scalar, lanes: int = LANES) -> Bundle:
         """Load `count` rows as a bundle, whose remaining lanes hold zeros."""
         code, width = self.elements.code, self.width

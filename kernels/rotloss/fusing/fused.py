@@ -76,8 +76,8 @@ def _in_one_pass(program: Program, run: Run, rest: Rest, batch: Batch, backend: 
     """Compute a result of which only each pair's sum of terms is needed."""
     divisor = divisor_of(rest, batch.rows)
     if rest.weight is None and rest.avg_factor is None:
-        is_matrix = divisor is None and len(batch.shape) == 2 and checks
-        if is_matrix and (matrix := program.all_pairs(run, backend)) is not None:
+        is_matrix = divisor is None and len(batch.shape) >= 2 and checks
+        if is_matrix and (matrix := program.all_pairs(run, len(batch.shape), backend)) is not None:
             return matrix
     elif needs_gradient(rest.weight, rest.avg_factor):
         weight = _flat_weight(rest.weight, batch.rows)

@@ -199,17 +199,15 @@ class Program:
         formula.__name__ = self._name
         return Kernel(formula, self._dtype, (len(inputs[0]), len(inputs[1])), len(self._parameters))
 
-    def all_pairs(self, run: Run, backend: str) -> Tensor | None:
+    def all_pairs(self, run: Run, pair_axes: int, backend: str) -> Tensor | None:
         """Compute a cost matrix without copying the boxes of every pair, if the inputs are those of one."""
         if self._matrices != [0, 1] or self._has_loops or (self.moving and torch.is_grad_enabled()):
             return None
-        pred, target = run.inputs[:2]
-        if pred.ndim != 3 or target.ndim != 3 or pred.stride(1) or target.stride(0):
+        (pred, target), last = run.inputs[:2], pair_axes - 1
+        if min(pred.ndim, target.ndim) <= pair_axes or pred.stride(last) or target.stride(last - 1):
             return None
-        device, dtype = "cpu" if backend == "cpu" else pred.device, getattr(torch, self._dtype)
-        first, second = (boxes.detach().to(device, dtype) for boxes in (pred[:, 0], target[0]))
-        launch = launcher(backend, "pairwise")
-        return launch(self._pairwise_kernel, self._numbers(run), first, second).to(pred.device)
+        first, second = pred.select(last, 0).flatten(last), target.select(last - 1, 0).flatten(last)
+        return backends.all_pairs(self._pairwise_kernel, self._numbers(run), first, second, backend)
 
 
 class _Outputs(torch.autograd.Function):

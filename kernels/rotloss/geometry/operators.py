@@ -54,7 +54,7 @@ def register(name: str, forward: Operator, backward: Backward, pairwise: bool) -
         return of_a, of_b, None, None
 
     operator.register_fake(
-        lambda a, b, *_: a.new_empty((a.shape[0], b.shape[0]) if pairwise else a.shape[:-1])
+        lambda a, b, *_: a.new_empty((*a.shape[:-1], b.shape[-2]) if pairwise else a.shape[:-1])
     )
     gradient_operator.register_fake(lambda upstream, moving, *_: moving.new_empty(moving.shape))
     operator.register_autograd(gradients, setup_context=save)
@@ -86,5 +86,7 @@ def register(name: str, forward: Operator, backward: Backward, pairwise: bool) -
 def call(function: Operator, a: Tensor, b: Tensor, backend: str | None, mode: str) -> Tensor:
     """With both boxes in one dtype, and where the backend can read them."""
     chosen, dtype = backends.choose(backend, a), tensors.working_dtype(a, b)
+    if a.is_cpu and a.dtype is dtype and b.dtype is dtype and not tensors.is_traced():
+        return function(a, b, chosen, mode)  # Even a conversion that changes nothing takes a microsecond.
     device = "cpu" if chosen == "cpu" else a.device
     return function(a.to(device, dtype), b.to(device, dtype), chosen, mode).to(a.device)

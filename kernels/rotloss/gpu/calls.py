@@ -41,16 +41,16 @@ def recording() -> Iterator[list[Call]]:
         _recorded.reset(token)
 
 
-def count(boxes: Tensor) -> int:
-    """Return the number of boxes, for a kernel that indexes them with 32 bits."""
-    if boxes.shape[0] > _INT32_MAX:
-        raise ValueError(f"on a GPU, a set can have at most {_INT32_MAX:,} boxes, not {boxes.shape[0]:,}")
-    return boxes.shape[0]
+def count(boxes: Tensor, axis: int = -2) -> int:
+    """Return the number of boxes along an axis, for a kernel that indexes them with 32 bits."""
+    if (size := boxes.shape[axis]) > _INT32_MAX:
+        raise ValueError(f"on a GPU, a set can have at most {_INT32_MAX:,} boxes, not {size:,}")
+    return size
 
 
 def matrix(tensor: Tensor) -> tuple[Tensor, int, int]:
     """Return a matrix as a kernel argument. The rare one that a kernel cannot read in place is copied."""
-    row_stride, column_stride = tensor.stride()
+    row_stride, column_stride = tensor.stride()[-2:]
     if tensor.is_neg() or row_stride > _INT32_MAX or column_stride > _INT32_MAX:
         return matrix(tensor.clone(memory_format=torch.contiguous_format))
     return tensor, row_stride, column_stride

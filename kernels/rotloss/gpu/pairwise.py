@@ -22,19 +22,27 @@ def _bind(kernel: Kernel, wave: int) -> BoundKernel:
     return BoundKernel(pairwise.pairwise_kernel, kernel.dtype, name, *kernel.widths, *programs, wave)
 
 
-def tiling(rows: int, columns: int, device: torch.device) -> tuple[int, int]:
-    """The programs that cover a matrix, and the lanes in each."""
-    lanes = -(-rows // TILE) * -(-columns // TILE) * TILE
+def tiling(rows: int, columns: int, device: torch.device, batches: int = 1) -> tuple[int, int]:
+    """Return the number of programs that cover a batch of matrices, and the lanes in each."""
+    lanes = batches * -(-rows // TILE) * -(-columns // TILE) * TILE
     # The interpreter pays for each operation and little for its size.
     wave = min(1 << (lanes - 1).bit_length(), 1 << 15) if calls.INTERPRETED else calls.hardware(device).wave
     return -(-lanes // wave), wave
 
 
+def _batch(boxes: Tensor) -> tuple[tuple[Tensor, int, int], int]:
+    """Return a set of boxes or a batch of sets as a kernel's matrix, and the stride between the sets."""
+    matrix = calls.matrix(boxes)
+    return matrix, matrix[0].stride(0) if boxes.ndim == 3 else 0
+
+
 def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) -> Tensor:
-    """The (N, M) values, for one box or more on each side, both of the kernel's dtype."""
-    rows, columns = calls.count(a), calls.count(b)
-    out = a.new_empty(rows, columns)
-    programs, wave = tiling(rows, columns, out.device)
-    arguments = (calls.matrix(a), calls.matrix(b), out, calls.numbers(parameters), rows, columns)
+    """Do what the CPU's launcher does."""
+    batches, rows, columns = calls.count(a, 0) if a.ndim == 3 else 1, calls.count(a), calls.count(b)
+    out = a.new_empty(*a.shape[:-1], columns)
+    programs, wave = tiling(rows, columns, out.device, batches)
+    (first, first_stride), (second, second_stride) = _batch(a), _batch(b)
+    sizes = first_stride, second_stride, batches, rows, columns
+    arguments = (first, second, out, calls.numbers(parameters), *sizes)
     calls.run(calls.Call(_bind(kernel, wave), programs, arguments, 1), out.device)
     return out

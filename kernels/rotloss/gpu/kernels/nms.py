@@ -45,7 +45,8 @@ def nms_pairs_kernel(
     WAVE: tl.constexpr,
 ):
     """Tiles of all better boxes against the `count` boxes of the slab."""
-    base, top, column = place(count, WAVE)
+    base, band, column = place(count, WAVE)
+    top = band * TILE
     row, box = top + column % TILE, start + column
     bits = tl.where(column < count, low_bits(box - top), 0)
     bits &= tl.load(kept + top // TILE, mask=top < start, other=-1)

@@ -1,4 +1,4 @@
-"""N×M values, in tiles of 32 × 32 pairs.
+"""A batch of N×M values, in tiles of 32 × 32 pairs.
 
 A lane holds one box of each set. It notes, in a bit each, which of the tile's first boxes lie near its second
 box, and then works through those alone. So a few scattered overlaps cost a step or two, and not 32.
@@ -16,10 +16,10 @@ TILE = tl.constexpr(32)  # the bits of an int32
 
 @triton.jit
 def place(column_count, LANES: tl.constexpr):
-    """Each lane's tile's first lane, the tile's first row, and the lane's column."""
+    """Each lane's tile's first lane, the tile's position among the rows of tiles, and the lane's column."""
     lane = tl.arange(0, LANES)
     tile, tiles = tl.program_id(0) * (LANES // TILE) + lane // TILE, tl.cdiv(column_count, TILE)
-    return lane // TILE * TILE, tile // tiles * TILE, tile % tiles * TILE + lane % TILE
+    return lane // TILE * TILE, tile // tiles, tile % tiles * TILE + lane % TILE
 
 
 @triton.jit
@@ -55,6 +55,9 @@ def pairwise_kernel(
     second,
     out,
     numbers,
+    first_batch_stride: tl.int64,
+    second_batch_stride: tl.int64,
+    batch_count,
     row_count,
     column_count,
     NAME: tl.constexpr,
@@ -69,15 +72,28 @@ def pairwise_kernel(
     WAVE: tl.constexpr,
 ):
     DTYPE: tl.constexpr = out.dtype.element_ty
-    base, top, column = place(column_count, WAVE)
+    base, band, column = place(column_count, WAVE)
+    bands = tl.cdiv(row_count, TILE)
+    batch, top = (band // bands).to(tl.int64), band % bands * TILE
     row, parameters = top + column % TILE, unpack(numbers, DTYPE)
-    a = load(first, row, row < row_count, FIRST_WIDTH, DTYPE) + parameters
-    b = load(second, column, column < column_count, SECOND_WIDTH, DTYPE) + parameters
-    present = tl.where(column < column_count, low_bits(row_count - top), 0)
+    has_row, has_column = (
+        (batch < batch_count) & (row < row_count),
+        (batch < batch_count) & (column < column_count),
+    )
+    a = load((first[0] + batch * first_batch_stride, first[1], first[2]), row, has_row, FIRST_WIDTH, DTYPE)
+    b = load(
+        (second[0] + batch * second_batch_stride, second[1], second[2]),
+        column,
+        has_column,
+        SECOND_WIDTH,
+        DTYPE,
+    )
+    a, b = a + parameters, b + parameters
+    present = tl.where(has_column, low_bits(row_count - top), 0)
     bits = present & near(a, b, base, FIRST_BOUNDS, SECOND_BOUNDS, PREFILTER)
 
     stride = column_count.to(tl.int64)
-    corner = out + top * stride + column
+    corner = out + (batch * row_count + top) * stride + column
     at, far = corner, present & ~bits
     for i in range(TILE):  # not `static_range`: see `load`
         tl.store(at, 0, mask=far >> i & 1 != 0)

@@ -1,0 +1,66 @@
+"""The shapes that public functions accept. Each function checks an argument, and returns its standard form.
+
+In the standard form, a box's numbers lie along the last axis, and tensors that pair up have the same leading
+axes. The results are views wherever possible, so gradients reach the caller's tensors.
+"""
+
+import torch
+from torch import Tensor
+
+from rotloss.tensors import check_boxes, check_device
+
+
+def as_boxes(name: str, boxes: Tensor, widths: tuple[int, ...]) -> Tensor:
+    """Return (..., width) boxes. If a width of 8 is accepted, so are corners of shape (..., 4, 2)."""
+    if 8 in widths and isinstance(boxes, Tensor) and boxes.shape[-2:] == (4, 2):
+        boxes = boxes.flatten(-2)
+    check_boxes(name, boxes, widths)
+    return boxes
+
+
+def as_list(name: str, boxes: Tensor, widths: tuple[int, ...], batched: bool = False) -> Tensor:
+    """Return (N, width) boxes, or (..., N, width) if they may be `batched`."""
+    rows = as_boxes(name, boxes, widths)
+    if rows.ndim < 2 or (rows.ndim > 2 and not batched):
+        accepted = [f"(N, {width})" for width in widths] + (["(N, 4, 2)"] if 8 in widths else [])
+        raise ValueError(f"{name} must have shape {' or '.join(accepted)}, not {tuple(boxes.shape)}")
+    return rows
+
+
+def _broadcasts_to(shape: torch.Size, whole: torch.Size) -> bool:
+    extra = len(whole) - len(shape)
+    return extra >= 0 and all(size == 1 or size == whole[extra + i] for i, size in enumerate(shape))
+
+
+def as_partner(name: str, boxes: Tensor, widths: tuple[int, ...], first_name: str, first: Tensor) -> Tensor:
+    """Return one box per box of `first`. The boxes are broadcast if necessary, but `first` never is."""
+    rows = as_boxes(name, boxes, widths)
+    check_device(name, rows, first_name, first)
+    own, leading = rows.shape[:-1], first.shape[:-1]
+    if len(own) == len(leading) and own == leading:
+        return rows
+    if not _broadcasts_to(own, leading):
+        raise ValueError(
+            f"{name} has shape {tuple(boxes.shape)}, but {first_name} has {tuple(first.shape)}: "
+            f"{name} must have one box per box of {first_name}, or broadcast to that"
+        )
+    return rows.expand(*leading, -1)
+
+
+def as_sets(
+    names: tuple[str, str], first: Tensor, second: Tensor, widths: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """Return (..., N, width) and (..., M, width) boxes, whose batch axes have been broadcast together."""
+    a, b = as_list(names[0], first, widths, batched=True), as_list(names[1], second, widths, batched=True)
+    check_device(names[1], b, names[0], a)
+    if a.ndim == b.ndim and (a.ndim == 2 or a.shape[:-2] == b.shape[:-2]):
+        return a, b
+    axes = max(a.ndim, b.ndim)
+    own, other = ((1,) * (axes - x.ndim) + tuple(x.shape[:-2]) for x in (a, b))
+    if any(p != q and p != 1 and q != 1 for p, q in zip(own, other, strict=True)):
+        raise ValueError(
+            f"{names[1]} has shape {tuple(second.shape)}, but {names[0]} has {tuple(first.shape)}: "
+            "their batch sizes must be equal, or 1"
+        )
+    batch = [q if p == 1 else p for p, q in zip(own, other, strict=True)]
+    return a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)

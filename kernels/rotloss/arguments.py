@@ -21,7 +21,7 @@ def number(name: str, value: float, low: float = 0.0) -> float:
 
 
 def positive(name: str, value: float) -> float:
-    return number(name, value, SMALLEST)
+    return value if type(value) is float and SMALLEST <= value <= LARGEST else number(name, value, SMALLEST)
 
 
 def grid_size(tsize: int) -> float:

@@ -140,13 +140,18 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pred: Tensor, compute: Callable[..., Any], arguments: tuple[Any, ...]) -> Tensor:
         out, grads = compute(*arguments)
-        ctx.save_for_backward(grads, pred)
+        # `save_for_backward` is slower, and not needed: nobody else holds `grads`, and `pred` is not read.
+        ctx.kept = grads, pred
         return out
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        grads, pred = ctx.saved_tensors
-        if torch.is_grad_enabled() or graph_is_retained() or is_batched_gradient(upstream):
+        if ctx.kept is None:
+            raise RuntimeError("a second backward pass through a loss needs retain_graph=True in the first")
+        grads, pred = ctx.kept
+        if not (is_retained := graph_is_retained()):
+            ctx.kept = None
+        if is_retained or torch.is_grad_enabled() or is_batched_gradient(upstream):
             return _chain(grads, upstream, pred), None, None
         # This is the last use of `grads`, so it may be scaled in place and handed over.
         if upstream.ndim:

@@ -23,7 +23,7 @@ from rotloss.formula.kernel import Formula, Kernel, column_terms
 from rotloss.formula.op import DType, Row
 from rotloss.fusing.functions import BuiltIn
 from rotloss.fusing.recorder import Recorder, active
-from rotloss.torch_internals import has_function_mode
+from rotloss.torch_internals import forward_mode_is_active, has_function_mode
 
 _DESCRIBE: Any = object()  # as a backend, it makes a loss return its kernel and not run it
 _REDUCTIONS = ("none", "mean", "sum")
@@ -118,7 +118,8 @@ def run_loss(
         tensors.check_weight(weight, pred)
     if avg_factor is not None:
         tensors.check_avg_factor(avg_factor, reduction, pred)
-    tensors.refuse_tangents(pred, target, anchor, weight, avg_factor)
+    if forward_mode_is_active():
+        tensors.refuse_tangents(pred, target, anchor, weight, avg_factor)
     divisor: float | Tensor | None
     if reduction == "mean":
         divisor = pred.numel() // pred.shape[-1] if avg_factor is None else avg_factor
@@ -138,9 +139,10 @@ def run_loss(
             divisor,
         )
 
-    backend = backends.choose(backend, pred)
     home = None
-    if backend == "cpu" and not pred.is_cpu:
+    if backend is None and pred.is_cpu:
+        backend = "cpu"
+    elif (backend := backends.choose(backend, pred)) == "cpu" and not pred.is_cpu:
         home, pred, target = pred.device, pred.cpu(), target.cpu()
         anchor, weight = (x if x is None else x.cpu() for x in (anchor, weight))
 

@@ -74,8 +74,9 @@ def check_pair(names: tuple[str, str], first: Tensor, second: Tensor, widths: tu
     """Check two sets of boxes that pair up row by row."""
     if type(first) is Tensor and type(second) is Tensor:  # The usual call is accepted in the fewest steps.
         shape, dtype = first.shape, first.dtype
-        alike = shape == second.shape and dtype is second.dtype and first.device == second.device
-        if alike and shape and shape[-1] in widths and not dtype.is_complex:
+        is_valid = shape and shape[-1] in widths and not dtype.is_complex
+        is_alike = shape == second.shape and dtype is second.dtype
+        if is_valid and is_alike and ((first.is_cpu and second.is_cpu) or first.device == second.device):
             return
     check_boxes(names[0], first, widths)
     check_partner(names[1], second, widths, names[0], first)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 
 import pytest
 import torch
@@ -220,6 +221,17 @@ def test_upstream_gradients_and_a_retained_graph(on):
             (got,) = torch.autograd.grad(loss.sum(), pred, retain_graph=retain)
             assert_close(got, gradient * upstream[..., None])
             got.zero_()
+
+
+def test_the_last_backward_frees_the_gradient_and_a_further_one_raises(on):
+    pred, target = pairs(device=on.device)
+    decoded = pred * 1
+    loss, held = on.loss("kfiou")(decoded, target), weakref.ref(decoded)
+    del decoded
+    loss.backward()
+    assert held() is None
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("dual", [0, 1])

@@ -19,8 +19,18 @@ from rotloss.formula.elementwise import Plan, Planned
 from rotloss.torch_internals import empty_on_cpu
 
 _MAX_CHUNKS = 128
-_FIELDS = ("values", "total", "gradient", "rows", "chunk_rows", "rows_per_call")  # These follow the inputs.
-_ABSENT = (0, 0, 0)
+_FIELDS = ("values", "total", "gradient", "rows")  # These follow the inputs that are present.
+
+
+class _Sizes(NamedTuple):
+    """How a launch is divided, in rows."""
+
+    min_chunk: int
+    serial: int  # Up to this many rows, one thread is faster than several.
+    per_call: int  # A thread returns to Python after this many rows, so that Ctrl-C is noticed.
+
+
+_CLOSED_FORM, _PIXEL_SUMS = _Sizes(1024, 5000, 1 << 40), _Sizes(LANES, LANES, 2048)
 
 
 def _compute_rows(code: Code, job: Job, programs: Plan, start: Scalar, stop: Scalar) -> Scalar:
@@ -77,23 +87,23 @@ def _compute_rows(code: Code, job: Job, programs: Plan, start: Scalar, stop: Sca
     return vectors.total(code, sums[0][0])
 
 
-def _elementwise(code: Code, job: Job, programs: Plan) -> None:
-    dtype = programs.dtype
-    rows, size, counters = job["rows"], job["chunk_rows"], job.counters
+def _elementwise(code: Code, job: Job, programs: Plan, sizes: _Sizes) -> None:
+    dtype, rows, counters = programs.dtype, job["rows"], job.counters
+    size = (rows // (sizes.min_chunk * _MAX_CHUNKS) + 1) * sizes.min_chunk
     chunks = (rows + size - 1) // size
     # A thread starts on its own part, which is still in its cache from the last call, then helps the others.
-    first = counters.fetch_add(TAKEN, 1) * chunks // counters[THREADS]
+    first = counters.fetch_add(TAKEN, 1) * chunks // code.maximum(counters[THREADS], 1)
     turn, done = code.variable(0), code.variable(0)
-    with code.while_(lambda: (turn < chunks) & (done * size < job["rows_per_call"])):
+    with code.while_(lambda: (turn < chunks) & (done < sizes.per_call)):
         chunk = (first + turn) % chunks
         with code.when(counters[CLAIMS + chunk] == 0), code.when(counters.fetch_add(CLAIMS + chunk, 1) == 0):
             stop = code.minimum((chunk + 1) * size, rows)
             job.results[chunk] = _compute_rows(code, job, programs, chunk * size, stop)
-            done.add(1)
+            done.add(stop - chunk * size)
         turn.add(1)
 
     # The last thread to finish adds up the chunks in a fixed order.
-    is_last = (counters.fetch_add(FINISHED, done) + done == chunks) & (done > 0)
+    is_last = (counters.fetch_add(FINISHED, done) + done == rows) & (done > 0)
     with code.when(is_last & (job["total"] != 0)):
         total = code.variable(0.0)
         with code.for_(0, chunks) as chunk:
@@ -101,25 +111,16 @@ def _elementwise(code: Code, job: Job, programs: Plan) -> None:
         job.array("total", dtype)[0] = code.where(total == 0, 0.0, total / job.floats[0]).astype(dtype)
 
 
-class _Compiled(NamedTuple):
-    worker: Worker
-    dtype: torch.dtype
-    columns: int
-    min_chunk_rows: int
-    serial_rows: int  # Up to this many rows, one thread is faster than several.
-    rows_per_call: int  # A thread returns to Python after this many rows, so that Ctrl-C is noticed.
-
-
 @cache
-def _compiled(variant: Planned) -> _Compiled:
+def _compiled(variant: Planned) -> tuple[Worker, torch.dtype, int, int]:
+    """Return the worker, its dtype, the width of its gradient, and the most rows for one thread."""
     programs = variant.plan()
-    inputs = jobs.matrix_fields(*(f"input{i}" for i in range(len(programs.widths))))
+    inputs = jobs.matrix_fields(*(f"input{i}" for i, width in enumerate(programs.widths) if width))
     # The floats are the divisor and the kernel's parameters.
     layout = Layout((*inputs, *_FIELDS), 1 + programs.parameters, _MAX_CHUNKS)
-    worker, dtype = Worker(_elementwise, layout, programs), getattr(torch, programs.dtype)
-    if programs.loops:
-        return _Compiled(worker, dtype, programs.columns, LANES, LANES, 2048)
-    return _Compiled(worker, dtype, programs.columns, 1024, 5000, 1 << 40)
+    sizes = _PIXEL_SUMS if programs.loops else _CLOSED_FORM
+    worker = Worker(_elementwise, layout, programs, sizes)
+    return worker, getattr(torch, programs.dtype), programs.columns, sizes.serial
 
 
 def launch(
@@ -129,28 +130,27 @@ def launch(
     divisor: float | Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the values, or their sum over `divisor`, and the gradient. There must be at least one row."""
-    worker, dtype, columns, min_chunk_rows, serial_rows, rows_per_call = _compiled(variant)
+    worker, dtype, columns, serial_rows = _compiled(variant)
     fields: tuple[Any, ...] = ()
-    converted = []  # These copies must stay alive until the worker is done.
     for matrix in matrices:
         if matrix is None:
-            fields += _ABSENT
             continue
         if matrix.dtype is not dtype or matrix.is_neg():
-            matrix = matrix.to(dtype).resolve_neg()
-            converted.append(matrix)
+            converted = [x if x is None else x.to(dtype).resolve_neg() for x in matrices]
+            return launch(variant, numbers, converted, divisor)
         fields += jobs.matrix(matrix)
     rows = matrices[0].shape[0]
     gradient = jobs.empty(rows, columns, dtype) if columns else None
     gradient_address = 0 if gradient is None else gradient.data_ptr()
-    chunk_rows = min_chunk_rows * (1 + rows // (min_chunk_rows * _MAX_CHUNKS))
     if divisor is None:
         out = empty_on_cpu((rows,), (1,), dtype)
-        fields += (out.data_ptr(), 0, gradient_address, rows, chunk_rows, rows_per_call, 1)
+        job = worker.job(*fields, out.data_ptr(), 0, gradient_address, rows, 1, *numbers)
     else:
         out = empty_on_cpu((), (), dtype)
-        fields += (0, out.data_ptr(), gradient_address, rows, chunk_rows, rows_per_call, divisor)
-    job = worker.job(*fields, *numbers)
-    while job[FINISHED] * chunk_rows < rows:
-        threads.run(worker.function, job, rows > serial_rows)
+        job = worker.job(*fields, 0, out.data_ptr(), gradient_address, rows, divisor, *numbers)
+    if rows <= serial_rows:
+        worker.function(job)
+    else:
+        while job[FINISHED] < rows:
+            threads.run(worker.function, job, True)
     return out, gradient

@@ -58,9 +58,10 @@ class Job:
         return self.code.array(self[name], dtype)
 
     def matrix(self, name: str, dtype: str, width: int) -> Matrix:
-        return Matrix(
-            self.array(name, dtype), self[f"{name}_row_stride"], self[f"{name}_column_stride"], width
-        )
+        """Return an input. One of width 0 is absent, and needs no fields."""
+        fields = [self[field] if width else Scalar(self.code, INT64(0)) for field in matrix_fields(name)]
+        address, row_stride, column_stride = fields
+        return Matrix(self.code.array(address, dtype), row_stride, column_stride, width)
 
     def parameters(self, dtype: str, lanes: int) -> Bundle:
         """Return the floats, each in every lane of a vector."""
@@ -93,7 +94,8 @@ class Worker:
 
         identity = (_source_digest(inspect.getfile(generate)), layout, constants)
         address = machine.load(generate.__name__.strip("_"), identity, module)
-        self.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        # ctypes passes the record by address. Declaring the argument's type would only add a conversion.
+        self.function = ctypes.CFUNCTYPE(None)(address)
         counters = CLAIMS + layout.chunks
         self._record = ctypes.c_int64 * (counters + len(layout.integers) + layout.floats + layout.chunks)
         self._pack = struct.Struct(f"{8 * counters}x{len(layout.integers)}q{layout.floats}d").pack_into

@@ -11,7 +11,7 @@ from rotloss.formula.loops import TILE_ROWS, Loops
 from rotloss.formula.program import Program
 
 _TILE_COLUMNS = LANES // TILE_ROWS
-_TILES_PER_STEP = 3
+_TILES_PER_STEP = 4
 # This many steps are sampled before they are added up, so that neither loop runs out of registers.
 _STEPS_PER_RUN = 16
 

@@ -225,7 +225,7 @@ def store_rows(matrix: Array, row: Scalar, count: Scalar, columns: Bundle) -> No
 def prefetches(rows: Array, width: int) -> list[Callable[[Scalar], None]]:
     """Return one function per cache line in a vector of contiguous rows.
 
-    Each takes the index of a vector, counted from `rows`, and prefetches its line. The address may be invalid.
+    Each takes the index of a vector, counted from `rows`, and prefetches its line, which need not exist.
     """
 
     def prefetch(element: int, index: Scalar) -> None:

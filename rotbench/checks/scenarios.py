@@ -48,7 +48,7 @@ class Scenario:
     sequence: Sequence = Sequence.ALONE
     topic: Topic = Topic.CALLS  # the check of `verify` that it belongs to
     applies: Callable[[Loss], bool] = lambda loss: True
-    same_launch: bool = False  # rotloss launches its kernel exactly as in another scenario
+    same_launch: bool = False  # for a kernel of rotloss, it takes the same path as another scenario
     may_raise: bool = False  # refusing this call is no wrong result
     waiver: str = ""  # what --waive takes, if a correct loss might not support it
     cure: str = ""
@@ -85,7 +85,7 @@ def _has_kernels(loss: Loss) -> bool:
 
 def _batch(rows: int) -> Scenario:
     cure = "Check the axes of every sum, squeeze and broadcast, and use no statistic of the batch."
-    return Scenario(f"batch of {rows}", f"a batch of {rows}", rows=rows, cure=cure)
+    return Scenario(f"batch of {rows}", f"a batch of {rows}", rows=rows, same_launch=rows > 1, cure=cure)
 
 
 def _upstream(key: str, *added: Step, cure: str = "", **fields: Any) -> Scenario:

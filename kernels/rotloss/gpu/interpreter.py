@@ -3,7 +3,7 @@
 The interpreter has two layers. Triton's front end checks and promotes the types of an operation, and
 turns it into calls to a *builder*, which does the arithmetic in NumPy. The front end takes most of the
 time, but it sees only types and never values. Its calls are therefore recorded once for each combination
-of types, and replayed after that.
+of types, and replayed after that. This is done for single operations and for whole emitted programs.
 """
 
 import copy
@@ -29,38 +29,38 @@ _FUNCTIONS = "abs cast div_rn exp2 floor fma full gather maximum minimum sqrt sq
 
 
 class _BuilderCall(NamedTuple):
-    method: Callable[..., Any]
+    name: str
     arguments: tuple[Any, ...]
     result: Any
 
 
 @contextmanager
 def _builder_calls() -> Iterator[list[_BuilderCall]]:
-    """List the calls that the builder gets meanwhile and that return data."""
+    """List the calls that the builder gets meanwhile and that return data. This can be nested."""
     builder, calls = interpreter.interpreter_builder, []
 
-    def listed(method: Callable[..., Any], *arguments: Any) -> Any:
+    def listed(name: str, method: Callable[..., Any], *arguments: Any) -> Any:
         result = method(*arguments)
         if isinstance(result, interpreter.TensorHandle):
-            calls.append(_BuilderCall(method, arguments, result))
+            calls.append(_BuilderCall(name, arguments, result))
         return result
 
+    before = vars(builder)
     names = [name for name in vars(type(builder)) if name.startswith(("create_", "get_"))]
-    vars(builder).update({name: partial(listed, getattr(builder, name)) for name in names})
+    builder.__dict__ = before | {name: partial(listed, name, getattr(builder, name)) for name in names}
     try:
         yield calls
     finally:
-        for name in names:
-            delattr(builder, name)
+        builder.__dict__ = before
 
 
 class _Recording(NamedTuple):
     """Positions count through the operands' data, then `constants`, then the result of each step."""
 
     constants: list[Any]
-    steps: list[tuple[Callable[..., Any], list[int]]]  # a builder method and the positions of its arguments
-    result: int
-    attributes: dict[str, Any]  # the type and shape of the resulting tensor
+    steps: list[tuple[str, list[int]]]  # the name of a builder method and the positions of its arguments
+    results: list[tuple[dict[str, Any], int]]  # the type and shape of each resulting tensor, and its position
+    returns_tuple: bool
 
 
 def _with_data(attributes: dict[str, Any], handle: Any) -> Any:
@@ -70,7 +70,24 @@ def _with_data(attributes: dict[str, Any], handle: Any) -> Any:
     return tensor
 
 
-def _record(builtin: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Recording:
+def _calls_to_replay(
+    calls: list[_BuilderCall], operands: list[Any], results: list[Any]
+) -> list[_BuilderCall]:
+    """Leave out the calls that give constants, and those that nothing reads, such as tests for overflow."""
+    variable = set(map(id, operands))
+    for call in calls:
+        if variable.intersection(map(id, call.arguments)):
+            variable.add(id(call.result))
+    needed, kept = variable.intersection(map(id, results)), []
+    for call in reversed(calls):
+        if id(call.result) in needed:
+            kept.append(call)
+            needed.remove(id(call.result))
+            needed |= variable.intersection(map(id, call.arguments))
+    return kept[::-1]
+
+
+def _record(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Recording:
     operands: list[Any] = []
 
     def distinct(value: Any) -> Any:
@@ -81,28 +98,31 @@ def _record(builtin: Callable[..., Any], arguments: tuple[Any, ...], keywords: d
         return _with_data(vars(value), operands[-1])
 
     with _builder_calls() as all_calls:
-        result = builtin(*map(distinct, arguments), **{name: distinct(x) for name, x in keywords.items()})
-    # Calls that the result does not need are dropped, such as overflow tests that nothing reads.
-    needed = {id(result.handle)}
-    calls: list[_BuilderCall] = []
-    for call in reversed(all_calls):
-        if id(call.result) in needed:
-            calls.insert(0, call)
-            needed.remove(id(call.result))
-            needed.update(map(id, call.arguments))
-    constants = [x for call in calls for x in call.arguments if not isinstance(x, interpreter.TensorHandle)]
-    values = [*operands, *constants, *(call.result for call in calls)]
-    position = {id(value): i for i, value in enumerate(values)}
-    steps = [(call.method, [position[id(x)] for x in call.arguments]) for call in calls]
-    return _Recording(constants, steps, position[id(result.handle)], vars(result) | {"handle": None})
+        result = function(*map(distinct, arguments), **{name: distinct(x) for name, x in keywords.items()})
+    tensors = result if isinstance(result, tuple) else (result,)
+    handles = [tensor.handle for tensor in tensors]
+    calls = _calls_to_replay(all_calls, operands, handles)
+    computed = [call.result for call in calls]
+    variable = set(map(id, [*operands, *computed]))
+    used = [*handles, *(x for call in calls for x in call.arguments)]
+    constants = [x for x in used if id(x) not in variable]
+    position = {id(value): i for i, value in enumerate([*operands, *constants, *computed])}
+    return _Recording(
+        constants,
+        [(call.name, [position[id(x)] for x in call.arguments]) for call in calls],
+        [(vars(tensor) | {"handle": None}, position[id(tensor.handle)]) for tensor in tensors],
+        isinstance(result, tuple),
+    )
 
 
-def _replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
+def _replayed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function of tensors that has no side effects, and whose steps depend only on their types."""
+    builder = interpreter.interpreter_builder
     recordings: dict[tuple[str, ...], _Recording] = {}
 
     def operation(*arguments: Any, **keywords: Any) -> Any:
         if "_semantic" in keywords:  # another built-in is calling, perhaps while it is being recorded
-            return builtin(*arguments, **keywords)
+            return function(*arguments, **keywords)
         types, values = [*keywords], []
         for argument in (*arguments, *keywords.values()):
             if type(argument) is tl.tensor:
@@ -112,12 +132,16 @@ def _replayed(builtin: Callable[..., Any]) -> Callable[..., Any]:
                 types.append(repr(argument))
         key = tuple(types)
         if key not in recordings:
-            recordings[key] = _record(builtin, arguments, keywords)
-        constants, steps, result, attributes = recordings[key]
+            recordings[key] = _record(function, arguments, keywords)
+        constants, steps, results, returns_tuple = recordings[key]
         values += constants
-        for method, positions in steps:
-            values.append(method(*map(values.__getitem__, positions)))
-        return _with_data(attributes, values[result])
+        value_at = values.__getitem__
+        for name, positions in steps:
+            values.append(getattr(builder, name)(*map(value_at, positions)))
+        if returns_tuple:
+            return tuple([_with_data(attributes, values[position]) for attributes, position in results])
+        attributes, position = results[0]
+        return _with_data(attributes, values[position])
 
     return operation
 
@@ -140,11 +164,22 @@ def _remember_numpy_dtypes() -> None:
     interpreter._get_np_dtype = numpy_dtype
 
 
-def _run_programs_as_written() -> None:
-    """The interpreter rewrites each assignment to give a tensor, which those of a program already do."""
+def _skip_size_assertions() -> None:
+    """The interpreter asserts of each new array that its own arithmetic has not widened the type."""
+    interpreter.TensorHandle.__post_init__ = lambda handle: None
+
+
+def _replay_whole_programs() -> None:
+    """A program has no branches, so it is one large operation, which the interpreter need not rewrite."""
     rewrite = interpreter.InterpretedFunction.rewrite
+
+    @cache
+    def replayed(program: Callable[..., Any]) -> Callable[..., Any]:
+        operation = _replayed(lambda *inputs: program(inputs))
+        return lambda inputs: operation(*inputs)
+
     interpreter.InterpretedFunction.rewrite = lambda function: (
-        function.fn if function.fn.__module__ == emit.__name__ else rewrite(function)
+        replayed(function.fn) if function.fn.__module__ == emit.__name__ else rewrite(function)
     )
 
 
@@ -167,4 +202,5 @@ def accelerate() -> None:
         for name in names:
             setattr(owner, name, _replayed(getattr(owner, name)))
     _remember_numpy_dtypes()
-    _run_programs_as_written()
+    _skip_size_assertions()
+    _replay_whole_programs()

@@ -49,7 +49,7 @@ def _headline(words: str, file: str, loss: str, call: str) -> str:
     (ours,) = (row for row in rows if row["provider"] == OURS)
     others = [
         f"{provider_name(row['provider'])} {_factor(float(row['time_over_ours']))}"
-        + "\\*" * (row["status"] == "differs")
+        + ("\\*" if row["status"] == "differs" else "")
         for row in rows
         if not row["provider"].startswith(OURS)
     ]
@@ -63,7 +63,8 @@ def speed() -> str:
     (machine,) = {_text(f"{file}.md").splitlines()[2].rstrip("\\") for _, file, _, _ in _HEADLINES}
     note = f"Measured by `make results` on an {machine}. A loss's time is for its value and gradient. "
     note += "The figures in a row come from one run."
-    note += " \\* It gives a different result." * any("\\*" in row for row in rows)
+    if any("\\*" in row for row in rows):
+        note += " \\* It gives a different result."
     return "\n".join(["| Work | Time | Faster than |", "| --- | ---: | --- |", *rows, "", note])
 
 

@@ -22,7 +22,8 @@ def _types(hint: Any) -> list[str]:
     if hint in _TYPES:
         return [_TYPES[hint]]
     members = [name for member in get_args(hint) if member is not NoneType for name in _types(member)]
-    return [name + "?" * (NoneType in get_args(hint)) for name in sorted(members, key="Tensor".__ne__)]
+    optional = "?" if NoneType in get_args(hint) else ""
+    return [name + optional for name in sorted(members, key="Tensor".__ne__)]
 
 
 def _schemas(function: Callable[..., Tensor]) -> list[str]:

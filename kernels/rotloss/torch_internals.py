@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the library uses, so that a new release needs changes in one place only."""
+"""Every private PyTorch name that the project uses, so that a new release needs changes in one place only."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,13 +18,18 @@ LIBRARY_PATH = torch._C.__file__
 functorch_is_active = torch._C._are_functorch_transforms_active
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 jit_is_tracing = torch._C._is_tracing
+profiler_is_enabled = torch.autograd._profiler_enabled
 
 # The state of a backward pass
+current_autograd_node = torch._C._current_autograd_node  # It gives None in a forward pass.
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 # Inductor's allocator takes (shape, strides, dtype), and costs half as much as `torch.empty`.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+# The prefixes of the modules that make up torch.compile
+COMPILER_MODULES = ("torch._dynamo.", "torch._inductor.")
 
 register_script_builtin = _register_builtin
 

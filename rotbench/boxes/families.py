@@ -27,7 +27,7 @@ def log_uniform(rng: Generator, low: float, high: float, count: int) -> NDArray:
 
 
 def boxes(rng: Generator, count: int, aspect: tuple[float, float] = (1, 6)) -> Boxes:
-    """In a 1024-pixel image, at any angle, with either side the longer."""
+    """Return random boxes in a 1024-pixel image, at any angle and with either side the longer one."""
     short = log_uniform(rng, 8, 80, count)
     sides = rng.permuted(np.stack([short, short * log_uniform(rng, *aspect, count)], 1), axis=1)
     return np.column_stack(
@@ -36,7 +36,7 @@ def boxes(rng: Generator, count: int, aspect: tuple[float, float] = (1, 6)) -> B
 
 
 def shifted(box: Boxes, along: NDArray | float, across: NDArray | float) -> Boxes:
-    """Moved along its own w and h axes."""
+    """Move each box along its own w and h axes."""
     moved, cos, sin = box.copy(), np.cos(box[:, 4]), np.sin(box[:, 4])
     moved[:, 0] += along * cos - across * sin
     moved[:, 1] += along * sin + across * cos
@@ -44,7 +44,7 @@ def shifted(box: Boxes, along: NDArray | float, across: NDArray | float) -> Boxe
 
 
 def jittered(rng: Generator, target: Boxes, amount: NDArray | float = 0.3) -> Boxes:
-    """A prediction whose errors are in proportion to the target's shape."""
+    """Return predictions whose errors are proportional to the target's shape."""
     noise = rng.uniform(-1, 1, (5, len(target))) * amount
     sides = abs(target[:, 2:4])
     slender = np.divide(sides.min(1), sides.max(1), out=np.ones(len(target)), where=sides.all(1))
@@ -55,7 +55,7 @@ def jittered(rng: Generator, target: Boxes, amount: NDArray | float = 0.3) -> Bo
 
 
 def rewritten(box: Boxes, quarter_turns: NDArray | int) -> Boxes:
-    """The same box, with its angle a number of quarter turns on."""
+    """Return the same boxes, written with a number of quarter turns added to their angles."""
     odd = np.broadcast_to(quarter_turns, len(box)) % 2 == 1
     other = box.copy()
     other[odd, 2:4] = box[odd, 3:1:-1]
@@ -68,7 +68,7 @@ def _near(rng: Generator, target: Boxes) -> Pairs:
 
 
 def _often_upright(rng: Generator, count: int) -> Boxes:
-    """Every fourth is upright, on whole numbers, where edges coincide to the last bit."""
+    """Make every fourth box upright with whole numbers, so that edges coincide exactly."""
     target = boxes(rng, count)
     target[::4] = np.round(target[::4] / 2) * 2
     target[::4, 4] = rng.integers(-1, 2, len(target[::4])) * (math.pi / 2)
@@ -117,7 +117,7 @@ def _contained(rng: Generator, count: int) -> Pairs:
 
 
 def apart(rng: Generator, pred: Boxes, target: Boxes, gap: tuple[float, float]) -> Pairs:
-    """The prediction, put at `gap` times the distance at which the boxes' circumcircles touch."""
+    """Move the prediction to `gap` times the distance at which the circumcircles of the boxes touch."""
     reach = (np.hypot(pred[:, 2], pred[:, 3]) + np.hypot(target[:, 2], target[:, 3])) / 2
     offset = reach * log_uniform(rng, *gap, len(pred)) * np.exp(1j * rng.uniform(0, 2 * math.pi, len(pred)))
     return Pairs(
@@ -142,7 +142,7 @@ def _thin(rng: Generator, count: int, most_aspect: float = 1000) -> Pairs:
 
 
 def _tiny(rng: Generator, count: int) -> Pairs:
-    """As in normalised coordinates."""
+    """Draw boxes as small as they are in normalised coordinates."""
     return _near(rng, boxes(rng, count) * [1e-3, 1e-3, 4e-5, 4e-5, 1])
 
 
@@ -231,7 +231,7 @@ DEGENERATE = ("zero-sided", "negative side")  # these hold no proper boxes
 
 
 def _sample(rng: Generator, targets: Boxes, count: int) -> Boxes:
-    """The extreme boxes first, since those are what breaks training; then as many others as fit."""
+    """Choose the extreme boxes first, because they are what breaks training, and then others."""
     if len(targets) <= count:
         return targets[np.arange(count) % len(targets)]
     short, long = np.sort(abs(targets[:, 2:4]), axis=1).T
@@ -250,7 +250,7 @@ def family(
     most_aspect: float = 1000,
     targets: Boxes | None = None,
 ) -> Pairs:
-    """`targets` replaces the built-in ones, for the families in PLACEMENTS."""
+    """Draw the pairs of a family. For those in PLACEMENTS, `targets` replaces the generated targets."""
     rng = generator(seed, name)
     if name in _SHAPES:
         pairs = _thin(rng, count, most_aspect) if name == "thin" else _SHAPES[name](rng, count)
@@ -270,7 +270,7 @@ def family(
 
 
 def around(targets: Boxes, count: int, seed: int = 0, dtype: DTypeLike = np.float64) -> Pairs:
-    """Predictions near a fair sample of someone's boxes."""
+    """Return pairs whose targets are a random sample of the given boxes."""
     rng = generator(seed, "boxes")
     target = targets[rng.choice(len(targets), count, replace=count > len(targets))]
     return Pairs(jittered(rng, target).astype(dtype), target.astype(dtype))

@@ -1,4 +1,4 @@
-"""Seeded hostile pairs for the geometry functions: quadrilaterals, 3D boxes, small boxes on large ones."""
+"""Seeded difficult pairs for the geometry functions: quadrilaterals, 3D boxes, and very different sizes."""
 
 import math
 from collections.abc import Callable
@@ -20,12 +20,12 @@ def _noise(rng: Generator, count: int, amount: float) -> Corners:
 
 
 def _convex(rng: Generator, count: int) -> Corners:
-    """About the unit square."""
+    """Draw convex quadrilaterals near the unit square."""
     return _SQUARE + _noise(rng, count, 0.24)
 
 
 def _dented(rng: Generator, count: int) -> Corners:
-    """From a slight dent to a thin V."""
+    """Draw concave quadrilaterals, from a slight dent to a thin V."""
     quads = _convex(rng, count)
     middle = (quads[:, 1] + quads[:, 3]) / 2
     quads[:, 0] = quads[:, 2] + (middle - quads[:, 2]) * log_uniform(rng, 1e-3, 1, count) ** rng.choice(
@@ -39,7 +39,7 @@ def _crossed(rng: Generator, count: int) -> Corners:
 
 
 def _triangles(rng: Generator, count: int) -> Corners:
-    """With a corner twice, or one in the middle of a side."""
+    """Draw triangles, which repeat a corner or have one in the middle of a side."""
     quads = _convex(rng, count)
     quads[:, 1] = np.where(rng.random(count) < 0.5, quads[:, 0], (quads[:, 0] + quads[:, 2]) / 2)
     return quads
@@ -69,7 +69,7 @@ def _identical(rng: Generator, count: int) -> Both:
 
 
 def _shared_edge(rng: Generator, count: int) -> Both:
-    """On opposite sides of it, or on the same side."""
+    """Draw pairs that share an edge, and lie on the same side of it or on opposite sides."""
     pred, target = _convex(rng, count), _convex(rng, count)
     pred[::2, 2:] -= 2j
     pred[:, :2] = target[:, :2]
@@ -135,7 +135,7 @@ QUAD_FAMILIES = tuple(_QUADS)
 
 
 def relisted(rng: Generator, quads: Boxes) -> Boxes:
-    """The same (N, 8) quadrilaterals, from any first corner and in either direction."""
+    """Return the same (N, 8) quadrilaterals, starting at any corner and going in either direction."""
     count = len(quads)
     order = (rng.integers(0, 4, (count, 1)) + rng.choice([-1, 1], (count, 1)) * np.arange(4)) % 4
     return quads.reshape(count, 4, 2)[np.arange(count)[:, None], order].reshape(count, 8)
@@ -144,7 +144,7 @@ def relisted(rng: Generator, quads: Boxes) -> Boxes:
 def quad_family(
     name: str, count: int, seed: int = 0, dtype: DTypeLike = np.float64, most_aspect: float = 1000
 ) -> Pairs:
-    """Pairs of (N, 8) corners. Both of a pair are stretched, turned and moved alike."""
+    """Draw pairs of (N, 8) corners. Both shapes of a pair are stretched, turned and moved in the same way."""
     rng = generator(seed, f"quadrilaterals, {name}")
     pair = np.stack(_QUADS[name](rng, count))
     x, y, w, h, theta = boxes(rng, count, (most_aspect / 20, most_aspect) if name == "thin" else (1, 6)).T
@@ -163,7 +163,7 @@ def quad_family(
 
 
 def as_quadrilaterals(rng: Generator, rectangles: Boxes) -> Boxes:
-    """Corners as a person would click them: near the rectangles' own, and in any order."""
+    """Return corners as an annotator would click them: near those of the rectangles, in any order."""
     short = abs(rectangles[:, 2:4]).min(1, keepdims=True)
     return relisted(rng, box_corners(rectangles) + rng.uniform(-0.1, 0.1, (len(short), 8)) * short)
 
@@ -172,7 +172,7 @@ RECTANGLE_FAMILIES = (*FAMILIES, "small and large")
 
 
 def rectangle_family(name: str, count: int, seed: int = 0, dtype: DTypeLike = np.float64) -> Pairs:
-    """The losses' families, and one that is hard for IoF: a small prediction across a large target's edge."""
+    """Draw from the losses' families, or a small box across a large one's edge, which is hard for IoF."""
     if name in FAMILIES:
         return family(name, count, seed, dtype)
     rng = generator(seed, name)
@@ -183,7 +183,7 @@ def rectangle_family(name: str, count: int, seed: int = 0, dtype: DTypeLike = np
 
 
 def with_height(rectangles: Boxes, z: NDArray, depth: NDArray) -> Boxes:
-    """As (cx, cy, cz, w, h, depth, θ)."""
+    """Return 3D boxes as (cx, cy, cz, w, h, depth, θ)."""
     return np.insert(rectangles, [2, 4], np.column_stack([z, depth]), axis=1)
 
 
@@ -191,7 +191,7 @@ SOLID_FAMILIES = (*FAMILIES, "stacked", "flat")
 
 
 def solid_family(name: str, count: int, seed: int = 0, dtype: DTypeLike = np.float64) -> Pairs:
-    """Pairs of (N, 7) boxes: the losses' families as footprints, with heights that are hostile alike."""
+    """Draw pairs of (N, 7) boxes. Their footprints come from a family, and their heights are as difficult."""
     rng = generator(seed, f"3D, {name}")
     pred, target = family(name if name in FAMILIES else "ordinary", count, seed, dtype)
     scale = {"tiny": 1e-4, "flat": 1e-3}.get(name, 1)

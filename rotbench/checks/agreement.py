@@ -1,4 +1,4 @@
-"""How closely a loss, and its gradient, follow exact SkewIoU."""
+"""Measure how closely a loss and its gradient follow the exact IoU."""
 
 from functools import cache
 
@@ -15,7 +15,7 @@ from rotloss.conventions import convert
 
 @cache
 def overlapping(seed: int, count: int = 2000) -> tuple[Boxes, Boxes, NDArray]:
-    """Pairs from a perfect match to barely touching, both written as le90, and their exact IoU."""
+    """Return pairs from a perfect match to barely touching, in the le90 convention, and their exact IoU."""
     rng = generator(seed, "agreement")
     target = boxes(rng, count)
     pred = jittered(rng, target, rng.uniform(0.01, 0.9, count))
@@ -30,13 +30,13 @@ def _ranks(numbers: NDArray) -> NDArray:
 
 
 def rank_correlation(a: NDArray, b: NDArray) -> float:
-    """Spearman's; NaN if either is constant."""
+    """Return Spearman's rank correlation, or NaN if either argument is constant."""
     with np.errstate(invalid="ignore", divide="ignore"):
         return float(np.corrcoef(_ranks(a), _ranks(b))[0, 1])
 
 
 def monotone_spread(x: NDArray, y: NDArray) -> float:
-    """The root mean square of what the best rising function of x leaves of y (pool adjacent violators)."""
+    """Return the RMS residual of the isotonic regression of y on x, by pooling adjacent violators."""
     _, group, counts = np.unique(x, return_inverse=True, return_counts=True)
     pools: list[tuple[float, int]] = []
     for total, count in zip(np.bincount(group, y), counts, strict=True):
@@ -58,7 +58,7 @@ def measure_agreement(probe: Probe) -> dict[str, float]:
 
 
 def downhill_gains(probe: Probe) -> tuple[Batch, NDArray]:
-    """The change of exact IoU after a small step against the gradient."""
+    """Return some pairs, and the change of their exact IoU after a small step against the gradient."""
     pred, target, iou = (x[:1000] for x in overlapping(probe.seed))
     batch = Batch.of(pred, target)
     scale, gradient = scales(batch), np.nan_to_num(probe.gradients(pred, target), posinf=0, neginf=0)

@@ -1,4 +1,4 @@
-"""Is a user's function right? It has no reference, so it is compared with itself."""
+"""The checks of a user's function. It has no reference, so it is compared with itself."""
 
 from collections.abc import Callable, Iterator
 

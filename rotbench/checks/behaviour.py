@@ -1,4 +1,4 @@
-"""How does a loss behave? Its traits are measured on built-in boxes, then held against what is expected."""
+"""Measure the traits of a loss on generated boxes, and compare them with the expected ones."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Do the Triton kernels compile for real GPUs? This needs none."""
+"""Check that Triton kernels compile for real GPUs. This needs no GPU."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from rotbench.boxes.families import family
-from rotbench.checks import fused, geometry, no_gpu, operations
+from rotbench.checks import geometry, no_gpu, operations
 from rotbench.checks.evaluate import raised_at
 from rotbench.checks.findings import Finding, Kind
 from rotbench.checks.records import Check, Settings, Topic
@@ -17,14 +17,14 @@ from rotloss.gpu import calls, offline
 
 
 def recorded_calls(work: Callable[[], object]) -> list[calls.Call]:
-    """The launches that `work` asks for, none of which is made."""
+    """Return the launches that `work` asks for, without making them."""
     with calls.recording() as recorded:
         work()
     return recorded
 
 
 def _compile(label: str, work: Callable[[], object], targets: Iterable[str]) -> Check:
-    """Whatever `work` launches, through rotloss or by itself."""
+    """Compile every kernel that `work` launches, through rotloss or by itself."""
     check, used = Check(label, Topic.COMPILE), []
     for target in targets:
         try:
@@ -73,9 +73,8 @@ def check_compiles(loss: Loss, settings: Settings, brief: bool = False) -> Check
     # Compiling is the slowest check, and another setting of a loss differs only in its arithmetic.
     targets = ("sm_90",) if brief else settings.gpu_targets
     check = _compile(loss.label, library_calls if loss.has_kernels else own_call, targets)
-    if loss.has_kernels and loss.source:
-        for failure in check.failures:
-            failure.blame = fused.OURS
+    for failure in check.failures:
+        failure.blame = loss.kernel_blame
     return check
 
 

@@ -1,4 +1,4 @@
-"""Does a loss give the same results in every scenario as in the plain call, and leave all else unchanged?
+"""Check that every scenario gives the results of the plain call, and changes no inputs or global state.
 
 The plain call's own results are judged by the other checks.
 """
@@ -173,7 +173,7 @@ def check_scenarios(
 
 
 def check_inputs_intact(check: Check, loss: Loss, families: Batch) -> None:
-    """A clamp in place changes the boxes of only some families."""
+    """Check each family for overwritten inputs, since a clamp in place changes only some boxes."""
     for name in dict.fromkeys(families.family):
         batch = families.take(families.family == name).take(slice(1024))
         scenario = replace(PLAIN, rows=len(batch.pred), gradient=not loss.no_gradient)

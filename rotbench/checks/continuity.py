@@ -1,4 +1,4 @@
-"""Does a loss jump while one box turns, moves or grows? A jump is a step that stays as the move shrinks."""
+"""Find the jumps of a loss as one box turns, moves or grows. A jump stays when the move gets smaller."""
 
 import math
 
@@ -20,7 +20,7 @@ _PATHS, _STOPS = 24, 48
 
 
 class _Paths:
-    """For each boundary and motion, pairs in which the prediction follows it, then the target."""
+    """Pairs in which one box, either the prediction or the target, crosses a boundary or makes a motion."""
 
     def __init__(self, probe: Probe) -> None:
         rng = probe.rng("continuity")
@@ -37,7 +37,7 @@ class _Paths:
         self.still = jittered(rng, self.turning, 0.2)
 
     def _written(self, box: Boxes) -> tuple[Boxes, NDArray]:
-        """In each path's convention; and whether that swapped the sides."""
+        """Return the boxes in each path's convention, and whether that swapped their sides."""
         written = box.copy()
         for convention in ("oc", "le90", "le135"):
             rows = np.resize(self.kind == convention, len(box))
@@ -45,7 +45,7 @@ class _Paths:
         return written, written[:, 2] != box[:, 2]
 
     def pairs(self, angles: NDArray) -> tuple[Boxes, Boxes, NDArray]:
-        """At (..., paths) angles or amounts: predictions, targets, and which predictions are swapped."""
+        """Return the predictions and targets at (..., paths) positions, and which predictions are swapped."""
         turning, still = (np.resize(box, (angles.size, 5)) for box in (self.turning, self.still))
         moves, grows, stretches = (np.where(self.kind == motion, angles, 0) for motion in _MOTIONS)
         shift = (moves * self.heading).ravel()
@@ -60,14 +60,14 @@ class _Paths:
         return self.probe.values(*self.pairs(angles)[:2]).reshape(angles.shape)
 
     def slopes(self, angles: NDArray) -> NDArray:
-        """Gradients without units, for the wide box however it was written."""
+        """Return the gradients without units, with the long side first in every convention."""
         pred, target, swapped = self.pairs(angles)
         slopes = self.probe.gradients(pred, target) * scales(Batch.of(pred, target))
         return np.where(swapped[:, None], slopes[:, [0, 1, 3, 2, 4]], slopes)
 
 
 def _suspects(paths: _Paths, width: float) -> NDArray:
-    """Each boundary, and wherever else in a half turn bisection leads from the three least regular steps."""
+    """Return the places that may jump: each boundary, and the three least regular steps of a half turn."""
     stops = paths.boundary + (np.arange(_STOPS + 1)[:, None] - _STOPS / 2 + 0.37) * (math.pi / _STOPS)
     values = paths.values(stops)
     steps = np.diff(values, axis=0)

@@ -1,4 +1,4 @@
-"""Where a user's loss goes wrong, and its usual cure: a pair is run with each operation watched."""
+"""Find where a user's loss goes wrong, and the usual cure, by watching each operation on a failing pair."""
 
 import re
 import traceback
@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from rotbench.boxes.families import DEGENERATE, Boxes, family
 from rotbench.checks.findings import Finding, Kind, Quantity
 from rotbench.losses.calling import differentiate
 from rotbench.losses.loss import Loss
 from rotbench.losses.source import users_line
+from rotloss.torch_internals import TorchDispatchMode, current_autograd_node, tree_leaves
 
 _ROOTS = ("sqrt", "rsqrt", "pow", "norm", "linalg_vector_norm", "hypot")
 _PRODUCTS = ("mul", "pow", "bmm", "mm", "prod")
@@ -55,7 +54,7 @@ class _Site(NamedTuple):
 
 @dataclass
 class _History:
-    """Of a tensor: what made it, and what went wrong on the way to it."""
+    """The operation that made a tensor, and what went wrong before it."""
 
     operation: str = ""
     nonfinite: _Site | None = None  # where its NaN or infinity began
@@ -63,7 +62,7 @@ class _History:
 
 
 def _site(operation: str) -> _Site:
-    node: Any = torch._C._current_autograd_node()
+    node: Any = current_autograd_node()
     if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):  # or a backward of theirs
         return _Site(
             operation, users_line([(x.f_code.co_filename, n) for x, n in traceback.walk_stack(None)])
@@ -125,7 +124,7 @@ class _Watcher(TorchDispatchMode):
         origin = next(
             filter(None, (self.history(x).nonfinite for x in inputs if not x.isfinite().all())), None
         )
-        forward = torch._C._current_autograd_node() is None
+        forward = current_autograd_node() is None
         self.used_where |= forward and operation == "where"
         if forward and operation in _WITH_EPSILON and inputs and len(args) > 1:
             self._note_epsilon(operation, inputs[0], args[1])
@@ -137,7 +136,7 @@ class _Watcher(TorchDispatchMode):
 
 
 def _watched(loss: Loss, pred: Boxes, target: Boxes, gradient: bool) -> tuple[_Watcher, Tensor]:
-    """Also returns the value, or the gradient."""
+    """Run the loss under a watcher. Return the watcher, and the value or the gradient."""
     boxes, targets = torch.tensor(pred, device=loss.device), torch.tensor(target, device=loss.device)
     loss.reset()
     with (
@@ -178,7 +177,7 @@ def _explain_nonfinite(failure: Finding, loss: Loss) -> None:
 
 
 def _explain_inexact(failure: Finding, loss: Loss) -> None:
-    """Each cause is sought in its own family, since the pair that is shown may be of another."""
+    """Look for each cause in its own family, since the reported pair may belong to another."""
     found = []
     if "tiny" in failure.families or (failure.kind, failure.subject) == (Kind.TRAIT_MISSING, "scale"):
         pred, target = family("tiny", 8, dtype="float32")

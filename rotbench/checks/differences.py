@@ -1,4 +1,4 @@
-"""A gradient against central differences."""
+"""Compare a gradient with central differences."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ _TOLERANCE = 1e-3
 
 
 def _slopes(values: Values, batch: Batch, step: float) -> tuple[NDArray, NDArray, NDArray]:
-    """Central differences; how far the one-sided ones are from each other; and their rounding error."""
+    """Return the central differences, the gap between the one-sided ones, and their rounding error."""
     scale, middle = scales(batch), values(batch, batch.pred)
     sides = np.empty((2, *batch.pred.shape))
     for side, sign in enumerate((1, -1)):
@@ -31,7 +31,7 @@ def _slopes(values: Values, batch: Batch, step: float) -> tuple[NDArray, NDArray
 
 
 def differenced(values: Evaluate) -> Evaluate:
-    """With central differences as its gradient: infinite, and so not compared, at a kink or in noise."""
+    """Add central differences as the gradient. At a kink or in noise it is infinite, and is not compared."""
 
     def evaluate(batch: Batch) -> Outcome:
         with np.errstate(all="ignore"):
@@ -44,7 +44,7 @@ def differenced(values: Evaluate) -> Evaluate:
 
 
 def _mismatch(evaluate: Evaluate, values: Values, batch: Batch, typical: Typical) -> tuple[NDArray, NDArray]:
-    """Each pair's error over its tolerance, NaN where differences prove nothing; and the differences."""
+    """Return each pair's error over its tolerance (NaN if it cannot be judged), and the differences."""
     gradient, scale = evaluate(batch).gradient, scales(batch)
     gradient = np.zeros_like(scale) if gradient is None else gradient
     with np.errstate(all="ignore"):
@@ -60,7 +60,7 @@ def _mismatch(evaluate: Evaluate, values: Values, batch: Batch, typical: Typical
 
 
 def check_gradient_coarsely(check: Check, evaluate: Evaluate, values: Values, batch: Batch) -> Check:
-    """For float32, whose differences are noisy: most smooth pairs must agree to a few percent."""
+    """Check a float32 gradient. Its differences are noisy, so most pairs must agree to within 5%."""
     batch = centred(batch)
     gradient, scale = evaluate(batch).gradient, scales(batch)
     assert gradient is not None
@@ -83,7 +83,7 @@ def check_gradient_coarsely(check: Check, evaluate: Evaluate, values: Values, ba
 
 
 def check_gradient(check: Check, evaluate: Evaluate, values: Values, batch: Batch, seed: int) -> Check:
-    """Pairs are first moved a little, off the exact kinks at which no gradient is the right one."""
+    """Check a float64 gradient. The pairs are first moved a little, so that none lies exactly on a kink."""
     sides = np.sort(abs(np.stack([batch.pred[:, 2:4], batch.target[:, 2:4]])))
     batch = batch.take(
         (sides[..., 0] > 1e-4 * sides[..., 1]).all(0) & (sides[..., 0].min(0) > 1e-4 * sides.max((0, 2)))

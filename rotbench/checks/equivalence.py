@@ -1,4 +1,4 @@
-"""Is someone's loss the same as its reference? If not, does a convention explain it?"""
+"""Compare a loss with the reference that --like names, and look for a convention that explains a mismatch."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.fused import own_rounding
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.reference import reference_of
-from rotbench.checks.rule import TOLERANCES, compare, exemption, require_rest
+from rotbench.checks.rule import TOLERANCES, check_zero_gradient_at_match, compare, exemption
 from rotbench.losses.adapting import adapt
 from rotbench.losses.loss import Loss
 
@@ -24,7 +24,7 @@ def _both(change: Callable[[Boxes], Boxes]) -> Change:
     return lambda pred, target: (change(pred), change(target))
 
 
-# What must be done to our boxes before such a function means by them what we do.
+# How to convert rotloss's boxes for a function that has each convention.
 _CONVENTIONS: dict[str, Change] = {
     "it takes angles in degrees": _both(lambda box: box * [1, 1, 1, 1, 180 / math.pi]),
     "its angles have the opposite sense": _both(lambda box: box * [1, 1, 1, 1, -1]),
@@ -39,7 +39,7 @@ def _combinations() -> Iterator[tuple[str, ...]]:
 
 
 def _relation(theirs: np.ndarray, ours: np.ndarray) -> list[str] | None:
-    """How the values are related, if simply."""
+    """Describe how the values are related. Return [] if they are equal, and None if it is not simple."""
     with np.errstate(all="ignore"):
         factor = float(np.median(np.nan_to_num(theirs / ours)))
     relations = [
@@ -57,7 +57,7 @@ def _relation(theirs: np.ndarray, ours: np.ndarray) -> list[str] | None:
 
 
 def explain(values: Evaluate, truth: Evaluate, dtype: str, seed: int) -> str:
-    """The fewest conventions under which the values agree on ordinary pairs."""
+    """Name the fewest conventions under which the values agree on ordinary pairs."""
     batch = Batch.of(*family("ordinary", 100, seed, "float32"))
     ours = truth(batch).value
     for names in _combinations():
@@ -74,7 +74,7 @@ def explain(values: Evaluate, truth: Evaluate, dtype: str, seed: int) -> str:
 
 
 def check_equivalence(loss: Loss, batches: list[Batch], settings: Settings) -> Check:
-    """By the float32 rule in any dtype, which leaves room for the small epsilons of other libraries."""
+    """Compare at the float32 tolerance in every dtype, which allows for the epsilons of other libraries."""
     assert settings.like
     like, tolerance = adapt(settings.like, loss.device), TOLERANCES["float32"]
     check = Check(loss.label, Topic.LIKE, like=like.label)
@@ -98,7 +98,7 @@ def check_equivalence(loss: Loss, batches: list[Batch], settings: Settings) -> C
                 first.hint = f"{first.hint} {convention}".strip()
             break
         if gradient and like.declared.get("stationary"):
-            require_rest(check, tested, batch, exemption(like), tolerance)
+            check_zero_gradient_at_match(check, tested, batch, exemption(like), tolerance)
         if check.failures:
             break
     if Quantity.GRADIENT not in check.differences and not check.failures:

@@ -113,12 +113,12 @@ def finding_of(error: BaseException) -> Finding:
 
 
 def aspect_limit(loss: Loss) -> float:
-    """A grid of pixels cannot resolve thinner boxes."""
+    """Return the largest aspect ratio to test. A grid of pixels cannot resolve very thin boxes."""
     return 100 if loss.tsize else 1000
 
 
 def draw(loss: Loss, settings: Settings, dtype: DTypeLike) -> Batch:
-    """Every family. A pixel grid's reference is slow, so those losses get a share of the pairs."""
+    """Draw pairs from every family. A loss on a grid of pixels gets fewer, because its reference is slow."""
     count = (
         min(settings.pairs, max(4, settings.pairs * 500 // loss.tsize**2)) if loss.tsize else settings.pairs
     )
@@ -144,9 +144,10 @@ def evaluator(
     rows: int = 8192,
     holds: bool = False,
 ) -> Evaluate:
-    """`function(pred, target, anchor)` on copies, `rows` at a time. LossRaised names the pair at fault.
+    """Wrap `function(pred, target, anchor)` so that it gets copies of a batch, `rows` pairs at a time.
 
-    If it `holds`, it is given the batch's `held` too.
+    An exception becomes `LossRaised`, which names the pair that causes it. If `holds` is true, the function
+    also gets the batch's `held` boxes.
     """
 
     def once(batch: Batch) -> Outcome:
@@ -216,12 +217,12 @@ def shared_outcomes(subject: object) -> dict[Any, Outcome]:
 
 
 def reference_rows(loss: Loss) -> int:
-    """Few enough that a grid's masks stay in the processor's cache."""
+    """Return the reference's batch size. The masks of a pixel grid should fit in the processor's cache."""
     return max(1, 2**17 // loss.tsize**2) if loss.tsize else 8192
 
 
 def reference(loss: Loss) -> Evaluate:
-    """The reference in float64, differentiated by autograd."""
+    """Return the reference in float64, differentiated by autograd."""
     # A grid that followed a nudge would keep a row of pixels on the very kink that the nudge is to cross.
     evaluate = evaluator(
         lambda p, t, a, **held: loss.reference(p, t, anchor=a, xp=torch, **held),

@@ -1,8 +1,8 @@
-"""All that is asked of a loss apart from rotloss's kernels: its audit, its reference, and its traits."""
+"""The checks of a loss that do not concern rotloss's kernels: its audit, --like, and its traits."""
 
 from dataclasses import replace
 
-from rotbench.checks import behaviour, fused
+from rotbench.checks import behaviour
 from rotbench.checks.audit import Audit
 from rotbench.checks.diagnosis import diagnose
 from rotbench.checks.equivalence import check_equivalence
@@ -27,7 +27,7 @@ def _traits(loss: Loss, settings: Settings, has_failed: bool) -> tuple[list[Chec
 
 
 def examine(given: Loss, settings: Settings) -> list[Check | Behaviour]:
-    """A fused loss's original function is examined, so that its faults are told from those of its kernels."""
+    """Examine the function that defines the loss, so that its faults are told from those of its kernels."""
     loss = given.source or given
     checks: list[Check] = []
     if given.source:
@@ -45,5 +45,5 @@ def examine(given: Loss, settings: Settings) -> list[Check | Behaviour]:
     if given.source:
         for failure in (failure for check in checks for failure in check.failures):
             diagnose(failure, loss)
-            failure.blame = fused.THEIRS if given.has_kernels else ""
+            failure.blame = given.function_blame
     return [*checks, *measured]

@@ -1,4 +1,4 @@
-"""Failures as text: what is wrong, on which pair, where in the user's code, and what to do."""
+"""Describe failures: what is wrong, on which pair, where in the user's code, and what to do about it."""
 
 import math
 import shlex
@@ -33,7 +33,7 @@ def pair_text(failure: Finding) -> str:
 
 
 def _extent(failure: Finding) -> list[str]:
-    """In the words of torch.testing."""
+    """Describe the number and the size of the errors, as torch.testing does."""
     lines, count = [], sum(failure.families.values())
     if failure.pairs:
         lines.append(f"  Failing pairs: {count:,} / {failure.pairs:,} ({count / failure.pairs:.1%})")
@@ -71,7 +71,7 @@ def _text(failure: Finding, others: list[str], again: str) -> str:
 
 
 def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
-    """One fault fails on every backend and dtype, and one exception fails many checks. Each is told once."""
+    """Describe each fault once, although it may fail several checks, backends and dtypes."""
     groups: dict[tuple[Any, ...], list[tuple[Check, Finding]]] = {}
     for check in failed:
         for failure in check.failures:

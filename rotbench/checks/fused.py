@@ -1,4 +1,4 @@
-"""Holding a fused kernel against its PyTorch function, without blaming it for that function's faults."""
+"""Compare a fused kernel with its PyTorch function, allowing for that function's own rounding and NaNs."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +10,12 @@ from rotbench.checks.records import Check
 from rotbench.checks.reference import Reference
 from rotbench.checks.rule import Noise, counted, errors, finite, written
 
-OURS = "The function itself gives what is expected, so this is a fault in rotloss.fuse. Please report it."
-THEIRS = "This is the function's own fault: it does the same in plain PyTorch, with no rotloss.fuse."
 _FEW, _MANY = 8, 256  # copies of a pair
 _CHUNK = 128  # pairs that get many copies at a time
 
 
 def _perturbed(batch: Batch, dtype: str, samples: int) -> Batch:
-    """Copies of each pair, the first exact and the others with their numbers moved in the last digits."""
+    """Return copies of each pair. The first is exact, and the others differ in their last digits."""
     count = len(batch.pred)
     steps = 1 + np.finfo(dtype).eps * generator(0, "shaken").integers(
         -8, 9, (samples, 2, batch.pred.shape[1])

@@ -1,4 +1,4 @@
-"""Is the geometry right? IoU and NMS against the Shapely oracle, and gradients against the reference's."""
+"""Check IoU and NMS against Shapely, and the gradients of IoU against those of the reference."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ class _Measure(NamedTuple):
         return f"{prefix}skew_iou_3d" if self.width == 7 else f"{prefix}skew_iou"
 
     def function(self, package: Any, prefix: str = "", **keywords: Any) -> Callable[..., Any]:
-        """Of rotloss, or the oracle of the same name in rotref."""
+        """Return the function in rotloss, or the reference of the same name in rotref."""
         keywords |= {} if self.width == 7 else {"mode": self.mode}
         return partial(getattr(package, self.name(prefix)), **keywords)
 
@@ -63,7 +63,7 @@ def _as_width(width: int, rectangles: Boxes, rng: np.random.Generator) -> Boxes:
 
 
 def _draw(width: int, count: int, settings: Settings, dtype: str) -> Batch:
-    """`count` pairs of every family, and of the user's boxes."""
+    """Draw `count` pairs from every family, and from the user's boxes."""
     family, names = _FAMILIES[width]
     count = max(count, 1)
     parts = {
@@ -81,7 +81,7 @@ def _draw(width: int, count: int, settings: Settings, dtype: str) -> Batch:
 
 @contextmanager
 def _failures_of(check: Check, name: str) -> Iterator[None]:
-    """Says which function the failures that are added meanwhile belong to."""
+    """Attribute the failures that are added in the block to the function of this name."""
     start = len(check.failures)
     yield
     for failure in check.failures[start:]:
@@ -95,7 +95,7 @@ def _none_exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:
 def _check_values(
     check: Check, function: Callable[..., Tensor], measure: _Measure, batch: Batch, device: str
 ) -> None:
-    """The tolerance is absolute. Only float64 gets nudges, for the oracle's own rounding."""
+    """Compare the values with Shapely's at an absolute tolerance. Only float64 allows for its rounding."""
     tolerance = TOLERANCES[batch.pred.dtype.name]
     tolerance = tolerance._replace(nudge=0) if batch.pred.dtype == np.float32 else tolerance
     tested = evaluator(lambda a, b, _: function(a, b), device, gradient=False, rows=4096)
@@ -115,7 +115,7 @@ def _check_gradient(
     batch: Batch,
     device: str,
 ) -> None:
-    """Of the first argument."""
+    """Compare the gradient with respect to the first argument with the reference's."""
 
     def exempt(pairs: Batch, value: NDArray) -> NDArray[np.bool_]:
         faint = value > FAINT_OVERLAP  # the logarithm of next to no overlap
@@ -136,7 +136,7 @@ def _check_gradient(
 
 
 def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backend, device: str) -> None:
-    """The hostile pairs on a diagonal, then every element of a small matrix."""
+    """Check the difficult pairs on the diagonal of a matrix, and then every element of a small matrix."""
     matrix, rowwise = (measure.function(rotloss, prefix, backend=backend) for prefix in ("pairwise_", ""))
     _check_values(check, lambda a, b: matrix(a, b).diagonal(), measure, batch, device)
     rows = np.linspace(0, len(batch.pred) - 1, _SIDE).astype(int)
@@ -158,7 +158,7 @@ def _check_matrix(check: Check, measure: _Measure, batch: Batch, backend: Backen
 
 
 def check_oracle(row: str, settings: Settings) -> Check:
-    """Two algorithms that share nothing: Shapely's overlay, and the reference's clipping."""
+    """Compare two independent algorithms: Shapely's overlay, and the reference's clipping."""
     check = Check(row, Topic.REFERENCE)
     for measure in ROWS[row]:
         batch = _draw(measure.width, settings.pairs // 3, settings, "float64")
@@ -200,7 +200,7 @@ def check_geometry(row: str, backend: Backend, dtype: str, settings: Settings) -
 
 
 def launch_all(row: str) -> None:
-    """Asks Triton for each kind of kernel of the row's first measure. All would take minutes to compile."""
+    """Launch each kind of Triton kernel for the row's first measure. The others would be slow to compile."""
     measure = ROWS[row][0]
     box = torch.ones(64, measure.width)
     measure.function(rotloss, backend="triton")(box.clone().requires_grad_(), box)

@@ -1,4 +1,4 @@
-"""Is a kernel right? Kernels against their references, and our references against differences."""
+"""Compare kernels with their references, and the built-in references with finite differences."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,7 +26,14 @@ from rotbench.checks.evaluate import (
 from rotbench.checks.findings import Kind, Quantity
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.reference import Reference, reference_of
-from rotbench.checks.rule import TOLERANCES, compare, exemption, require_finite, require_rest, written
+from rotbench.checks.rule import (
+    TOLERANCES,
+    check_zero_gradient_at_match,
+    compare,
+    exemption,
+    require_finite,
+    written,
+)
 from rotbench.errors import InputError
 from rotbench.losses.loss import Loss
 from rotloss.arguments import Backend
@@ -98,7 +105,7 @@ def _parts(
     backend, dtype = check.backend, check.dtype
     exempt, batch = exemption(loss, own_reference=loss.has_reference), draw(loss, settings, dtype)
     tolerance = TOLERANCES[min(dtype, truth.dtype)]
-    noise = fused.own_rounding(truth, dtype) if loss.source else None
+    noise = None if loss.has_reference else fused.own_rounding(truth, dtype)
     tested = remembered(implementation(loss, backend))
 
     def judge(evaluate: Evaluate, pairs: Batch) -> None:
@@ -106,11 +113,11 @@ def _parts(
 
     yield lambda: judge(tested, batch)
     if loss.declared.get("stationary"):
-        yield lambda: require_rest(check, tested, batch, exempt, tolerance)
-    if loss.source:
-        yield lambda: fused.check_keeps_nan(check, tested, truth, batch)
+        yield lambda: check_zero_gradient_at_match(check, tested, batch, exempt, tolerance)
     if loss.has_reference:
         yield lambda: _check_extremes(check, tested, settings)
+    else:
+        yield lambda: fused.check_keeps_nan(check, tested, truth, batch)
     if brief:
         return
     yield lambda: judge(implementation(loss, backend, gradient=False), batch.take(slice(None, None, 7)))
@@ -137,14 +144,13 @@ def check_kernel(loss: Loss, backend: Backend, dtype: str, settings: Settings, b
     for part in _parts(check, loss, truth, settings, brief):
         if not check.failures:  # one fault would fail all that follows too
             part()
-    if loss.source:
-        for failure in check.failures:
-            failure.blame = fused.THEIRS if failure.kind in _OF_THE_FUNCTION else fused.OURS
+    for failure in check.failures:
+        failure.blame = loss.function_blame if failure.kind in _OF_THE_FUNCTION else loss.kernel_blame
     return check
 
 
 def check_reference(loss: Loss, settings: Settings) -> Check:
-    """The NumPy reference is finite, and autograd through it gives the slope of its value."""
+    """Check that the reference is finite, and that its autograd gradient matches finite differences."""
     rows = reference_rows(loss)
 
     def values(moved: Batch, held: Boxes) -> NDArray[np.float64]:

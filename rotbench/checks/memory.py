@@ -1,4 +1,4 @@
-"""How much memory a call needs, and how much there is."""
+"""Measure how much memory a call needs, and how much is available."""
 
 import math
 import os
@@ -21,7 +21,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each
 
 
 def peak_bytes(work: Work, device: str) -> int:
-    """The most that one call holds at once, its results included and its inputs not."""
+    """Return the peak memory of one call, including its results but not its inputs."""
     if device != "cpu":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -58,14 +58,14 @@ def traced_call(work: Work, device: str) -> tuple[Any, int, float]:
 
 
 def budget(device: str) -> int:
-    """Half of what is there, which leaves room for an estimate's error."""
+    """Return half of the available memory, which leaves room for an error in an estimate."""
     if device != "cpu":
         return torch.cuda.mem_get_info(device)[0] // 2
     return memory_size() // 2
 
 
 def fits(loss: Loss, rows: int) -> bool:
-    """Whether a call on so many rows fits in memory, judged from how it grows between two small batches."""
+    """Return whether a call on this many rows fits in memory, by extrapolating from two small batches."""
     if loss.has_kernels:
         return True
 

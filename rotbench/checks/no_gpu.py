@@ -1,4 +1,4 @@
-"""A user's Triton kernels on a machine with no GPU: in the interpreter, and compiled for real targets."""
+"""Run and compile a user's Triton kernels on a machine that has no GPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ _AS_IN_NUMPY = (
 
 
 class _Driver:
-    """Answers what launching and autotuning ask of a GPU. A target's name serves as its device."""
+    """A stand-in for Triton's GPU driver. The name of a target serves as its device."""
 
     def __init__(self, target: str) -> None:
         self.target = target
@@ -59,7 +59,7 @@ def stand_in_driver(target: str = "sm_90") -> Iterator[None]:
 
 @contextmanager
 def compiling_launches(target: str) -> Iterator[list[Any]]:
-    """Each kernel that is launched meanwhile is compiled for the target and listed, and is not run."""
+    """Within the block, compile each launched kernel for the target and list it, without running it."""
     compiled: list[Any] = []
 
     def compile_only(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
@@ -87,7 +87,7 @@ def _interpreted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def prepare_process(interpret: bool) -> None:
-    """For a process of its own. The interpreter lacks libdevice, so NumPy stands in for it."""
+    """Set up a child process. The interpreter has no libdevice, so NumPy's functions replace it."""
     triton.runtime.driver.set_active(_Driver("sm_90"))
     triton.knobs.runtime.interpret = interpret  # whatever a user's file puts in the environment
     if interpret:

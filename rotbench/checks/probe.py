@@ -37,7 +37,7 @@ class Probe:
 
     @cached_property
     def typical(self) -> Typical:
-        """What the thresholds of its traits are relative to."""
+        """The typical value and gradient, to which the thresholds of the traits are relative."""
         batch = Batch.of(*family("ordinary", 100, self.seed, self.dtype))
         return Typical.of(implementation(self.loss, gradient=self.has_gradient)(batch), batch)
 
@@ -51,5 +51,5 @@ class Probe:
 
 
 def largest(numbers: NDArray) -> int:
-    """The position of the largest number, NaN aside: finiteness is a check of its own."""
+    """Return the position of the largest number. NaN is ignored, because another check reports it."""
     return int(np.nan_to_num(numbers, nan=-np.inf).argmax())

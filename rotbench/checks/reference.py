@@ -1,4 +1,4 @@
-"""The truth that a loss is held against: a reference of ours, or a user's function in PyTorch or NumPy."""
+"""The reference that a loss is compared with: a built-in one, or a user's function in PyTorch or NumPy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Reference:
     dtype: str = "float64"  # the widest that it computes in
 
     def values(self, pred: Any, target: Any, anchor: Any = None) -> Any:
-        """One value per pair, for timing: of arrays if it `is_numpy`, else of tensors. Ours take both."""
+        """Return one value per pair. A built-in reference takes arrays or tensors, and a user's only one."""
         if (plain := self.loss.source) is None:
             xp = torch if isinstance(pred, torch.Tensor) else np
             return self.loss.reference(pred, target, anchor=anchor, xp=xp)
@@ -88,5 +88,5 @@ def reference_of(loss: Loss) -> Reference:
 def load_reference(
     like: str | Callable[..., Any], tsize: int | None = None, device: str = "cpu"
 ) -> Reference:
-    """From whatever --like takes."""
+    """Load a reference from anything that --like takes."""
     return reference_of(adapt(resolve(like, tsize), device))

@@ -17,7 +17,7 @@ _DEFAULTS = {"tsize": 50, "pairs": 500}
 
 
 def saved_boxes(boxes: Boxes) -> dict[str, str]:
-    """The options that name an array of boxes, which is put in a temporary file for that."""
+    """Save boxes in a temporary file, and return the options that read them."""
     with tempfile.NamedTemporaryFile(prefix="rotbench-boxes-", suffix=".npy", delete=False) as file:
         np.save(file, boxes)
     return {"boxes": file.name, "format": "radians"}
@@ -38,7 +38,7 @@ def command(spec: str, check: Check, options: Mapping[str, Any]) -> str:
 
 
 def caller(options: Mapping[str, Any]) -> str:
-    """No command can name a lambda or a local function, so what called `verify` is to be run again."""
+    """Return the command that called `verify`, for a lambda or a local function, which --loss cannot name."""
     if test := os.environ.get("PYTEST_CURRENT_TEST"):
         return shlex.join(["pytest", test.rpartition(" ")[0]])
     script = hasattr(sys.modules["__main__"], "__file__") and "IPython" not in sys.modules

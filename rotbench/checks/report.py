@@ -1,4 +1,4 @@
-"""What `verify` found, and that as tables and text: the verdict first, and the failures last."""
+"""The results of `verify`, and their tables and text. The verdict comes first, and the failures last."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ _ASKED = {
     Topic.DOWNHILL: "gradient steps raise IoU",
     Topic.PRECISION: "digits lost to rounding",
     Topic.CALLS: "same results however it is called",
-    Topic.WEIGHTS: "weight, avg_factor and dead rows",
+    Topic.WEIGHTS: "weight, avg_factor and zero weights",
     Topic.LIKE: "against that reference",
     Topic.TRAITS: "those that --expect names",
     Topic.COMPILE: "for {targets}",
@@ -218,7 +218,7 @@ def figure(found: Behaviour, name: str, form: str) -> Cell:
 
 
 def _behaviour_tables(report: Report) -> list[Table]:
-    """A few losses are columns, beside what each trait means. Many are rows."""
+    """Show one or two losses as columns, beside the meaning of each trait, and more losses as rows."""
     losses, figures = report.behaviour, _FIGURES | (_MORE_FIGURES if report.verbose else {})
     if not losses:
         return []
@@ -258,7 +258,7 @@ def _behaviour_tables(report: Report) -> list[Table]:
 
 
 def _jumps(report: Report) -> list[Cell]:
-    """Of the losses that were asked for, unless a failure shows the same pair."""
+    """Show a jump of each loss that the user named, unless a failure shows the same pair."""
     failing = {(check.loss, failure.subject) for check in report.failed for failure in check.failures}
     lines: list[Cell] = []
     for found in report.behaviour:

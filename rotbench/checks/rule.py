@@ -38,7 +38,7 @@ Noise = Callable[[Batch, NDArray[np.float64]], NDArray[np.float64]]
 
 
 def scales(batch: Batch) -> NDArray[np.float64]:
-    """A like change of each predicted number. A gradient times these has no unit."""
+    """Return the natural scale of each predicted number. A gradient times these has no units."""
     pred, target, *_ = batch.astype(np.float64)
     if pred.shape[1] == 8:
         return np.repeat(np.ptp(target.reshape(-1, 4, 2), axis=1).max(1, keepdims=True), 8, axis=1)
@@ -64,7 +64,7 @@ class Typical(NamedTuple):
 
     @staticmethod
     def of(outcome: Outcome, batch: Batch) -> "Typical":
-        """The medians over the batch's ordinary pairs, or over all if it has none."""
+        """Take the medians over the batch's ordinary pairs, or over all pairs if it has none."""
         ordinary = batch.family == "ordinary"
         usual = ordinary | ~ordinary.any()
 
@@ -80,7 +80,7 @@ class Typical(NamedTuple):
 
 
 def errors(got: Outcome, expected: Outcome, batch: Batch) -> NDArray[np.float64]:
-    """(N, 2): how far apart the values are, and the gradients without units."""
+    """Return the (N, 2) differences of the values, and of the gradients without units."""
     found = np.zeros((len(batch.pred), 2))
     with np.errstate(invalid="ignore", over="ignore"):
         found[:, 0] = abs(got.value - expected.value)
@@ -90,7 +90,7 @@ def errors(got: Outcome, expected: Outcome, batch: Batch) -> NDArray[np.float64]
 
 
 def magnitudes(expected: Outcome, batch: Batch, typical: Typical) -> NDArray[np.float64]:
-    """(N, 2): what those errors are relative to."""
+    """Return the (N, 2) sizes to which the errors are relative."""
     gradient = 0.0 if expected.gradient is None else norm(expected.gradient, scales(batch))
     floors = np.outer(
         np.where(batch.family == "tiny", typical.tiny, 1), [typical.value, 0.01 * typical.gradient]
@@ -101,19 +101,19 @@ def magnitudes(expected: Outcome, batch: Batch, typical: Typical) -> NDArray[np.
 def allowances(
     expected: Outcome, batch: Batch, tolerance: Tolerance, typical: Typical
 ) -> NDArray[np.float64]:
-    """(N, 2): the errors that are allowed before any nudge."""
+    """Return the (N, 2) errors that are allowed before any nudge."""
     return magnitudes(expected, batch, typical) * tolerance[:2]
 
 
 def centred(batch: Batch) -> Batch:
-    """With the target at the origin."""
+    """Move each pair so that its target is at the origin."""
     width = batch.target.shape[1]
     origin = np.tile(batch.target[:, :2], 4) if width == 8 else batch.target * (np.arange(width) < width // 2)
     return batch._replace(pred=batch.pred - origin, target=batch.target - origin)
 
 
 def movement(truth: Evaluate, batch: Batch, nudge: float, centre: bool = True) -> NDArray[np.float64]:
-    """(N, 2): how far value and gradient move under the nudges."""
+    """Return the (N, 2) largest changes of the value and the gradient under the nudges."""
     batch = batch.astype(np.float64)
     pred, target, *_ = batch = centred(batch) if centre else batch
     count, width = pred.shape
@@ -178,7 +178,7 @@ class _Verdicts(NamedTuple):
 
 
 def finite(outcome: Outcome) -> NDArray[np.bool_]:
-    """(N, 2): of value and of gradient."""
+    """Return (N, 2) flags that say whether the value and the gradient are finite."""
     gradient = np.zeros((len(outcome.value), 1)) if outcome.gradient is None else outcome.gradient
     return np.column_stack([np.isfinite(outcome.value), np.isfinite(gradient).all(1)])
 
@@ -221,7 +221,7 @@ def error_shares(tested: Evaluate, truth: Evaluate, batch: Batch, exempt: Exempt
 
 
 def smallest(batch: Batch, failed: NDArray[np.bool_], fails: Callable[[Batch], NDArray[np.bool_]]) -> Batch:
-    """The failing pair with the least numbers, moved to the origin and rounded while it still fails."""
+    """Return the failing pair with the smallest numbers, centred and rounded as long as it still fails."""
     rows = np.flatnonzero(failed)
     ordinary = rows[batch.family[rows] == "ordinary"]
     rows = ordinary if len(ordinary) else rows
@@ -318,10 +318,10 @@ def compare(
     return check
 
 
-def require_rest(
+def check_zero_gradient_at_match(
     check: Check, evaluate: Evaluate, batch: Batch, exempt: Exempt, tolerance: Tolerance
 ) -> None:
-    """A perfect match has no gradient. It is a kink, where the nudges of `compare` would excuse any."""
+    """Check that the gradient is 0 at a perfect match. That is a kink, where `compare` would allow any."""
     outcome = evaluate(batch)
     typical = Typical.of(outcome, batch)
 

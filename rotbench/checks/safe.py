@@ -1,4 +1,4 @@
-"""Running anyone's loss to the end: a pair on which it raises gives NaN, and the others their values."""
+"""Evaluate a loss on many pairs without stopping. A pair on which it raises gives NaN."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ class SafeEvaluator:
     fault: Finding | None = None  # the first pair on which it raised or was not finite
 
     def __call__(self, pred: Boxes, target: Boxes) -> NDArray[np.float64]:
-        """A row for each pair: the value, and then the gradient if one was asked for."""
+        """Return a row for each pair, with the value and then the gradient if one was asked for."""
         with np.errstate(over="ignore"):
             return self._rows(Batch.of(pred, target).astype(self.dtype))
 
@@ -47,7 +47,7 @@ class SafeEvaluator:
 
 
 def safe_evaluator(loss: Loss, device: str, gradient: bool) -> SafeEvaluator:
-    """Gradients in float32, as in training, and values in float64; each in the other if the loss insists.
+    """Compute gradients in float32 and values in float64, or in the other dtype if that one fails.
 
     A loss that can give nothing at all is refused here, before any long work.
     """

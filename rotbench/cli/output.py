@@ -104,7 +104,7 @@ def save(document: "Document", only: Container[Path] | None = None) -> None:
 
 
 @contextmanager
-def standing_in(document: "Document") -> Iterator[None]:
+def placeholder_report(document: "Document") -> Iterator[None]:
     """While the block runs, this replaces an earlier run's reports, which a crash would leave behind.
 
     Bad input starts no run, so then they are put back.

@@ -4,7 +4,7 @@ import click
 
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
-from rotbench.cli.output import progress, reports, standing_in
+from rotbench.cli.output import placeholder_report, progress, reports
 from rotbench.losses.traits import TRAITS
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ waive_option = click.option(
 @click.option(
     "--like",
     metavar="LOSS",
-    help="Also compare with this reference: one of ours (kld:tau=1), or "
+    help="Also compare with this reference: a built-in loss (kld:tau=1), or "
     "your own in PyTorch or NumPy (file.py:fn).",
 )
 @click.option(
@@ -64,7 +64,7 @@ def command(
 
     device = options.pick_device(device, settings["backend"])
     boxes = annotations.boxes if annotations else None
-    with standing_in(unfinished()), progress() as update:
+    with placeholder_report(unfinished()), progress() as update:
         report = run.verify(*losses, device=device, boxes=boxes, progress=update, **settings)
     report.options |= boxes_given()
     return with_profile(document(report), annotations), report.passed

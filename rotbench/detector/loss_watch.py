@@ -22,6 +22,7 @@ from torch import Tensor
 
 from rotbench.losses.objects import module_of, names_in, users_file
 from rotloss import FusedLoss
+from rotloss.torch_internals import COMPILER_MODULES
 
 Parts = list[tuple[str, object]]  # the objects that one refers to, with their names where they have any
 
@@ -30,7 +31,7 @@ _VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.
 FRAMEWORKS = {*sys.stdlib_module_names, "numba", "numpy", "scipy", "torch", "triton"}
 FRAMEWORKS |= {"rotbench", "rotloss", "rotref"}
 # The objects of these packages change as they compile kernels, which does not change a result.
-_COMPILERS = ("triton.", "numba.", "torch._dynamo.", "torch._inductor.")
+_COMPILERS = ("triton.", "numba.", *COMPILER_MODULES)
 # A loss only writes to these. One that is missing here costs a restart, and never gives a wrong result.
 OUTPUTS = ("logging.", "matplotlib.", "rich.", "torch.utils.tensorboard.", "tqdm.", "wandb.")
 

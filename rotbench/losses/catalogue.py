@@ -11,7 +11,7 @@ Parameters = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Record:
-    """`rotloss.<name>_loss` and `rotref.<name>_loss`, and what the mathematics says of them."""
+    """The source and the mathematical properties of `rotloss.<name>_loss` and `rotref.<name>_loss`."""
 
     name: str
     summary: str

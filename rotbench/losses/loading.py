@@ -1,4 +1,4 @@
-"""From `FILE.py:NAME:alpha=2` to a user's function, and from a function back to such a name."""
+"""Load a user's function from a name such as `FILE.py:NAME:alpha=2`, and find such a name for a function."""
 
 import ast
 import copy
@@ -100,7 +100,7 @@ def _find(place: str, name: str) -> Callable[..., Any]:
 
 
 def signature_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Its arguments: a module's are those of `forward`, and compiled code takes anything."""
+    """Return a function's parameters. A module has those of `forward`, and compiled code takes anything."""
     if hasattr(function, "forward") and not isinstance(function, type | rotloss.FusedLoss):
         function = getattr(function, "_orig_mod", function).forward  # through torch.compile
     try:
@@ -144,7 +144,7 @@ def _with_attributes(
 
 
 def load(address: Address) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function, and the keywords to call it with. A class takes the parameters in its constructor."""
+    """Return the function and the keywords to call it with. A class gets the keywords in its constructor."""
     found = _find(address.place, address.name)
     arguments = list(signature_of(found).values())
     if not isinstance(found, type):
@@ -165,7 +165,7 @@ def construct(found: type, address: Address, parameters: dict[str, Any]) -> Call
 
 
 def _place(namespace: dict[str, Any]) -> str:
-    """A module of a package goes by its name, if a new process would find it; any other by its file."""
+    """Return the module's name if a new process could import it from a package, and otherwise its file."""
     file, name = namespace.get("__file__") or "", namespace.get("__name__", "")
     if not file.endswith(".py") or not Path(file).is_file():
         return ""
@@ -193,7 +193,7 @@ def _set_on_import(file: str, name: str) -> bool:
 
 
 def address_of(function: Callable[..., Any]) -> Address | None:
-    """Where another process finds it: a global of its own module, or of one of the callers."""
+    """Return where another process finds the function: a global of its own module or of a caller's."""
     namespaces = [vars(module)] if (module := inspect.getmodule(function)) else []
     namespaces.append(getattr(inspect.unwrap(function), "__globals__", {}))
     frame = inspect.currentframe()

@@ -54,6 +54,8 @@ class Loss:
     has_kernels = False  # it runs on rotloss's backends, and so keeps all of the library's promises
     has_reference = False  # `reference` is a second, independent definition
     takes_avg_factor = True
+    # A report adds these to a failure, if the loss has both a kernel and a function that could be at fault.
+    kernel_blame = function_blame = ""
 
     @property
     def spec(self) -> str:
@@ -249,6 +251,13 @@ class FusedLoss(_KernelLoss):
     """A loss that `rotloss.fuse` made."""
 
     plain: "UserLoss" = field(kw_only=True)  # the function that it was made from
+
+    kernel_blame = (
+        "The function itself gives what is expected, so this is a fault in rotloss.fuse. Please report it."
+    )
+    function_blame = (
+        "This is the function's own fault: it does the same in plain PyTorch, with no rotloss.fuse."
+    )
 
     @property
     def users_code(self) -> object:

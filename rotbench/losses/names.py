@@ -1,4 +1,4 @@
-"""What legends and a paper's tables call each loss."""
+"""The names of losses in legends and in tables for papers."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ from rotbench.output.tables import Name
 
 
 def record_of(label: str) -> Record | None:
-    """Of one of ours, with any parameters, unless the user has given it a name."""
+    """Return the record of a built-in loss with any parameters, unless the user has named it."""
     return RECORDS.get(split_weight(label)[0].partition(":")[0])
 
 
 def _candidates(label: str) -> list[str]:
-    """From the shortest name to the label itself. Parameters that were changed are always shown."""
+    """Give the possible names, from the shortest to the label. Changed parameters are always shown."""
     name, weight = split_weight(label)
     if weight != 1:
         return [*(f"{shorter} ×{weight:g}" for shorter in _candidates(name)), label]

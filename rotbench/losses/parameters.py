@@ -14,7 +14,7 @@ _SEPARATOR = re.compile(r",(?![^(\[]*[)\]])")  # a comma, unless it is inside a 
 
 
 def spelled(value: object) -> str:
-    """A parameter as the command line takes it, with no digit lost."""
+    """Format a parameter as the command line takes it, without losing digits."""
     if isinstance(value, float) and math.isfinite(value):
         fraction = Fraction(value).limit_denominator(100)
         forms = [f"{value:g}", str(fraction), repr(value)]
@@ -47,7 +47,7 @@ def _value(text: str, default: object) -> object:
 
 
 def parse(owner: str, text: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """`owner` names the loss in an error."""
+    """Parse parameters from their text. `owner` is the name of the loss, for error messages."""
     parameters = {}
     for setting in filter(str.strip, _SEPARATOR.split(text)):
         key, equals, value = map(str.strip, setting.partition("="))

@@ -26,7 +26,7 @@ DrawPanel = Callable[[Axes, int, dict[str, Style]], None]
 
 
 def styles(labels: Iterable[str]) -> dict[str, Style]:
-    """One of ours looks the same in every picture. The user's first is black; others take what is free."""
+    """Give each loss a line style. A built-in loss always has the same one, and the user's first is black."""
     names = list(dict.fromkeys(labels))
     slots: dict[str, int] = {}
     for slot, record in enumerate(RECORDS.values()):
@@ -51,13 +51,13 @@ def styles(labels: Iterable[str]) -> dict[str, Style]:
 
 
 def labelled_styles(labels: Iterable[str]) -> dict[str, Style]:
-    """With each loss's display name, for the legend."""
+    """Return the styles with each loss's display name, for the legend."""
     names = loss_names(labels)
     return {label: line | {"label": literal(names[label].display)} for label, line in styles(names).items()}
 
 
 def _rows(losses: Sequence[str]) -> list[list[str]]:
-    """Each of the user's losses meets each of ours in some row: the fewer of the two kinds are in all."""
+    """Split the losses into rows, so that each of the user's losses shares a row with each built-in one."""
     ours = [loss for loss in losses if record_of(loss)]
     users = [loss for loss in losses if not record_of(loss)]
     if len(losses) <= _MOST_UNSPLIT:

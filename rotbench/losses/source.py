@@ -1,4 +1,4 @@
-"""Which line of a stack is the user's."""
+"""Find the user's line in a stack."""
 
 import linecache
 import sysconfig
@@ -29,7 +29,7 @@ def shown_line(path: Path, line: int) -> str:
 
 
 def users_line(stack: Iterable[tuple[str, int]]) -> str:
-    """`file.py:7: code` for a stack of (file, line), innermost first. Their own files beat a library's."""
+    """Return `file.py:7: code` for a stack, innermost first. The user's files are preferred to libraries."""
     places = dropwhile(_in_harness, ((Path(file), line) for file, line in stack))
     called = takewhile(lambda place: not _in_harness(place), places)
     theirs = [x for x in called if not (x[0].name.startswith("<frozen") or _under(x[0], _NEVER))]

@@ -1,4 +1,4 @@
-"""From what --loss takes, or from a function, to a `Loss`."""
+"""Make a `Loss` from a function, or from anything that --loss takes."""
 
 import copyreg
 import inspect
@@ -22,7 +22,7 @@ _DISPLAY_NAME = re.compile(r"(?P<name>[^:=]+)=(?P<rest>.+)")
 
 
 def choices(name: str, key: str) -> tuple[str, ...]:
-    """What a parameter of text may be, its default first; nothing for other parameters."""
+    """Return the allowed values of a text parameter, its default first. Other parameters have none."""
     return get_args(inspect.signature(getattr(rotloss, f"{name}_loss")).parameters[key].annotation)
 
 
@@ -62,9 +62,9 @@ def _from_text(text: str, tsize: int | None) -> Loss:
 
 
 def resolve(loss: str | Callable[..., Tensor], tsize: int | None = None) -> Loss:
-    """From `kld`, `kld:tau=1`, `file.py:fn:alpha=2`, `package.module:fn`, `NAME=` before any, or a callable.
+    """Load `kld`, `kld:tau=1`, `file.py:fn:alpha=2`, `package.module:fn`, any after `NAME=`, or a callable.
 
-    `tsize` applies to those of ours that have one and do not set it themselves.
+    `tsize` applies to the built-in losses that have one and do not set it themselves.
     """
     if isinstance(loss, Loss):
         return loss
@@ -93,7 +93,7 @@ for _kind in (BuiltInLoss, FusedLoss, UserLoss):
 
 
 def resolve_all(losses: Iterable[str | Callable[..., Tensor]], tsize: int | None = None) -> list[Loss]:
-    """Each named loss once; if none is named, all of ours with their defaults."""
+    """Load each named loss once. If none is named, load every built-in loss with its defaults."""
     resolved = [resolve(loss, tsize) for loss in list(losses) or RECORDS]
     unique = {(loss.label, loss.spec or id(loss.function)): loss for loss in resolved}.values()
     labelled: dict[str, Loss] = {}

@@ -29,7 +29,7 @@ class Weighted(NamedTuple):
 
 
 def resolve_weighted(texts: Sequence[str], load: Callable[[str], Loss]) -> list[Weighted]:
-    """Each once. A loss may come with several weights."""
+    """Load each loss and weight once. The same loss may come with several weights."""
     found: dict[str, Weighted] = {}
     for text, weight in map(split_weight, texts):
         if not 0 < weight <= MAX_WEIGHT:

@@ -82,8 +82,9 @@ def _hotcoco(library: Any, scene: _Scene) -> dict[str, Callable[[], Any]]:
         evaluation = library.COCOeval(*loaded(), "obb")
         if not by_size:  # the least that gives our figures: no AP of small, medium and large, and no AR
             evaluation.params.area_rng, evaluation.params.area_rng_lbl = [[0, 1e10]], ["all"]
-        # Its default of 100 detections an image would leave most of a dense one's out.
-        evaluation.params.max_dets = [1, 10] * by_size + [max(100, len(scene.found))]
+        # Its default of 100 detections per image would leave out most of those in a dense image.
+        limit = max(100, len(scene.found))
+        evaluation.params.max_dets = [1, 10, limit] if by_size else [limit]
         evaluation.evaluate()
         evaluation.accumulate()
         return evaluation

@@ -116,7 +116,7 @@ def test_a_gpu_that_triton_cannot_use_gets_the_cpu_kernels(
     with warnings.catch_warnings(record=True, action="always") as caught:
         chosen = {backends.choose(None, tensor) for _ in range(2)}
     assert chosen == {"cpu" if cause else "triton"}
-    assert [cause in str(warning.message) for warning in caught] == [True] * bool(cause)
+    assert [cause in str(warning.message) for warning in caught] == ([True] if cause else [])
     assert backends.choose("triton", tensor) == "triton"
 
 

@@ -40,7 +40,7 @@ every_kind = pytest.mark.parametrize(("width", "mode"), KINDS.values(), ids=KIND
 
 def functions(package, width, mode, **keywords):
     """Row by row, and N×M."""
-    names = [name + "_3d" * (width == 7) for name in ("skew_iou", "pairwise_skew_iou")]
+    names = [f"{name}_3d" if width == 7 else name for name in ("skew_iou", "pairwise_skew_iou")]
     keywords |= {} if width == 7 else {"mode": mode}
     return [partial(getattr(package, name), **keywords) for name in names]
 

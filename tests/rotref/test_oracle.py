@@ -37,7 +37,8 @@ def shared_area(polygon, convex):
         kept = []
         for p, q in edges(polygon):
             side_p, side_q = ((bx - ax) * (y - ay) - (by - ay) * (x - ax) for x, y in (p, q))
-            kept += [p] * (side_p >= 0)
+            if side_p >= 0:
+                kept.append(p)
             if side_p * side_q < 0:
                 t = side_p / (side_p - side_q)
                 kept.append((p[0] + t * (q[0] - p[0]), p[1] + t * (q[1] - p[1])))

@@ -6,11 +6,11 @@ import torch
 import rotbench
 import rotloss
 import rotref
-from rotbench.checks import fused
 from rotbench.checks.findings import Kind
 from rotbench.checks.kernels import check_kernel
 from rotbench.checks.records import Settings
 from rotbench.errors import InputError
+from rotbench.losses.loss import FusedLoss
 from rotbench.losses.under_test import resolve
 
 KERNEL = """
@@ -107,7 +107,9 @@ def determinant(pred, target):
 def test_the_functions_own_faults_are_not_blamed_on_its_kernel(function):
     report = rotbench.verify(rotloss.fuse(function), pairs=200, backend="cpu")
     assert {check.name for check in report.failed} == {"finite", "float32 against float64"}
-    assert {failure.blame for check in report.failed for failure in check.failures} == {fused.THEIRS}
+    assert {failure.blame for check in report.failed for failure in check.failures} == {
+        FusedLoss.function_blame
+    }
 
 
 def logarithm(pred, target):
@@ -126,7 +128,9 @@ def test_a_kernel_that_differs_from_its_function_is_our_fault(function, miscompi
     loss = rotloss.fuse(miscompiled)
     loss.__wrapped__ = function
     checks = [x for x in rotbench.verify(loss, pairs=10, backend="cpu").failed if x.name.startswith("cpu")]
-    assert [(finding in x.failures[0].what, x.failures[0].blame) for x in checks] == [(True, fused.OURS)] * 2
+    assert [(finding in x.failures[0].what, x.failures[0].blame) for x in checks] == [
+        (True, FusedLoss.kernel_blame)
+    ] * 2
 
 
 def test_triton_needs_a_loss_that_another_process_can_import():
@@ -155,7 +159,7 @@ def test_a_parameter_sets_an_attribute_of_a_fused_module():
 def test_weights_that_a_fused_function_applies_are_its_own_responsibility():
     report = rotbench.verify(fused_module, pairs=4, backend="cpu")
     assert [x.blame for check in report.failed if check.name == "weights" for x in check.failures] == [
-        fused.THEIRS
+        FusedLoss.function_blame
     ]
     assert not [check for check in report.failed if check.name.startswith("cpu")]
 

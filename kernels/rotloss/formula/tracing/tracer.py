@@ -236,7 +236,8 @@ class Tracer(TorchDispatchMode):
             copy = (tensor.expand(like.shape).to(like.dtype) if moves else tensor).clone()
             if memory.varies(tensor):
                 memory.write(copy, self.read(tensor), True)
-            moving.extend([copy] * moves)
+            if moves:
+                moving.append(copy)
             return copy
 
         copies = tree_map_only(Tensor, copy_of, arguments)

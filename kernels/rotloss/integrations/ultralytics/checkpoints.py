@@ -50,7 +50,9 @@ def unlocked(arguments: Any) -> Any:
 
 
 def _save_locked(trainer: Any, record: Record) -> Any:
-    chosen = [f"the loss {record['name']}"] * bool(record["name"]) + ["exact IoU"] * record["exact_iou"]
+    chosen = [f"the loss {record['name']}"] if record["name"] else []
+    if record["exact_iou"]:
+        chosen.append("exact IoU")
     message = (
         f"this run uses {' and '.join(chosen)}, which would be lost here. Resume it with "
         "`rotbench yolo train resume model=...`, or in a program that imports rotloss's integration"

@@ -68,7 +68,9 @@ def _validate_as_recorded(stock: Function, validator: Any, model: Any) -> None:
         validator.update_metrics = partial(_update_metrics_exactly, validator)
     elif getattr(validator.update_metrics, "func", None) is _update_metrics_exactly:  # from its last model
         del validator.update_metrics
-    metric = ("exact IoU" + ", as the checkpoint records" * (said is None)) if exact else "ProbIoU"
+    metric = "exact IoU" if exact else "ProbIoU"
+    if exact and said is None:
+        metric += ", as the checkpoint records"
     if vars(validator).get("rotloss_metric") != metric:  # not again at every epoch
         validator.rotloss_metric = metric
         LOGGER.info(f"rotloss: validation matches detections to labels by {metric}")

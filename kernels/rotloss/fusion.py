@@ -28,7 +28,7 @@ class _Engine:
 
     def __init__(self, function: Callable[..., Any], name: str, is_module: bool) -> None:
         self.caller = Caller(function, name, is_module)
-        self._fused = Fused(self.caller.place)
+        self._fused = Fused(function, self.caller.place)
 
     def __call__(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reduction: Any

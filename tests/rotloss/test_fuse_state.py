@@ -1,8 +1,11 @@
 """Every call of a fused function gives what the function would give then, with the same side effects."""
 
 import copy
+import math
 import random
 from collections import deque
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from rotloss import FuseError, fuse
+from rotloss.fusing.recorder import Recorder
 from tests.pairs import nearby_pairs, value_and_gradient
 from tests.rotloss.fusing import agrees, counting_kernels
 
@@ -280,3 +284,69 @@ def test_every_batch_size_is_right_whichever_comes_first(function, first):
         for pairs in (11, 12, 300):
             agrees(fused, *nearby_pairs(pairs))
     assert len(kernels) <= 1
+
+
+PURE = """
+import math, torch
+import torch.nn.functional as F
+
+def helper(x, *, power=2):
+    return x.abs() ** power
+
+def loss(pred, target, scale=2.0):
+    with torch.no_grad():
+        unit = target[:, 2:4].max(1).values
+    terms = [F.softplus(helper(x / unit)) for x in (pred - target).unbind(1)]
+    return scale * math.pi * torch.stack(terms, 1).sum(1)
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "helper = lambda x: x.sin()",
+        "helper.__kwdefaults__['power'] = 1",
+        "helper.__code__ = (lambda x, *, power: x * power).__code__",
+        "loss.__defaults__ = (3.0,)",
+        "math = type('Constants', (), {'pi': 3})",
+    ],
+)
+def test_a_pure_function_is_skipped_only_while_its_names_mean_the_same(change):
+    exec(PURE, scope := {})
+    fused = fuse(scope["loss"])
+    with mock.patch.object(Recorder, "begin", autospec=True, side_effect=Recorder.begin) as begin:
+        agrees(fused, *nearby_pairs(5))
+        runs = begin.call_count
+        agrees(fused, *nearby_pairs(9))
+        assert begin.call_count == runs
+    exec(change, scope)
+    agrees(fused, *nearby_pairs(9))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return pred[:, 0] * (torch.initial_seed() % 7)",
+        "return pred[:, 0] * torch.rand(())",
+        "return pred[:, 0] * int(torch.randint(99, ()))",
+        "module = torch; return pred[:, 0] * (module.initial_seed() % 7)",
+        "return pred[:, 0] * ((torch if pred.ndim else math).initial_seed() % 7)",
+        "import torch as local; return pred[:, 0] * (local.initial_seed() % 7)",
+        "return pred[:, 0] * sum([seen[0] for _ in range(2)])",
+        "return pred[:, 0] * loss.count",
+        "return pred[:, 0] * pred.size(0)",
+    ],
+)
+def test_a_function_that_only_looks_pure_runs_at_every_call(body):
+    scope = {"torch": torch, "math": math, "seen": [0]}
+    exec(f"def loss(pred, target):\n    {body}", scope)
+    fused = fuse(scope["loss"])
+    with torch.random.fork_rng():
+        for step in range(1, 4):
+            scope["seen"][0], pairs, results = step, nearby_pairs(4 + step), []
+            if "count" in body:
+                scope["loss"].count = step
+            for function in (partial(fused, reduction="none"), scope["loss"]):
+                torch.manual_seed(step)
+                results.append(function(*pairs))
+            assert_close(*results)

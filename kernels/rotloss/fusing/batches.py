@@ -11,8 +11,10 @@ from rotloss.fusing.calling import Rest
 
 class Batch(NamedTuple):
     boxes: list[Tensor]  # Pred and target, or the items of those if they are tuples.
-    shape: torch.Size  # The axes that number the pairs.
+    box_shapes: list[tuple[int, ...]]  # The shape of one pair's part of each.
+    shape: tuple[int, ...]  # The axes that number the pairs.
     rows: int
+    device: torch.device
     dtype: torch.dtype  # The type in which the function computes.
 
     def has_rows(self, name: str, value: Any) -> bool:
@@ -33,8 +35,9 @@ def batch_of(pred: Any, target: Any) -> Batch:
     if type(pred) is Tensor and type(target) is Tensor:  # The usual call is accepted in the fewest steps.
         shape, dtype = pred.shape, pred.dtype
         alike = len(shape) == 2 and shape == target.shape and dtype is target.dtype is torch.float32
-        if alike and pred.device == target.device:
-            return Batch([pred, target], shape[:1], shape[0], dtype)
+        if alike and (device := pred.device) == target.device:
+            rows, width = shape
+            return Batch([pred, target], [(width,), (width,)], (rows,), rows, device, dtype)
     named = [
         (name, item)
         for name, value in (("pred", pred), ("target", target))
@@ -55,7 +58,8 @@ def batch_of(pred: Any, target: Any) -> Batch:
     rows = 1
     for size in shape:  # Unlike Size.numel, this keeps a size symbolic under torch.compile.
         rows *= size
-    return Batch([item for _, item in named], shape, rows, dtype)
+    boxes = [item for _, item in named]
+    return Batch(boxes, [tuple(x.shape[pair_axes:]) for x in boxes], tuple(shape), rows, first.device, dtype)
 
 
 def check_rest(rest: Rest, batch: Batch) -> None:
@@ -65,7 +69,7 @@ def check_rest(rest: Rest, batch: Batch) -> None:
         if not isinstance(weight, Tensor):
             raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
         if weight.shape[: len(batch.shape)] != batch.shape or weight.ndim > len(batch.shape) + 1:
-            shapes = f"{tuple(batch.shape)} or {tuple(pred.shape)}"
+            shapes = f"{batch.shape} or {tuple(pred.shape)}"
             raise ValueError(f"weight must have shape {shapes}, not {tuple(weight.shape)}")
         tensors.check_device("weight", weight, "pred", pred)
     if rest.avg_factor is not None:

@@ -119,6 +119,9 @@ class Caller:
         self._own_default = self._own["reduction"].default if "reduction" in self._own else None
         self._default = "sum" if self._own_default == "sum" else "mean"
         self.needs_weight = "weight" in self._required  # It is also set when None turns out to fail.
+        self._plain_call: Rest | None = None  # What is left of a call with only pred and target.
+        if not self._keyword and not self._required:
+            self._plain_call = self.split((None, None), {}, None)[1]
 
     @staticmethod
     def _merge(layers: list[Any]) -> list[Parameter]:
@@ -179,6 +182,8 @@ class Caller:
         """
         if len(args) != 2:
             args = self._bind(args, kwargs)
+        elif not kwargs and attribute is None and self._plain_call:
+            return args, self._plain_call, None
         own, takes = self._own, self._takes
         backend = None if self._takes_backend else kwargs.pop("backend", None)
         anchor, weight, avg_factor = (kwargs.pop(name, None) for name in ("anchor", "weight", "avg_factor"))

@@ -84,7 +84,7 @@ class Program:
 
     def fits(self, run: Run) -> bool:
         numbers = run.numbers
-        if [numbers[position] for position in self.constants] != self.constant_values:
+        if list(map(numbers.__getitem__, self.constants)) != self.constant_values:
             return False
         for position in self._trace.whole_numbers:
             if abs(numbers[position]) > LARGEST_WHOLE_FLOAT:
@@ -104,27 +104,27 @@ class Program:
         return gradient(value, [x for position in moving for x in self._trace.inputs[position]])
 
     def _numbers(self, run: Run) -> tuple[float, ...]:
-        numbers = [run.numbers[position] for position in self._trace.numbers]
+        numbers = list(map(run.numbers.__getitem__, self._trace.numbers))
         for position in self._on_host:
             numbers += run.inputs[position].flatten().tolist()
         return tuple(numbers)
 
     def _launch(self, variant: _Fixed, launch: Launch, divisor: Any, *more: Tensor) -> Any:
         run, weight, _, backend = launch
-        rows, home, matrices = run.counts[None], run.inputs[0].device, []
+        rows, pred, matrices = run.counts[None], run.inputs[0], []
         for position in self._matrices:
             matrix = run.inputs[position]
             if position not in self._per_pair:
-                matrix = matrix.reshape(1, -1).to(home, non_blocking=True).expand(rows, -1)
-            elif matrix.ndim != 2 or len(matrix) != rows:
+                matrix = matrix.reshape(1, -1).to(pred.device, non_blocking=True).expand(rows, -1)
+            elif matrix.ndim != 2 or matrix.shape[0] != rows:
                 matrix = matrix.reshape(rows, -1)
-            matrices.append(matrix if position < 2 else matrix.to(home))
+            matrices.append(matrix if position < 2 else matrix.to(pred.device))
         arguments = (*matrices, *more, weight)
-        if backend != "cpu" or home.type == "cpu":
+        if backend != "cpu" or pred.is_cpu:
             return launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
         arguments = tuple(x if x is None else x.cpu() for x in arguments)
         results = launcher(backend, "elementwise")(variant, self._numbers(run), arguments, divisor)
-        return tuple(x if x is None else x.to(home) for x in results)
+        return tuple(x if x is None else x.to(pred.device) for x in results)
 
     def sum_of_terms(self, launch: Launch, divisor: Any) -> Tensor:
         """Return the sum of the only output's terms for each pair, or over all pairs and over `divisor`.

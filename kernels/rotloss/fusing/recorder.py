@@ -27,12 +27,13 @@ from rotloss.fusing.replay import Run
 from rotloss.fusing.rewrites import REWRITES
 from rotloss.fusing.standin import StandIn
 from rotloss.fusing.tape import END, ROWS, Action, Call, Node, Ref, Role, Size, new_input, ref, with_counts
-from rotloss.fusing.tree import DTYPES, Explorer, Slot, Tree, slot_of
+from rotloss.fusing.tree import DTYPES, Explorer, Slot, Tree
 
 _LITERALS = frozenset(
     {NoneType, str, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
 _OPERANDS = (Tensor, int, float, np.number, np.bool_)
+_PYTHON_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _NEVER = sys.maxsize
 _NO_RUN = Run([], [], {})
 _REFERENCES_OF_UNUSED = sum(map(sys.getrefcount, {0: object()}.values()))
@@ -66,15 +67,16 @@ class Recorder(TorchFunctionMode):
         self.numbers: list[Any] = []
         self.run = Run([], self.numbers, {None: rows})
         self.has_read_size, self._tracks_gradients = False, is_grad_enabled()
+        self.has_called_pytorch = False  # Whether any call has run on real tensors.
         self.refusal: FuseError | None = None
         self.explorer: Explorer | None = None
         self._outside: dict[int, tuple[int, Tensor]] = {}  # The index of each real tensor, by its id.
         self._snapshots: list[tuple[int, int]] = []  # The length of the tape and the position of the input.
 
     def box(self, tensor: Tensor, shape: Sequence[int]) -> StandIn:
-        """Return the stand-in for pred, target or anchor."""
-        tokens = (ROWS, *shape[1:], END, self.dtype, self.device, tensor.requires_grad)
-        return self._input(tensor, (new_input, True, "box", tuple, *tokens))
+        """Return the stand-in for pred, target or anchor. `shape` is that of one pair's box."""
+        types = self.dtype, self.device, tensor.requires_grad
+        return self._input(tensor, (new_input, True, "box", tuple, ROWS, *shape, END, *types))
 
     def input(self, tensor: Tensor, shape: Sequence[int], role: Role) -> StandIn:
         dtype = tensor.dtype
@@ -91,6 +93,8 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.busy:
             return function(*args, **(kwargs or {}))
+        if not kwargs and len(args) == 1 and type(args[0]) is StandIn:
+            return self.record_unary(function, args[0])
         if StandIn in types or self._makes_a_new_tensor(function, args, kwargs):
             return self.record(function, args, kwargs)
         return self._call_on_real_tensors(function, args, kwargs or {})
@@ -113,6 +117,7 @@ class Recorder(TorchFunctionMode):
         return name in functions.FACTORIES
 
     def _call_on_real_tensors(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.has_called_pytorch |= traits(function).name != "set_grad_enabled"
         if traits(function).in_place or "out" in kwargs or kwargs.get("inplace"):
             self._snapshot(torch_internals.tree_leaves([args[:1], kwargs.get("out")]))
         return replay.call(function, args, kwargs)
@@ -127,6 +132,14 @@ class Recorder(TorchFunctionMode):
                 self._outside.pop(id(tensor), None)
                 self._snapshots.append((len(self.node.steps()), position))
 
+    def record_unary(self, function: Any, operand: StandIn) -> Any:
+        """Do what `record` does, in fewer steps if the call is known."""
+        node = self.node.children.get((function, is_grad_enabled() or self.check_no_grad(), operand._ref))
+        if node is None or node.slot is None:
+            return self.record(function, (operand,), None)
+        self.node = node
+        return self.pool[node.slot]
+
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """Put a call on the tape, and return stand-ins for its results."""
         name, _, first_number, _ = traits(function)
@@ -136,12 +149,11 @@ class Recorder(TorchFunctionMode):
         ):
             return result
         tokens, numbers = [function, is_grad_enabled() or self.check_no_grad()], []  # type: ignore[var-annotated]
-        if len(args) == 1 and type(args[0]) is StandIn:
-            tokens.append(args[0]._ref or self.ref_of(args[0]))
-        elif first_number == _NEVER:
+        if first_number == _NEVER:
             self._encode(args, tokens, None)
         else:
-            self._encode(args[:first_number], tokens, None)
+            if first_number:
+                self._encode(args[:first_number], tokens, None)
             self._encode(args[first_number:], tokens, numbers)
         if kwargs:
             for key, value in kwargs.items():
@@ -165,7 +177,7 @@ class Recorder(TorchFunctionMode):
             return self._call_eagerly(function, args, kwargs or {})
         self.node = node
         if step.container:
-            return step.container([self.pool[slot_of(i, node.metas[i])] for i in step.outputs])
+            return step.container(map(self.pool.__getitem__, node.slots))
         return step.answer
 
     def _encode(self, items: Iterable[Any], tokens: list[Any], numbers: list[Any] | None) -> None:
@@ -203,18 +215,16 @@ class Recorder(TorchFunctionMode):
         for kind in (int, float):
             if isinstance(item, kind):
                 return kind(item)
-        if item in (bool, int, float) if isinstance(item, type) else False:
-            return {bool: torch.bool, int: torch.int64, float: torch.float64}[item]
+        if isinstance(item, type) and item in _PYTHON_DTYPES:
+            return _PYTHON_DTYPES[item]
         reason = f"it is given a {type(item).__name__}. Pass a tensor or a number"
         raise self.refuse(here(functions.label(function)), reason)
 
     def _index_of(self, tensor: Tensor) -> int:
         if id(tensor) not in self._outside:
             with self._own_work():
-                self._outside[id(tensor)] = (
-                    self.ref_of(self.input(tensor, tensor.shape, "outside")).index,
-                    tensor,
-                )
+                stand_in = self.input(tensor, tensor.shape, "outside")
+            self._outside[id(tensor)] = self.ref_of(stand_in).index, tensor
         return self._outside[id(tensor)][0]
 
     def _follow(self, call: Call) -> Node:
@@ -255,8 +265,7 @@ class Recorder(TorchFunctionMode):
 
     def is_selection(self, tensor: Tensor) -> bool:
         """Return whether a tensor holds only the items that a mask selected."""
-        size = tensor._meta.size if type(tensor) is StandIn else None
-        return size is not None and size.selection is not None
+        return type(tensor) is StandIn and tensor._meta.selection is not None
 
     def read_size(self, size: Size) -> int:
         """Give Python the length of an axis that grows with the batch."""

@@ -129,8 +129,10 @@ def _operator(function: Any, takes_numbers: bool) -> Callable[[StandIn, Any], An
 
 
 def _method(function: Any) -> Callable[..., Any]:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return args[0]._recorder.record(function, args, kwargs)
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return self._recorder.record(function, (self, *args), kwargs)
+        return self._recorder.record_unary(function, self)
 
     return method
 

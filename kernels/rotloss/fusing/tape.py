@@ -81,6 +81,11 @@ class Meta(NamedTuple):
     from_boxes: bool
     ending: Ending | None  # Set if it has been reduced over the pairs.
 
+    @property
+    def selection(self) -> int | None:
+        """The position of the step whose mask selected its items, if any."""
+        return self.size.selection if self.size else None
+
     def shape_for(self, count: Callable[[Size], int]) -> tuple[int, ...]:
         if self.axis is None or self.size is None:
             return self.shape
@@ -176,7 +181,8 @@ class Node:
     step: Step | None = None
     metas: Sequence[Meta] = ()  # Descendants may share this list, so it can be longer than `tensors`.
     tensors: int = 0
-    slot: int | None = None  # Names the stand-in to return, if the step returns one tensor.
+    slots: tuple[int, ...] = ()  # These name the stand-ins that the step returns.
+    slot: int | None = None  # The only one, if the step returns a tensor and not a sequence.
     children: dict[Call, "Node"] = field(default_factory=dict)
     sized: list["Node"] = field(default_factory=list)  # The children whose calls hold a `Size`, newest first.
     programs: dict[Any, Any] = field(default_factory=dict)  # By the dtype and the tensors that are returned.

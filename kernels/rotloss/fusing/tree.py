@@ -120,9 +120,10 @@ class Explorer:
                 shared += metas[len(shared) :]
             else:
                 shared = list(metas)
-        is_single = len(step.outputs) == 1 and step.container is None
-        slot = slot_of(step.outputs[0], metas[step.outputs[0]]) if is_single else None
-        return Node(parent, step, shared, len(metas), slot)
+        slots = tuple(slot_of(index, metas[index]) for index in step.outputs)
+        return Node(
+            parent, step, shared, len(metas), slots, slots[0] if slots and not step.container else None
+        )
 
     def _attach(self, parent: Node, step: Step, metas: list[Meta]) -> Node:
         child = self._child(parent, step, metas)

@@ -100,7 +100,7 @@ def call_unfused(
         checked += [anchor * 0, torch.where(anchor[:, 2:4] > 0, 0, torch.nan)]
     is_scheduled = torch.compiler.is_dynamo_compiling() and any(map(_varies, (*args[2:], *kwargs.values())))
     exponents = _TensorExponents() if is_scheduled else nullcontext()
-    with torch.autocast(batch.boxes[0].device.type, enabled=False), exponents:
+    with torch.autocast(batch.device.type, enabled=False), exponents:
         result = function(*boxes, *[flat("", value) for value in args[2:]], **keywords)
 
     def finished(values: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.jit._builtins import _register_builtin
 from torch.utils import _python_dispatch, _pytree
@@ -123,12 +124,14 @@ def become(instance: torch.Tensor, tensor: torch.Tensor) -> None:
 
 @contextmanager
 def plain_pytorch() -> Iterator[None]:
-    """Undo no_grad, inference mode, autocast and activation checkpointing."""
+    """Undo no_grad, inference mode, autocast, vmap, activation checkpointing and being inside an operator."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.jit.optimized_execution(False))
         stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False))
+        stack.enter_context(temporarily_clear_interpreter_stack())
         if torch._C._autograd._top_saved_tensors_default_hooks(True):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x))
         yield

@@ -27,7 +27,7 @@ def results_and_gradients(function, *args, learnable=(), **kwargs):
         (x.flatten() * (i + 1 + torch.arange(x.numel(), device=x.device) % 3)).sum()
         for i, x in enumerate(moving)
     )
-    return results, torch.autograd.grad(mix, inputs, allow_unused=True) if moving else None
+    return results, torch.autograd.grad(mix, inputs, retain_graph=True, allow_unused=True) if moving else None
 
 
 def behaves_alike(fused, *args, fused_only=None, **kwargs):

@@ -187,6 +187,12 @@ def test_a_scripted_helper_keeps_its_gradient():
     agrees(fuse(lambda pred, target: wave(pred - target).sum(-1)), *nearby_pairs(5))
 
 
+def test_a_vmapped_helper_keeps_its_gradient():
+    fused = fuse(lambda pred, target: torch.vmap(lambda p, t: (p - t).view(5, 1).sin().sum())(pred, target))
+    for pairs in (7, 5, 9):
+        agrees(fused, *nearby_pairs(pairs))
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, g: -g)
@@ -210,7 +216,7 @@ REFUSED = [
     ("amax.*mixes different pairs.*goes back", lambda p, t: p[:, 0] / t[:, 2].amax()),
     ("cumsum.*mixes different pairs", lambda p, t: p[:, 0].cumsum(0)),
     ("indexing.*mixes different pairs", lambda p, t: p[:, 0] * t[0, 0]),
-    ('kl_div.*reduction="none"', lambda p, t: F.kl_div(p, t, reduction="batchmean")),
+    ('soft_margin.*reduction="none"', lambda p, t: F.soft_margin_loss(p, t)),
     (r"add.*\(N, 1\) and \(N,\)", lambda p, t: (p[:, :1] + t[:, 0]).mean(1)),
     ("comes from another", lambda p, t: p[:, 0].flip(0)),
     ("roll.*number of pairs", lambda p, t: p[:, 0].roll(6)),
@@ -229,6 +235,7 @@ REFUSED = [
     ("eigvalsh.*no rule", lambda p, t: torch.linalg.eigvalsh(p[:, :4].view(-1, 2, 2))[:, 0]),
     ("rand_like.*random", lambda p, t: p[:, 0] * torch.rand_like(p[:, 0])),
     ("add.*outside the function", lambda p, t: TOTAL.add_(p.detach().sum())),
+    ("copy.*torch.zeros", lambda p, t: torch.Tensor(len(p), 5).copy_(p)),
     ("Reversed.*backward", lambda p, t: Reversed.apply(p)[:, 0]),
     ("Passed.*backward", lambda p, t: Passed.apply(p, t)[:, 0]),
     ("register_hook", lambda p, t: p.register_hook(print)),

@@ -109,6 +109,8 @@ ALONG_AXES = {
     ),
     "solve, logdet": lambda p, t: torch.linalg.solve(matrix(p), p[:, 4:6]) + matrix(p).logdet()[:, None],
     "cholesky": lambda p, t: torch.linalg.cholesky(matrix(p) @ matrix(p).mT),
+    "triangular": lambda p, t: torch.linalg.solve_triangular(matrix(p), matrix(t), upper=False),
+    "legacy": lambda p, t: p.new(p.size()).fill_(2).type(p.type()) * p * p.stride(1),
     "cdist": lambda p, t: torch.cdist(p.view(-1, 4, 2), t.view(-1, 4, 2)).amin(-1),
     "cosine, normalize": lambda p, t: F.cosine_similarity(p, t)[:, None] + F.normalize(p),
     "lerp, addcmul, addcdiv": lambda p, t: p.lerp(t, p).addcmul(p, t, value=2).addcdiv(t, p + 9),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rotloss import tensors
+from rotloss.formula.tracing.errors import FuseError
 from rotloss.fusing.calling import Rest
 
 
@@ -46,6 +47,10 @@ def batch_of(pred: Any, target: Any) -> Batch:
     for name, item in named:
         tensors.check_boxes(name, item, getattr(item, "shape", ())[-1:] or (5,))
     first = named[0][1]
+    if first is pred and first.ndim == 1 and len(first) not in (5, 8):
+        raise FuseError(
+            f"pred has shape {tuple(first.shape)}, but it needs a row for each pair: pass pred[:, None]"
+        )
     has_points = first.ndim > 2 and first.shape[-1] == 2  # The last axis holds the x and y of several points.
     box_axes = 2 if has_points else 1
     pair_axes = first.ndim - box_axes if first is pred else 1

@@ -39,10 +39,12 @@ ELEMENTWISE = _names(
 _FIRST_NUMBER = dict.fromkeys(ELEMENTWISE | FROM_DATA | {"scalar_tensor", "full_like", "built_in"}, 0)
 _FIRST_NUMBER |= {"full": 1, "new_full": 2, "setitem": 2}
 
-REDUCTIONS = _names("sum mean nansum nanmean max min amax amin median std var norm vector_norm dot any all")
+REDUCTIONS = _names(
+    "sum mean nansum nanmean max min amax amin median std var norm vector_norm dot matmul logsumexp any all"
+)
 # These take a `reduction`, whose mean is the plain mean of the elements.
 LOSSES = _names(
-    "l1_loss mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
+    "l1_loss mse_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"
 )
 # A sum or a mean commutes with these.
 KEEP_VALUES = _names("clone contiguous float double to type_as squeeze neg pos")
@@ -54,7 +56,8 @@ KEEP_ROW_NUMBERS = _names(
 
 QUERIES = _names(
     """is_contiguous is_floating_point is_complex is_signed is_cpu is_cuda is_meta is_sparse is_leaf layout
-    is_nested is_quantized is_mps is_xpu element_size itemsize get_device type result_type grad_fn"""
+    is_nested is_quantized is_mps is_xpu element_size itemsize get_device type result_type grad_fn
+    stride storage_offset"""
 )
 # Python gets values from these, or a tensor whose shape depends on values.
 READS = _names(

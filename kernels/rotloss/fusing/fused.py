@@ -137,7 +137,7 @@ class Fused:
             recorder = idle.pop()
         except IndexError:
             recorder = Recorder(self._tree, batch.device)
-        recorder.begin(batch.rows, batch.dtype)
+        recorder.begin(batch.rows, batch.dtype, len(batch.shape) != 1)
         try:
             recording = self._record(recorder, function, args, kwargs, batch)
             if call and proof and _is_repeatable(recorder, recording, len(call[1])):
@@ -159,7 +159,7 @@ class Fused:
             recorder, recorder.follow(function, *_stand_ins(recorder, args, kwargs, batch)), place
         )
         program = _find_program(recorder, tuple([x.index for x in leaves if type(x) is Ref]), place)
-        if len(batch.shape) != 1:
+        if recorder.has_merged_axes:
             _check_flattening(recorder, program.split, place)
         return Recording(program, leaves, structure, args[0] is batch.boxes[0] and args[1] is batch.boxes[1])
 

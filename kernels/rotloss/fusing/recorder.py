@@ -30,10 +30,22 @@ from rotloss.fusing.tape import END, ROWS, Action, Call, Node, Ref, Role, Size, 
 from rotloss.fusing.tree import DTYPES, Explorer, Slot, Tree
 
 _LITERALS = frozenset(
-    {NoneType, str, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
+    {
+        NoneType,
+        str,
+        EllipsisType,
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+        type(torch.FloatTensor),
+    }
 )
 _OPERANDS = (Tensor, int, float, np.number, np.bool_)
 _PYTHON_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_MERGED_AXES = (
+    "The function sees the leading axes of pred as one. Reshape all its inputs to one row per pair."
+)
 _NEVER = sys.maxsize
 _NO_RUN = Run([], [], {})
 _REFERENCES_OF_UNUSED = sum(map(sys.getrefcount, {0: object()}.values()))
@@ -61,9 +73,9 @@ class Recorder(TorchFunctionMode):
         self.busy = False  # Set while its own code calls PyTorch.
         self.begin(0, torch.float32)
 
-    def begin(self, rows: int, dtype: torch.dtype) -> None:
+    def begin(self, rows: int, dtype: torch.dtype, has_merged_axes: bool = False) -> None:
         """Start an empty tape. `dtype` is the type in which the function sees its arguments."""
-        self.node, self.dtype = self.tree.root(), dtype
+        self.node, self.dtype, self.has_merged_axes = self.tree.root(), dtype, has_merged_axes
         self.numbers: list[Any] = []
         self.run = Run([], self.numbers, {None: rows})
         self.has_read_size, self._tracks_gradients = False, is_grad_enabled()
@@ -143,11 +155,11 @@ class Recorder(TorchFunctionMode):
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """Put a call on the tape, and return stand-ins for its results."""
         name, _, first_number, _ = traits(function)
-        if (
-            name in REWRITES
-            and (result := REWRITES[name](function, args, kwargs or {})) is not NotImplemented
-        ):
-            return result
+        if name in REWRITES:
+            with self:  # PyTorch takes a mode off its stack while that handles a call.
+                result = REWRITES[name](function, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
         tokens, numbers = [function, is_grad_enabled() or self.check_no_grad()], []  # type: ignore[var-annotated]
         if first_number == _NEVER:
             self._encode(args, tokens, None)
@@ -163,7 +175,10 @@ class Recorder(TorchFunctionMode):
         self.numbers += numbers
         try:
             node = self.node.children.get(call) or self._follow(call)
-        except SampleError:
+        except SampleError as error:
+            if self.has_merged_axes:
+                self.refusal = FuseError(f"{error}\n{_MERGED_AXES}")
+                raise self.refusal from None
             self._call_eagerly(function, args, kwargs or {})  # This raises the function's own error, if any.
             raise
         if node.slot is not None:
@@ -198,7 +213,7 @@ class Recorder(TorchFunctionMode):
             elif kind in _LITERALS:
                 tokens.append(item)
             elif isinstance(item, (tuple, list, range)):
-                tokens.append(tuple if isinstance(item, tuple) else list)
+                tokens.append(kind if kind is torch.Size else tuple if isinstance(item, tuple) else list)
                 self._encode(item, tokens, numbers)
                 tokens.append(END)
             elif kind is bool:

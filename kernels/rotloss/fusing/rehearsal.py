@@ -20,6 +20,10 @@ _READS_BOXES = (
     "tensors that you want to log"
 )
 _ASSERTS = "it checks a value that depends on the boxes. Delete the assertion, or move it to the caller"
+_WRITES_OUTSIDE = (
+    "it writes a value that depends on the boxes into a tensor from outside the function, NumPy or "
+    "torch.Tensor(). Make that tensor with torch.zeros, write a = a + b, or return the value"
+)
 _SHAPE_FROM_VALUES = "its shape depends on the boxes. Use torch.where, or x[mask] = f(x[mask]) with one mask"
 
 
@@ -101,11 +105,13 @@ class Rehearsal:
             raise step.place.refusal("it replaces the data of a tensor. Use x.data.copy_(y)")
         step.writes = frozenset(self.metas[i].storage for i in changed)
         if step.writes & self._outside:
-            reason = "it changes a tensor outside the function. Write a = a + b, or return the value"
+            reason = _WRITES_OUTSIDE
             return self._run_eagerly(step, reason)
         if not leaves(two) and not changed and name != "requires_grad":
             if name not in functions.QUERIES:
                 raise step.place.refusal("it takes a tensor out of the kernel")
+            if two != three and name != "grad_fn":
+                raise step.place.refusal(USES_BATCH_SIZE)
             step.action, step.answer, step.read = Action.QUERY, two, ()
             return None
         if len(leaves(two)) != len(leaves(three)):

@@ -9,14 +9,33 @@ import torch
 from rotloss.fusing import functions
 
 
-def _loss(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Split a loss into its elementwise part, which joins the kernel, and its reduction."""
-    reduction = kwargs.get("reduction")
+def _unreduced(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the elementwise part of a loss that reduces, which joins the kernel, or else None."""
     is_legacy = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
-    if reduction not in ("mean", "sum") or is_legacy:
+    if kwargs.get("reduction") not in ("mean", "sum", "batchmean") or is_legacy:
+        return None
+    return function(*args, **{**kwargs, "reduction": "none"})
+
+
+def _loss(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if kwargs.get("weight") is not None and function.__name__ in ("l1_loss", "mse_loss"):
+        return NotImplemented  # These divide by the sum of their weights.
+    if (values := _unreduced(function, args, kwargs)) is None:
         return NotImplemented
-    values = function(*args, **{**kwargs, "reduction": "none"})
-    return values.mean() if reduction == "mean" else values.sum()
+    if kwargs["reduction"] == "batchmean" and values.ndim > 1:
+        values = values.flatten(1).sum(1)
+    return values.sum() if kwargs["reduction"] == "sum" else values.mean()
+
+
+def _cross_entropy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Its mean leaves out the labels that it ignores."""
+    if kwargs.get("weight") is not None or (values := _unreduced(function, args, kwargs)) is None:
+        return NotImplemented
+    if kwargs["reduction"] == "sum":
+        return values.sum()
+    if args[1].is_floating_point():
+        return values.mean()
+    return values.sum() / (args[1] != kwargs["ignore_index"]).sum()
 
 
 def _one_hot(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -39,6 +58,7 @@ def _numel(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
 
 REWRITES: dict[str, Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]] = {
     **dict.fromkeys(functions.LOSSES, _loss),
+    "cross_entropy": _cross_entropy,
     "one_hot": _one_hot,
     "new_tensor": _new_tensor,
     "numel": _numel,

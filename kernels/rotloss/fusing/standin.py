@@ -1,5 +1,6 @@
 """The tensors that a fused function gets. They hold no numbers, and only note what is done to them."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -33,12 +34,14 @@ class StandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Record an operator that TorchScript calls."""
+        """Record an operator that TorchScript or `torch.vmap` calls."""
         name = function.overloadpacket.__name__.removeprefix("sym_")
         if name in ("size", "dim", "numel"):
             return getattr(args[0], name)(*args[1:])
-        if name in ("stride", "storage_offset"):
-            return getattr(torch.empty(args[0]._meta.shape, device="meta"), name)(*args[1:])
+        if name == "storage_offset":
+            return 0
+        if name == "stride":
+            return [math.prod(args[0].shape[axis + 1 :]) for axis in range(args[0].ndim)]
         return _recorder_of(args, kwargs).record(function, args, kwargs)
 
     @property
@@ -89,6 +92,9 @@ class StandIn(Tensor):
             raise self._recorder.refuse(
                 here(name), "it sets an attribute of a tensor. Use an operation instead"
             )
+
+    def __copy__(self) -> Tensor:
+        return self.view_as(self)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)

@@ -8,7 +8,7 @@ The tokens spell out its arguments:
 | `Ref` | A tensor on the tape |
 | `float` or `int` (the class) | The next of the run's numbers, which may differ from run to run |
 | `Size` | A whole number that grows with the batch |
-| `tuple` or `list`, items, `END` | A sequence |
+| `tuple`, `list` or `torch.Size`, items, `END` | A sequence |
 | `slice`, three items | A slice |
 | `dict`, a name, an item | A keyword argument |
 | `(float, text)` or `(bool, value)` | A fixed number. The bare value would compare equal to an int |
@@ -152,8 +152,8 @@ class Step:
                 return count(token)
             if token is float or token is int:
                 return next(own_numbers)
-            if token is tuple or token is list:
-                return token(item(x) for x in iter(tokens.__next__, END))
+            if token is tuple or token is list or token is torch.Size:
+                return token([item(x) for x in iter(tokens.__next__, END)])
             if token is slice:
                 return slice(*(item(next(tokens)) for _ in range(3)))
             return token[0](token[1]) if type(token) is tuple else token

@@ -271,12 +271,20 @@ class _TracedSamples(Samples):
                 return
             with self.tracer:
                 x = self.tensors[step.read[0]].movedim(split.metas[step.read[0]].axis or 0, 0)
+                if len(x) > self.pairs and not step.selections and self._starts_with_two_pairs(x):
+                    x = x.unflatten(0, (-1, self.pairs)).transpose(0, 1)
                 for selection in step.selections:
                     mask = self.masks[selection]
                     x = torch.where(mask[:, None], x.reshape(len(mask), -1), 0)
                 x = x.reshape(self.pairs, -1).to(split.meta_of(step).dtype)
                 is_mean = functions.traits(step.call[0]).name == "mean"
                 self._terms[step.outputs[0]] = x.mean(1) if is_mean else x.sum(1)
+
+    def _starts_with_two_pairs(self, x: Tensor) -> bool:
+        """Return whether the rows run through the pairs several times, as those of `torch.cat([a, b])` do."""
+        with torch_internals.DisableTorchDispatch():
+            first_rows = self.memory.read(x)[:2].flat
+        return len({self.pair_of[value] for value in ancestry(first_rows) if value in self.pair_of}) > 1
 
     def _capture(self, output: Output, tensor: Tensor, axis: int) -> None:
         values = each(lambda x: convert(x, self.memory.dtype), self.tracer.read(tensor))

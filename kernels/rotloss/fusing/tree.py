@@ -8,7 +8,7 @@ import torch
 from rotloss import backends
 from rotloss.formula.tracing.errors import USES_BATCH_SIZE, FuseError, Place
 from rotloss.fusing.readings import other_readings, readings
-from rotloss.fusing.rehearsal import Rehearsal
+from rotloss.fusing.rehearsal import Rehearsal, SampleError
 from rotloss.fusing.replay import Run
 from rotloss.fusing.tape import Action, Call, Meta, Node, Step, with_counts
 
@@ -68,9 +68,11 @@ class Explorer:
         calls = [step.call for step in steps] + ([last[0]] if last else [])
         choices = [self._readings(call) for call in calls]
         for tape in other_readings(calls, choices):
+            rehearsed = False
             try:
                 history: list[list[Meta]] = []
                 rehearsal = self._rehearse(steps, tape[: len(steps)], history)
+                rehearsed = True
                 if last:
                     rehearsal.add(tape[-1], last[1])
                     history.append(rehearsal.metas)
@@ -81,7 +83,14 @@ class Explorer:
                 for step, metas in zip(rehearsal.steps, history, strict=True):
                     trial = trial.children.get(step.call) or self._child(trial, step, metas)
                 result = check(trial)
-            except FuseError:
+            except FuseError as other:
+                if (
+                    last
+                    and isinstance(error, SampleError)
+                    and rehearsed
+                    and not isinstance(other, SampleError)
+                ):
+                    error = other  # This reading fits the shapes, so its reason is the better one.
                 continue
             self._prefer(self._keep(rehearsal, trial))
             return result

@@ -189,6 +189,13 @@ def _solve(x: Array, B: Array, left: bool, **_: Any) -> Array:
     return _matmul(inverse, B) if left else _matmul(B, inverse)
 
 
+def _solve_triangular(x: Array, B: Array, upper: bool, left: bool, unitriangular: bool) -> Array:
+    rows, columns = np.indices(x.shape[-2:])
+    x = np.where(rows <= columns if upper else rows >= columns, x, like(0, x.flat[0]))
+    inverse = _each_matrix(_inverse, np.where(rows == columns, like(1, x.flat[0]), x) if unitriangular else x)
+    return _matmul(inverse, B) if left else _matmul(B, inverse)
+
+
 def _slogdet(x: Array) -> list[Array]:
     determinants = _each_matrix(_determinant, x)
     return [np.frompyfunc(f, 1, 1)(determinants) for f in (ieee.sign, lambda d: ieee.log(abs(d)))]
@@ -234,5 +241,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "_linalg_slogdet": _slogdet,
     "linalg_inv_ex": lambda x, **_: _each_matrix(_inverse, x),
     "_linalg_solve_ex": _solve,
+    "linalg_solve_triangular": _solve_triangular,
     "linalg_cholesky_ex": _cholesky_factor,
 }

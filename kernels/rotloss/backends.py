@@ -1,8 +1,11 @@
 """Which backend serves a tensor. Each is imported on first use."""
 
+import gc
 import os
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,6 +26,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
     )
+
+
+@contextmanager
+def compilation() -> Iterator[None]:
+    """Hold the lock, and pause the garbage collector, which would keep scanning a long formula's objects."""
+    with compiling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @cache

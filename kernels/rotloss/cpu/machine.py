@@ -8,7 +8,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from rotloss.backends import compiling
+from rotloss.backends import compilation
 from rotloss.cpu import cache as disk_cache
 from rotloss.formula.program import digest
 
@@ -66,7 +66,7 @@ def load(label: str, identity: object, generate: Callable[[str], ir.Module]) -> 
     """
     platform = (llvmlite.__version__, llvm.get_process_triple(), PROCESSOR, FEATURES, LANES)
     name = f"{label}_{digest((identity, platform)):015x}"
-    with compiling:
+    with compilation():
         if name not in _addresses:
             code = disk_cache.read(name)
             if code is None:

@@ -7,6 +7,7 @@ of a short loop. The values that pass from one loop to the next stay in the firs
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from llvmlite import ir
 
@@ -95,9 +96,12 @@ def emit_in_stages(
     last_reader |= dict.fromkeys(program.outputs, len(stages))
 
     capacity = batch_capacity(program)
+    # A batch of one vector needs no loops, hundreds of which would take LLVM a minute. Its index is 0, but
+    # LLVM must not know that, or it would spend seconds on keeping the arrays in registers.
+    only_index = code.maximum(count - 1, 0)
     free_arrays: dict[ir.Type, list[Bundles]] = defaultdict(list)
     for number, stage in enumerate(stages):
-        with code.for_(0, count) as index:
+        with code.for_(0, count) if capacity > 1 else nullcontext(only_index) as index:
             for prefetch in prefetches[number :: len(stages)]:
                 prefetch(index)
             values = shared | {position: arrays[position][index][0] for position in reads[number]}

@@ -242,7 +242,7 @@ class Programs:
         for program in self._programs:
             if program.fits(run):
                 return program
-        with backends.compiling:
+        with backends.compilation():
             for latest in self._programs[:1]:
                 pairs = zip(latest.constants, latest.constant_values, strict=True)
                 self._varying |= {position for position, value in pairs if run.numbers[position] != value}

@@ -93,7 +93,9 @@ def scheduled(place: str, increment: float) -> Step:
     def loss(pred: Tensor, target: Tensor) -> Tensor:
         if place == "keyword":
             return fused(pred, target, tau=next(values))
-        (vars(fused) if place == "attribute" else globals())["tau" if place == "attribute" else "TAU"] = next(values)
+        (vars(fused) if place == "attribute" else globals())["tau" if place == "attribute" else "TAU"] = next(
+            values
+        )
         return fused(pred, target)
 
     return training_step(loss, [512])

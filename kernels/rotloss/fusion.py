@@ -16,9 +16,11 @@ from rotloss.fusing import recorder
 from rotloss.fusing.batches import Batch, batch_of, check_rest
 from rotloss.fusing.calling import Caller, Rest, name_of
 from rotloss.fusing.fused import Fused
+from rotloss.fusing.purity import prove
 from rotloss.fusing.samples import TYPICAL_BOXES
 from rotloss.fusing.unfused import call_unfused, call_without_pairs
 
+_WIDTHS = ((5, 5), (8, 8), (8, 5), (5, 8))  # Of pred and target, as boxes or as corners.
 # The fused functions whose address stands for one function only, as a checkpoint needs.
 BY_ADDRESS: dict[str, "FusedLoss"] = {}
 
@@ -64,6 +66,42 @@ class _Engine:
             return call_without_pairs(function, args, kwargs, rest, batch, self.caller.place)
         return self._fused(function, args, kwargs, rest, batch, backend)
 
+    def refuse_early(self, function: Callable[..., Any]) -> None:
+        """Raise now what a first call would, if the function is a pure per-pair loss of boxes or corners.
+
+        Running any other function could change its state, or show only that it needs other arguments.
+        """
+        if torch_internals.dynamo_is_watching() or tensors.is_traced() or recorder.active():
+            return
+        if not prove(function):
+            return
+        refusals = []
+        for widths in _WIDTHS:
+            try:
+                if self._traces(function, *map(_typical_boxes, widths)):
+                    return
+            except FuseError as error:
+                refusals.append(error)
+            except Exception:
+                continue
+        if refusals:
+            raise refusals[0]
+
+    def _traces(self, function: Callable[..., Any], pred: torch.Tensor, target: torch.Tensor) -> bool:
+        """Trace the function and return True, unless PyTorch shows that it gives no value per pair."""
+        kwargs: dict[str, Any] = {}
+        self.caller.split((pred, target), kwargs, None)
+        pred = pred.requires_grad_() + 1
+        with torch.random.fork_rng(devices=[]):
+            if function(pred.clone(), target.clone(), **kwargs).shape not in ((len(pred),), (len(pred), 1)):
+                return False
+            self._fused.trace(function, pred, target, kwargs)
+        return True
+
+
+def _typical_boxes(width: int) -> torch.Tensor:
+    return torch.tensor([TYPICAL_BOXES[width]] * 7, dtype=torch.float32, device="cpu")
+
 
 _outside_graph = torch_internals.disable_dynamo(_Engine.call)
 
@@ -71,8 +109,8 @@ _outside_graph = torch_internals.disable_dynamo(_Engine.call)
 def _accepted_widths(loss: "FusedLoss") -> tuple[int, int] | None:
     """Return the first widths of pred and target, among boxes and corners, on which the function runs."""
     refusals = []
-    for widths in ((5, 5), (8, 8), (8, 5), (5, 8)):
-        pred, target, anchor = (torch.tensor([TYPICAL_BOXES[width]] * 3) for width in (*widths, 5))
+    for widths in _WIDTHS:
+        pred, target, anchor = map(_typical_boxes, (*widths, 5))
         for keywords in ({}, {"anchor": anchor}):
             try:
                 loss(pred + 1, target, backend="cpu", **keywords)
@@ -106,6 +144,7 @@ class FusedFunction(FusedLoss):
         self.address = f"{self.__module__}:{self.__qualname__}"
         self._function, self._engine = function, _Engine(function, self.__name__, is_module=False)
         self.__signature__ = self._engine.caller.signature()
+        self._engine.refuse_early(function)
         if inspect.isfunction(function) and "<" not in self.__qualname__:
             BY_ADDRESS[self.address] = self
 
@@ -212,7 +251,11 @@ def fuse(function: Callable[..., Any]) -> FusedLoss:
 
     Returns:
         For a function, a loss that also takes `weight`, `reduction`, `avg_factor` and `backend`. For a
-        module, a module that can take its place. A call that cannot be fused raises `FuseError`.
+        module, a module that can take its place.
+
+    Raises:
+        FuseError: If the function cannot be fused. Unless the function is provably free of side effects,
+            it is not run here, so the error comes from the call.
 
     Example:
         >>> @rotloss.fuse

@@ -40,6 +40,7 @@ DisableTorchDispatch = torch._C._DisableTorchDispatch
 DisableTorchFunction = torch._C.DisableTorchFunction
 has_function_mode = torch._C._is_torch_function_mode_enabled
 function_modes = torch.overrides._get_current_function_mode_stack
+operators = torch._C._VariableFunctions  # type: ignore[attr-defined]
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled  # It is off inside an `autograd.Function`.
 disable_dynamo = (
     torch._disable_dynamo
@@ -85,6 +86,11 @@ def requires_one_graph() -> bool:
 def set_torchscript_optimization(enabled: bool) -> bool:
     """Switch TorchScript's optimizer for this thread, and return the previous setting."""
     return torch._C._get_graph_executor_optimize(enabled)
+
+
+def has_storage(value: object) -> bool:
+    """Return False for anything but a tensor, and for the wrappers that `torch.func` makes."""
+    return isinstance(value, torch.Tensor) and torch._C._has_storage(value)
 
 
 def storage_address(tensor: torch.Tensor) -> int:

@@ -184,11 +184,20 @@ def test_a_scripted_helper_keeps_its_gradient():
     def wave(x):
         return (2 * x.sin() + x * (x > 0).float()).view(x.size(0), -1)
 
-    agrees(fuse(lambda pred, target: wave(pred - target).sum(-1)), *nearby_pairs(5))
+    fused = fuse(lambda pred, target: wave(pred - target).sum(-1))
+    for pairs in (7, 9):
+        agrees(fused, *nearby_pairs(pairs))
 
 
-def test_a_vmapped_helper_keeps_its_gradient():
-    fused = fuse(lambda pred, target: torch.vmap(lambda p, t: (p - t).view(5, 1).sin().sum())(pred, target))
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.vmap(lambda p, t: (p - t).view(5, 1).sin().sum()),
+        lambda p, t: torch.func.grad(lambda x: x.square().sum())(p)[:, 0],
+    ],
+)
+def test_a_transform_of_torch_func_keeps_its_gradient(function):
+    fused = fuse(function)
     for pairs in (7, 5, 9):
         agrees(fused, *nearby_pairs(pairs))
 
@@ -239,6 +248,8 @@ REFUSED = [
     ("Reversed.*backward", lambda p, t: Reversed.apply(p)[:, 0]),
     ("Passed.*backward", lambda p, t: Passed.apply(p, t)[:, 0]),
     ("register_hook", lambda p, t: p.register_hook(print)),
+    ("unsqueeze.*shape or the requires_grad", lambda p, t: t.unsqueeze_(1)),
+    ("validate_args=False", lambda p, t: torch.distributions.Normal(p, t).log_prob(t)),
     ("half.*float16", lambda p, t: p[:, 0].half()),
     ("over 512 numbers", lambda p, t: (p[:, :1] * torch.ones(2500)).sum(-1)),
     ("could be 0", lambda p, t: p[:, 0].long() // t[:, 2].long()),
@@ -249,12 +260,39 @@ REFUSED = [
 
 @pytest.mark.parametrize(("reason", "function"), REFUSED, ids=[reason for reason, _ in REFUSED])
 def test_a_refusal_names_the_line(reason, function):
-    fused, code = fuse(function), function.__code__
+    code = function.__code__
     line = code.co_firstlineno + (code.co_name != "<lambda>")
+    fused = fuse(partial(function))  # This cannot be proved pure, so it does not run yet.
     for pairs in (7, 11):
         with pytest.raises(FuseError, match=reason) as refusal:
             value_and_gradient(fused, *nearby_pairs(pairs))
         assert f"{__file__}, line {line}\n" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p, t: p[:, 0] / t[:, 2].amax(),
+        lambda p, t: rotloss.skew_iou(p, t).lgamma(),
+        lambda p, t: p.view(-1, 4, 2).sum((1, 2)) * t.sum().item(),
+        lambda p, t, reduction="mean": p[:, 0] * torch.rand_like(p[:, 0]),
+    ],
+)
+def test_a_pure_loss_of_boxes_is_refused_as_soon_as_it_is_fused(function):
+    state = torch.get_rng_state()
+    with pytest.raises(FuseError, match=f"line {function.__code__.co_firstlineno}"):
+        fuse(function)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_numbers_that_pytorch_would_reject_are_rejected_after_they_have_varied():
+    power = fuse(lambda p, t, n: p[:, 0].long() ** n * p[:, 1])
+    smooth = fuse(lambda p, t, n: F.smooth_l1_loss(p, t, beta=n / 2, reduction="none").sum(1))
+    for fused in (power, smooth):
+        for n in (2, 1):
+            agrees(fused, *nearby_pairs(5), n=n)
+        with pytest.raises((FuseError, RuntimeError), match=r"negative|beta"):
+            fused(*nearby_pairs(5), n=-1)
 
 
 def test_the_function_s_own_errors_are_left_as_they_are():

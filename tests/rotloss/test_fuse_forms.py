@@ -49,6 +49,9 @@ REDUCING = {
     "product": lambda p, t: distance(p, t) @ t[:, 4],
     "cross entropy": lambda p, t: F.cross_entropy(p / 99, (t[:, 4] > 0).long(), ignore_index=2),
     "divergence": lambda p, t: F.kl_div((p / 99).log_softmax(1), (t / 99).softmax(1), reduction="batchmean"),
+    "other totals": lambda p, t: (
+        torch.dist(p, t) + F.nll_loss(p, t.argmin(1)) + (p[:, 4] > 0).count_nonzero()
+    ),
     "accumulated": accumulated,
     "built-in": lambda p, t: rotloss.kld_loss(p, t) + rotloss.l1_loss(p, t, avg_factor=3),
     "nested": lambda p, t: 2 * fuse(distance)(p, t, weight=t[:, 4] > 0),

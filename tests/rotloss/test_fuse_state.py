@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from collections import deque
+from contextlib import suppress
 from functools import partial
 from unittest import mock
 
@@ -13,7 +14,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from rotloss import FuseError, fuse
+from rotloss import FuseError, cost_matrix, fuse
 from rotloss.fusing.recorder import Recorder
 from tests.pairs import nearby_pairs, value_and_gradient
 from tests.rotloss.fusing import agrees, counting_kernels
@@ -247,6 +248,46 @@ def test_a_view_of_a_tensor_that_then_changes_is_refused():
         fuse(stale)(*nearby_pairs(5))
 
 
+@pytest.mark.parametrize("change", [lambda x: x.numpy().fill(2), lambda x: torch.nn.init.constant_(x, 2)])
+def test_a_tensor_that_changes_after_it_was_read_gives_its_old_value_or_is_refused(change):
+    gain, (pred, target) = torch.ones(1), nearby_pairs(7)
+
+    def changing(pred, target):
+        values = pred[:, 0] * gain
+        change(gain)
+        return values
+
+    with suppress(FuseError):
+        assert_close(fuse(changing)(pred, target, reduction="none"), pred[:, 0])
+
+
+def test_a_change_to_an_argument_that_shares_memory():
+    def flipping(pred, target):
+        target[:, 4] *= -1
+        return (pred - target).abs().sum(1)
+
+    fused, (pred, target) = fuse(flipping), nearby_pairs(7)
+    with pytest.raises(FuseError, match="shares memory"):
+        fused(target, target)
+    assert_close(cost_matrix(fused, pred, target).diagonal(), flipping(pred, target.clone()))
+
+
+def test_a_learnable_tensor_that_the_function_creates_gets_its_gradient_or_is_refused():
+    def creating(pred, target, make):
+        state.gain = make(pred)
+        return pred[:, 0] * state.gain
+
+    state, fused, (pred, target) = State(), fuse(creating), nearby_pairs(7)
+    fused(pred, target, lambda _: torch.ones((), requires_grad=True)).backward()
+    assert_close(state.gain.grad, pred[:, 0].mean())
+    with pytest.raises(FuseError, match="new learnable tensor"):
+        fused(pred, target, lambda p: p.new_ones(()).requires_grad_())
+
+
+def test_a_buffer_that_is_returned_is_not_taken_for_the_values_of_five_pairs():
+    assert fuse(lambda p, t: ((p - t).mean(), TABLE))(*nearby_pairs(5))[1] is TABLE
+
+
 TABLE, SQUARE = torch.arange(1.0, 6), torch.tensor([[2.0, 1], [0, 3]])
 
 
@@ -335,9 +376,11 @@ def test_a_pure_function_is_skipped_only_while_its_names_mean_the_same(change):
         "return pred[:, 0] * sum([seen[0] for _ in range(2)])",
         "return pred[:, 0] * loss.count",
         "return pred[:, 0] * pred.size(0)",
+        "return pred[:, 0] * math.patched()",
     ],
 )
-def test_a_function_that_only_looks_pure_runs_at_every_call(body):
+def test_a_function_that_only_looks_pure_runs_at_every_call(body, monkeypatch):
+    monkeypatch.setattr(math, "patched", lambda: scope["seen"][0], raising=False)
     scope = {"torch": torch, "math": math, "seen": [0]}
     exec(f"def loss(pred, target):\n    {body}", scope)
     fused = fuse(scope["loss"])

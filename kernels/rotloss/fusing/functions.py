@@ -40,11 +40,13 @@ _FIRST_NUMBER = dict.fromkeys(ELEMENTWISE | FROM_DATA | {"scalar_tensor", "full_
 _FIRST_NUMBER |= {"full": 1, "new_full": 2, "setitem": 2}
 
 REDUCTIONS = _names(
-    "sum mean nansum nanmean max min amax amin median std var norm vector_norm dot matmul logsumexp any all"
+    """sum mean nansum nanmean prod max min amax amin median quantile std var norm vector_norm dist dot matmul
+    logsumexp any all count_nonzero"""
 )
 # These take a `reduction`, whose mean is the plain mean of the elements.
 LOSSES = _names(
-    "l1_loss mse_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits"
+    """l1_loss mse_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits
+    cosine_embedding_loss"""
 )
 # A sum or a mean commutes with these.
 KEEP_VALUES = _names("clone contiguous float double to type_as squeeze neg pos")
@@ -61,14 +63,15 @@ QUERIES = _names(
 )
 # Python gets values from these, or a tensor whose shape depends on values.
 READS = _names(
-    """item tolist numpy array bool float_value int_value index complex contains repr str format reduce_ex
-    equal allclose is_nonzero assert assert_async"""
+    """item tolist numpy array bool float_value int_value index complex_value contains repr str format
+    reduce_ex equal allclose is_nonzero"""
 )
+ASSERTIONS = _names("assert assert_async is_all_true")
 SHAPE_FROM_VALUES = _names("nonzero argwhere masked_select unique unique_consecutive bincount")
 AUTOGRAD_HOOKS = _names("register_hook retain_grad backward")
 
 _REFLECTED = re.compile(r"[ri](add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|matmul)")
-_RENAMED = {"__float__": "float_value", "__int__": "int_value"}
+_RENAMED = {"__float__": "float_value", "__int__": "int_value", "__complex__": "complex_value"}
 
 
 class BuiltIn(NamedTuple):

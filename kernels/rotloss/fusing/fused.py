@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rotloss import backends, torch_internals
 from rotloss.formula.tracing.errors import FuseError, Place
-from rotloss.fusing.batches import Batch
+from rotloss.fusing.batches import Batch, batch_of
 from rotloss.fusing.calling import Rest
 from rotloss.fusing.kernels import Program, Programs
 from rotloss.fusing.purity import Proof, prove
@@ -31,7 +31,7 @@ def _stand_ins(recorder: Recorder, args: Any, kwargs: Any, batch: Batch) -> tupl
             return value
         if batch.is_anchor(name, value):
             return recorder.box(value, (5,))
-        return recorder.input(value, batch.flat_shape(value), "argument")
+        return recorder.argument(value, batch.flat_shape(value))
 
     boxes = list(map(recorder.box, batch.boxes, batch.box_shapes))
     if not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
@@ -81,9 +81,25 @@ def _check_flattening(recorder: Recorder, split: Split, place: Place) -> None:
         raise place.refusal("it reduces over the pairs itself, so pred must have exactly one axis for them")
 
 
+def _address_range(tensor: Tensor) -> tuple[int, int]:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + span * tensor.itemsize
+
+
+def _check_no_alias(inputs: list[Tensor], changed: int, place: Place) -> None:
+    """The tape takes its inputs for separate tensors, so a change to one must not reach another."""
+    first, last = _address_range(inputs[changed])
+    for other in inputs[:changed] + inputs[changed + 1 :]:
+        start, stop = _address_range(other)
+        if first < stop and start < last:
+            raise place.refusal("it changes an argument that shares memory with another. Clone that first")
+
+
 def _write_back(run: Run, split: Split, originals: list[Tensor]) -> None:
     """Change the caller's tensors as the function has changed its arguments."""
     for step, original in zip(split.changed, originals, strict=True):
+        if 0 in original.stride() and not original.is_contiguous():
+            continue  # It is expanded, as the boxes of a cost matrix are, so its rows share their memory.
         (changed,) = run.evaluate(split.steps, split.metas, step.outputs)
         storage = split.meta_of(step).storage
         writers = [other for other in split.steps if storage in other.writes]
@@ -152,6 +168,16 @@ class Fused:
         idle.append(recorder)
         return result
 
+    def trace(self, function: Callable[..., Any], pred: Tensor, target: Tensor, kwargs: Any) -> None:
+        """Record and trace a call, so that it raises any `FuseError`, but compute nothing."""
+        batch = batch_of(pred, target)
+        recorder = Recorder(self._tree, batch.device)
+        recorder.begin(batch.rows, batch.dtype)
+        try:
+            self._record(recorder, function, (pred, target), kwargs, batch)
+        finally:
+            recorder.abandon()
+
     def _record(self, recorder: Recorder, function: Any, args: Any, kwargs: Any, batch: Batch) -> Recording:
         # No variable may hold a stand-in afterwards, or it would count as stored by the function.
         place = self._place
@@ -168,6 +194,7 @@ class Fused:
     ) -> Any:
         run, split, originals = recorder.run, recording.program.split, []
         for step in split.changed:
+            _check_no_alias(run.inputs, step.input, self._place)
             originals.append(run.inputs[step.input])
             run.inputs[step.input] = originals[-1].clone()
         result = compute(recording, run, rest, batch, backend, self._place)

@@ -6,7 +6,7 @@ proof accepts only what it knows to be harmless. Any other function simply runs 
 
 import builtins
 import dis
-import math
+import sys
 from collections.abc import Iterator
 from operator import is_
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
@@ -14,7 +14,10 @@ from typing import Any
 
 import torch
 
-_MODULES = (math, torch, torch.linalg, torch.nn, torch.nn.functional)
+from rotloss import torch_internals
+
+_MODULES = "math rotloss rotloss.conventions torch torch.linalg torch.nn torch.nn.functional"
+_OWN_FUNCTIONS = ("rotloss.losses.", "rotloss.geometry.", "rotloss.conventions")
 _BUILTINS = "abs all any bool enumerate float int isinstance len list max min range reversed sum tuple zip"
 _HARMLESS = (
     *(getattr(builtins, name) for name in _BUILTINS.split()),
@@ -32,18 +35,22 @@ class _Unproven(Exception):
     pass
 
 
-def is_immutable(value: object) -> bool:
+def _is_immutable(value: object) -> bool:
     if type(value) is tuple:
-        return all(map(is_immutable, value))
+        return all(map(_is_immutable, value))
     return type(value) in (NoneType, bool, int, float, str, torch.dtype)
 
 
-def _is_seen_by_recorder(module: ModuleType, name: str, value: object) -> bool:
-    """Return whether a call to one of PyTorch's functions would reach the recorder, which notes real work."""
-    if module is torch:
-        is_operator = value is getattr(torch._C._VariableFunctions, name, None)  # type: ignore[attr-defined]
-        return is_operator or getattr(value, "__module__", None) == "torch.functional"
-    return module is not torch.nn and isinstance(value, (BuiltinFunctionType, FunctionType))
+def _is_harmless(value: object) -> bool:
+    """Return whether a callable has no state, or its calls reach the recorder, which notes any real work."""
+    if not isinstance(value, (BuiltinFunctionType, FunctionType)):
+        return any(value is known for known in _HARMLESS)
+    # A wrapper may copy a function's `__module__`, but it has its own globals.
+    home = value.__globals__.get("__name__") if isinstance(value, FunctionType) else value.__module__
+    if home in ("math", "torch.functional", "torch.nn.functional", "torch._C._linalg", "torch._C._nn"):
+        return True
+    is_operator = value is getattr(torch_internals.operators, value.__name__, None)
+    return is_operator or value in _HARMLESS or str(home).startswith(_OWN_FUNCTIONS)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -63,6 +70,7 @@ class Proof:
         self._add_function(function)
 
     def holds(self) -> bool:
+        """Return whether the function would still do what it did when the proof was made."""
         for namespace, name, value in self._names.values():
             if namespace.get(name, _MISSING) is not value:
                 return False
@@ -73,7 +81,8 @@ class Proof:
 
     @staticmethod
     def _parts(function: FunctionType) -> tuple[Any, ...]:
-        return function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).values()
+        keywords = function.__kwdefaults__ or {}
+        return function.__code__, function.__defaults__, len(keywords), *keywords, *keywords.values()
 
     def _look_up(self, namespace: dict[str, Any], name: str) -> object:
         value = namespace.get(name, _MISSING)
@@ -81,12 +90,12 @@ class Proof:
         return value
 
     def _add_function(self, function: object) -> None:
-        if type(function) is not FunctionType or vars(function):
+        if type(function) is not FunctionType or vars(function) or type(function.__globals__) is not dict:
             raise _Unproven
         if function in self._functions:
             return
         self._functions[function] = self._parts(function)
-        if not is_immutable(self._parts(function)[1:]):
+        if not _is_immutable(self._parts(function)[1:]):
             raise _Unproven
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for code in _codes(function.__code__):
@@ -105,11 +114,11 @@ class Proof:
             if not loads_attribute or instruction.is_jump_target:
                 raise _Unproven
             value = self._look_up(vars(module), name)
-            if is_immutable(value) or _is_seen_by_recorder(module, name, value):
+            if _is_immutable(value):
                 return None
         elif operation == "LOAD_GLOBAL":
             if (value := self._look_up(function.__globals__, name)) is _MISSING:
-                value = self._look_up(vars(builtins), name)
+                value = self._look_up(function.__builtins__, name)
         elif operation == "LOAD_DEREF" and name in cells:
             value = cells[name].cell_contents
             self._cells.append((cells[name], value))
@@ -119,14 +128,15 @@ class Proof:
             if uses_name or changes_cell or operation == "LOAD_BUILD_CLASS":
                 raise _Unproven
             return None
-        if any(value is known for known in _MODULES):
+        if any(value is sys.modules[name] for name in _MODULES.split()):
             return value  # type: ignore[return-value]
-        if not any(value is known for known in _HARMLESS):
+        if not _is_harmless(value):
             self._add_function(value)
         return None
 
 
 def prove(function: object) -> Proof | None:
+    """Return a proof that the function is pure, or None if there is none."""
     try:
         return Proof(function)
     except (_Unproven, ValueError):  # A cell may be empty.

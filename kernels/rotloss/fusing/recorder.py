@@ -22,6 +22,7 @@ from rotloss.formula.tracing.errors import FuseError, Place, here
 from rotloss.formula.tracing.memory import MOST_ELEMENTS
 from rotloss.fusing import functions, replay
 from rotloss.fusing.functions import traits
+from rotloss.fusing.outside import Outside
 from rotloss.fusing.rehearsal import SampleError
 from rotloss.fusing.replay import Run
 from rotloss.fusing.rewrites import REWRITES
@@ -47,7 +48,7 @@ _MERGED_AXES = (
     "The function sees the leading axes of pred as one. Reshape all its inputs to one row per pair."
 )
 _NEVER = sys.maxsize
-_NO_RUN = Run([], [], {})
+_NO_RUN, _NOTHING_OUTSIDE = Run([], [], {}), Outside([])
 _REFERENCES_OF_UNUSED = sum(map(sys.getrefcount, {0: object()}.values()))
 
 
@@ -82,20 +83,23 @@ class Recorder(TorchFunctionMode):
         self.has_called_pytorch = False  # Whether any call has run on real tensors.
         self.refusal: FuseError | None = None
         self.explorer: Explorer | None = None
-        self._outside: dict[int, tuple[int, Tensor]] = {}  # The index of each real tensor, by its id.
-        self._snapshots: list[tuple[int, int]] = []  # The length of the tape and the position of the input.
+        self._outside = Outside(self.run.inputs)
 
     def box(self, tensor: Tensor, shape: Sequence[int]) -> StandIn:
         """Return the stand-in for pred, target or anchor. `shape` is that of one pair's box."""
         types = self.dtype, self.device, tensor.requires_grad
         return self._input(tensor, (new_input, True, "box", tuple, ROWS, *shape, END, *types))
 
-    def input(self, tensor: Tensor, shape: Sequence[int], role: Role) -> StandIn:
-        dtype = tensor.dtype
-        if dtype.is_floating_point and (role == "argument" or dtype.itemsize < 4):
-            dtype = self.dtype
-        tokens = (*shape, END, dtype, tensor.device, tensor.requires_grad)
-        return self._input(tensor, (new_input, True, role, tuple, *tokens))
+    def argument(self, tensor: Tensor, shape: Sequence[int]) -> StandIn:
+        """Return the stand-in for a further argument with one row per pair."""
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        return self._typed_input(tensor, "argument", shape, dtype, tensor.device, tensor.requires_grad)
+
+    def _typed_input(
+        self, tensor: Tensor, role: Role, shape: Sequence[int], dtype: torch.dtype, device: Any, moving: bool
+    ) -> StandIn:
+        dtype = self.dtype if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+        return self._input(tensor, (new_input, True, role, tuple, *shape, END, dtype, device, moving))
 
     def _input(self, tensor: Tensor, call: Call) -> StandIn:
         self.run.inputs.append(tensor)
@@ -114,7 +118,7 @@ class Recorder(TorchFunctionMode):
     def _makes_a_new_tensor(self, function: Any, args: Sequence[Any], kwargs: Any) -> bool:
         """Return whether a call on no stand-in must be recorded, since stand-ins may be written into it."""
         name, _, _, is_pytorch = traits(function)
-        if not is_pytorch or (kwargs and "out" in kwargs):
+        if not is_pytorch or (kwargs and ("out" in kwargs or kwargs.get("requires_grad"))):
             return False
         if name in functions.FROM_DATA:
             data = (*args, *(kwargs or {}).values())[name == "new_tensor"]
@@ -131,18 +135,11 @@ class Recorder(TorchFunctionMode):
     def _call_on_real_tensors(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.has_called_pytorch |= traits(function).name != "set_grad_enabled"
         if traits(function).in_place or "out" in kwargs or kwargs.get("inplace"):
-            self._snapshot(torch_internals.tree_leaves([args[:1], kwargs.get("out")]))
+            first = args[:1] or list(kwargs.values())[:1]
+            with self._own_work():
+                changing = torch_internals.tree_leaves([first, kwargs.get("out")])
+                self._outside.copy_before_change(changing, self.node)
         return replay.call(function, args, kwargs)
-
-    def _snapshot(self, changing: Iterable[Any]) -> None:
-        """Copy the inputs that are about to change, because the kernel reads them only at the end."""
-        addresses = {torch_internals.storage_address(x) for x in changing if isinstance(x, Tensor)}
-        for position, tensor in enumerate(self.run.inputs):
-            if torch_internals.storage_address(tensor) in addresses:
-                with torch.enable_grad():
-                    self.run.inputs[position] = tensor.clone()
-                self._outside.pop(id(tensor), None)
-                self._snapshots.append((len(self.node.steps()), position))
 
     def record_unary(self, function: Any, operand: StandIn) -> Any:
         """Do what `record` does, in fewer steps if the call is known."""
@@ -195,6 +192,20 @@ class Recorder(TorchFunctionMode):
             return step.container(map(self.pool.__getitem__, node.slots))
         return step.answer
 
+    def record_operator(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+        """Record a call that came through PyTorch's dispatcher, which marks each result of a view as one.
+
+        That can be done only once to a tensor, so such a stand-in cannot come from an earlier run.
+        """
+        known = self.node.tensors
+        result = self.record(operator, args, kwargs)
+        slots = self.node.slots
+        if not operator.is_view or not slots or min(slots) < known * len(DTYPES):
+            return result
+        for slot in slots:
+            del self.pool[slot]
+        return self.pool[slots[0]] if type(result) is StandIn else [self.pool[slot] for slot in slots]
+
     def _encode(self, items: Iterable[Any], tokens: list[Any], numbers: list[Any] | None) -> None:
         """Append the tokens for some arguments. If there is a list for `numbers`, their values go there."""
         for item in items:
@@ -236,11 +247,12 @@ class Recorder(TorchFunctionMode):
         raise self.refuse(here(functions.label(function)), reason)
 
     def _index_of(self, tensor: Tensor) -> int:
-        if id(tensor) not in self._outside:
-            with self._own_work():
-                stand_in = self.input(tensor, tensor.shape, "outside")
-            self._outside[id(tensor)] = self.ref_of(stand_in).index, tensor
-        return self._outside[id(tensor)][0]
+        if (index := self._outside.index_of(tensor)) is None:
+            with torch_internals.DisableTorchFunction():
+                types = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+            index = self.ref_of(self._typed_input(tensor, "outside", *types)).index
+            self._outside.add(tensor, index)
+        return index
 
     def _follow(self, call: Call) -> Node:
         """Find or add the child for a call that is not among the children as it stands."""
@@ -353,19 +365,8 @@ class Recorder(TorchFunctionMode):
             torch_internals.set_torchscript_optimization(optimize)
         if self.refusal:  # The function caught it, and so took a path that it would not take in PyTorch.
             raise self.refusal
-        if self._snapshots:
-            self._check_snapshots()
+        self._outside.check(self.node)
         return result
-
-    def _check_snapshots(self) -> None:
-        steps, metas = self.node.steps(), self.node.metas
-        storages = [metas[step.outputs[0]].storage for step in steps if step.action is Action.INPUT]
-        for length, position in self._snapshots:
-            for step in steps[length:]:
-                if any(metas[i].storage == storages[position] for i in step.read):
-                    raise step.place.refusal(
-                        "it reads a view of a tensor that the function has since changed"
-                    )
 
     def fill_kept_tensors(self, only_constants: bool = False) -> None:
         """Turn each stand-in that the function has stored somewhere into the real tensor."""
@@ -376,10 +377,18 @@ class Recorder(TorchFunctionMode):
         slots = [slot for slot, count in zip(pool, references, strict=True) if count > _REFERENCES_OF_UNUSED]
         if only_constants:
             slots = [slot for slot in slots if not self.node.metas[slot // len(DTYPES)].from_boxes]
+        else:
+            self._check_no_leaf_is_kept({slot // len(DTYPES) for slot in slots})
         tensors = self.evaluate([slot // len(DTYPES) for slot in slots])
         for slot, tensor in zip(slots, tensors, strict=True):
             with torch.enable_grad():
                 torch_internals.become(pool.pop(slot), tensor.view_as(tensor))
+
+    def _check_no_leaf_is_kept(self, kept: set[int]) -> None:
+        for step in self.node.steps():
+            makes_leaf = traits(step.call[0]).name == "requires_grad" or "requires_grad" in step.call
+            if makes_leaf and any(i in kept and self.node.metas[i].requires_grad for i in step.outputs):
+                raise step.place.refusal("it stores a new learnable tensor. Create that before the call")
 
     def abandon(self) -> None:
         """End a run that failed. A traceback may still hold its stand-ins."""
@@ -392,7 +401,7 @@ class Recorder(TorchFunctionMode):
 
     def end(self) -> None:
         """Let go of the run's tensors."""
-        self.run, self.explorer, self._outside = _NO_RUN, None, {}
+        self.run, self.explorer, self._outside = _NO_RUN, None, _NOTHING_OUTSIDE
 
 
 def active() -> Recorder | None:

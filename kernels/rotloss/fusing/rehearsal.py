@@ -24,6 +24,7 @@ _WRITES_OUTSIDE = (
     "it writes a value that depends on the boxes into a tensor from outside the function, NumPy or "
     "torch.Tensor(). Make that tensor with torch.zeros, write a = a + b, or return the value"
 )
+_REDUCES_ITSELF = f'{MIXES_PAIRS}. Pass reduction="none", then take the sum or mean'
 _SHAPE_FROM_VALUES = "its shape depends on the boxes. Use torch.where, or x[mask] = f(x[mask]) with one mask"
 
 
@@ -90,10 +91,8 @@ class Rehearsal:
 
     def _add_operation(self, step: Step, name: str) -> None:
         step.read = tuple(functions.operands_read(name, step.operands))
-        if any((size := self.metas[i].size) and size.selection is not None for i in step.operands):
+        if any(self.metas[i].selection is not None for i in step.operands):
             step.read = tuple(step.operands)  # Even the shape of a selection depends on its mask.
-        read = [self.metas[i] for i in step.read]
-        from_boxes = any(meta.from_boxes for meta in read)
         if reason := self._why_not_in_kernel(step, name):
             return self._run_eagerly(step, reason)
         self._find_masks(step, name)
@@ -105,53 +104,78 @@ class Rehearsal:
             raise step.place.refusal("it replaces the data of a tensor. Use x.data.copy_(y)")
         step.writes = frozenset(self.metas[i].storage for i in changed)
         if step.writes & self._outside:
-            reason = _WRITES_OUTSIDE
-            return self._run_eagerly(step, reason)
+            return self._run_eagerly(step, _WRITES_OUTSIDE)
         if not leaves(two) and not changed and name != "requires_grad":
-            if name not in functions.QUERIES:
-                raise step.place.refusal("it takes a tensor out of the kernel")
-            if two != three and name != "grad_fn":
-                raise step.place.refusal(USES_BATCH_SIZE)
-            step.action, step.answer, step.read = Action.QUERY, two, ()
-            return None
+            return self._add_query(step, name, two, three)
         if len(leaves(two)) != len(leaves(three)):
             raise step.place.refusal(USES_BATCH_SIZE)
+        self._check_inputs_keep_their_form(step)
 
         axes = [self._batch_axis(step, *both) for both in zip(leaves(two), leaves(three), strict=True)]
         axes += [self.metas[i].axis for i in changed]
-        if None in axes and any(meta.axis is not None for meta in read):
-            if not from_boxes or name not in functions.REDUCTIONS:
-                advice = (
-                    '. Pass reduction="none", then take the sum or mean' if "reduction" in step.call else ""
-                )
-                return self._run_eagerly(step, MIXES_PAIRS + advice)
-            step.action = Action.REDUCE
-        totals = [self._totals[meta.storage] for meta in read if meta.ending]
-        if name == "grad" and all(self._is_plain_sum(i) for i in step.read if self.metas[i].ending):
-            totals = []  # The gradient of a sum over the pairs does not mix them.
-        if totals and any(axis is not None for axis in axes):
-            raise totals[0][1].refusal(f"{MIXES_PAIRS}, and the result goes back into the value of each pair")
-        if totals and step.action is not Action.REDUCE:
-            step.action = Action.FINISH
-
-        numbers_rows = axes[0] is not None if name == "arange" else self._reads_row_numbers(step, name)
-        is_index = name in functions.KEEP_ROW_NUMBERS and not any(x.is_floating_point() for x in leaves(two))
-        if numbers_rows and (from_boxes or not is_index):
-            return self._run_eagerly(step, "the value of a pair depends on its place in the batch")
-
         step.container = type(two) if isinstance(two, (tuple, list)) else None
+        if reason := self._find_reductions(step, name, axes) or self._mark(step, name, leaves(two), axes):
+            return self._run_eagerly(step, reason)
+        return self._keep(step, leaves(two), leaves(three))
+
+    def _add_query(self, step: Step, name: str, two: Any, three: Any) -> None:
+        if name not in functions.QUERIES:
+            raise step.place.refusal("it takes a tensor out of the kernel")
+        if two != three and name != "grad_fn":
+            raise step.place.refusal(USES_BATCH_SIZE)
+        step.action, step.answer, step.read = Action.QUERY, two, ()
+
+    def _check_inputs_keep_their_form(self, step: Step) -> None:
+        """Only a change to an argument's values can be passed on to the caller's tensor."""
+        if not functions.traits(step.call[0]).in_place or not step.operands:
+            return
+        index = step.operands[0]
+        if any(earlier.action is Action.INPUT and earlier.outputs == (index,) for earlier in self.steps):
+            old, sample = self.metas[index], self._two.tensors[index]
+            is_reshaped = sample.shape != old.shape_for(self._two.count)
+            if is_reshaped or (sample.requires_grad != old.requires_grad and not step.writes):
+                raise step.place.refusal(
+                    "it changes the shape or the requires_grad of an argument. Do that to a clone"
+                )
+
+    def _find_reductions(self, step: Step, name: str, axes: list[int | None]) -> str | None:
+        """Recognise a reduction over the pairs or a step after one. Return the reason if neither can be."""
+        read = [self.metas[i] for i in step.read]
+        if None in axes and any(meta.axis is not None for meta in read):
+            if name not in functions.REDUCTIONS or not any(meta.from_boxes for meta in read):
+                return _REDUCES_ITSELF if "reduction" in step.call else MIXES_PAIRS
+            step.action = Action.REDUCE
+        totals = [i for i in step.read if self.metas[i].ending]
+        if not totals or (name == "grad" and all(map(self._is_plain_sum, totals))):
+            return None  # The gradient of a sum over the pairs does not mix them.
+        if any(axis is not None for axis in axes):
+            origin = self._totals[self.metas[totals[0]].storage][1]
+            raise origin.refusal(f"{MIXES_PAIRS}, and the result goes back into the value of each pair")
+        if step.action is not Action.REDUCE:
+            step.action = Action.FINISH
+        return None
+
+    def _mark(self, step: Step, name: str, results: list[Tensor], axes: list[int | None]) -> str | None:
+        """Note what the storages that the step writes depend on. Return the reason if that is not allowed."""
+        read = [self.metas[i] for i in step.read]
+        from_boxes = any(meta.from_boxes for meta in read)
+        numbers_rows = axes[0] is not None if name == "arange" else self._reads_row_numbers(step, name)
+        is_index = name in functions.KEEP_ROW_NUMBERS and not any(x.is_floating_point() for x in results)
+        if numbers_rows and (from_boxes or not is_index):
+            return "the value of a pair depends on its place in the batch"
+
         known = len(self._storage_of)
-        touched = {storage for storage in map(self._storage, leaves(two)) if storage >= known} | step.writes
+        touched = {storage for storage in map(self._storage, results) if storage >= known} | step.writes
         if from_boxes:
             self._from_boxes |= touched
         if numbers_rows:
             self._row_numbers |= touched
         if step.action in (Action.REDUCE, Action.FINISH):
-            ending, origin = self._ending(step, name, leaves(two)), totals[0][1] if totals else step.place
+            ending = self._ending(step, name, results)
+            origin = next((self._totals[meta.storage][1] for meta in read if meta.ending), step.place)
             if ending == "other":  # This also covers a view, such as total.detach().
-                touched |= set(map(self._storage, leaves(two)))
+                touched |= set(map(self._storage, results))
             self._totals |= dict.fromkeys(touched, (ending, origin))
-        self._keep(step, leaves(two), leaves(three))
         return None
 
     def _is_plain_sum(self, index: int) -> bool:
@@ -162,8 +186,10 @@ class Rehearsal:
     def _why_not_in_kernel(self, step: Step, name: str) -> str | None:
         if name in functions.AUTOGRAD_HOOKS:
             raise step.place.refusal("a kernel has no graph inside it. Write the same with detach()")
+        if name in functions.ASSERTIONS:
+            return f"{_ASSERTS}. For a torch.distributions object, pass validate_args=False"
         if name in functions.READS:
-            return _ASSERTS if "assert" in name or step.place.code.startswith("assert") else _READS_BOXES
+            return _ASSERTS if step.place.code.startswith("assert") else _READS_BOXES
         if name in functions.SHAPE_FROM_VALUES or (name == "where" and len(step.call) == 3):
             return _SHAPE_FROM_VALUES
         return None

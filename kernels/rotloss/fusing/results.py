@@ -106,7 +106,7 @@ def _has_one_sum_per_pair(meta: Meta, rest: Rest, batch: Batch) -> bool:
 
 
 def _finish_real(leaf: Any, rest: Rest, batch: Batch) -> Any:
-    """Treat a real tensor with one row per pair like the other per-pair results."""
+    """Treat an only result that is a real tensor, with one row per pair, like any other per-pair result."""
     if not isinstance(leaf, Tensor) or leaf.shape[:1] != (batch.rows,):
         return leaf
     return finish(leaf, _flat_weight(rest.weight, batch.rows), rest, batch)
@@ -128,5 +128,7 @@ def compute(recording: Recording, run: Run, rest: Rest, batch: Batch, backend: s
         tensors = _in_two_passes(program, run, rest, batch, backend, checks, place)
     if structure is None:
         return tensors[split.results[0]]
-    leaves = [tensors[x.index] if type(x) is Ref else _finish_real(x, rest, batch) for x in leaves]
+    if structure.is_leaf():
+        return _finish_real(leaves[0], rest, batch)
+    leaves = [tensors[x.index] if type(x) is Ref else x for x in leaves]
     return torch_internals.tree_unflatten(leaves, structure)

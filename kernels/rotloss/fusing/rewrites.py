@@ -18,6 +18,9 @@ def _unreduced(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def _loss(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    for name, is_valid in (("beta", kwargs.get("beta", 0) >= 0), ("delta", kwargs.get("delta", 1) > 0)):
+        if is_valid is False:  # PyTorch sees only the first value of a number that varies.
+            raise RuntimeError(f"{function.__name__} does not support {name}={kwargs[name]}")
     if kwargs.get("weight") is not None and function.__name__ in ("l1_loss", "mse_loss"):
         return NotImplemented  # These divide by the sum of their weights.
     if (values := _unreduced(function, args, kwargs)) is None:
@@ -58,7 +61,7 @@ def _numel(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
 
 REWRITES: dict[str, Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]] = {
     **dict.fromkeys(functions.LOSSES, _loss),
-    "cross_entropy": _cross_entropy,
+    **dict.fromkeys(("cross_entropy", "nll_loss"), _cross_entropy),
     "one_hot": _one_hot,
     "new_tensor": _new_tensor,
     "numel": _numel,

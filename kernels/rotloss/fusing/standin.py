@@ -42,7 +42,7 @@ class StandIn(Tensor):
             return 0
         if name == "stride":
             return [math.prod(args[0].shape[axis + 1 :]) for axis in range(args[0].ndim)]
-        return _recorder_of(args, kwargs).record(function, args, kwargs)
+        return _recorder_of(args, kwargs).record_operator(function, args, kwargs)
 
     @property
     def _meta(self) -> Meta:

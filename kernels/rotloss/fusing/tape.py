@@ -15,7 +15,7 @@ The tokens spell out its arguments:
 | Anything else | Itself |
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -187,11 +187,15 @@ class Node:
     sized: list["Node"] = field(default_factory=list)  # The children whose calls hold a `Size`, newest first.
     programs: dict[Any, Any] = field(default_factory=dict)  # By the dtype and the tensors that are returned.
 
-    def _upwards(self) -> Iterator[Step]:
+    def root(self) -> "Node":
         node = self
-        while node.parent and node.step:
-            yield node.step
+        while node.parent:
             node = node.parent
+        return node
 
     def steps(self) -> list[Step]:
-        return list(self._upwards())[::-1]
+        node, steps = self, []
+        while node.parent and node.step:
+            steps.append(node.step)
+            node = node.parent
+        return steps[::-1]

@@ -68,28 +68,21 @@ class Explorer:
         calls = [step.call for step in steps] + ([last[0]] if last else [])
         choices = [self._readings(call) for call in calls]
         for tape in other_readings(calls, choices):
-            rehearsed = False
+            history: list[list[Meta]] = []
             try:
-                history: list[list[Meta]] = []
                 rehearsal = self._rehearse(steps, tape[: len(steps)], history)
-                rehearsed = True
+            except FuseError:
+                continue
+            try:
                 if last:
                     rehearsal.add(tape[-1], last[1])
                     history.append(rehearsal.metas)
-                root = node
-                while root.parent:
-                    root = root.parent
-                trial = root
+                trial = node.root()
                 for step, metas in zip(rehearsal.steps, history, strict=True):
                     trial = trial.children.get(step.call) or self._child(trial, step, metas)
                 result = check(trial)
             except FuseError as other:
-                if (
-                    last
-                    and isinstance(error, SampleError)
-                    and rehearsed
-                    and not isinstance(other, SampleError)
-                ):
+                if isinstance(error, SampleError) and not isinstance(other, SampleError):
                     error = other  # This reading fits the shapes, so its reason is the better one.
                 continue
             self._prefer(self._keep(rehearsal, trial))

@@ -176,6 +176,8 @@ class Tracer(TorchDispatchMode):
         if name in pointwise.LOGIC and out.dtype is torch.bool:
             return [self._pointwise(pointwise.LOGIC[name], function, arguments, "bool")]
         if name in integers.RULES and is_integer(out):
+            if memory.is_token(exponent := arguments.get("exponent")):
+                raise NeedsConstant("PyTorch refuses a negative exponent", memory.tokens[exponent])
             return [self._pointwise(integers.RULES[name], function, arguments, "int64")]
         dtype = self._working_dtype(name, arguments, out)
         overload = torch_internals.schema(function).overload_name

@@ -25,7 +25,7 @@ def _contents(tensor: Tensor) -> object:
 class _Use(NamedTuple):
     tensor: Tensor
     contents: object
-    index: int  # Its index on the tape.
+    tape_index: int
 
 
 class Outside:
@@ -45,7 +45,7 @@ class Outside:
         if (use := self._uses.get(id(tensor))) is None:
             return None
         self._compare(use)
-        return use.index
+        return use.tape_index
 
     def _compare(self, use: _Use) -> None:
         if _contents(use.tensor) != use.contents:
@@ -67,7 +67,7 @@ class Outside:
         for use in self._uses.values():
             self._compare(use)
         if self._changed:
-            place = next(step.place for step in node.steps() if self._changed.index in step.operands)
+            place = next(step.place for step in node.steps() if self._changed.tape_index in step.operands)
             raise place.refusal("it reads a tensor that then changes. Change it first, or after the call")
         if self._copies and (stale := _first_stale_read(node, self._copies)):
             raise stale.refusal("it reads a view of a tensor that the function has since changed")

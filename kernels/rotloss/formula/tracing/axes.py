@@ -191,8 +191,11 @@ def _solve(x: Array, B: Array, left: bool, **_: Any) -> Array:
 
 def _solve_triangular(x: Array, B: Array, upper: bool, left: bool, unitriangular: bool) -> Array:
     rows, columns = np.indices(x.shape[-2:])
-    x = np.where(rows <= columns if upper else rows >= columns, x, like(0, x.flat[0]))
-    inverse = _each_matrix(_inverse, np.where(rows == columns, like(1, x.flat[0]), x) if unitriangular else x)
+    x = x.copy()
+    x[..., rows > columns if upper else rows < columns] = like(0, x.flat[0])
+    if unitriangular:
+        x[..., rows == columns] = like(1, x.flat[0])
+    inverse = _each_matrix(_inverse, x)
     return _matmul(inverse, B) if left else _matmul(B, inverse)
 
 

@@ -176,7 +176,7 @@ class Tracer(TorchDispatchMode):
         if name in pointwise.LOGIC and out.dtype is torch.bool:
             return [self._pointwise(pointwise.LOGIC[name], function, arguments, "bool")]
         if name in integers.RULES and is_integer(out):
-            if memory.is_token(exponent := arguments.get("exponent")):
+            if memory.is_token(exponent := arguments.get("exponent", 0)):
                 raise NeedsConstant("PyTorch refuses a negative exponent", memory.tokens[exponent])
             return [self._pointwise(integers.RULES[name], function, arguments, "int64")]
         dtype = self._working_dtype(name, arguments, out)

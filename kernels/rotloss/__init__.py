@@ -6,8 +6,9 @@ A box is (cx, cy, w, h, θ), with θ in radians and the w side along (cos θ, si
                 avg_factor=None, backend=None, ...)
 
 - pred, target: (..., 5) decoded boxes, never deltas. Each gets a gradient if it requires one.
+  `target` and `anchor` may have any shape that broadcasts to `pred`'s.
 - anchor: (..., 5). Its sides become the unit of the centre term, in losses that have one.
-- weight: (...) or `pred`'s shape. A row of weight zero is skipped, whatever it holds.
+- weight: (...), (..., 1) or `pred`'s shape. A row of weight zero is skipped, whatever it holds.
 - reduction: "mean" divides by `avg_factor`, if given, else by the number of rows; or "sum" or "none".
 - backend: "triton" or "cpu"; by default it follows the device.
 """

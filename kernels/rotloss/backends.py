@@ -42,15 +42,17 @@ def compilation() -> Iterator[None]:
 
 
 @cache
-def launcher(backend: str, shape: str) -> Any:
-    """The `launch` function of a backend for "elementwise", "pairwise" or "nms"."""
+def launcher(backend: str, shape: str, function: str = "launch") -> Any:
+    """Return a backend's function for the shape "elementwise", "pairwise", "nms" or "search"."""
     with compiling:
-        return import_module(f"rotloss.{'cpu' if backend == 'cpu' else 'gpu'}.{shape}").launch
+        return getattr(import_module(f"rotloss.{'cpu' if backend == 'cpu' else 'gpu'}.{shape}"), function)
 
 
 def all_pairs(kernel: Kernel, numbers: tuple[float, ...], a: Tensor, b: Tensor, backend: str) -> Tensor:
     """Return a kernel's (..., N, M) values, for (..., N, width) and (..., M, width) boxes, in one launch."""
     dtype = getattr(torch, kernel.dtype)
+    if a.ndim + b.ndim > 4 and a.shape[:-2] != b.shape[:-2]:  # A traced program has left its checks behind.
+        raise ValueError(f"boxes of shapes {tuple(a.shape)} and {tuple(b.shape)} are not in equal batches")
     if not (a.numel() and b.numel()):
         return a.new_zeros((*a.shape[:-1], b.shape[-2]), dtype=dtype)
     if a.dtype is not dtype or b.dtype is not dtype:
@@ -64,16 +66,26 @@ def all_pairs(kernel: Kernel, numbers: tuple[float, ...], a: Tensor, b: Tensor, 
 
 
 @cache
-def _default(device: torch.device) -> str:
-    obstacle: str | None
+def _obstacle(device: torch.device) -> str | None:
+    """Return the reason why Triton cannot serve a device, if there is one."""
     if device.type != "cuda":
-        obstacle = f"it has no kernels for {device.type} devices"
-    elif not _HAS_TRITON:
-        obstacle = "Triton is not installed"
-    else:
-        with compiling:
-            obstacle = import_module("rotloss.gpu.probe").obstacle(device)
-    if not obstacle:
+        return f"it has no kernels for {device.type} devices"
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    with compiling:
+        return import_module("rotloss.gpu.probe").obstacle(device)
+
+
+def native(tensor: Tensor) -> str | None:
+    """Return the backend that can read a tensor where it is, or None."""
+    if tensor.is_cpu:
+        return "cpu"
+    return None if _obstacle(tensor.device) else "triton"
+
+
+@cache
+def _default(device: torch.device) -> str:
+    if not (obstacle := _obstacle(device)):
         return "triton"
     message = f"rotloss cannot run on {device}, so boxes are copied to the CPU and back: {obstacle}"
     warnings.warn(message, RuntimeWarning, stacklevel=6)

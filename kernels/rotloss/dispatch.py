@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rotloss import backends, reductions, tensors
+from rotloss import backends, reductions, shapes, tensors
 from rotloss.arguments import choice
 from rotloss.autograd import (
     check_gradients,
@@ -47,7 +47,8 @@ def _record(
     avg_factor: Any,
 ) -> Tensor:
     """Put a call from inside a fused function on its tape. The boxes are checked when that is rehearsed."""
-    pred, target, anchor = arguments[:3]
+    pred, target = (shapes.flat_corners(boxes, loss.widths) for boxes in arguments[:2])
+    arguments, anchor = (pred, target, *arguments[2:]), arguments[2]
     for name, boxes in zip(loss.names, (pred, target), strict=True):
         if not isinstance(boxes, Tensor):
             tensors.check_boxes(name, boxes)
@@ -56,7 +57,7 @@ def _record(
     if avg_factor is not None:
         tensors.check_avg_factor(avg_factor, reduction, pred)
     if weight is not None:
-        tensors.check_weight(weight, pred)
+        weight = shapes.as_weight(weight, pred)
     terms = weight is not None and weight.ndim == pred.ndim and column_terms(loss.formula, weight.size(-1))
     if terms:
         formulas = [_one_term(terms, column, loss.formula.__name__) for column in range(weight.size(-1))]
@@ -111,11 +112,11 @@ def run_loss(
     if has_function_mode() and (recorder := active()):
         loss = BuiltIn(formula, options, widths, names)
         return _record(recorder, loss, (pred, target, anchor, *numbers), weight, reduction, avg_factor)
-    tensors.check_pair(names, pred, target, widths)
+    pred, target = shapes.as_pair(names, pred, target, widths)
     if anchor is not None:
-        tensors.check_partner("anchor", anchor, (5,), "pred", pred)
+        anchor = shapes.as_partner("anchor", anchor, (5,), "pred", pred)
     if weight is not None:
-        tensors.check_weight(weight, pred)
+        weight = shapes.as_weight(weight, pred)
     if avg_factor is not None:
         tensors.check_avg_factor(avg_factor, reduction, pred)
     if forward_mode_is_active():

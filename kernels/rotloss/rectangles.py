@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-_TIE = 1e-9  # areas that differ by less than this share are equal
-_ROUNDING = 16 * torch.finfo(torch.float64).eps
+TIE = 1e-9  # areas that differ by less than this share are equal
+ROUNDING = 16 * torch.finfo(torch.float64).eps
+HARMLESS = 1e-3  # Rounding to float32 may move a point by this share of the shape's thickness.
+SLOPE = 2**-0.5  # Points are sorted along this slope. It is irrational, so no two points of a pixel grid tie.
 _CELLS = {"cpu": 2**17}  # point pairs held at a time; on a CPU they stay in the cache
 _GPU_CELLS = 2**24
 
@@ -17,7 +19,7 @@ def _as_either_dtype_holds_them(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     xx, yy, xy = (dx * dx).mean(0), (dy * dy).mean(0), (dx * dy).mean(0)
     thickness = ((xx * yy - xy * xy) / (xx + yy)).sqrt()
     coarse_x, coarse_y = x.float().to(x.dtype), y.float().to(y.dtype)
-    harmless = torch.maximum((coarse_x - x).abs(), (coarse_y - y).abs()).amax(0) < 1e-3 * thickness
+    harmless = torch.maximum((coarse_x - x).abs(), (coarse_y - y).abs()).amax(0) < HARMLESS * thickness
     return torch.where(harmless, coarse_x, x), torch.where(harmless, coarse_y, y)
 
 
@@ -28,9 +30,8 @@ def _span(values: Tensor) -> Tensor:
 def _best_edge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The two ends of the hull's edge along which the rectangle lies, as indices of shape (1, shapes)."""
     x, y = _as_either_dtype_holds_them(x, y)
-    # Once they are sorted, nothing depends on the order that the points came in. The slope is irrational,
-    # so that no two points of a pixel grid tie.
-    order = torch.argsort(x + y * 2**-0.5, dim=0)
+    # Once they are sorted, nothing depends on the order that the points came in.
+    order = torch.argsort(x + y * SLOPE, dim=0, stable=True)
     x, y = x.gather(0, order), y.gather(0, order)
     x, y = x - x[0], y - y[0]
 
@@ -45,7 +46,7 @@ def _best_edge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
     # All three edges of an acute triangle give one area. Of such edges take the longest, then the first.
     area = w * h
-    best = torch.where(area <= area.amin(0) * (1 + _TIE), length, -1).max(0, keepdim=True).indices
+    best = torch.where(area <= area.amin(0) * (1 + TIE), length, -1).max(0, keepdim=True).indices
     return order.gather(0, best), order.gather(0, ends.gather(0, best))
 
 
@@ -58,7 +59,7 @@ def _rectangles(points: Tensor) -> Tensor:
     # Apple's GPUs have no float64.
     x, y = points.permute(2, 1, 0).to(torch.float32 if points.is_mps else torch.float64).contiguous()
     start, end = _best_edge(x.detach(), y.detach())
-    noise = _ROUNDING * torch.maximum(x.detach().abs(), y.detach().abs()).amax(0)
+    noise = ROUNDING * torch.maximum(x.detach().abs(), y.detach().abs()).amax(0)
     x0, y0 = x.gather(0, start)[0], y.gather(0, start)[0]
     x, y = x - x0, y - y0
     dx, dy = (_set(z, z.abs() <= noise, 0) for z in (x.gather(0, end)[0], y.gather(0, end)[0]))

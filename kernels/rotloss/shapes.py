@@ -10,16 +10,26 @@ from torch import Tensor
 from rotloss.tensors import check_boxes, check_device
 
 
+def flat_corners(boxes: Tensor, widths: tuple[int, ...]) -> Tensor:
+    """Turn (..., 4, 2) corners into (..., 8) if that width is accepted, and return anything else as it is."""
+    # Inside a fused function, reading the whole shape would count as a use of the batch size.
+    has_points = 8 in widths and isinstance(boxes, Tensor) and boxes.ndim > 1 and boxes.size(-1) == 2
+    return boxes.flatten(-2) if has_points and boxes.size(-2) == 4 else boxes
+
+
 def as_boxes(name: str, boxes: Tensor, widths: tuple[int, ...]) -> Tensor:
-    """Return (..., width) boxes. If a width of 8 is accepted, so are corners of shape (..., 4, 2)."""
-    if 8 in widths and isinstance(boxes, Tensor) and boxes.shape[-2:] == (4, 2):
-        boxes = boxes.flatten(-2)
+    """Return (..., width) boxes."""
+    boxes = flat_corners(boxes, widths)
     check_boxes(name, boxes, widths)
     return boxes
 
 
 def as_list(name: str, boxes: Tensor, widths: tuple[int, ...], batched: bool = False) -> Tensor:
     """Return (N, width) boxes, or (..., N, width) if they may be `batched`."""
+    if type(boxes) is Tensor:  # The usual call is accepted in the fewest steps.
+        shape = boxes.shape
+        if len(shape) == 2 and shape[1] in widths and not boxes.dtype.is_complex:
+            return boxes
     rows = as_boxes(name, boxes, widths)
     if rows.ndim < 2 or (rows.ndim > 2 and not batched):
         accepted = [f"(N, {width})" for width in widths] + (["(N, 4, 2)"] if 8 in widths else [])
@@ -27,7 +37,8 @@ def as_list(name: str, boxes: Tensor, widths: tuple[int, ...], batched: bool = F
     return rows
 
 
-def _broadcasts_to(shape: torch.Size, whole: torch.Size) -> bool:
+def broadcasts_to(shape: torch.Size, whole: torch.Size) -> bool:
+    """Return whether broadcasting can turn `shape` into `whole`."""
     extra = len(whole) - len(shape)
     return extra >= 0 and all(size == 1 or size == whole[extra + i] for i, size in enumerate(shape))
 
@@ -36,15 +47,46 @@ def as_partner(name: str, boxes: Tensor, widths: tuple[int, ...], first_name: st
     """Return one box per box of `first`. The boxes are broadcast if necessary, but `first` never is."""
     rows = as_boxes(name, boxes, widths)
     check_device(name, rows, first_name, first)
+    if rows.ndim == first.ndim and rows.shape == first.shape:
+        return rows
     own, leading = rows.shape[:-1], first.shape[:-1]
     if len(own) == len(leading) and own == leading:
         return rows
-    if not _broadcasts_to(own, leading):
+    if not broadcasts_to(own, leading):
         raise ValueError(
             f"{name} has shape {tuple(boxes.shape)}, but {first_name} has {tuple(first.shape)}: "
             f"{name} must have one box per box of {first_name}, or broadcast to that"
         )
     return rows.expand(*leading, -1)
+
+
+def as_pair(
+    names: tuple[str, str], first: Tensor, second: Tensor, widths: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """Return two sets of boxes that pair up row by row."""
+    if type(first) is Tensor and type(second) is Tensor:  # The usual call is accepted in the fewest steps.
+        shape, dtype = first.shape, first.dtype
+        is_valid = shape and shape[-1] in widths and not dtype.is_complex
+        is_alike = shape == second.shape and dtype is second.dtype
+        if is_valid and is_alike and ((first.is_cpu and second.is_cpu) or first.device == second.device):
+            return first, second
+    first = as_boxes(names[0], first, widths)
+    return first, as_partner(names[1], second, widths, names[0], first)
+
+
+def as_weight(weight: Tensor, pred: Tensor) -> Tensor:
+    """Return one weight per box of `pred`, or one per number. `pred` is in the standard form."""
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
+    check_device("weight", weight, "pred", pred)
+    shape = pred.shape
+    weights = flat_corners(weight, (shape[-1],)) if weight.ndim > len(shape) else weight
+    if weights.ndim == len(shape) and weights.size(-1) == 1:
+        weights = weights.squeeze(-1)
+    if weights.shape != (shape if weights.ndim == len(shape) else shape[:-1]):
+        accepted = f"{tuple(shape[:-1])}, {(*shape[:-1], 1)} or {tuple(shape)}"
+        raise ValueError(f"weight must have shape {accepted}, not {tuple(weight.shape)}")
+    return weights
 
 
 def as_sets(

@@ -44,51 +44,17 @@ def check_boxes(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> Non
     if type(boxes) is not Tensor:
         _check_other_type(name, boxes)
     if boxes.ndim == 0 or boxes.shape[-1] not in widths:
-        shapes = " or ".join(f"(..., {width})" for width in widths)
+        shapes = " or ".join(
+            "(..., 8) or (..., 4, 2)" if width == 8 else f"(..., {width})" for width in widths
+        )
         raise ValueError(f"{name} must have shape {shapes}, not {tuple(boxes.shape)}")
     if boxes.is_complex():
         raise TypeError(f"{name} must hold real numbers, not {boxes.dtype}")
 
 
-def check_list(name: str, boxes: Tensor, widths: tuple[int, ...] = (5,)) -> None:
-    check_boxes(name, boxes, widths)
-    if boxes.ndim != 2:
-        shapes = " or ".join(f"(N, {width})" for width in widths)
-        raise ValueError(f"{name} must have shape {shapes}, not {tuple(boxes.shape)}")
-
-
 def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> None:
     if tensor.device != first.device:
         raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
-
-
-def check_partner(name: str, boxes: Tensor, widths: tuple[int, ...], first_name: str, first: Tensor) -> None:
-    """`boxes` must pair up with `first`, row by row."""
-    check_boxes(name, boxes, widths)
-    if boxes.shape != first.shape and boxes.shape[:-1] != first.shape[:-1]:
-        raise ValueError(f"{name} has shape {tuple(boxes.shape)}, but {first_name} has {tuple(first.shape)}")
-    check_device(name, boxes, first_name, first)
-
-
-def check_pair(names: tuple[str, str], first: Tensor, second: Tensor, widths: tuple[int, ...]) -> None:
-    """Check two sets of boxes that pair up row by row."""
-    if type(first) is Tensor and type(second) is Tensor:  # The usual call is accepted in the fewest steps.
-        shape, dtype = first.shape, first.dtype
-        is_valid = shape and shape[-1] in widths and not dtype.is_complex
-        is_alike = shape == second.shape and dtype is second.dtype
-        if is_valid and is_alike and ((first.is_cpu and second.is_cpu) or first.device == second.device):
-            return
-    check_boxes(names[0], first, widths)
-    check_partner(names[1], second, widths, names[0], first)
-
-
-def check_weight(weight: Tensor, pred: Tensor) -> None:
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"weight must be a tensor, not {type(weight).__name__}")
-    if weight.shape != pred.shape and weight.shape != pred.shape[:-1]:
-        shapes = f"{tuple(pred.shape[:-1])} or {tuple(pred.shape)}"
-        raise ValueError(f"weight must have shape {shapes}, not {tuple(weight.shape)}")
-    check_device("weight", weight, "pred", pred)
 
 
 def is_number(value: object) -> bool:
@@ -135,6 +101,13 @@ def is_traced() -> bool:
 def working_dtype(a: Tensor, b: Tensor) -> torch.dtype:
     """Half precision is too coarse for coordinates, so all but float64 is computed in float32."""
     return torch.float64 if a.dtype is torch.float64 or b.dtype is torch.float64 else torch.float32
+
+
+def plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a tensor of `dtype` whose memory a kernel can read as it is."""
+    if tensor.dtype is dtype and not tensor.is_neg():
+        return tensor
+    return tensor.detach().to(dtype).resolve_neg()
 
 
 def precision(dtype: torch.dtype) -> DType:

@@ -137,7 +137,7 @@ def test_nothing_to_find(on):
     [("iou", 0.3, True), ("probiou", 0.7, False), ("probiou", 0.01, True), ("probiou", 1, False)],
 )
 def test_fast_nms(metric, threshold, grouped, on):
-    boxes = clustered(48 if on.backend == "triton" else 600).astype(float)
+    boxes = clustered(48 if on.backend == "triton" else 720 if metric == "probiou" else 300).astype(float)
     scores, groups = scattered(len(boxes), 2)[:, 0] // 5, np.arange(len(boxes)) % 2 * 2**40 + 2**50
     if metric == "iou":
         likeness = rotref.pairwise_skew_iou(boxes, boxes)
@@ -163,21 +163,22 @@ def test_stacked_boxes_take_no_memory_for_their_pairs():
     assert peak_bytes(lambda: fast_nms(boxes, scores, 0.7, metric="probiou"), "cpu") < 500 * len(boxes)
 
 
-def test_pairs_do_not_depend_on_the_threads_or_the_slabs(monkeypatch):
+def test_pairs_do_not_depend_on_the_threads_or_the_size_of_the_pool(monkeypatch):
     a, b = (torch.tensor(scattered(count, count)).float() for count in (300, 900))
     with threads(1):
         alone = overlapping_pairs(a, b)
-    monkeypatch.setattr("rotloss.cpu.search._SLAB", 1000)
+    monkeypatch.setattr("rotloss.cpu.search._FIRST_POOL", 10)
     with threads(3):
         assert_close(overlapping_pairs(a, b), alone, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("spacing", [1, -1, 2**40])
-def test_choices_in_groups(dtype, spacing, on):
+@pytest.mark.parametrize("count", [200, 500])
+def test_choices_in_groups(dtype, spacing, count, on):
     rng = np.random.default_rng(0)
-    values = rng.choice([-math.inf, -2.5, -1, -0.0, 0.0, 0.5, 3, math.inf, math.nan], 200)
-    groups, ordered = rng.integers(0, 40, 200), np.where(np.isnan(values), -math.inf, values)
+    values = rng.choice([-math.inf, -2.5, -1, -0.0, 0.0, 0.5, 3, math.inf, math.nan], count)
+    groups, ordered = rng.integers(0, 40, count), np.where(np.isnan(values), -math.inf, values)
     given = on.tensor(values, dtype)
     ranks = rank_in_groups(given, on.tensor(groups * spacing, torch.int64))
     assert ranks.tolist() == reference.rank_in_groups(ordered, groups).tolist()
@@ -255,10 +256,10 @@ def test_fast_nms_makes_no_float64_tensor(dtype):
         assert fast_nms(boxes, scores, 0.5, torch.tensor([0, 1, 1])).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("name", ["kld", "modulated_8p", "skew_iou"])
+@pytest.mark.parametrize("name", ["kld", "modulated_8p", "skew_iou", "eel"])
 def test_cost_matrix(name, on):
     pred, target = scattered(21), scattered(3, 1)
-    parameters = {"kld": {"tau": 2.0}, "skew_iou": {"mode": "giou"}}.get(name, {})
+    parameters = {"kld": {"tau": 2.0}, "skew_iou": {"mode": "giou"}, "eel": {"tsize": 8}}.get(name, {})
     expected = reference.cost_matrix(getattr(rotref, f"{name}_loss"), pred, target, **parameters)
     got = rotloss.cost_matrix(name, on.tensor(pred), on.tensor(target), backend=on.backend, **parameters)
     assert_close(got, on.tensor(expected), rtol=1e-4, atol=1e-5)
@@ -291,7 +292,6 @@ def test_cost_matrix_with_a_gradient_an_anchor_or_no_boxes():
 @pytest.mark.parametrize(
     ("name", "parameters", "message"),
     [
-        ("eel", {}, "sums over pixels"),
         ("kld", {"reduction": "sum"}, "no reduction"),
         ("kl", {}, "must be one of"),
     ],

@@ -83,6 +83,7 @@ def test_a_formula_cannot_branch():
 
 def test_an_unserved_device_warns_once():
     backends._default.cache_clear()
+    backends._obstacle.cache_clear()
     tensor = torch.ones(1, device="meta")
     with pytest.warns(RuntimeWarning, match="copied to the CPU.*meta"):
         assert backends.choose(None, tensor) == "cpu"
@@ -112,6 +113,7 @@ def test_a_gpu_that_triton_cannot_use_gets_the_cpu_kernels(
     monkeypatch.setattr(calls, "hardware", lambda device: calls.Hardware(32, 1))
     monkeypatch.setattr(calls, "run", Mock(side_effect=error))
     monkeypatch.setattr(backends, "_default", cache(backends._default.__wrapped__))
+    monkeypatch.setattr(backends, "_obstacle", backends._obstacle.__wrapped__)
     tensor = SimpleNamespace(is_cpu=False, device=torch.device("cuda", 0))
     with warnings.catch_warnings(record=True, action="always") as caught:
         chosen = {backends.choose(None, tensor) for _ in range(2)}

@@ -290,7 +290,7 @@ MISTAKES = [
     ("target.*detach", {"target": BOX.clone().requires_grad_()}),
     ("anchor.*detach", {"anchor": BOX.clone().requires_grad_()}),
     ("anchor", {"anchor": torch.ones(4, 4)}),
-    ("weight", {"weight": torch.ones(4, 1)}),
+    ("weight", {"weight": torch.ones(4, 2)}),
     ("weight", {"weight": 2.0}),
     ("reduction", {"reduction": "average"}),
     ("avg_factor", {"reduction": "sum", "avg_factor": 2}),

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import rotref
+from rotloss import conventions
 from rotloss.conventions import NAMES, convert
+from rotloss.mapping import map_rows
 from rotloss.rectangles import least_area_rectangles
 
 PI = math.pi
@@ -176,6 +178,40 @@ def test_rectangles_around_any_number_of_points(count, kind):
         shapely.multipoints(convert(boxes, "radians", "corners").reshape(-1, 4, 2))
     )
     assert shapely.distance(outlines[:, None], shapely.points(cloud)).max() < 1e-7
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("le90", torch.float32), ("xywhr", torch.float64)])
+def test_the_kernel_and_pytorch_choose_the_same_rectangle(target, dtype, on):
+    """Areas and lengths often tie on a small grid. Gradients are compared where nothing ties."""
+    rng = np.random.default_rng(1)
+    grid, scattered = rng.integers(0, 5, (3000, 8)) + 100.0, rng.uniform(0, 50, (100, 8))
+    unfused, upstream = conventions._from_corners_in_pytorch, on.tensor(rng.normal(size=(100, 5)), dtype)
+    if target not in RANGES:  # A first edge at 45° to the rectangle leaves the choice of w to rounding.
+        edge = np.arctan2(grid[:, 3] - grid[:, 1], grid[:, 2] - grid[:, 0])
+        grid = grid[np.abs(np.cos(2 * (edge - convert(grid, "corners", "le90")[:, 4]))) > 1e-6]
+    quads = on.tensor(np.concatenate([scattered, grid]), dtype).requires_grad_()
+    results = (
+        map_rows(conventions.from_corners, unfused, quads, (target,), on.backend),
+        unfused(quads, target),
+    )
+    torch.testing.assert_close(*results)
+    gradients = [torch.autograd.grad(boxes[:100], quads, upstream)[0] for boxes in results]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_corners_convert_under_transforms_and_to_second_order():
+    quads = torch.rand(2, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 50
+
+    def boxes(corners):
+        return convert(corners, "corners", "le90")
+
+    jacobian = torch.autograd.functional.jacobian(boxes, quads)
+    torch.testing.assert_close(torch.func.jacrev(boxes)(quads), jacobian)
+    torch.testing.assert_close(torch.autograd.functional.jacobian(boxes, quads, vectorize=True), jacobian)
+    torch.testing.assert_close(torch.compile(boxes, fullgraph=True, backend="eager")(quads), boxes(quads))
+    assert boxes(quads.to("meta")).shape == (2, 5)
+    assert torch.autograd.gradgradcheck(boxes, quads.requires_grad_(), fast_mode=True)
 
 
 def test_collinear_corners_have_exactly_no_height():

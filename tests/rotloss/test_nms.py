@@ -10,6 +10,7 @@ import torch
 import rotloss
 import rotref
 from rotbench.boxes.families import boxes, generator, jittered
+from rotloss import ordering
 from tests.support import python
 
 
@@ -26,7 +27,7 @@ def kept(on, boxes, threshold):
 
 
 @pytest.mark.parametrize(
-    ("count", "threshold"), [(0, 0.3), (1, 0.3), (17, 0), (17, 0.3), (40, 1), (600, 0), (600, 0.3)]
+    ("count", "threshold"), [(0, 0.3), (1, 0.3), (17, 0), (17, 0.3), (40, 1), (600, 0), (750, 0.3)]
 )
 def test_it_equals_a_plain_loop_over_the_oracle(count, threshold, on, monkeypatch):
     if on.backend == "triton":
@@ -96,15 +97,19 @@ def test_a_box_far_away_changes_nothing_for_the_rest(far, threshold):
         assert rotloss.nms(more, torch.ones(301), threshold).tolist() == [*expected, 300]
 
 
-def test_a_nan_score_of_either_sign_ranks_last(on, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [60, 600])
+def test_a_nan_score_of_either_sign_ranks_last(dtype, count, on, monkeypatch):
     def as_on_cuda(keys, **options):
         return keys.masked_fill(keys.isnan() & keys.signbit(), -math.inf).argsort(**options)
 
+    scores = on.tensor([math.nan, -math.nan, -math.inf, -0.0, 0.0, math.inf] * (count // 6), dtype)
+    expected = sorted(range(count), key=lambda i: (3, 3, 2, 1, 1, 0)[i % 6])
+    assert rotloss.nms(scores.new_zeros(count, 5), scores, 1, backend=on.backend).tolist() == expected
     if on.device == "cpu":
         monkeypatch.setattr(torch, "argsort", as_on_cuda)
-    scores = on.tensor([math.nan, -math.nan, -math.inf, math.inf] * 50)
-    order = rotloss.nms(scores.new_zeros(200, 5), scores, 1, backend=on.backend).tolist()
-    assert order == [*range(3, 200, 4), *range(2, 200, 4), *(i for i in range(200) if i % 4 < 2)]
+        monkeypatch.setattr(ordering, "is_on_host", lambda _: False)
+        assert ordering.ranking(scores).tolist() == expected
 
 
 def kept_and_steps(monkeypatch, found, threshold, groups=None):

@@ -200,7 +200,7 @@ def test_a_bad_number_gives_nan_wherever_it_stands(bad, width, mode, on):
         (lambda x: rotloss.skew_iou(x(5), x(5), "giou"), "^mode must be one of iou, iof"),
         (lambda x: rotloss.skew_iou(x(7), x(5)), r"^a must have shape \(..., 5\) or \(..., 8\)"),
         (lambda x: rotloss.pairwise_skew_iou_3d(x(7), x(5)), r"^b must have shape \(..., 7\)"),
-        (lambda x: rotloss.pairwise_skew_iou(x(8)[None], x(8)), r"^a must have shape \(N, "),
+        (lambda x: rotloss.pairwise_skew_iou(x(8)[0], x(8)), r"^a must have shape \(N, "),
         (lambda x: rotloss.skew_iou_loss(x(5), x(8), mode="giou"), "corners take 'linear'"),
     ],
 )

@@ -8,26 +8,29 @@ from torch import Tensor
 
 from rotloss import backends, nn, shapes, tensors
 from rotloss.arguments import Backend
+from rotloss.arrays import accepts_arrays
 from rotloss.dispatch import kernel_of
+from rotloss.formula import op
 from rotloss.formula.elementary import saturate
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Value
-from rotloss.formula.pairwise import plan
+from rotloss.formula.program import ancestry
 from rotloss.fusion import FusedLoss
 from rotloss.geometry.iou import FLAT
 
 
 @cache
-def _as_row_by_row(kernel: Kernel) -> Kernel:
-    """Built-in losses turn an overflow into the largest number. This refuses one that sums over pixels."""
+def _as_row_by_row(kernel: Kernel) -> Kernel | None:
+    """Built-in losses turn an overflow into the largest number. A sum over pixels has no N×M kernel."""
+    first, second, parameters = (op.inputs(n, kernel.dtype) for n in (*kernel.widths, kernel.parameters))
+    if any(value.name == "sum" for value in ancestry([kernel(first, second, None, parameters)])):
+        return None
 
     @wraps(kernel.formula)
     def formula(*arguments: Any) -> Value:
         return saturate(kernel.formula(*arguments))
 
-    bounded = kernel._replace(formula=formula)
-    plan(bounded)
-    return bounded
+    return kernel._replace(formula=formula)
 
 
 def _function_and_settings(loss: Any) -> tuple[Callable[..., Tensor], dict[str, Any]]:
@@ -41,6 +44,7 @@ def _function_and_settings(loss: Any) -> tuple[Callable[..., Tensor], dict[str, 
     return loss.function, {key: value for key, value in loss.settings().items() if key != "reduction"}
 
 
+@accepts_arrays
 def cost_matrix(
     loss: str | Callable[..., Tensor],
     pred: Tensor,
@@ -52,12 +56,12 @@ def cost_matrix(
 ) -> Tensor:
     """Compute a loss of every prediction with every target, for matching by least cost.
 
-    With an anchor, with a gradient, or under `torch.compile`, the boxes of all pairs are copied. That is
-    slower, and takes about 10 times the matrix's memory.
+    With an anchor, with a gradient, under `torch.compile`, or for a loss that sums over pixels, the boxes of
+    all pairs are copied. That is slower, and takes about 10 times the matrix's memory.
 
     Args:
         loss: A built-in loss (its name, its function, or a module of `rotloss.nn`), or a fused function or
-            module. A module's reduction is ignored. The losses that sum over pixels are refused.
+            module. A module's reduction is ignored.
         pred: (N, 5) boxes, or corners of shape (N, 8) or (N, 4, 2). Leading axes make a batch of such sets.
         target: M boxes in any of those forms. The batch axes of the two sets are broadcast together.
         anchor: One (..., N, 5) box per prediction, or boxes that broadcast to that shape.
@@ -84,9 +88,8 @@ def cost_matrix(
     if not tensors.is_traced() and not isinstance(function, FusedLoss):
         dtype = tensors.precision(tensors.working_dtype(a, b))
         kernel, numbers = kernel_of(function, dtype, (a.shape[-1], b.shape[-1]), **parameters)
-        kernel = _as_row_by_row(kernel)
-        if anchor is None and not tensors.needs_gradient(a, b):
-            return backends.all_pairs(kernel, numbers, a, b, backends.choose(backend, a))
+        if anchor is None and not tensors.needs_gradient(a, b) and (bounded := _as_row_by_row(kernel)):
+            return backends.all_pairs(bounded, numbers, a, b, backends.choose(backend, a))
     pairs = (*a.shape[:-1], b.shape[-2], -1)
     if anchor is not None:
         anchor = shapes.as_partner("anchor", anchor, (5,), "pred", a).unsqueeze(-2).expand(pairs)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rotloss import tensors
+from rotloss.arrays import accepts_arrays
+from rotloss.ordering import host_order, is_on_host, on_host
 
 
 def _checked(values: Tensor, groups: Tensor) -> Tensor:
@@ -24,27 +26,25 @@ def _checked(values: Tensor, groups: Tensor) -> Tensor:
     return values.detach().nan_to_num(-math.inf, math.inf, -math.inf)
 
 
-def _order(values: Tensor, groups: Tensor) -> Tensor:
-    """The indices by group, then by falling value, then by position. No value is NaN."""
-    if not tensors.is_traced() and values.is_cpu and values.dtype is not torch.float64 and len(values):
-        # NumPy sorts plain integers with vector instructions, ten times as fast as PyTorch's two sorts.
-        numbers, shift = groups.resolve_neg().numpy(), len(values).bit_length()
-        if numbers.min() >= 0 and int(numbers.max()).bit_length() + shift <= 32:
-            bits = (0 - values.float().numpy()).view(np.int32)
-            rising = (bits ^ (bits >> 31 | np.int32(-(2**31)))).view(np.uint32)
-            keys = (numbers.view(np.uint64) << 32 | rising) << shift | np.arange(len(bits), dtype=np.uint64)
-            keys.sort()
-            return torch.from_numpy((keys & (1 << shift) - 1).view(np.int64))
-    order = values.argsort(descending=True, stable=True)
-    return order[groups[order].argsort(stable=True)]
+def _ranks_on_host(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    order, places = host_order(values, groups), np.arange(len(values))
+    ordered, starts, ranks = groups.take(order), places.copy(), np.empty_like(places)
+    starts[1:] *= ordered[1:] != ordered[:-1]
+    ranks[order] = places - np.maximum.accumulate(starts)
+    return ranks
 
 
+@accepts_arrays
 def rank_in_groups(values: Tensor, groups: Tensor) -> Tensor:
     """Each value's place among those of its group, from 0 for the largest. `rank < k` is a top-k.
 
     Of equal values the earlier comes first, and NaN counts as −∞.
     """
-    order = _order(_checked(values, groups), groups)
+    values = _checked(values, groups)
+    if is_on_host(values):
+        return torch.from_numpy(_ranks_on_host(on_host(values), on_host(groups)))
+    order = values.argsort(descending=True, stable=True)
+    order = order[groups[order].argsort(stable=True)]
     ordered, places = groups.index_select(0, order), torch.arange(order.shape[0], device=order.device)
     begins_group = ordered != pad(ordered, (1, 0))[:-1]
     # torch.export cannot record `cummax` of a list that may be empty, so a zero goes in front.
@@ -52,6 +52,7 @@ def rank_in_groups(values: Tensor, groups: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, places - starts)
 
 
+@accepts_arrays
 def best_in_groups(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """For each of the groups 0 to count − 1, its largest value and the first index that holds it.
 

@@ -6,8 +6,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rotloss import backends, tensors
+from rotloss import backends, shapes, tensors
 from rotloss.arguments import Backend, choice
+from rotloss.arrays import accepts_arrays
 from rotloss.assignment.containment import point_search
 from rotloss.formula import op
 from rotloss.formula.kernel import Kernel
@@ -15,15 +16,10 @@ from rotloss.formula.op import Row, Value
 from rotloss.formula.pairwise import Interval, upright
 from rotloss.formula.search import Search
 from rotloss.geometry.iou import FLAT, MODES, Mode, iou_kernel, outline
+from rotloss.geometry.nms import check_threshold
 from rotloss.tensors import precision
 
 _UPRIGHT = 4  # the numbers in (x1, y1, x2, y2)
-
-
-def check_threshold(threshold: float) -> float:
-    if not tensors.is_number(threshold) or not 0 <= threshold <= 1:
-        raise ValueError(f"threshold must be a number from 0 to 1, not {threshold!r}")
-    return float(threshold)
 
 
 def box_bounds(box: Row, threshold: Value) -> list[Interval]:
@@ -61,9 +57,11 @@ def run_search(
     search: Search, threshold: float, a: Tensor, b: Tensor, backend: str, listing: bool = True
 ) -> tuple[Tensor, ...]:
     """Run a backend's launcher on two non-empty sets of boxes, and return the result on their device."""
-    dtype, home = getattr(torch, search.kernel.dtype), a.device
-    a, b = (boxes.to("cpu" if backend == "cpu" else home, dtype).resolve_neg() for boxes in (a, b))
-    return tuple(x.to(home) for x in backends.launcher(backend, "search")(search, threshold, a, b, listing))
+    dtype, launch = getattr(torch, search.kernel.dtype), backends.launcher(backend, "search")
+    if backend == "cpu" and not a.is_cpu:
+        results = run_search(search, threshold, a.cpu(), b.cpu(), backend, listing)
+        return tuple(result.to(a.device) for result in results)
+    return launch(search, threshold, tensors.plain(a, dtype), tensors.plain(b, dtype), listing)
 
 
 def _empty_pairs(a: Tensor, b: Tensor, count: int | torch.SymInt) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,7 +73,7 @@ def _empty_pairs(a: Tensor, b: Tensor, count: int | torch.SymInt) -> tuple[Tenso
 
 def _pairs(a: Tensor, b: Tensor, threshold: float, mode: str, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     """List the pairs. `mode` is "iou" or "iof" if `b` holds boxes, and that of `point_search` otherwise."""
-    if not (len(a) and len(b)):
+    if not (a.shape[0] and b.shape[0]):
         return _empty_pairs(a, b, 0)
     dtype, widths = tensors.working_dtype(a, b), (a.shape[1], b.shape[1])
     if mode in MODES:
@@ -96,33 +94,37 @@ _pairs_operator.register_fake(lambda a, b, *_: _empty_pairs(a, b, torch.library.
 def _list_pairs(
     a: Tensor, b: Tensor, threshold: float, mode: str, backend: Backend | None
 ) -> tuple[Tensor, ...]:
-    function = _pairs_operator if tensors.is_traced() else _pairs
-    return function(a.detach(), b.detach(), threshold, mode, backends.choose(backend, a))
+    if tensors.is_traced():
+        return _pairs_operator(a.detach(), b.detach(), threshold, mode, backends.choose(backend, a))
+    return _pairs(a, b, threshold, mode, backends.choose(backend, a))
 
 
+@accepts_arrays
 def overlapping_pairs(
     a: Tensor, b: Tensor, threshold: float = 0.0, mode: Mode = "iou", *, backend: Backend | None = None
 ) -> tuple[Tensor, ...]:
     """(i, j, IoU) of each a[i] and b[j] whose exact IoU is above `threshold`, sorted by i and then j.
 
-    Each set is (N, 5) boxes or (N, 8) corners, or both are (N, 4) upright boxes as (x1, y1, x2, y2).
+    Each set is (N, 5) boxes, or corners of shape (N, 8) or (N, 4, 2). Or both sets are (N, 4) upright boxes,
+    as (x1, y1, x2, y2).
     `mode` is as in `pairwise_skew_iou`. A box that holds NaN or infinity overlaps nothing.
     It is fastest if `b` is the larger set and has neighbours together, as a grid of anchors has.
     """
-    tensors.check_list("a", a, (_UPRIGHT, *FLAT))
-    tensors.check_list("b", b, (_UPRIGHT,) if a.shape[1] == _UPRIGHT else FLAT)
+    a = shapes.as_list("a", a, (_UPRIGHT, *FLAT))
+    b = shapes.as_list("b", b, (_UPRIGHT,) if a.shape[1] == _UPRIGHT else FLAT)
     tensors.check_device("b", b, "a", a)
     return _list_pairs(a, b, check_threshold(threshold), choice("mode", mode, MODES), backend)
 
 
+@accepts_arrays
 def points_in_boxes(boxes: Tensor, points: Tensor, *, backend: Backend | None = None) -> tuple[Tensor, ...]:
     """(i, j) of each points[j] inside boxes[i] or on its edge, sorted by i and then j.
 
-    `boxes` is (N, 5), or (N, 8) for the corners of any quadrilaterals. `points` is (M, 2).
+    `boxes` is (N, 5), or (N, 8) or (N, 4, 2) for the corners of any quadrilaterals. `points` is (M, 2).
     A box or point that holds NaN or infinity is in no pair.
     """
-    tensors.check_list("boxes", boxes, FLAT)
-    tensors.check_list("points", points, (2,))
+    boxes = shapes.as_list("boxes", boxes, FLAT)
+    points = shapes.as_list("points", points, (2,))
     tensors.check_device("points", points, "boxes", boxes)
     return _list_pairs(boxes, points, 0.0, "inside", backend)[:2]
 

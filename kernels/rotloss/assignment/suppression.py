@@ -3,22 +3,26 @@
 from functools import cache, partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rotloss import backends, tensors
+from rotloss import backends, shapes, tensors
 from rotloss.arguments import Backend, choice
-from rotloss.assignment.pairs import box_bounds, check_threshold, run_search
+from rotloss.arrays import accepts_arrays
+from rotloss.assignment.pairs import box_bounds, run_search
 from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin, log1p, square
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
 from rotloss.formula.search import Interval, Search
 from rotloss.geometry.iou import FLAT, iou
-from rotloss.geometry.nms import _check_column, ranking
+from rotloss.geometry.nms import check_column, check_threshold
 from rotloss.losses.probiou import probiou
+from rotloss.ordering import group_numbers, on_host, ranking
 
 Metric = Literal["iou", "probiou"]
+_METRICS = ("iou", "probiou")
 MAX_BOXES = 2**24  # float32 counts this far
 
 
@@ -57,16 +61,27 @@ def suppression_search(dtype: torch.dtype, width: int, metric: str) -> Search:
     return Search(kernel, partial(_bounds, metric, True), partial(_bounds, metric, False))
 
 
+def _with_ranks_and_groups(ranked: Tensor, groups: Tensor | None) -> Tensor:
+    (count, width), dtype = ranked.shape, tensors.working_dtype(ranked, ranked)
+    if ranked.is_cpu:  # For the boxes of one image, PyTorch's calls would take most of the time.
+        rows = np.zeros((count, width + 2), tensors.precision(dtype))
+        rows[:, :width], rows[:, width] = on_host(ranked), np.arange(count)
+        if groups is not None:
+            rows[:, -1] = group_numbers(on_host(groups))
+        return torch.from_numpy(rows)
+    ranks = torch.arange(count, dtype=dtype, device=ranked.device)
+    # The groups are numbered by a search, since `unique` would wait for the GPU.
+    numbers = ranks.new_zeros(count) if groups is None else torch.searchsorted(groups.sort().values, groups)
+    return torch.column_stack([ranked.to(dtype), ranks, numbers.to(dtype)])
+
+
 def _suppressed(ranked: Tensor, threshold: float, groups: Tensor | None, metric: str, backend: str) -> Tensor:
     count, width = ranked.shape
     if count > MAX_BOXES:
         raise ValueError(f"fast_nms takes at most {MAX_BOXES:,} boxes, not {count:,}")
     if not count or threshold == 1:  # no IoU is above 1
         return ranked.new_zeros(count, dtype=torch.bool)
-    rows = ranked.new_zeros(count, width + 2, dtype=tensors.working_dtype(ranked, ranked))
-    rows[:, :width], rows[:, width] = ranked, torch.arange(count, device=rows.device)
-    if groups is not None:  # numbered by a search, since `unique` would wait for the GPU
-        rows[:, -1] = torch.searchsorted(groups.sort().values, groups)
+    rows = _with_ranks_and_groups(ranked, groups)
     return run_search(suppression_search(rows.dtype, width, metric), threshold, rows, rows, backend, False)[0]
 
 
@@ -84,6 +99,7 @@ def suppressed(
     return function(ranked.detach(), threshold, groups, metric, backends.choose(backend, ranked))
 
 
+@accepts_arrays
 def fast_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -93,16 +109,15 @@ def fast_nms(
     metric: Metric = "iou",
     backend: Backend | None = None,
 ) -> Tensor:
-    """As `rotloss.nms`, but a box falls to any box of a higher score, whether that one is kept or not.
+    """Do what `rotloss.nms` does, but let any box of a higher score drop a box, whether it is kept or not.
 
     `metric` is "iou", which is exact, or "probiou", which takes (N, 5) boxes only.
     """
-    tensors.check_list(
-        "boxes", boxes, FLAT if choice("metric", metric, ("iou", "probiou")) == "iou" else (5,)
-    )
-    _check_column("scores", scores, boxes)
+    boxes = shapes.as_list("boxes", boxes, FLAT if choice("metric", metric, _METRICS) == "iou" else (5,))
+    check_column("scores", scores, boxes)
     if groups is not None:
-        _check_column("groups", groups, boxes)
+        check_column("groups", groups, boxes)
     order = ranking(scores)
-    groups = None if groups is None else groups[order] * 1  # a number, even if it was a bool
-    return order[~suppressed(boxes[order], check_threshold(threshold), groups, metric, backend)]
+    groups = None if groups is None else groups.index_select(0, order) * 1  # a number, even if it was a bool
+    dropped = suppressed(boxes.index_select(0, order), check_threshold(threshold), groups, metric, backend)
+    return order[~dropped]

@@ -114,6 +114,18 @@ def matrix(tensor: torch.Tensor) -> tuple[int, ...]:
     return address, *tensor.stride()
 
 
+def address(array: np.ndarray) -> int:
+    """Return the address of a contiguous, non-empty array. `array.ctypes` takes longer."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
+def empty_vector(count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Allocate a vector, as `empty` allocates a matrix."""
+    if count < 1 << 19:
+        return empty_on_cpu((count,), (1,), dtype)
+    return torch.from_numpy(np.empty(count, str(dtype).removeprefix("torch.")))
+
+
 def empty(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
     """Allocate an output matrix. NumPy asks for huge pages, which spares a large one most page faults."""
     if rows * columns < 1 << 21:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rotloss.cpu import jobs, trees, vectors
-from rotloss.cpu.code import Code, Scalar, Variable
+from rotloss.cpu.code import INT64, Code, Scalar, Variable
 from rotloss.cpu.emit import emit
 from rotloss.cpu.jobs import Job, Layout, Worker
 from rotloss.cpu.machine import LANES
@@ -26,7 +26,7 @@ from rotloss.formula.nms import ROUNDING, Region, may_exceed, plan, region
 from rotloss.formula.pairwise import Split, indicator
 from rotloss.formula.program import Program, record
 
-_FIELDS = ("ranked", "ranks", "places", "tree", "children", "marks", "stack", "queue", "count", "blocks")
+_FIELDS = ("ranked", "ranks", "count", "memory")
 # A node is a `Region`, followed by the worst rank below it of a box that is still in doubt. That rank is
 # negative if there is no such box. A block holds LANES nodes field by field, so that each field is a vector.
 _COS, _SIN, _LEAST_GROUP = (Region._fields.index(name) for name in ("cos", "sin", "least_group"))
@@ -73,14 +73,18 @@ class _Suppression:
 
     def __init__(self, code: Code, job: Job, programs: _Programs, width: int) -> None:
         self.code, self.programs, self.width = code, programs, width
-        self.count, self.blocks = job["count"], job["blocks"]
-        self.numbers = job.parameters("float64", LANES)
-        self.ranked = job.array("ranked", "float64")
-        self.ranks, self.places = job.array("ranks", "int64"), job.array("places", "int64")
-        self.tree = Bundles(code, [_VECTOR] * _NODE, address=job["tree"])
-        self.children, self.stack = job.array("children", "int64"), job.array("stack", "int64")
-        self.marks = job.array("marks", "int64")
-        self.queue = job.array("queue", "int64")  # The ranks of a kept box and a rival alternate in it.
+        self.count, self.numbers = job["count"], job.parameters("float64", LANES)
+        self.levels, self.depth = trees.levels(code, self.count)
+        self.blocks = self.levels[self.depth]
+        self.ranked, self.ranks = job.array("ranked", "float64"), job.array("ranks", "int64")
+        # `_memory_size` gives the total length of these arrays.
+        self.marks = job.array("memory", "int64")
+        self.places = self.marks.offset(self.count)
+        self.queue = self.places.offset(self.count)  # The ranks of a kept box and a rival alternate in it.
+        self.stack = self.queue.offset(2 * (self.count + LANES))
+        self.children = self.stack.offset(self.blocks)  # For each block, the block below its first node.
+        end = Scalar(code, code.ptrtoint(self.children.offset(self.blocks).pointer, INT64))
+        self.tree = Bundles(code, [_VECTOR] * _NODE, address=(end + 63) & -64)
         self.queued = code.variable(0)
 
     def _gather(self, count: Scalar, rank_of: Callable[[Scalar], Scalar]) -> Bundle:
@@ -95,10 +99,11 @@ class _Suppression:
         code, tree = self.code, self.tree
         with code.for_(0, self.count, LANES) as first:
             block, count = first // LANES, code.minimum(self.count - first, LANES)
-            tree[block] = emit(code, self.programs.leaf, self._gather(count, lambda i: self.ranks[first + i]))
+            leaves = emit(code, self.programs.leaf, self._gather(count, lambda i: self.ranks[first + i]))
+            tree[block] = [*leaves, filled(_VECTOR, -1)]
             with code.for_(0, count) as lane:
                 rank = self.ranks[first + lane]
-                self.places[rank] = first + lane
+                self.places[rank], self.marks[rank] = first + lane, _FREE
                 with code.when(tree.column(block, _LEAST_GROUP)[lane] >= 0):
                     tree.column(block, _RANK)[lane] = rank.astype("float64")
 
@@ -129,9 +134,14 @@ class _Suppression:
                 sin.set(tree.column(below, _SIN)[child])
 
     def fit_inner_nodes(self) -> None:
-        first = (self.count + (LANES - 1)) // LANES * LANES
-        with self.code.for_(first, self.blocks * LANES) as node, self.code.when(self.children[node] >= 0):
-            self._enclose(node // LANES, node % LANES, self.children[node])
+        code, levels = self.code, self.levels
+        with code.for_(1, self.depth) as level:
+            below, own = levels[level - 1], levels[level]
+            self.tree[levels[level + 1] - 1] = [filled(_VECTOR, -1)] * _NODE  # This block may not be full.
+            with code.for_(0, own - below) as node:
+                block = own + node // LANES
+                self.children[block] = below + node // LANES * LANES
+                self._enclose(block, node % LANES, below + node)
 
     def judge_queued_pairs(self) -> None:
         """Take up to one vector of pairs from the queue, and drop each rival that overlaps too much."""
@@ -170,7 +180,7 @@ class _Suppression:
                             self.marks[rival] = _QUEUED
                             self.queued.add(1)
                         with inner:
-                            stack[depth] = self.children[node]
+                            stack[depth] = self.children[block] + lane
                             depth.add(1)
 
 
@@ -206,14 +216,21 @@ def _compiled(kernel: Kernel) -> Worker:
     return Worker(_nms, Layout(_FIELDS, kernel.parameters + 1), programs, kernel.widths[0] + 1)
 
 
-def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
-    """Return which boxes are kept. The boxes are float64, best first, and laid out as in `formula.nms`."""
-    boxes, worker = np.ascontiguousarray(ranked.numpy()), _compiled(kernel)
-    count, children = len(boxes), trees.children(len(boxes))
-    ranks, tree, marks = trees.packing(boxes), np.full(len(children) * _NODE, -1.0), np.full(count, _FREE)
-    places, stack, queue = (np.empty(size, np.int64) for size in (count, len(children), 2 * (count + LANES)))
-    arrays = (boxes, ranks, places, tree, children, marks, stack, queue)
-    job = worker.job(*(array.ctypes.data for array in arrays), count, len(children) // LANES, *numbers)
+def _memory_size(count: int) -> int:
+    """Return the number of int64 elements in the worker's arrays, with room to align the tree."""
+    return 4 * count + 2 * LANES + trees.max_blocks(count) * (2 + _NODE * LANES) + 8
+
+
+def kept(kernel: Kernel, numbers: tuple[float, ...], boxes: np.ndarray) -> np.ndarray:
+    """Return which boxes are kept. They are contiguous float64 rows as in `formula.nms`, best first."""
+    worker, count, ranks = _compiled(kernel), len(boxes), trees.packing(boxes)
+    memory = np.empty(_memory_size(count), np.int64)
+    job = worker.job(jobs.address(boxes), jobs.address(ranks), count, jobs.address(memory), *numbers)
     while job[_NEXT] < count:
         worker.function(job)
-    return torch.from_numpy(marks != _DROPPED)
+    return memory[:count] != _DROPPED
+
+
+def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
+    """Do what `kept` does, for a tensor."""
+    return torch.from_numpy(kept(kernel, numbers, np.ascontiguousarray(ranked.numpy())))

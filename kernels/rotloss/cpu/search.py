@@ -5,87 +5,97 @@ row by row, so neighbours are together already, and each box's pairs come out so
 
 The tree is an array of blocks, level by level from the boxes up. A block holds the bounds of LANES nodes,
 with one vector per edge.
+
+The number of pairs is not known in advance. Each thread writes them into its own region of a pool, and stops
+when another box's pairs might not fit. The remaining boxes get a larger pool. A last stage gathers the pairs.
 """
 
 import math
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rotloss.cpu import jobs, threads, trees, vectors
-from rotloss.cpu.code import Code, Scalar, Variable
+from rotloss.cpu.code import Array, Code, Scalar, Variable
 from rotloss.cpu.emit import emit, output_types
-from rotloss.cpu.jobs import TAKEN, Job, Layout, Worker
+from rotloss.cpu.jobs import CLAIMS, FINISHED, TAKEN, Job, Layout, Worker
 from rotloss.cpu.machine import LANES
 from rotloss.cpu.vectors import Bundle, Bundles, filled
-from rotloss.formula.program import Program
 from rotloss.formula.search import Plan, Search, plan
 
-_TREE_FIELDS = (*jobs.matrix_fields("b"), "columns", "tree", "levels", "depth")
-_LIST_FIELDS = ("rows", "counts", "starts", "seconds", "values")
-# The stages of a search. _ANY stops at a box's first pair. _COUNT counts the pairs whose bounds meet,
-# which sets the room for each box, and _LIST writes the pairs that pass into that room.
-_ANY, _COUNT, _LIST = range(3)
-_SLAB = 1 << 21  # The number of pairs that get room at a time.
-_MAX_LEVELS = 16
+# The first fields change between the calls of one job. The job's threads count up `regions` and `pairs`.
+_FIELDS = ("stage", "regions", "pairs", "pool", "region_size", "firsts", "seconds", "values")
+_STAGE, _REGIONS, _PAIRS, _POOL, _REGION_SIZE, _FIRSTS, _SECONDS, _VALUES = range(CLAIMS, CLAIMS + 8)
+_FIELDS += (*jobs.matrix_fields("a", "b"), "rows", "columns", "counts", "starts", "tree")
+_BUILD, _SEARCH, _GATHER = range(3)
+_FIRST_POOL = 1 << 16  # The number of pairs per thread, besides the room for one box.
+_ENTRY = 16  # The bytes of a pair in the pool: its second index, then its value.
+_NOT_SEARCHED = -1  # As a count
 
 
-def _build_tree(code: Code, job: Job, bounds: Program, dtype: str, width: int) -> None:
-    boxes, columns, levels = job.matrix("b", dtype, width), job["columns"], job.array("levels", "int64")
-    tree = Bundles(code, output_types(bounds, LANES), address=job["tree"])
-    nothing = [filled(vector, -math.inf) for vector in tree.types]
-    with code.for_(0, columns, LANES) as column:
-        count = code.minimum(columns - column, LANES)
-        inputs = boxes.load(column, count, LANES) + job.parameters(dtype, LANES)
-        tree[column // LANES] = emit(code, bounds, inputs)
-        with code.for_(count, LANES) as lane:
-            for edge in range(len(nothing)):
-                tree.column(column // LANES, edge)[lane] = -math.inf
-    with code.for_(1, job["depth"]) as level:
-        below, own = levels[level - 1], levels[level]
-        tree[levels[level + 1] - 1] = nothing  # The last block of a level may not be full.
-        with code.for_(0, own - below) as node:
-            for edge, vector in enumerate(tree[below + node]):
-                tree.column(own + node // LANES, edge)[node % LANES] = vectors.largest(code, vector)
+def _entry(code: Code, address: Scalar, dtype: str) -> tuple[Array, Array]:
+    return code.array(address, "int64"), code.array(address + 8, dtype)
 
 
-class _Walk:
-    """The generator of the walk of one box through the tree."""
+class _Search:
+    """The generator of the worker. Unless it is `listing`, the search of a box stops at its first pair."""
 
-    def __init__(self, code: Code, job: Job, programs: Plan, dtype: str, width: int) -> None:
-        self.code, self.job, self.programs, self.dtype = code, job, programs, dtype
-        self.boxes, self.threshold = job.matrix("b", dtype, width), job.parameters(dtype, LANES)
+    def __init__(
+        self, code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int], listing: bool
+    ) -> None:
+        self.code, self.job, self.programs, self.dtype, self.listing = code, job, programs, dtype, listing
+        self.first, self.second = job.matrix("a", dtype, widths[0]), job.matrix("b", dtype, widths[1])
+        self.threshold = job.parameters(dtype, LANES)
         self.tree = Bundles(code, output_types(programs.second_bounds, LANES), address=job["tree"])
+        self.levels, self.depth = trees.levels(code, job["columns"])
+        self.counts, self.starts = job.array("counts", "int64"), job.array("starts", "int64")
 
-    def _visit_boxes(self, row: Scalar, state: Bundle, block: Scalar, near: Scalar, found: Variable) -> None:
+    def build_tree(self) -> None:
+        code, tree, levels, columns = self.code, self.tree, self.levels, self.job["columns"]
+        nothing = [filled(vector, -math.inf) for vector in tree.types]
+        with code.for_(0, columns, LANES) as column:
+            count = code.minimum(columns - column, LANES)
+            boxes = self.second.load(column, count) + self.threshold
+            tree[column // LANES] = emit(code, self.programs.second_bounds, boxes)
+            with code.for_(count, LANES) as lane:
+                for edge in range(len(nothing)):
+                    tree.column(column // LANES, edge)[lane] = -math.inf
+        with code.for_(1, self.depth) as level:
+            below, own = levels[level - 1], levels[level]
+            tree[levels[level + 1] - 1] = nothing  # The last block of a level may not be full.
+            with code.for_(0, own - below) as node:
+                for edge, vector in enumerate(tree[below + node]):
+                    tree.column(own + node // LANES, edge)[node % LANES] = vectors.largest(code, vector)
+        with code.for_(0, self.job["rows"]) as row:
+            self.counts[row] = _NOT_SEARCHED
+
+    def _visit_leaf(self, state: Bundle, block: Scalar, near: Scalar, start: Scalar, found: Variable) -> None:
         """Compute the values for a block of boxes, and count or list those above the threshold."""
-        code, job, (_, second, pair) = self.code, self.job, self.programs.value
-        first = block * LANES
-        boxes = self.boxes.load(first, code.minimum(job["columns"] - first, LANES), LANES)
+        code, (_, second, pair), first = self.code, self.programs.value, block * LANES
+        boxes = self.second.load(first, code.minimum(self.job["columns"] - first, LANES))
         (values,) = emit(code, pair, state + emit(code, second, boxes + self.threshold))
-        (exceeds,) = emit(code, self.programs.exceeds, [values, *self.threshold])
+        passed = near & vectors.nonzero(code, *emit(code, self.programs.exceeds, [values, *self.threshold]))
+        if not self.listing:
+            found.add(passed.bit_count())
+            return
         stored = vectors.stored(code, [values]).column(0, 0)
-        with code.for_each_bit(near & vectors.nonzero(code, exceeds)) as lane:
-            with code.when(job["stage"] == _LIST):
-                place = job.array("starts", "int64")[row] + found
-                job.array("seconds", "int64")[place] = first + lane
-                job.array("values", self.dtype)[place] = stored[lane]
+        with code.for_each_bit(passed) as lane:
+            index, value = _entry(code, start + found * _ENTRY, self.dtype)
+            index[0], value[0] = first + lane, stored[lane]
             found.add(1)
 
-    def search(self, row: Scalar, bounds: Bundle, state: Bundle) -> Scalar:
-        """Return the number of pairs that the stage finds for one box."""
-        code, stage, depth = self.code, self.job["stage"], self.job["depth"]
-        levels = self.job.array("levels", "int64")
+    def _walk(self, bounds: Bundle, state: Bundle, start: Scalar) -> Scalar:
+        """Write the pairs of one box from the address `start` on, and return their number."""
+        code, depth = self.code, self.depth
         # For each level above the current one, these hold its block and the nodes that are still to visit.
-        blocks, pending = code.local_array(_MAX_LEVELS, "int64"), code.local_array(_MAX_LEVELS, "int64")
-        found, level, block, nodes = (code.variable(start) for start in (0, depth, 0, 1))
-        with code.while_(lambda: (nodes != 0) & ((stage != _ANY) | (found == 0))):
+        blocks, pending = (code.local_array(trees.MAX_LEVELS + 1, "int64") for _ in range(2))
+        found, level, block, nodes = (code.variable(initial) for initial in (0, depth, 0, 1))
+        with code.while_(lambda: nodes != 0 if self.listing else (nodes != 0) & (found == 0)):
             child = block * LANES + nodes.lowest_bit()
             nodes.set(nodes & (nodes - 1))
-            (meets,) = emit(code, self.programs.meet, bounds + self.tree[levels[level - 1] + child])
+            (meets,) = emit(code, self.programs.meet, bounds + self.tree[self.levels[level - 1] + child])
             near = vectors.nonzero(code, meets)
             with code.either(level > 1) as (inner, leaves):
                 with inner:
@@ -93,86 +103,110 @@ class _Walk:
                     level.add(-1)
                     block.set(child)
                     nodes.set(near)
-                with leaves:
-                    found.add(code.where(stage == _COUNT, near.bit_count(), 0))
-                    with code.when((stage != _COUNT) & (near != 0)):
-                        self._visit_boxes(row, state, child, near, found)
+                with leaves, code.when(near != 0):
+                    self._visit_leaf(state, child, near, start, found)
             with code.while_(lambda: (nodes == 0) & (level < depth)):
                 level.add(1)
                 block.set(blocks[level])
                 nodes.set(pending[level])
-        return found
+        return found.get()
+
+    def search(self) -> None:
+        """Search for the pairs of every box that has not been searched, until the thread's region is full."""
+        code, job, counters, rows = self.code, self.job, self.job.counters, self.job["rows"]
+        region = job["pool"] + counters.fetch_add(_REGIONS, 1) * job["region_size"] * _ENTRY
+        used, searched = code.variable(0), code.variable(0)
+
+        def has_room() -> Scalar:
+            return used + job["columns"] <= job["region_size"]
+
+        first = code.variable(counters.fetch_add(TAKEN, LANES))
+        with code.while_(lambda: (first < rows) & has_room()):
+            count = code.minimum(rows - first, LANES)
+            with code.when(self.counts[first + count - 1] == _NOT_SEARCHED):
+                boxes = self.first.load(first, count) + self.threshold
+                bounds = vectors.stored(code, emit(code, self.programs.first_bounds, boxes))
+                states = vectors.stored(code, emit(code, self.programs.value.first, boxes))
+                with code.for_(0, count) as lane:
+                    row, start = first + lane, region + used * _ENTRY
+                    with code.when((self.counts[row] == _NOT_SEARCHED) & has_room()):
+                        found = self._walk(bounds.spread(0, lane), states.spread(0, lane), start)
+                        self.counts[row] = found
+                        searched.add(1)
+                        if self.listing:
+                            self.starts[row] = start
+                            used.add(found)
+            first.set(counters.fetch_add(TAKEN, LANES))
+        counters.fetch_add(_PAIRS, used)
+        counters.fetch_add(FINISHED, searched)
+
+    def gather(self) -> None:
+        code, job = self.code, self.job
+        firsts, seconds = job.array("firsts", "int64"), job.array("seconds", "int64")
+        values, end = job.array("values", self.dtype), code.variable(0)
+        with code.for_(0, job["rows"]) as row:
+            start, count = self.starts[row], self.counts[row]
+            with code.for_(0, count) as i:
+                index, value = _entry(code, start + i * _ENTRY, self.dtype)
+                firsts[end + i], seconds[end + i], values[end + i] = row, index[0], value[0]
+            end.add(count)
 
 
-def _search(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int]) -> None:
-    walk, rows = _Walk(code, job, programs, dtype, widths[1]), job["rows"]
-    first = code.variable(job.counters.fetch_add(TAKEN, LANES))
-    with code.while_(lambda: first < rows):
-        count = code.minimum(rows - first, LANES)
-        boxes = job.matrix("a", dtype, widths[0]).load(first, count, LANES) + walk.threshold
-        bounds = vectors.stored(code, emit(code, programs.first_bounds, boxes))
-        states = vectors.stored(code, emit(code, programs.value.first, boxes))
-        with code.for_(0, count) as lane:
-            found = walk.search(first + lane, bounds.spread(0, lane), states.spread(0, lane))
-            job.array("counts", "int64")[first + lane] = found
-        first.set(job.counters.fetch_add(TAKEN, LANES))
-
-
-def _close_gaps(code: Code, job: Job, dtype: str) -> None:
-    """Move the listed pairs together, since a box may have used only part of its room."""
-    starts, counts = job.array("starts", "int64"), job.array("counts", "int64")
-    end = code.variable(0)
-    with code.for_(0, job["rows"]) as row, code.for_(starts[row], starts[row] + counts[row]) as place:
-        for column in (job.array("seconds", "int64"), job.array("values", dtype)):
-            column[end] = column[place]
-        end.add(1)
+def _search(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int], listing: bool) -> None:
+    search = _Search(code, job, programs, dtype, widths, listing)
+    with code.when(job["stage"] == _BUILD):
+        search.build_tree()
+    with code.when(job["stage"] == _SEARCH):
+        search.search()
+    if listing:
+        with code.when(job["stage"] == _GATHER):
+            search.gather()
 
 
 @cache
-def _compiled(search: Search) -> tuple[Worker, Worker, Worker]:
-    programs, dtype, widths = plan(search), search.kernel.dtype, search.kernel.widths
-    fields = ("stage", *jobs.matrix_fields("a"), *_LIST_FIELDS, *_TREE_FIELDS)
-    return (
-        Worker(_build_tree, Layout(_TREE_FIELDS, 1), programs.second_bounds, dtype, widths[1]),
-        Worker(_search, Layout(fields, 1), programs, dtype, widths),
-        Worker(_close_gaps, Layout(_LIST_FIELDS), dtype),
-    )
+def _compiled(search: Search, listing: bool) -> tuple[Worker, int]:
+    """Return the worker, and the size of a block of its tree in units of 8 bytes."""
+    programs, dtype = plan(search), search.kernel.dtype
+    worker = Worker(_search, Layout(_FIELDS, 1), programs, dtype, search.kernel.widths, listing)
+    return worker, len(programs.second_bounds.outputs) * LANES * np.dtype(dtype).itemsize // 8
 
 
 def launch(search: Search, threshold: float, a: Tensor, b: Tensor, listing: bool) -> tuple[Tensor, ...]:
     """Return the pairs as (first indices, second indices, values), or else whether each box of `a` has one.
 
-    Both sets hold one or more boxes of the kernel's dtype. If not `listing`, the boxes of `b` begin with a
-    point and end with the number of their group.
+    Both sets hold one or more boxes of the kernel's dtype. If not `listing`, they are the same set, whose
+    boxes begin with a point and end with the number of their group.
     """
-    build_tree, walk, close_gaps = _compiled(search)
-    levels, dtype = trees.level_starts(len(b)), search.kernel.dtype
-    if not listing:  # No index of b is returned, so its neighbours can be put together.
-        b = b.index_select(0, torch.from_numpy(trees.packing(b.numpy())))
-    tree = np.empty(levels[-1] * len(plan(search).second_bounds.outputs) * LANES, dtype)
-    tree_fields = (*jobs.matrix(b), len(b), tree.ctypes.data, levels.ctypes.data, len(levels) - 1, threshold)
-    build_tree.function(build_tree.job(*tree_fields))
-    counts = np.empty(len(a), np.int64)
+    worker, block_size = _compiled(search, listing)
+    rows, columns = a.shape[0], b.shape[0]
+    if not listing:  # Neighbours are put together, which suits both the tree and the processor's cache.
+        order = trees.packing(b.numpy())
+        a = b = torch.from_numpy(b.numpy().take(order, 0))
+    memory = jobs.empty_vector(trees.max_blocks(columns) * block_size + 2 * rows, torch.int64)
+    tree = memory.data_ptr()
+    counts = tree + 8 * (memory.numel() - rows)
+    fields = (*jobs.matrix(a), *jobs.matrix(b), rows, columns, counts, counts - 8 * rows, tree, threshold)
+    job = worker.job(_BUILD, 0, 0, 0, columns, 0, 0, 0, *fields)
+    worker.function(job)
 
-    def run(stage: int, boxes: Tensor, list_fields: tuple[int, ...]) -> None:
-        job = walk.job(stage, *jobs.matrix(boxes), *list_fields, *tree_fields)
-        threads.run(walk.function, job, len(boxes) * len(b) > 100_000)
-
-    def listed(rows: slice) -> tuple[np.ndarray, ...]:
-        own = counts[rows]
-        starts = np.concatenate([[0], own.cumsum()])
-        columns = np.empty(starts[-1], np.int64), np.empty(starts[-1], dtype)
-        list_fields = (len(own), *(array.ctypes.data for array in (own, starts, *columns)))
-        run(_LIST, a[rows], list_fields)
-        close_gaps.function(close_gaps.job(*list_fields))
-        for column in columns:
-            column.resize(own.sum(), refcheck=False)
-        return columns
-
-    run(_COUNT if listing else _ANY, a, (len(a), counts.ctypes.data, 0, 0, 0))
+    job[_STAGE], shared = _SEARCH, rows > LANES and rows * columns > 100_000
     if not listing:
-        return (torch.from_numpy(counts > 0),)
-    cuts = [0, *np.flatnonzero(np.diff(counts.cumsum() // _SLAB)) + 1, len(a)]
-    slabs = [listed(slice(*cut)) for cut in pairwise(cuts)]
-    found = slabs[0] if len(slabs) == 1 else map(np.concatenate, zip(*slabs, strict=True))
-    return tuple(map(torch.from_numpy, (np.arange(len(a)).repeat(counts), *found)))
+        threads.run(worker.function, job, shared)
+        has_pair = np.empty(rows, bool)
+        has_pair[order] = memory.numpy()[-rows:] > 0
+        return (torch.from_numpy(has_pair),)
+    pools, room = [], _FIRST_POOL
+    while job[FINISHED] < rows:
+        size, regions = min(columns + room, rows * columns), torch.get_num_threads() if shared else 1
+        pools.append(jobs.empty_vector(regions * size * (_ENTRY // 8), torch.int64))
+        job[TAKEN], job[_REGIONS], job[_POOL], job[_REGION_SIZE] = 0, 0, pools[-1].data_ptr(), size
+        threads.run(worker.function, job, shared)
+        room *= 4
+
+    total = job[_PAIRS]
+    firsts, seconds = jobs.empty_vector(total, torch.int64), jobs.empty_vector(total, torch.int64)
+    values = jobs.empty_vector(total, a.dtype)
+    job[_FIRSTS], job[_SECONDS], job[_VALUES] = firsts.data_ptr(), seconds.data_ptr(), values.data_ptr()
+    job[_STAGE] = _GATHER
+    worker.function(job)
+    return firsts, seconds, values

@@ -1,19 +1,23 @@
 """The shape of the trees that NMS and the search build: blocks of LANES nodes, from the leaves up."""
 
-from itertools import pairwise
-
 import numpy as np
 
+from rotloss.cpu.code import Array, Code, Scalar
 from rotloss.cpu.machine import LANES
+
+MAX_LEVELS = 16
+_FEW = 700  # Up to this many boxes, a better order would take longer to find than it saves.
 
 
 def packing(boxes: np.ndarray) -> np.ndarray:
-    """An order with neighbours together: by group, then in upright strips, then down each strip.
+    """Return an order with neighbours together: by group, then in upright strips, then down each strip.
 
-    The first two numbers of any kind of box are a point of it.
+    The first two numbers of any kind of box are a point of it, and the last is its group.
     """
-    count, groups = len(boxes), boxes[:, -1].astype(np.int64)
-    position = np.empty((2, count), np.int64)
+    count = len(boxes)
+    if count <= _FEW:
+        return boxes[:, 0].argsort()
+    groups, position = boxes[:, -1].astype(np.int64), np.empty((2, count), np.int64)
     for axis in (0, 1):
         position[axis, np.argsort(boxes[:, axis])] = np.arange(count)
     strips = (np.sqrt(np.bincount(groups) / LANES) / 2 + 1).astype(np.int64)  # of each group
@@ -21,19 +25,17 @@ def packing(boxes: np.ndarray) -> np.ndarray:
     return np.argsort(strip * count + position[1])
 
 
-def level_starts(count: int) -> np.ndarray:
-    """The first block of each level of the tree over `count` boxes, and last the number of blocks."""
-    starts = [0]
-    while count > 1 or len(starts) == 1:
-        count = -(-count // LANES)
-        starts.append(starts[-1] + count)
-    return np.array(starts)
+def max_blocks(count: int) -> int:
+    """Return an upper limit on the number of blocks in the tree over `count` boxes."""
+    return count // (LANES - 1) + MAX_LEVELS
 
 
-def children(count: int) -> np.ndarray:
-    """For each node, the block below it, or −1."""
-    starts = level_starts(count)
-    blocks = np.full(starts[-1] * LANES, -1)
-    for below, own in pairwise(starts[:-1]):
-        blocks[own * LANES :][: own - below] = np.arange(below, own)
-    return blocks
+def levels(code: Code, count: Scalar) -> tuple[Array, Scalar]:
+    """Generate the first block of each level, followed by the number of blocks, and the number of levels."""
+    starts, depth, nodes = code.local_array(MAX_LEVELS + 1, "int64"), code.variable(0), code.variable(count)
+    starts[0] = 0
+    with code.while_(lambda: (nodes > 1) | (depth == 0)):
+        nodes.set((nodes + (LANES - 1)) // LANES)
+        starts[depth + 1] = starts[depth] + nodes
+        depth.add(1)
+    return starts, depth.get()

@@ -8,7 +8,7 @@ from rotloss.formula import op
 from rotloss.formula.elementary import nan_if_nonfinite
 from rotloss.formula.kernel import Kernel, Outline
 from rotloss.formula.op import Row, Value
-from rotloss.formula.program import Program, ancestry, invariants, record
+from rotloss.formula.program import Program, invariants, record
 
 # Outlines grow by this share, so that rounding never parts two boxes that touch.
 MARGIN = 1e-5
@@ -34,8 +34,6 @@ def split(
     """`function` takes the two boxes and the parameters."""
     a, b, shared = (op.inputs(width, dtype) for width in (*widths, parameters))
     result = function(a, b, shared)
-    if any(value.name == "sum" for value in ancestry([result])):
-        raise ValueError("a loss that sums over pixels has no N×M form")
     of_a = invariants([result], b) or [a[0]]
     of_b = [value for value in invariants([result], a) if value not in of_a] or [b[0]]
     return Split(record([*a, *shared], of_a), record([*b, *shared], of_b), record(of_a + of_b, [result]))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rotloss import shapes
 from rotloss import tensors as checks
 from rotloss.fusing.functions import BuiltIn
 from rotloss.fusing.tape import Action, Size, Step
@@ -84,9 +85,9 @@ class Samples:
 
     def built_in(self, loss: BuiltIn, pred: Tensor, target: Tensor, anchor: Any, *numbers: float) -> Tensor:
         """Return a tensor with the shape, the type and the place in autograd's graph of the loss's values."""
-        checks.check_pair(loss.names, pred, target, loss.widths)
+        pred, target = shapes.as_pair(loss.names, pred, target, loss.widths)
         if anchor is not None:
-            checks.check_partner("anchor", anchor, (5,), "pred", pred)
+            anchor = shapes.as_partner("anchor", anchor, (5,), "pred", pred)
         first_columns = torch.cat([x[..., :1] for x in leaves((pred, target, anchor))], -1)
         return first_columns.to(checks.working_dtype(pred, target)).sum(-1) * 0 + 0.5
 

@@ -233,6 +233,7 @@ class _TracedSamples(Samples):
             boxes = [
                 each(lambda x: convert(x, dtype), tracer.read(box)) for box in leaves((pred, target, anchor))
             ]
+            boxes = [np.broadcast_to(box, (*out.shape, box.shape[-1])) for box in boxes]
             values = [
                 inlined(loss.formula, loss.options, [list(box[at]) for box in boxes], parameters)
                 for at in np.ndindex(out.shape)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rotloss import shapes
 from rotloss.arguments import Backend
+from rotloss.arrays import accepts_arrays
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.elementary import pick
@@ -52,17 +54,14 @@ def corner_order(quad: Row, target: Row, anchor: None) -> Value:
     return first.place + 4 * second.place + 16 * third.place + 64 * fourth.place
 
 
+@accepts_arrays
 def order_corners(quads: Tensor, *, backend: Backend | None = None) -> Tensor:
     """Reorder (..., 8) or (..., 4, 2) corners as RSDet's Algorithm 1 does. Gradients follow the corners.
 
     The leftmost corner comes first (of two, the one with the smaller y), then the rest clockwise
     with y up. Triangles and non-convex quads get one order too, however they were listed.
     """
-    if not isinstance(quads, Tensor):
-        raise TypeError(f"quads must be a tensor, not {type(quads).__name__}")
-    if quads.shape[-1:] != (8,) and quads.shape[-2:] != (4, 2):
-        raise ValueError(f"quads must have shape (..., 8) or (..., 4, 2), not {tuple(quads.shape)}")
-    points = quads.reshape(-1, 4, 2)
+    points = shapes.as_boxes("quads", quads, (8,)).reshape(-1, 4, 2)
     rows = points.detach().flatten(1)
     code = run_loss(
         corner_order, (), (), rows, rows, None, None, "none", None, backend, (8,), ("quads", "quads")

@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rotloss import tensors
+from rotloss import shapes, tensors
 from rotloss.arguments import Backend, choice
+from rotloss.arrays import accepts_arrays
 from rotloss.autograd import evaluate, may_need_gradient
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
@@ -35,8 +36,8 @@ def outline(box: Row) -> Outline:
 
 
 def _in_float64(a: Row, b: Row, ratio: str) -> Value:
-    shapes = overlap([op.wide(x) for x in a], [op.wide(x) for x in b])
-    return op.cast(shapes.at_rest(getattr(shapes, ratio)), a[0].dtype)
+    areas = overlap([op.wide(x) for x in a], [op.wide(x) for x in b])
+    return op.cast(areas.at_rest(getattr(areas, ratio)), a[0].dtype)
 
 
 def pairwise_iou(a: Row, b: Row, anchor: None) -> Value:
@@ -50,8 +51,8 @@ def iou(a: Row, b: Row, anchor: None) -> Value:
     """
     if 8 in (len(a), len(b)):
         return _in_float64(a, b, "iou")
-    shapes = overlap(a, b)
-    return shapes.at_rest(shapes.iou)
+    areas = overlap(a, b)
+    return areas.at_rest(areas.iou)
 
 
 def iof(a: Row, b: Row, anchor: None) -> Value:
@@ -97,24 +98,36 @@ def _row_by_row(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backen
 
     if not (isinstance(b, Tensor) and may_need_gradient(b)):
         return towards(0, a, b, ("a", "b"))
+    a, b = shapes.as_pair(("a", "b"), a, b, widths)
     tensors.refuse_tangents(a, b)
     if tensors.is_traced():
-        tensors.check_boxes("a", a, widths)
-        tensors.check_partner("b", b.detach(), widths, "a", a)
         return operators.call(_operator, a, b, backend, mode)
     # Two losses, each with the gradient of its first box, are faster than an operator, and can be fused.
     value, again = towards(0, a, b.detach(), ("a", "b")), towards(1, b, a.detach(), ("b", "a"))
     return value + (again - again.detach())
 
 
+@accepts_arrays
 def skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Backend | None = None) -> Tensor:
-    """The exact IoU of (..., 5) boxes or (..., 8) corners, row by row, differentiable in both.
+    """Compute the exact IoU of each box of `a` with the box in the same row of `b`.
 
-    With mode="iof" the overlap is divided by the area of `a`, in place of the union.
+    Args:
+        a: (..., 5) boxes, or corners of shape (..., 8) or (..., 4, 2).
+        b: Boxes in any of those forms, whose leading axes equal those of `a` or broadcast to them.
+        mode: With "iof", the overlap is divided by the area of `a`, and not by the union.
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        One value per row, which is differentiable in both boxes. NumPy arrays give an array.
+
+    Example:
+        >>> skew_iou(torch.tensor([[0.0, 0, 4, 2, 0]]), torch.tensor([0.0, 0, 2, 2, 0]))
+        tensor([0.5000])
     """
     return _row_by_row(a, b, choice("mode", mode, MODES), FLAT, backend)
 
 
+@accepts_arrays
 def skew_iou_3d(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:
     """The exact IoU of (..., 7) boxes, row by row, differentiable in both.
 

@@ -1,29 +1,30 @@
 """Greedy non-maximum suppression on exact rotated IoU."""
 
-from math import inf, nan
-
+import numpy as np
 import torch
 from torch import Tensor
 
-from rotloss import backends, tensors
+from rotloss import backends, shapes, tensors
 from rotloss.arguments import Backend
+from rotloss.arrays import accepts_arrays
 from rotloss.geometry.iou import FLAT, iou_kernel
+from rotloss.ordering import group_numbers, host_order, on_host, ranking
 
 
-def _check_column(name: str, column: Tensor, boxes: Tensor) -> None:
+def check_column(name: str, column: Tensor, boxes: Tensor) -> None:
     if not isinstance(column, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(column).__name__}")
     if column.shape != boxes.shape[:1]:
         raise ValueError(f"{name} must have shape ({len(boxes)},), not {tuple(column.shape)}")
+    if column.is_complex():
+        raise TypeError(f"{name} must hold real numbers, not {column.dtype}")
     tensors.check_device(name, column, "boxes", boxes)
 
 
-def ranking(scores: Tensor) -> Tensor:
-    """The indices by falling score. Of equal scores the earlier comes first, and NaN comes last."""
-    if not scores.is_floating_point():
-        return torch.argsort(scores.long(), descending=True, stable=True)
-    # CUDA sorts a NaN whose sign bit is set first, so each becomes a plain one.
-    return torch.argsort(scores.detach().neg().nan_to_num(nan, inf, -inf), stable=True)
+def check_threshold(threshold: float) -> float:
+    if not tensors.is_number(threshold) or not 0 <= threshold <= 1:
+        raise ValueError(f"threshold must be a number from 0 to 1, not {threshold!r}")
+    return float(threshold)
 
 
 def _kept(ranked: Tensor, threshold: float, backend: str) -> Tensor:
@@ -38,6 +39,20 @@ _traceable = torch.library.custom_op("rotloss::nms_kept", _kept, mutates_args=()
 _traceable.register_fake(lambda ranked, *_: ranked.new_empty(ranked.shape[0], dtype=torch.bool))
 
 
+def _nms_on_host(boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None) -> np.ndarray:
+    """Prepare the rows in NumPy. For the boxes of one image, PyTorch's calls would take most of the time."""
+    order, (count, width) = host_order(on_host(scores)), boxes.shape
+    if not count or threshold == 1:
+        return order
+    ranked = np.zeros((count, width + 1))
+    ranked[:, :width] = on_host(boxes).take(order, 0)
+    if groups is not None:
+        ranked[:, width] = group_numbers(on_host(groups)).take(order)
+    kept = backends.launcher("cpu", "nms", "kept")
+    return order[kept(iou_kernel(torch.float64, (width, width)), (threshold,), ranked)]
+
+
+@accepts_arrays
 def nms(
     boxes: Tensor,
     scores: Tensor,
@@ -46,19 +61,34 @@ def nms(
     *,
     backend: Backend | None = None,
 ) -> Tensor:
-    """The indices of the (N, 5) boxes or (N, 8) corners that are kept, as int64, by falling score.
+    """Suppress boxes greedily, by their exact IoU.
 
-    A box is dropped if its IoU with a kept box of a higher score is above `threshold`. Of equal
-    scores the earlier wins. Boxes of different `groups` (classes, images) leave each other alone.
-    A box that holds NaN or infinity overlaps nothing, and a NaN score ranks last.
+    A box is dropped if its IoU with a kept box of a higher score is above `threshold`. Of equal scores, the
+    earlier wins. A box that holds NaN or infinity overlaps nothing, and a NaN score ranks last.
+
+    Args:
+        boxes: (N, 5) boxes, or corners of shape (N, 8) or (N, 4, 2), as a tensor or a NumPy array.
+        scores: The (N,) scores.
+        threshold: An IoU from 0 to 1.
+        groups: (N,) numbers, such as classes or images. Boxes of different groups never drop each other.
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        The int64 indices of the kept boxes, by falling score. They are an array if all inputs are arrays.
+
+    Example:
+        >>> nms(np.array([[0, 0, 8, 4, 0.1], [1, 0, 8, 4, 0.2]]), np.array([0.6, 0.9]), 0.5)
+        array([1])
     """
-    tensors.check_list("boxes", boxes, FLAT)
-    _check_column("scores", scores, boxes)
+    boxes = shapes.as_list("boxes", boxes, FLAT)
+    check_column("scores", scores, boxes)
     if groups is not None:
-        _check_column("groups", groups, boxes)
-    if not tensors.is_number(threshold) or not 0 <= threshold <= 1:
-        raise ValueError(f"threshold must be a number from 0 to 1, not {threshold!r}")
-    chosen = backends.choose(backend, boxes)
+        check_column("groups", groups, boxes)
+    threshold = check_threshold(threshold)
+    chosen, traced = backends.choose(backend, boxes), tensors.is_traced()
+    if chosen == "cpu" and not traced:
+        indices = torch.from_numpy(_nms_on_host(boxes, scores, threshold, groups))
+        return indices if boxes.is_cpu else indices.to(boxes.device)
     device = "cpu" if chosen == "cpu" else boxes.device
     order = ranking(scores.to(device))
     # In float64, rounding does not decide a pair that lies near the threshold.
@@ -67,5 +97,5 @@ def nms(
         rows.new_zeros(rows.shape[0]) if groups is None else groups.to(device).unique(return_inverse=True)[1]
     )
     ranked = torch.cat([rows, group[:, None]], 1).index_select(0, order)
-    kept = (_traceable if tensors.is_traced() else _kept)(ranked, float(threshold), chosen)
+    kept = (_traceable if traced else _kept)(ranked, threshold, chosen)
     return order[kept].to(boxes.device)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from rotloss import backends, shapes, tensors
 from rotloss.arguments import Backend, choice
+from rotloss.arrays import accepts_arrays
 from rotloss.geometry import operators
 from rotloss.geometry.iou import FLAT, MODES, SOLID, Mode, iou_kernel, row_gradients
 
@@ -34,6 +35,7 @@ def _all_pairs(a: Tensor, b: Tensor, mode: str, widths: tuple[int, ...], backend
     return operators.call(_operator, a, b, backend, mode)
 
 
+@accepts_arrays
 def pairwise_skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Backend | None = None) -> Tensor:
     """Compute the exact IoU of every box of one set with every box of another.
 
@@ -44,7 +46,7 @@ def pairwise_skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Back
         backend: "triton" or "cpu". By default it follows the device.
 
     Returns:
-        The (..., N, M) values, which are differentiable in both sets.
+        The (..., N, M) values, which are differentiable in both sets. NumPy arrays give an array.
 
     Example:
         >>> pairwise_skew_iou(torch.rand(8, 900, 5), torch.rand(8, 40, 5)).shape
@@ -53,6 +55,7 @@ def pairwise_skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Back
     return _all_pairs(a, b, choice("mode", mode, MODES), FLAT, backend)
 
 
+@accepts_arrays
 def pairwise_skew_iou_3d(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:
     """Do what `pairwise_skew_iou` does, for (..., N, 7) and (..., M, 7) boxes as in `skew_iou_3d`."""
     return _all_pairs(a, b, "iou", SOLID, backend)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rotloss import smooth_l1_loss, tensors
+from rotloss import shapes, smooth_l1_loss, tensors
 from rotloss.arguments import choice, number
 from rotloss.fusion import FusedLoss
 from rotloss.nn import Loss, classes_for_each_loss
@@ -34,7 +34,7 @@ _ROWS_TO_CHECK = 32
 def _live(weight: Tensor | None, pred: Tensor) -> Tensor:
     if weight is None:
         return pred.new_ones(pred.shape[:-1], dtype=torch.bool)
-    tensors.check_weight(weight, pred)
+    weight = shapes.as_weight(weight, pred)
     return (weight.sum(-1) if weight.ndim == pred.ndim else weight) > 0
 
 
@@ -118,7 +118,7 @@ class BoxLoss(torch.nn.Module):
                 "as the hbox configs do: set use_hbbox_loss=False on the head, or keep its own loss_bbox"
             )
         tensors.check_boxes("pred", pred, (5, 8))
-        tensors.check_partner("target", target, (5, 8), "pred", pred)
+        target = shapes.as_partner("target", target, (5, 8), "pred", pred)
         live = _live(weight, pred)
         if deltas:
             _check_are_deltas(target[live])

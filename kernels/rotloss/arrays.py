@@ -55,7 +55,6 @@ def accepts_arrays(function: Callable[P, R_co]) -> AcceptsArrays[P, R_co]:
     The results are arrays, unless one of the arguments is a tensor. Arrays are then copied to its device.
     """
 
-    @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             if isinstance(value, np.ndarray):
@@ -64,4 +63,4 @@ def accepts_arrays(function: Callable[P, R_co]) -> AcceptsArrays[P, R_co]:
 
     # torch.compile limits the compilations per code object, so the wrapped functions must not share one.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return wrapper
+    return wraps(function)(wrapper)

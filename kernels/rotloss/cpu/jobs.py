@@ -116,7 +116,7 @@ def matrix(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def address(array: np.ndarray) -> int:
     """Return the address of a contiguous, non-empty array. `array.ctypes` takes longer."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
 
 
 def empty_vector(count: int, dtype: torch.dtype) -> torch.Tensor:

@@ -25,10 +25,10 @@ from rotloss.cpu.machine import LANES
 from rotloss.cpu.vectors import Bundle, Bundles, filled
 from rotloss.formula.search import Plan, Search, plan
 
-# The first fields change between the calls of one job. The job's threads count up `regions` and `pairs`.
-_FIELDS = ("stage", "regions", "pairs", "pool", "region_size", "firsts", "seconds", "values")
+# These fields change between the calls of one job. The job's threads count up `regions` and `pairs`.
+_CHANGING = ("stage", "regions", "pairs", "pool", "region_size", "firsts", "seconds", "values")
 _STAGE, _REGIONS, _PAIRS, _POOL, _REGION_SIZE, _FIRSTS, _SECONDS, _VALUES = range(CLAIMS, CLAIMS + 8)
-_FIELDS += (*jobs.matrix_fields("a", "b"), "rows", "columns", "counts", "starts", "tree")
+_FIELDS = (*_CHANGING, *jobs.matrix_fields("a", "b"), "rows", "columns", "counts", "starts", "tree")
 _BUILD, _SEARCH, _GATHER = range(3)
 _FIRST_POOL = 1 << 16  # The number of pairs per thread, besides the room for one box.
 _ENTRY = 16  # The bytes of a pair in the pool: its second index, then its value.

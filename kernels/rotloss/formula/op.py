@@ -4,6 +4,7 @@ A formula is an ordinary function. It is called once with `Value`s, which record
 them, and each backend compiles that record. A Python number takes the type of the value it meets.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Literal, TypeVar
@@ -80,6 +81,8 @@ def detach(value: Value) -> Value:
 
 
 def constant(number: float, dtype: DType) -> Value:
+    if number != number:  # Programs are compared as tuples, in which a NaN equals only the same object.
+        number = math.nan
     return Value("constant", dtype, literal=float(number) if dtype.startswith("float") else int(number))
 
 

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
@@ -100,7 +100,7 @@ class Worker:
         self._record = ctypes.c_int64 * (counters + len(layout.integers) + layout.floats + layout.chunks)
         self._pack = struct.Struct(f"{8 * counters}x{len(layout.integers)}q{layout.floats}d").pack_into
 
-    def job(self, *fields: float) -> Any:
+    def job(self, *fields: SupportsFloat) -> Any:
         """Return a job record with the given integers and floats. Indexing it gives its counters."""
         record = self._record()
         self._pack(record, 0, *fields)

@@ -48,7 +48,8 @@ def _cut(program: Program, positions: list[int]) -> list[list[int]]:
 
 def _reads(program: Program, stage: list[int], stored: set[int]) -> list[int]:
     """Return the values that a stage reads from earlier stages, including those that its branches read."""
-    seen, pending, reads = set(stage), list(stage), []
+    seen, pending = set(stage), list(stage)
+    reads: list[int] = []
     while pending:
         for operand in program.steps[pending.pop()].operands:
             if operand not in seen:
@@ -113,5 +114,5 @@ def emit_in_stages(
                     arrays[position][index] = [value]
         for position in reads[number]:
             if last_reader[position] == number:
-                free_arrays[values[position].type].append(arrays[position])
+                free_arrays[arrays[position].types[0]].append(arrays[position])
     return [arrays[position] for position in program.outputs]

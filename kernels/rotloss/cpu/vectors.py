@@ -167,12 +167,15 @@ class Matrix(NamedTuple):
 def _gather(code: Code, sources: Bundle, places: list[tuple[int, int]]) -> ir.Value:
     """Return a vector whose lanes come from the given (source, lane) places."""
     lanes = len(places)
-    result, picks = sources[0], [lane for _, lane in places]
-    for index, source in enumerate(sources[1:], 1):
+    first, *others = sorted({source for source, _ in places})
+    result, picks = sources[first], [lane for _, lane in places]
+    if not others:
+        return _shuffle(code, result, picks)
+    for index in others:
         picks = [
             lanes + lane if own == index else pick for pick, (own, lane) in zip(picks, places, strict=True)
         ]
-        result, picks = _shuffle(code, result, picks, source), list(range(lanes))
+        result, picks = _shuffle(code, result, picks, sources[index]), list(range(lanes))
     return result
 
 
@@ -204,7 +207,8 @@ def _to_rows(code: Code, columns: Bundle) -> Bundle:
     width, lanes = len(columns), columns[0].type.count
     places = [(column, row) for row in range(lanes) for column in range(width)]
     if width % 2 and width > 1:
-        orders = [sorted(range(lanes), key=lambda row, i=i: (row * width + i) % lanes) for i in range(width)]
+        destinations = [{(row * width + i) % lanes: row for row in range(lanes)} for i in range(width)]
+        orders = [[rows[lane] for lane in range(lanes)] for rows in destinations]
         columns = [_fence(code, _shuffle(code, x, order)) for x, order in zip(columns, orders, strict=True)]
         places = [(column, i % lanes) for i, (column, _) in enumerate(places)]
     return [_gather(code, columns, places[start : start + lanes]) for start in range(0, len(places), lanes)]
@@ -218,8 +222,8 @@ def store_rows(matrix: Array, row: Scalar, count: Scalar, columns: Bundle) -> No
     destination = Array(code, code.select(is_partial.value, spare, first.pointer), vector)
     for i, piece in enumerate(_to_rows(code, columns)):
         code.store(piece, destination.offset(i).pointer, align=4)
-    with code.when(is_partial, likely=False), code.for_(0, count * width) as i:
-        first[i] = Array(code, spare, vector.element)[i]
+    with code.when(is_partial, likely=False), code.for_(0, count * width) as element:
+        first[element] = Array(code, spare, vector.element)[element]
 
 
 def prefetches(rows: Array, width: int) -> list[Callable[[Scalar], None]]:

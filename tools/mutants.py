@@ -47,6 +47,7 @@ _REPLACEMENTS = {
     "xor": "or",
 }
 _REMOVABLE = ("neg", "abs", "sqrt", "floor", "exp2", "soft_step", "not")
+_TIMEOUT = 120  # seconds; a mutant that is stopped counts as caught, so this must suffice on a busy machine
 _SEARCH_PAIRS = 5000  # of each family
 
 
@@ -224,7 +225,7 @@ def judge_all(mutants: list[Mutant]) -> Iterator[tuple[str, str]]:
             with Child(ONE_THREAD | {"ROTLOSS_CACHE_DIR": folder}) as child:
                 try:
                     while remaining:
-                        yield child.run(partial(judge, remaining.pop(0)), timeout=20)
+                        yield child.run(partial(judge, remaining.pop(0)), timeout=_TIMEOUT)
                 except Died as died:
                     yield CAUGHT, f"its process {died.how}"
 
@@ -234,11 +235,12 @@ A mutant is a built-in loss whose recorded program for the value and the gradien
 operation is replaced, removed, or has its operands exchanged or dropped, or a constant is made 10%
 larger. Each loss, with its default parameters, gives the same number of mutants in float32 and in
 float64. They are compiled for the CPU, and given to the kernel check of rotbench verify with its default
-options.
+options. A mutant that crashes or never ends counts as caught.
 
 A survivor is then run beside the original on about 140,000 other pairs, or a tenth as many for a pixel
-grid. They are ten times as many pairs of each family, boxes of any scale, numbers up to 1e37, NaN and
-infinity. It counts as missed if it exceeds the allowed error on any pair on which the original does not,
+grid. They are ten times as many pairs of each family, boxes scaled by 1e-5 to 1e5 ("any scale"), numbers
+from 1e-37 to 1e37 ("any magnitude"), NaN and infinity. It
+counts as missed if it exceeds the allowed error on any pair on which the original does not,
 with no pair exempt, or if it changes whether a result is finite.
 
 The other survivors are judged equivalent. Those that are identical gave the same bits on every pair: they
@@ -280,7 +282,7 @@ def document(judged: list[tuple[Mutant, tuple[str, str]]], seed: int) -> Documen
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=1200, help="number of mutants")
+    parser.add_argument("--count", type=int, default=600, help="number of mutants")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     mutants = sample(given.count, given.seed)

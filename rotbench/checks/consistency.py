@@ -77,11 +77,12 @@ class _Comparison:
         repeated = scenario.sequence is Sequence.REPEATED
         tolerance = self.tolerance or (_SAME_CALL if repeated else _ACROSS_CALLS)[self.dtype]
         rows = np.arange(len(got.value)) % len(batch.pred)
+        differences = errors(got, expected.take(rows), batch.take(rows))
+        if not differences.any():
+            return
         typical, batch, expected = Typical.of(expected, batch), batch.take(rows), expected.take(rows)
         # A new NaN is a difference too.
-        wrong = finite(expected) & ~(
-            errors(got, expected, batch) <= allowances(expected, batch, tolerance, typical)
-        )
+        wrong = finite(expected) & ~(differences <= allowances(expected, batch, tolerance, typical))
         for quantity in Quantity:
             for row in np.flatnonzero(wrong[:, quantity])[:1]:
                 shown = (written(np.asarray(outcome[quantity])[[row]]) for outcome in (expected, got))

@@ -53,8 +53,9 @@ class _Paths:
         turning[:, 2:4] *= np.exp(np.column_stack([grows.ravel(), (grows + stretches).ravel()]))
         turning[:, 4] = np.where(np.isin(self.kind, _MOTIONS), self.turning[:, 4], angles).ravel()
         pred_turns = np.resize(self.pred_turns, angles.size)[:, None]
-        pred, swapped = self._written(np.where(pred_turns, turning, still))
-        return pred, self._written(np.where(pred_turns, still, turning))[0], swapped
+        both = np.vstack([np.where(pred_turns, turning, still), np.where(pred_turns, still, turning)])
+        written, swapped = self._written(both)
+        return written[: angles.size], written[angles.size :], swapped[: angles.size]
 
     def values(self, angles: NDArray) -> NDArray:
         return self.probe.values(*self.pairs(angles)[:2]).reshape(angles.shape)

@@ -7,8 +7,8 @@ from tools import mutants
 
 
 @pytest.fixture(autouse=True)
-def _with_a_small_search_and_a_cache_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROTLOSS_CACHE_DIR", str(tmp_path))
+def _with_a_small_search_and_no_mutant_in_the_cache(monkeypatch):
+    monkeypatch.setattr("rotloss.cpu.cache.write", lambda *_: None)
     monkeypatch.setattr(mutants, "_SEARCH_PAIRS", 200)
 
 

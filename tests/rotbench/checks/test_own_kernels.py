@@ -49,32 +49,46 @@ def reference(pred, target):
 """
 
 
-def failing(report):
-    return {(check.loss, check.name.split()[0]) for check in report.failed}
+# The access that loses its mask, and the tensor that it then overruns.
+UNMASKED = {
+    "load": ("tl.load(gap + 5 * rows, rows < count)", "gap"),
+    "store": ("share * turn, rows < count)", "gradient"),
+}
 
 
-def test_a_triton_kernel_is_interpreted_and_compiled_with_no_gpu(tmp_path):
+@pytest.fixture(scope="module")
+def triton_checks(tmp_path_factory):
+    """The checks of four kernels, by name. One run serves them all, since it starts two processes."""
     pytest.importorskip("triton")
-    (path := tmp_path / "kernel.py").write_text(KERNEL)
-    losses = [f"right={path}:loss", f"wrong={path}:loss:share=0.5,fault=true"]
+    folder = tmp_path_factory.mktemp("kernels")
+    (path := folder / "kernel.py").write_text(KERNEL)
+    specs = {"right": f"{path}:loss", "wrong": f"{path}:loss:share=0.5,fault=true"}
+    for action, (masked, _) in UNMASKED.items():
+        unmasked = folder / f"unmasked_{action}.py"
+        unmasked.write_text(KERNEL.replace(masked, masked.replace(", rows < count", "")))
+        specs[action] = f"{unmasked}:loss"
+    losses = [f"{name}={spec}" for name, spec in specs.items()]
     report = rotbench.verify(*losses, like=f"{path}:reference", backend="triton", pairs=10)
-    assert failing(report) == {("wrong", "like"), ("wrong", "compile")}
-    assert [check.status for check in report.checks if check.loss == "right"] == ["pass"] * 7
+    return {name: [check for check in report.checks if check.loss == name] for name in specs}
 
 
-@pytest.mark.parametrize("action", ["load", "store"])
-def test_an_unmasked_access_is_reported_with_its_line(action, tmp_path):
-    pytest.importorskip("triton")
-    masked = {"load": "tl.load(gap + 5 * rows, rows < count)", "store": "share * turn, rows < count)"}[action]
-    source = KERNEL.replace(masked, masked.replace(", rows < count", ""))
-    (path := tmp_path / "kernel.py").write_text(source)
-    report = rotbench.verify(f"{path}:loss", backend="triton", pairs=2)
-    (check,) = report.failed
+def test_a_triton_kernel_is_interpreted_and_compiled_with_no_gpu(triton_checks):
+    assert {check.name.split()[0] for check in triton_checks["wrong"] if check.failures} == {
+        "like",
+        "compile",
+    }
+    assert [check.status for check in triton_checks["right"]] == ["pass"] * 7
+
+
+@pytest.mark.parametrize("action", UNMASKED)
+def test_an_unmasked_access_is_reported_with_its_line(action, triton_checks):
+    masked, tensor = UNMASKED[action]
+    (check,) = (check for check in triton_checks[action] if check.failures)
     (failure,) = check.failures
     line = KERNEL[: KERNEL.index(masked)].count("\n") + 1
     assert (failure.kind, failure.subject) == (Kind.OUT_OF_BOUNDS, action)
-    assert failure.where.startswith(f"{path}:{line}: ")
-    assert f"past the end of {'gap' if action == 'load' else 'gradient'}" in failure.got
+    assert f"unmasked_{action}.py:{line}: " in failure.where
+    assert f"past the end of {tensor}" in failure.got
 
 
 def relative(pred, target, anchor=None, alpha=1.0):

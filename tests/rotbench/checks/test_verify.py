@@ -11,8 +11,11 @@ import torch
 
 import rotbench
 from rotbench.boxes.families import family
+from rotbench.checks import tasks
 from rotbench.checks.agreement import monotone_spread, rank_correlation
 from rotbench.checks.continuity import BOUNDARIES
+from rotbench.checks.kernels import check_kernel
+from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.report import document
 from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.under_test import resolve
@@ -53,10 +56,13 @@ def test_the_default_run_passes_on_a_gpu():
     assert rotbench.verify(backend="triton", device="cuda")
 
 
-@pytest.mark.parametrize("name", RECORDS)
-def test_other_settings_have_their_declared_traits(name):
-    settings = [f"{name}:{setting}" for setting in RECORDS[name].settings] or [name]
-    assert rotbench.verify(*settings, backend="cpu", pairs=10, seed=1, tsize=16)
+@pytest.mark.parametrize("spec", [spec for name in RECORDS for spec in resolve(name).other_settings])
+def test_other_settings_have_their_declared_traits_and_take_anchors(spec):
+    # The first test compares these kernels with their references, in both dtypes but without anchors.
+    loss, settings = resolve(spec, tsize=16), Settings(pairs=10, seed=1)
+    checks = [x for x in tasks.run(tasks.Task(loss, Topic.RUNS), settings) if isinstance(x, Check)]
+    checks.append(check_kernel(loss, "cpu", "float64", settings))
+    assert [check.failures for check in checks if check.failures] == []
 
 
 def test_a_row_of_pixels_on_a_kink_and_an_energy_that_dominates():
@@ -140,7 +146,7 @@ def test_a_fault_in_the_triton_kernels_alone_is_caught_and_repeated(tmp_path):
     assert run.returncode == 1, run.stdout + run.stderr
     assert re.search(r"l1 +pass +pass +FAIL +pass", run.stdout)
     assert "FAIL l1, triton float32: wrong value" in run.stdout
-    assert re.search(r"Greatest absolute difference: [\d.]+ \(up to [\d.e-]+ allowed\)", run.stdout)
+    assert re.search(r"Greatest absolute difference: [\d.e+]+ \(up to [\d.e+-]+ allowed\)", run.stdout)
     assert re.search(r"pred +\[.*\n +target +\[.*\n +expected +\d.*\n +got +\d", run.stdout)
     again = python("-m", *shlex.split(re.search(r"repeat +(.*)", run.stdout)[1]), root=tmp_path)
     assert again.stdout.partition("FAIL l1")[2] == run.stdout.partition("FAIL l1")[2]

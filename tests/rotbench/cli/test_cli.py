@@ -119,7 +119,10 @@ def test_any_encoding_can_show_the_output(encoding):
         result = CliRunner(charset=encoding).invoke(main, words, catch_exceptions=False)
         assert result.exit_code == 0
         assert "\\" not in result.output  # each of our own symbols has a spelling in ASCII
-    assert "-ln IoU" in python("-m", "rotbench", "list", PYTHONIOENCODING=encoding).stdout
+
+
+def test_the_real_standard_output_may_take_only_ascii():
+    assert "-ln IoU" in python("-m", "rotbench", "list", PYTHONIOENCODING="ascii").stdout
 
 
 def test_a_wide_table_is_folded_to_100_columns():

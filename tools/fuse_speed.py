@@ -81,7 +81,8 @@ def compare(work: str, step: Step, baseline_name: str, baseline: Step) -> list[s
             function()
         samples[function].append((time.perf_counter() - start) / STEPS_PER_ROUND * 1e6)
     own, other = map(statistics.median, samples.values())
-    ratio = f"{other / own:.1f}× as fast" if other > 1.5 * own else f"{own / other:.2f}× the time"
+    is_rival = baseline_name == "torch.compile"
+    ratio = f"{other / own:.1f}× as fast" if is_rival else f"{own / other:.2f}× the time"
     return [work, f"{own:.0f} µs", baseline_name, f"{other:.0f} µs", ratio]
 
 
@@ -91,11 +92,13 @@ def scheduled(place: str, increment: float) -> Step:
     values = itertools.count(1.0, increment)
 
     def loss(pred: Tensor, target: Tensor) -> Tensor:
+        global TAU
         if place == "keyword":
             return fused(pred, target, tau=next(values))
-        (vars(fused) if place == "attribute" else globals())["tau" if place == "attribute" else "TAU"] = next(
-            values
-        )
+        if place == "attribute":
+            vars(fused)["tau"] = next(values)
+        else:
+            TAU = next(values)
         return fused(pred, target)
 
     return training_step(loss, [512])
@@ -109,7 +112,7 @@ def steady_rows() -> list[list[str]]:
         rows.append(compare(f"KLD as a {form}, {size:,} pairs", step, "torch.compile", baseline))
     for place in ("keyword", "attribute", "global"):
         steps = scheduled(place, 1e-3), "a constant number", scheduled(place, 0.0)
-        rows.append(compare(f"A new number in each step, in a {place}", *steps))
+        rows.append(compare(f"A new number in each step, as {place}", *steps))
     sizes = list(range(12, 12 + ROUNDS * STEPS_PER_ROUND))
     for form, fused in forms.items():
         step, baseline = training_step(fused, sizes), training_step(fused, [512] * len(sizes))

@@ -215,6 +215,11 @@ def test_several_terms_per_pair_add_up(on):
         )
 
 
+def test_a_cost_matrix_adds_up_the_terms_of_a_pair():
+    pred, target = nearby_pairs(4)
+    assert_close(rotloss.cost_matrix(fuse(terms), pred, target[:3]), distance(pred[:, None], target[:3]))
+
+
 def test_each_of_several_results_is_weighted_and_reduced(on):
     fused = fuse(lambda p, t: (distance(p, t), terms(p, t)[:, :2], p[:, 4].sqrt(), p[:, 4] > 0))
     pred, target = moving_pairs(device=on.device)

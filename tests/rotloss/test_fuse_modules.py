@@ -186,6 +186,11 @@ def test_a_fused_module_compiles_to_one_graph():
         assert_close(value_and_gradient(compiled, *pairs), value_and_gradient(fused, *pairs))
 
 
+def test_a_method_without_its_object_is_refused():
+    with pytest.raises(rotloss.FuseError, match="Fuse the module"):
+        fuse(Scaled.forward)
+
+
 def test_a_module_that_holds_its_own_fused_method_is_copied_and_freed():
     head, pairs = Head(), nearby_pairs(5)
     before = head.loss(*pairs)

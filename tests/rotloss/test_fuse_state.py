@@ -269,7 +269,9 @@ def test_a_change_to_an_argument_that_shares_memory():
     fused, (pred, target) = fuse(flipping), nearby_pairs(7)
     with pytest.raises(FuseError, match="shares memory"):
         fused(target, target)
-    assert_close(cost_matrix(fused, pred, target).diagonal(), flipping(pred, target.clone()))
+    expected = flipping(pred, target.clone())
+    assert_close(cost_matrix(fused, pred, target).diagonal(), expected)
+    assert_close(fused(pred, target.requires_grad_()), expected.mean())
 
 
 def test_a_learnable_tensor_that_the_function_creates_gets_its_gradient_or_is_refused():

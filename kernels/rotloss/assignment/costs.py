@@ -96,4 +96,8 @@ def cost_matrix(
     a, b = a.unsqueeze(-2).expand(pairs), b.unsqueeze(-3).expand(pairs)
     # A fused function may be written for corners in either shape, so it gets the one that was given.
     a, b = (x.unflatten(-1, (4, 2)) if given.shape[-1] == 2 else x for x, given in ((a, pred), (b, target)))
-    return function(a, b, anchor=anchor, reduction="none", backend=backend, **parameters)
+    values = function(a, b, anchor=anchor, reduction="none", backend=backend, **parameters)
+    if not isinstance(values, Tensor):
+        raise TypeError(f"a cost matrix needs one result, but the loss returns a {type(values).__name__}")
+    # A fused loss may return several terms per pair.
+    return values.flatten(len(pairs) - 1).sum(-1) if values.ndim >= len(pairs) else values

@@ -94,6 +94,8 @@ class Caller:
         is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         if len(positional) < 2 and not is_variadic:
             raise self.place.refusal("it must take pred and target")
+        if positional and positional[0].name == "self":
+            raise self.place.refusal("it takes self. Fuse the module, or write self.loss = fuse(self.method)")
         self._boxes = [*(p.name for p in positional[:2]), *("pred", "target")[len(positional) :]]
         self._own = {p.name: p for p in parameters if p not in positional[:2] and p.kind not in _VARIADIC}
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)

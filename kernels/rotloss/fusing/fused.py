@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -98,13 +99,12 @@ def _check_no_alias(inputs: list[Tensor], changed: int, place: Place) -> None:
 def _write_back(run: Run, split: Split, originals: list[Tensor]) -> None:
     """Change the caller's tensors as the function has changed its arguments."""
     for step, original in zip(split.changed, originals, strict=True):
-        if 0 in original.stride() and not original.is_contiguous():
-            continue  # It is expanded, as the boxes of a cost matrix are, so its rows share their memory.
         (changed,) = run.evaluate(split.steps, split.metas, step.outputs)
         storage = split.meta_of(step).storage
         writers = [other for other in split.steps if storage in other.writes]
         is_recorded = any(x.call[1] and split.metas[x.operands[0]].requires_grad for x in writers)
-        with torch.set_grad_enabled(is_recorded):
+        # PyTorch refuses to change a leaf or an expanded tensor. The function has then changed only a copy.
+        with torch.set_grad_enabled(is_recorded), suppress(RuntimeError):
             original.copy_(changed.reshape(original.shape))
 
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache, cached_property, reduce
+from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
@@ -26,7 +26,7 @@ BY_ADDRESS: dict[str, "FusedLoss"] = {}
 
 
 class _Engine:
-    """Takes a call to the kernels or, where there can be none, to PyTorch."""
+    """Sends each call to the kernels, or to PyTorch if it is being traced or has no pairs."""
 
     def __init__(self, function: Callable[..., Any], name: str, is_module: bool) -> None:
         self.caller = Caller(function, name, is_module)
@@ -106,8 +106,11 @@ def _typical_boxes(width: int) -> torch.Tensor:
 _outside_graph = torch_internals.disable_dynamo(_Engine.call)
 
 
-def _accepted_widths(loss: "FusedLoss") -> tuple[int, int] | None:
-    """Return the first widths of pred and target, among boxes and corners, on which the function runs."""
+def accepted_widths(loss: "FusedLoss") -> tuple[int, int] | None:
+    """Return the first widths of pred and target, among boxes and corners, on which the loss runs.
+
+    This calls the loss, so it may change the loss's state.
+    """
     refusals = []
     for widths in _WIDTHS:
         pred, target, anchor = map(_typical_boxes, (*widths, 5))
@@ -131,12 +134,13 @@ class FusedLoss:
     if TYPE_CHECKING:
         __name__: str
         address: str  # "module:name"
-        widths: tuple[int, int] | None
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class FusedFunction(FusedLoss):
+    """A fused function, method or other callable that is not a module."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__, self.__name__, self.__doc__ = function, name_of(function), function.__doc__
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
@@ -147,8 +151,6 @@ class FusedFunction(FusedLoss):
         self._engine.refuse_early(function)
         if inspect.isfunction(function) and "<" not in self.__qualname__:
             BY_ADDRESS[self.address] = self
-
-    widths = cached_property(_accepted_widths)  # type: ignore[assignment]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._engine(self._function, args, kwargs, None)
@@ -191,8 +193,6 @@ class FusedModule(FusedLoss, Module):
                 return self._fused_engine.caller.signature()
             if name == "address":
                 return f"{type(self).__module__}:{self.__name__}"
-            if name == "widths":
-                return _accepted_widths(self)
             raise
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:

@@ -28,7 +28,7 @@ def command(loss: str, dtype: str) -> None:
     chosen = resolve(loss)
     if not chosen.has_kernels:
         raise InputError(f"{loss} is plain PyTorch, and has no kernel: decorate it with @rotloss.fuse")
-    widths = getattr(chosen.function, "widths", None) or (5, 5)
+    widths = getattr(chosen, "widths", (5, 5))
     pred, target = (torch.ones(1, width, dtype=getattr(torch, dtype)) for width in widths)
     with calls.recording() as recorded:
         try:

@@ -19,9 +19,10 @@ from rotbench.losses.calling import NotPerPair, UserCall, weighted_mean
 from rotbench.losses.catalogue import Record
 from rotbench.losses.loading import Address
 from rotbench.losses.parameters import spelled_all
-from rotbench.losses.preserving import SavedState
+from rotbench.losses.preserving import SavedState, preserved
 from rotbench.losses.traits import TRAITS, Traits
 from rotloss.conventions import convert
+from rotloss.fusion import accepted_widths
 
 COMMON = ("pred", "target", "anchor", "weight", "reduction", "avg_factor", "backend")
 Shape = tuple[int, ...]  # of the weight of one pair
@@ -251,6 +252,7 @@ class FusedLoss(_KernelLoss):
     """A loss that `rotloss.fuse` made."""
 
     plain: "UserLoss" = field(kw_only=True)  # the function that it was made from
+    widths: tuple[int, int] = field(kw_only=True)  # of the pred and the target that it takes
 
     kernel_blame = (
         "The function itself gives what is expected, so this is a fault in rotloss.fuse. Please report it."
@@ -368,11 +370,20 @@ def user_loss(
 def fused_loss(label: str, function: Any, parameters: dict[str, Any], address: Address | None) -> FusedLoss:
     own = {key: value for key, value in parameters.items() if key not in COMMON}
     try:
-        plain, corners = user_loss(label, function.__wrapped__, own, None), function.widths == (8, 8)
+        with preserved([function], "cpu"):
+            widths = accepted_widths(function) or (5, 5)
     except rotloss.FuseError as error:
         raise InputError(f"{label}: {error}") from error
+    plain, corners = user_loss(label, function.__wrapped__, own, None), widths == (8, 8)
     plain = replace(plain, takes_corners=corners, passes_anchor=plain.call.takes_anchor)
     shapes = ((),) if corners else FusedLoss.weight_shapes
     return FusedLoss(
-        label, function, parameters, address, takes_corners=corners, weight_shapes=shapes, plain=plain
+        label,
+        function,
+        parameters,
+        address,
+        takes_corners=corners,
+        weight_shapes=shapes,
+        plain=plain,
+        widths=widths,
     )

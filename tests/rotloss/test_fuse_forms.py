@@ -147,6 +147,13 @@ def test_further_inputs_stay_positional_and_get_gradients(count, on):
     behaves_alike(fuse(graded), *arguments, kept=labels < 2, fused_only=PER_PAIR | {"backend": on.backend})
 
 
+def test_an_integer_that_the_kernel_would_round_is_refused():
+    fused, ids = fuse(lambda p, t, ids: distance(p, t) * (ids % 2)), torch.arange(2**24 - 6, 2**24 + 1)
+    behaves_alike(fused, *moving_pairs(7), ids, fused_only=PER_PAIR)
+    with pytest.raises(FuseError, match="would round"):
+        fused(*moving_pairs(7), ids + 1)
+
+
 def test_a_keyword_may_be_named_like_a_box():
     fused = fuse(lambda boxes, labels, *, pred=1: pred * distance(boxes, labels))
     assert_close(fused(*nearby_pairs(5), pred=2), 2 * distance(*nearby_pairs(5)).mean())

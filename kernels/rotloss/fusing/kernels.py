@@ -68,6 +68,8 @@ class Program:
         self._on_host = sorted(position for position in shared if run.inputs[position].is_cpu)
         self._matrices = sorted(needed - set(self._on_host))
         self._parameters = [*found.numbers.values(), *(x for i in self._on_host for x in found.inputs[i])]
+        self._integers = [i for i in sorted(needed) if run.inputs[i].dtype in (torch.int32, torch.int64)]
+        self._place = place
         self.widths = [len(row) for row in found.outputs]
 
         computed = {position for step in split.steps if step.is_in_kernel for position in step.numbers}
@@ -109,8 +111,18 @@ class Program:
             numbers += run.inputs[position].flatten().tolist()
         return tuple(numbers)
 
+    def _check_integers(self, run: Run) -> None:
+        """The kernel reads integer tensors as floats. A GPU's are not checked, as the host would wait."""
+        limit = LARGEST_WHOLE_FLOAT if self._dtype == "float32" else 2**53
+        for tensor in map(run.inputs.__getitem__, self._integers):
+            if tensor.is_cpu and tensor.numel() and max(abs(int(x)) for x in tensor.aminmax()) > limit:
+                reason = f"it is given an integer above {limit:,}, which {self._dtype} would round"
+                raise self._place.refusal(f"{reason}. Compute what you need of that tensor before the call")
+
     def _launch(self, variant: _Fixed, launch: Launch, divisor: Any, *more: Tensor) -> Any:
         run, weight, _, backend = launch
+        if self._integers:
+            self._check_integers(run)
         rows, pred, matrices = run.counts[None], run.inputs[0], []
         for position in self._matrices:
             matrix = run.inputs[position]

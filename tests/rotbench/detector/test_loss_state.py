@@ -101,6 +101,18 @@ def f(pred, target):
     SUMS.seen[len(pred)] += 2
     return error(pred, target) * (SUMS.by_name[1] + SUMS.seen[2]) / SUMS.steps
 """,
+    "a fused module": """
+import rotloss
+class Counting(torch.nn.Module):
+    steps = 0
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(()))
+    def forward(self, pred, target):
+        self.steps += 1
+        return error(pred, target) * self.steps * self.gain
+f = rotloss.fuse(Counting())
+""",
     "beside a logger, a cache and a device that is set again": """
 LOG, FILE = logging.getLogger("mine"), open("log.txt", "w")
 @functools.cache

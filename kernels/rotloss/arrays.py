@@ -1,7 +1,7 @@
 """NumPy arrays as the arguments and results of functions that are written for tensors."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
@@ -63,4 +63,5 @@ def accepts_arrays(function: Callable[P, R_co]) -> AcceptsArrays[P, R_co]:
 
     # torch.compile limits the compilations per code object, so the wrapped functions must not share one.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return wraps(function)(wrapper)
+    update_wrapper(wrapper, function)
+    return wrapper

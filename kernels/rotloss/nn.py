@@ -1,19 +1,21 @@
 """A `torch.nn.Module` for every loss: `KLDLoss(tau=1)`, by name `Loss("kld", tau=1)`, or `Loss(fused)`.
 
-The classes are made from the functions' signatures, so a new loss needs nothing here.
+The classes at the end declare each loss's settings for type checkers. A loss that has no such declaration
+gets a class that is made from its function's signature.
 """
 
 import inspect
 import pkgutil
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 import torch
 from torch import Tensor
 
 import rotloss
-from rotloss.arguments import choice
+from rotloss.arguments import Backend, Reduction, choice
 from rotloss.fusion import FusedLoss, FusedModule
+from rotloss.losses.gaussian import Squash
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     name.removesuffix("_loss"): value
@@ -174,14 +176,137 @@ def classes_for_each_loss(base: type[Base]) -> dict[str, type[Base]]:
     return classes
 
 
-_CLASSES = classes_for_each_loss(Loss)
-globals().update(_CLASSES)
+@dataclass_transform(kw_only_default=True, eq_default=False)
+class _Declared(_Named, Loss):
+    """A type checker reads the attributes of a subclass as the keyword arguments of its constructor."""
+
+    def __init_subclass__(cls, name: str | None = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if name is not None:
+            cls._name, cls.__doc__ = name, f"{cls.__doc__}\n\n{inspect.getdoc(FUNCTIONS[name])}"
+            cls.__signature__ = inspect.Signature(list(_settings(FUNCTIONS[name]).values()))  # type: ignore[attr-defined]
+
+
+class _BuiltIn(_Declared):
+    reduction: Reduction = "mean"
+    backend: Backend | None = None
+
+
+class BCDLoss(_BuiltIn, name="bcd"):
+    """The module form of `rotloss.bcd_loss`."""
+
+    fun: Squash = "sqrt"
+    tau: float = 1.0
+
+
+class EELLoss(_BuiltIn, name="eel"):
+    """The module form of `rotloss.eel_loss`."""
+
+    tsize: int = 50
+    k: float = 10.0
+    lam: float = 0.001
+    beta: float = 1 / 9
+
+
+class GWDLoss(_BuiltIn, name="gwd"):
+    """The module form of `rotloss.gwd_loss`."""
+
+    fun: Squash = "log1p"
+    tau: float = 0.0
+    alpha: float = 1.0
+    normalize: bool = True
+
+
+class IoUSmoothL1Loss(_BuiltIn, name="iou_smooth_l1"):
+    """The module form of `rotloss.iou_smooth_l1_loss`."""
+
+    beta: float = 1 / 9
+
+
+class KFIoULoss(_BuiltIn, name="kfiou"):
+    """The module form of `rotloss.kfiou_loss`."""
+
+    fun: Literal["none", "ln", "exp"] = "none"
+    beta: float = 1 / 9
+
+
+class KLDLoss(_BuiltIn, name="kld"):
+    """The module form of `rotloss.kld_loss`."""
+
+    fun: Squash = "log1p"
+    tau: float = 0.0
+    alpha: float = 1.0
+    sqrt: bool = True
+    direction: Literal["target_pred", "pred_target", "mean", "max", "min"] = "target_pred"
+    scale: float = 1.0
+
+
+class L1Loss(_BuiltIn, name="l1"):
+    """The module form of `rotloss.l1_loss`."""
+
+    relative: bool = True
+
+
+class MGIoULoss(_BuiltIn, name="mgiou"):
+    """The module form of `rotloss.mgiou_loss`."""
+
+
+class Modulated5pLoss(_BuiltIn, name="modulated_5p"):
+    """The module form of `rotloss.modulated_5p_loss`."""
+
+    beta: float = 0.0
+    relative: bool = True
+
+
+class Modulated8pLoss(_BuiltIn, name="modulated_8p"):
+    """The module form of `rotloss.modulated_8p_loss`."""
+
+    beta: float = 0.0
+    relative: bool = True
+
+
+class PIoULoss(_BuiltIn, name="piou"):
+    """The module form of `rotloss.piou_loss`."""
+
+    tsize: int = 50
+    k: float = 10.0
+
+
+class ProbIoULoss(_BuiltIn, name="probiou"):
+    """The module form of `rotloss.probiou_loss`."""
+
+    floor: float = 0.0
+
+
+class SkewIoULoss(_BuiltIn, name="skew_iou"):
+    """The module form of `rotloss.skew_iou_loss`."""
+
+    mode: Literal["linear", "square", "log", "giou", "diou"] = "linear"
+
+
+class SmoothL18pLoss(_BuiltIn, name="smooth_l1_8p"):
+    """The module form of `rotloss.smooth_l1_8p_loss`."""
+
+    beta: float = 1 / 9
+    relative: bool = True
+
+
+class SmoothL1Loss(_BuiltIn, name="smooth_l1"):
+    """The module form of `rotloss.smooth_l1_loss`."""
+
+    beta: float = 1 / 9
+    relative: bool = True
+    angle: Literal["plain", "tan"] = "plain"
+
+
+_CLASSES = {title: globals().setdefault(title, made) for title, made in classes_for_each_loss(Loss).items()}
 __all__ = ["FUNCTIONS", "Loss", *_CLASSES]
 
+if not TYPE_CHECKING:  # A type checker would accept any name.
 
-def __getattr__(name: str) -> Callable[..., Loss]:
-    """Capitals and underscores need not be guessed right: `KldLoss` and `SmoothL1_8PLoss` are found too."""
-    for title, found in _CLASSES.items():
-        if title.lower() == name.replace("_", "").lower():
-            return found
-    raise AttributeError(f"rotloss.nn has no {name}; its classes are Loss, {', '.join(_CLASSES)}")
+    def __getattr__(name: str) -> type[Loss]:
+        """Capitals and underscores are ignored, so `KldLoss` and `SmoothL1_8PLoss` are found too."""
+        for title, found in _CLASSES.items():
+            if title.lower() == name.replace("_", "").lower():
+                return found
+        raise AttributeError(f"rotloss.nn has no {name}; its classes are Loss, {', '.join(_CLASSES)}")

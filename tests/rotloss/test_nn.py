@@ -51,6 +51,15 @@ def test_a_module_is_its_function(module):
     assert {key: p.default for key, p in inspect.signature(module).parameters.items()} == loss.settings()
 
 
+@pytest.mark.parametrize("module", [module for module in CLASSES if issubclass(module, nn._Declared)])
+def test_a_class_declares_the_settings_of_its_function(module):
+    hints = inspect.get_annotations(nn._BuiltIn) | inspect.get_annotations(module)
+    declared = {key: (hint, getattr(module, key)) for key, hint in hints.items()}
+    assert declared == {
+        key: (p.annotation, p.default) for key, p in inspect.signature(module).parameters.items()
+    }
+
+
 def test_settings_and_arguments_reach_the_function():
     pred, target = nearby_pairs(9)
     call = {"anchor": target.flip(0), "weight": torch.arange(9.0), "avg_factor": 4}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rotloss import shapes
 from rotloss.backends import launcher
 from rotloss.formula.elementwise import ANCHOR, PRED, TARGET, Variant
 from rotloss.formula.kernel import Formula, Kernel, moves_pred_only
@@ -191,8 +192,18 @@ def eager_with_partners(arguments: tuple[Any, ...], flags: int) -> Tensor:
     return eager_with_several(evaluate, (*arguments, flags), [False] * len(boxes), *boxes)
 
 
-def _flags(recipe: str) -> int:
-    return (*literal_eval(recipe), PRED)[3]
+@cache
+def _read_recipe(recipe: str) -> tuple[Formula, tuple[Any, ...], int]:
+    """Return a recipe's formula, its options, and the flags of the boxes whose gradients it asks for.
+
+    A recipe is the repr of the formula's module, its name, its options and, optionally, those flags.
+    """
+    module, name, options, flags = (*literal_eval(recipe), PRED)[:4]
+    if "#" in name:
+        raise RuntimeError(
+            "this program holds a fused loss, and was exported by rotloss 0.2.0: export it again"
+        )
+    return getattr(import_module(module), name), options, flags
 
 
 def _evaluate_recipe(
@@ -207,28 +218,43 @@ def _evaluate_recipe(
     backend: str,
     gradient: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`evaluate` as an operator.
+    """`evaluate` as an operator. A recorded program may be given other shapes, so they are checked again."""
+    target = shapes.as_partner("target", target, (5, 7, 8), "pred", pred)
+    anchor = None if anchor is None else shapes.as_partner("anchor", anchor, (5,), "pred", pred)
+    weight = None if weight is None else shapes.as_weight(weight, pred)
+    return _evaluate_compiled(
+        pred, target, anchor, weight, divisor, numbers, varying, recipe, backend, gradient
+    )
 
-    `recipe` is the repr of the formula's module, its name, its options and, optionally, the gradient's flags.
-    """
-    numbers = numbers if varying is None else varying.tolist()
-    module, name, options = literal_eval(recipe)[:3]
-    if "#" in name:
-        raise RuntimeError(
-            "this program holds a fused loss, and was exported by rotloss 0.2.0: export it again"
-        )
-    arguments = (tuple(numbers), options, pred, target, anchor, weight, divisor, backend)
-    out, grads = evaluate(getattr(import_module(module), name), *arguments, _flags(recipe) if gradient else 0)
+
+def _evaluate_compiled(
+    pred: Tensor,
+    target: Tensor,
+    anchor: Tensor | None,
+    weight: Tensor | None,
+    divisor: Tensor | None,
+    numbers: list[float],
+    varying: Tensor | None,
+    recipe: str,
+    backend: str,
+    gradient: bool,
+    fixed_divisor: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`evaluate` as an operator inside a compiled function, whose guards have checked the shapes."""
+    formula, options, flags = _read_recipe(recipe)
+    parameters = tuple(numbers if varying is None else varying.tolist())
+    inputs = pred, target, anchor, weight, fixed_divisor if divisor is None else divisor
+    out, grads = evaluate(formula, parameters, options, *inputs, backend, flags if gradient else 0)
     return out, out.new_empty(0) if grads is None else grads
 
 
 def _shapes(
     pred: Tensor, target: Tensor, anchor: Any, weight: Any, divisor: Any, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    dtype = working_dtype(pred, target)
-    out = pred.new_empty(pred.shape[:-1] if divisor is None else (), dtype=dtype)
-    *_, recipe, _, gradient = rest
-    width = sum(box.shape[-1] for box in _flagged(_flags(recipe), pred, target, anchor))
+    dtype, (_, _, recipe, _, gradient, *fixed_divisor) = working_dtype(pred, target), rest
+    is_reduced = divisor is not None or fixed_divisor not in ([], [None])
+    out = pred.new_empty(() if is_reduced else pred.shape[:-1], dtype=dtype)
+    width = sum(box.shape[-1] for box in _flagged(_read_recipe(recipe)[2], pred, target, anchor))
     return out, pred.new_empty((*pred.shape[:-1], width) if gradient else (0,), dtype=dtype)
 
 
@@ -260,17 +286,42 @@ def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     return *(next(gradients) if is_needed else None for is_needed in needed), *(None,) * 7
 
 
-def _operator(name: str, tags: tuple[torch.Tag, ...]) -> Any:
-    operator = torch.library.custom_op(f"rotloss::{name}", _evaluate_recipe, mutates_args=(), tags=tags)
-    operator.register_fake(_shapes)
-    operator.register_autograd(_backward, setup_context=_save)
-    return operator
-
-
 # A CUDA graph replays a launch with the numbers that it captured, so it must leave out a call that reads
-# numbers on the host. The second operator is for calls whose numbers are all constants or on the GPU.
-traceable = _operator("evaluate", (torch.Tag.cudagraph_unsafe,))
-_capturable = _operator("evaluate_capturable", ())
+# numbers on the host.
+_READS_HOST = (torch.Tag.cudagraph_unsafe,)
+traceable = torch.library.custom_op("rotloss::evaluate", _evaluate_recipe, mutates_args=(), tags=_READS_HOST)
+traceable.register_fake(_shapes)
+traceable.register_autograd(_backward, setup_context=_save)
+
+# torch.compile traces the backward pass in advance, so its graphs can call operators that know nothing of
+# autograd. Those cost a fraction as much per call. `evaluate_in_graph` decomposes into one of them.
+_LIBRARY = torch.library.Library("rotloss", "FRAGMENT")
+_SCHEMA = torch.library.infer_schema(_evaluate_compiled, mutates_args=())
+for _name, _tags in (("launch", _READS_HOST), ("launch_capturable", ())):
+    _LIBRARY.define(_name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, *_tags))
+    _LIBRARY.impl(_name, _evaluate_compiled, "CompositeExplicitAutograd")
+    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"rotloss::{_name}", _shapes, lib=_LIBRARY)
+
+
+class _InGraph(torch.autograd.Function):
+    """Takes the arguments of `_evaluate_compiled`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        pred, divisor, varying = inputs[0], inputs[4], inputs[6]
+        reads_host = varying is not None or (divisor is not None and divisor.device != pred.device)
+        output = (torch.ops.rotloss.launch if reads_host else torch.ops.rotloss.launch_capturable)(*inputs)
+        _save(ctx, inputs[:10], output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(ctx, *upstream), None
+
+
+_LIBRARY.define("evaluate_in_graph" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+_LIBRARY.impl("evaluate_in_graph", _InGraph.apply, "CompositeImplicitAutograd")
 
 
 def may_need_gradient(tensor: Tensor) -> bool:
@@ -295,14 +346,20 @@ def trace(
     """`evaluate` under torch.compile. An operator's floats are compiled in, so varying ones go as tensors."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
+    in_graph = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    fixed_divisor = None
     if divisor is not None and not isinstance(divisor, Tensor):
-        divisor = pred.new_ones((), dtype=working_dtype(pred, target)) * divisor
+        if in_graph and gradient and isinstance(divisor, int) and has_static_value(divisor):
+            divisor, fixed_divisor = None, float(divisor)
+        else:
+            divisor = pred.new_ones((), dtype=working_dtype(pred, target)) * divisor
     fixed, varying = list(numbers), None
     if any(isinstance(number, Tensor) or not has_static_value(number) for number in numbers):
         one = torch.ones((), dtype=torch.float64, device="cpu")
         fixed, varying = [], torch.stack([one * number for number in numbers])
     module, name = formula.__module__, formula.__name__
     recipe = f"{(module, name, options)}"
-    reads_host = varying is not None or (divisor is not None and divisor.device != pred.device)
-    operator = traceable if reads_host else _capturable
-    return operator(pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient)[0]
+    arguments = pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient
+    if in_graph:
+        return torch.ops.rotloss.evaluate_in_graph(*arguments, fixed_divisor)[0]
+    return traceable(*arguments)[0]

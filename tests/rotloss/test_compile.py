@@ -247,11 +247,22 @@ def test_a_cuda_graph_holds_a_loss_only_while_its_numbers_are_constant():
 def test_a_cuda_graph_leaves_out_an_avg_factor_on_the_host(device, capturable):
     pytest.importorskip("triton")
     boxes = torch.ones(4, 5, device="meta")
-    graph = make_fx(lambda boxes, count: rotloss.l1_loss(boxes, boxes, avg_factor=count, backend="triton"))(
-        boxes, torch.ones((), device=device)
-    )
-    (target,) = (node.target for node in graph.graph.nodes if "rotloss" in str(node.target))
-    assert (torch.Tag.cudagraph_unsafe not in target.tags) == capturable
+
+    def loss(pred, target, count):
+        return rotloss.l1_loss(pred, target, avg_factor=count, backend="triton")
+
+    assert operators_and_capture(loss, [(boxes, boxes, torch.ones((), device=device))]) == [capturable]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated")
+def test_a_traced_program_checks_the_shapes_of_new_boxes():
+    pred, target = (boxes.detach() for boxes in nearby_pairs(6))
+    loss = torch.jit.trace(lambda a, b: rotloss.kld_loss(a, b, reduction="none"), (pred[:1], target[:1]))
+    assert torch.equal(loss(pred, target[:1]), rotloss.kld_loss(pred, target[0], reduction="none"))
+    matrices = torch.jit.trace(lambda a, b: rotloss.pairwise_skew_iou(a, b), (pred[None], target[None]))
+    for program, boxes in ((loss, (pred, target[:2])), (matrices, (pred.expand(3, 6, 5), target[None]))):
+        with pytest.raises(RuntimeError, match="shape"):
+            program(*boxes)
 
 
 def test_a_cuda_graph_leaves_out_what_waits_for_the_gpu():

@@ -78,7 +78,7 @@ def _results(task: Task, settings: Settings) -> Results:
 
 
 def run(task: Task, settings: Settings) -> Results:
-    if task.backend == "cpu":
+    if task.backend == "cpu" or task.topic is Topic.REFERENCE:  # a child process must not touch the GPU
         settings = replace(settings, device="cpu")
     try:
         with preserved((loss.users_code for loss in (task.loss, settings.like) if loss), settings.device):

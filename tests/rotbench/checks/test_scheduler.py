@@ -2,7 +2,7 @@
 
 from rotbench.checks.records import Settings, Topic
 from rotbench.checks.scheduler import Job, Place, run_jobs
-from rotbench.checks.tasks import Task
+from rotbench.checks.tasks import Task, run
 from rotbench.losses.under_test import resolve
 
 SOURCE = """
@@ -28,3 +28,10 @@ def test_a_crash_fails_its_own_check_and_the_next_task_still_runs(tmp_path):
     assert "string_at" in failure.where
     assert results[tasks[1]][0].status == "pass"
     assert labels == [task.activity for task in tasks]
+
+
+def test_the_tasks_that_children_run_never_touch_the_gpu():
+    # No machine has this device, so any use of it would fail the check.
+    settings, loss = Settings(pairs=2, device="cuda:99"), resolve("l1")
+    for task in (Task(loss, Topic.REFERENCE), Task(loss, Topic.KERNEL, "cpu", "float32")):
+        assert [check.status for check in run(task, settings)] == ["pass"]

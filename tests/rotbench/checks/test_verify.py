@@ -26,16 +26,8 @@ from tests.support import cli, copy_of_the_source, python
 
 
 def test_every_loss_passes_on_every_backend(tmp_path):
-    run = python(
-        "-m",
-        "rotbench",
-        "verify",
-        "--device=cpu",
-        "--pairs=40",
-        "--thorough",
-        "--json",
-        tmp_path / "out.json",
-    )
+    words = ("verify", "--device=cpu", "--pairs=40", "--thorough", "--json", tmp_path / "out.json")
+    run = python("-m", "rotbench", *words, OMP_NUM_THREADS="2")  # the longest test should use both cores
     assert run.returncode == 0, run.stdout + run.stderr
     assert len(run.stdout.splitlines()) < 90
     assert run.stdout.startswith("PASS")

@@ -30,6 +30,7 @@ from rotloss.losses.kld import kld_loss
 from rotloss.losses.mgiou import mgiou_loss
 from rotloss.losses.piou import piou_loss
 from rotloss.losses.probiou import probiou_loss
+from rotloss.roi_align import roi_align_rotated
 from rotloss.scripting import make_scriptable
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "pairwise_skew_iou_3d",
     "piou_loss",
     "probiou_loss",
+    "roi_align_rotated",
     "skew_iou",
     "skew_iou_3d",
     "skew_iou_loss",

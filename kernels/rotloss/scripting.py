@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rotloss.torch_internals import register_script_builtin
 
-_TYPES = {Tensor: "Tensor", float: "Scalar", int: "int", bool: "bool", str: "str"}
+_TYPES = {Tensor: "Tensor", float: "Scalar", int: "int", bool: "bool", str: "str", tuple[int, int]: "int[]"}
 _LIBRARY = torch.library.Library("rotloss_script", "DEF")
 
 

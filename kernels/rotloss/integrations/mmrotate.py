@@ -17,10 +17,13 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{__name__} needs MMRotate: install rotbench's mmrotate extra") from error
 
 # A child of the root registry is found from both MMRotate's and MMDetection's.
-MODELS = mmengine.Registry("model", parent=mmengine.MODELS, scope="rotloss")
-# The assigners import MMRotate's models, so they are loaded only when a config names one.
+# The modules under `locations` import MMDetection, so they are loaded only when a config is built.
+MODELS = mmengine.Registry("model", parent=mmengine.MODELS, scope="rotloss", locations=[f"{__name__}_heads"])
 TASK_UTILS = mmengine.Registry(
-    "task util", parent=mmengine.TASK_UTILS, scope="rotloss", locations=[f"{__name__}_assigners"]
+    "task util",
+    parent=mmengine.TASK_UTILS,
+    scope="rotloss",
+    locations=[f"{__name__}_assigners", f"{__name__}_costs"],
 )
 
 # The losses that add a centre term to the rest, and its coefficient.

@@ -3,7 +3,7 @@
 Each takes the settings of its MMDetection namesake, and makes the same assignments.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -25,9 +25,8 @@ _PAIRS_AT_A_TIME = 1 << 16
 
 def _rotated(boxes: Tensor) -> Tensor:
     """Within the limits that MMRotate sets before it takes an IoU."""
-    least, most = (-1e7, -1e7, 1e-3, 1e-3, -torch.inf), (1e7, 1e7, *[torch.inf] * 3)
-    boxes = boxes[:, :5].float()
-    return boxes.clamp(boxes.new_tensor(least), boxes.new_tensor(most))
+    boxes = boxes.float()
+    return torch.cat([boxes[:, :2].clamp(-1e7, 1e7), boxes[:, 2:4].clamp(min=1e-3), boxes[:, 4:5]], 1)
 
 
 def _bounding(boxes: Tensor) -> Tensor:
@@ -173,23 +172,22 @@ def _cheapest(
     beyond: float,
     wanted: Tensor,
     columns: int,
-) -> tuple[Tensor, Tensor]:
-    """(row, column) of the wanted[row] cheapest cells in each row of a matrix that is never built.
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Find the `wanted[row]` cheapest cells in each row of a matrix that is never built.
 
-    `near` lists (row, column, cost) of some cells, and all others cost more than `beyond`.
-    Only a row with too few cells below that is searched whole.
+    `near` lists (row, column, cost) of some cells, and all others cost more than `beyond`. Only a row with
+    too few cells below that is searched whole. This yields (row, column, is among the cheapest) in parts,
+    because selecting the cheapest cells from each part would wait for the GPU.
     """
     row, column, cost = near
     keep = (rank_in_groups(-cost, row) < wanted[row]) & (cost < beyond)
     short = torch.zeros_like(wanted).index_add_(0, row, keep.long()) < wanted
-    found = [torch.stack([row, column])[:, keep & ~short[row]]]
+    yield row, column, keep & ~short[row]
     left, step = short.nonzero()[:, 0], max(1, _PAIRS_AT_A_TIME // columns)
     for start in range(0, len(left), step):
-        cells = torch.cartesian_prod(left[start : start + step], torch.arange(columns, device=row.device)).T
-        row, column = cells.contiguous()
-        found.append(cells[:, rank_in_groups(-cost_of(row, column), row) < wanted[row]])
-    row, column = torch.cat(found, 1)
-    return row, column
+        cells = torch.cartesian_prod(left[start : start + step], torch.arange(columns, device=row.device))
+        row, column = cells.T.contiguous()
+        yield row, column, rank_in_groups(-cost_of(row, column), row) < wanted[row]
 
 
 def _quality_focal(logits: Tensor, target: Tensor) -> Tensor:
@@ -199,9 +197,11 @@ def _quality_focal(logits: Tensor, target: Tensor) -> Tensor:
 
 def _inside_any(objects: RotatedBoxes, points: Tensor) -> Tensor:
     """The indices of the points in some object. MMRotate's own test decides those near an edge."""
-    boxes = objects.tensor
-    obj, point = points_in_boxes(boxes * boxes.new_tensor([1, 1, 1.05, 1.05, 1]), points)
-    return point[objects[obj].find_inside_points(points[point], is_aligned=True)].unique()
+    enlarged = objects.tensor.clone()
+    enlarged[:, 2:4] *= 1.05
+    obj, point = points_in_boxes(enlarged, points)
+    inside = objects[obj].find_inside_points(points[point], is_aligned=True)
+    return point.new_zeros(len(points)).index_add_(0, point, inside.long()).nonzero()[:, 0]
 
 
 @TASK_UTILS.register_module()
@@ -235,15 +235,13 @@ class DynamicSoftLabelAssigner(stock.DynamicSoftLabelAssigner):
         if len(valid):
             pred, truth = _rotated(get_box_tensor(pred_instances.bboxes)[valid]), _rotated(objects.tensor)
             logits = pred_instances.scores[valid]
-            obj, prior = self._match(truth, gt_instances.labels.long(), pred, logits, everywhere[valid])
-            chosen[valid[prior]] = obj + 1
-            overlaps.fill_(-1e8)[valid[prior]] = skew_iou(pred[prior], truth[obj])
+            owner = self._match(truth, gt_instances.labels.long(), pred, logits, everywhere[valid])
+            chosen[valid] = owner
+            overlaps.fill_(-1e8)[valid] = skew_iou(pred, truth[owner - 1]).where(owner > 0, -1e8)
         return _Result(gt_instances, chosen, lambda: overlaps)
 
-    def _match(
-        self, truth: Tensor, labels: Tensor, pred: Tensor, logits: Tensor, priors: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """(object, prior) of the positives. A prior is (x, y, stride, stride)."""
+    def _match(self, truth: Tensor, labels: Tensor, pred: Tensor, logits: Tensor, priors: Tensor) -> Tensor:
+        """Return each prior's object, counted from 1, or 0 for none. A prior is (x, y, stride, stride)."""
         as_background = _quality_focal(logits, torch.zeros_like(logits, dtype=torch.float32))
 
         def cost_of(obj: Tensor, prior: Tensor) -> Tensor:
@@ -264,12 +262,16 @@ class DynamicSoftLabelAssigner(stock.DynamicSoftLabelAssigner):
         side, beyond = 2 * max(self.soft_center_radius + 2, 0) * priors[:, 2:3].float(), 99.0
         prior, obj = points_in_boxes(torch.cat([priors[:, :2], side, side, 0 * side], 1), truth[:, :2])
         cost = cost_of(obj, prior)
-        taker, taken = _cheapest(cost_of, (obj, prior, cost), beyond, k, len(priors))
+        owner, claim_count = obj.new_zeros(2, len(priors))
+        for row, column, taken in _cheapest(cost_of, (obj, prior, cost), beyond, k, len(priors)):
+            owner.index_add_(0, column, (row + 1) * taken)
+            claim_count.index_add_(0, column, taken.long())
 
         # A prior that several objects took goes to its cheapest object, even if that is none of them.
-        contested = taken.bincount(minlength=len(priors)) > 1
-        won, winner = _cheapest(
+        contested = claim_count > 1
+        owner.masked_fill_(contested, 0)
+        for row, column, won in _cheapest(
             lambda prior, obj: cost_of(obj, prior), (prior, obj, cost), beyond, contested.long(), len(truth)
-        )
-        alone = ~contested[taken]
-        return torch.cat([taker[alone], winner]), torch.cat([taken[alone], won])
+        ):
+            owner.index_add_(0, row, (column + 1) * won)
+        return owner

@@ -1,6 +1,5 @@
 """mmcv's operators, served by `install()`."""
 
-import json
 import re
 import subprocess
 import sys
@@ -13,9 +12,10 @@ from PIL import Image, ImageDraw
 
 import rotref
 from rotloss.integrations.mmcv import install
+from rotloss.integrations.mmcv.__main__ import main
 from tests.pairs import nearby_pairs
 from tests.rotloss.integrations.frameworks import require
-from tests.rotloss.integrations.mmcv_calls import RECORDED, boxes, calls
+from tests.rotloss.integrations.mmcv_calls import boxes, calls, recorded
 
 require("mmcv")
 install()
@@ -23,7 +23,7 @@ install()
 import mmcv.ops  # noqa: E402
 
 ROOT = Path(__file__).parents[3]
-VALUES = {name: entry for name, entry in json.loads(RECORDED.read_text()).items() if name != "source"}
+VALUES = recorded()
 IMPORT = "from rotloss.integrations.mmcv import install"
 RUN = ("-m", "rotloss.integrations.mmcv")
 
@@ -41,8 +41,7 @@ def served():
 
 @pytest.mark.parametrize("name", VALUES)
 def test_it_matches_mmcv_s_own_cpu_operator(served, name):
-    expected = torch.tensor(VALUES[name]["values"]).view(VALUES[name]["shape"])
-    torch.testing.assert_close(served[name], expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(served[name], VALUES[name], rtol=0, atol=1e-5)
 
 
 def test_quadrilaterals_that_are_no_rectangles_get_their_true_iou():
@@ -75,13 +74,15 @@ def test_results_keep_the_type_of_the_input(dtype):
     assert mmcv.ops.box_iou_rotated(some.to(dtype), some.to(dtype)).dtype == dtype
     assert mmcv.ops.rotated_feature_align(features, some).dtype == dtype
     assert mmcv.ops.RoIAlign(1)(features, torch.tensor([[0.0, 0, 0, 2, 2]])).dtype == dtype
+    assert mmcv.ops.RoIAlignRotated(1, 1)(features, torch.tensor([[0.0, 1, 1, 2, 2, 0]])).dtype == dtype
+    assert mmcv.ops.DeformConv2d(1, 1, 3, padding=1)(features, features.repeat(1, 18, 1, 1)).dtype == dtype
     assert mmcv.ops.nms(torch.tensor([[0.0, 0, 2, 2]] * 4), scores.to(dtype), 0.5)[1].tolist() == [3]
 
 
 def test_any_other_operator_raises_by_name():
     features, roi = torch.ones(1, 1, 4, 4), torch.tensor([[0.0, 2, 2, 2, 2, 0]])
-    with pytest.raises(NotImplementedError, match="roi_align_rotated_forward"):
-        mmcv.ops.RoIAlignRotated(2, 1.0)(features, roi)
+    with pytest.raises(NotImplementedError, match="riroi_align_rotated_forward"):
+        mmcv.ops.RiRoIAlignRotated(2, 1.0, num_orientations=1)(features, roi)
     with pytest.raises(NotImplementedError, match="convex_iou"):
         mmcv.ops.convex_iou(torch.ones(1, 18), torch.ones(1, 8))
     with pytest.raises(NotImplementedError, match="roi_align with pool_mode='max'"):
@@ -96,16 +97,20 @@ def test_installing_again_changes_nothing_and_mmcv_can_describe_itself():
 
 
 def test_compiled_operators_stay_unless_they_are_broken(tmp_path):
-    code = (
-        f"import mmcv, sys; mmcv.__path__.append({str(tmp_path)!r}); {IMPORT};"
-        "print(install(), hasattr(sys.modules['mmcv._ext'], 'nms'))"
-    )
-    (tmp_path / "_ext.py").write_text("")
-    assert python("-c", code).stdout == "False False\n"
-    (tmp_path / "_ext.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
-    broken = python("-c", code)
-    assert broken.stdout == "True True\n"
-    assert "undefined symbol" in broken.stderr
+    working, broken = tmp_path / "working", tmp_path / "broken"
+    for folder, source in ((working, ""), (broken, "raise ImportError('undefined symbol: _ZN3c10')")):
+        folder.mkdir()
+        (folder / "_ext.py").write_text(source)
+    code = f"""
+import mmcv, sys
+{IMPORT}
+for folder in sys.argv[1:]:
+    mmcv.__path__.insert(0, folder)
+    print(install(), hasattr(sys.modules.pop("mmcv._ext"), "nms"))
+"""
+    done = python("-c", code, working, broken)
+    assert done.stdout == "False False\nTrue True\n"
+    assert "undefined symbol" in done.stderr
 
 
 def test_installing_after_mmrotate_is_refused():
@@ -118,9 +123,13 @@ def test_a_script_keeps_its_arguments_and_exit_code(tmp_path):
     (tmp_path / "script.py").write_text("import sys, sibling; print(sys.argv[1:]); sys.exit(3)")
     done = python(*RUN, tmp_path / "script.py", "--help", "--", "a b")
     assert (done.returncode, done.stdout) == (3, "['--help', '--', 'a b']\n")
-    missing = python(*RUN, "tools/tarin.py")
-    assert missing.returncode == 2
-    assert "there is no file tools/tarin.py" in missing.stderr
+
+
+def test_a_missing_script_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mmcv", "tools/tarin.py"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert "there is no file tools/tarin.py" in capsys.readouterr().err
 
 
 def test_mmrotate_s_train_script_trains_and_validates(tmp_path):
@@ -133,10 +142,20 @@ def test_mmrotate_s_train_script_trains_and_validates(tmp_path):
     for name in "ab":
         image.save(tmp_path / f"trainval/images/{name}.png")
         (tmp_path / f"trainval/annfiles/{name}.txt").write_text(" ".join(map(str, corners)) + " plane 0\n")
+    # The metric has no setting for its four processes, each of which takes seconds to import MMRotate.
+    (tmp_path / "one_process.py").write_text(
+        "from functools import partial\n"
+        "from mmrotate.evaluation.metrics import dota_metric\n"
+        "dota_metric.eval_rbbox_map = partial(dota_metric.eval_rbbox_map, nproc=1)\n"
+    )
     options = [
         "model.backbone.init_cfg=None",
         "model.backbone.depth=18",
-        "model.neck.in_channels=[64,128,256,512]",
+        "model.backbone.stem_channels=8",
+        "model.backbone.base_channels=8",
+        "model.neck.in_channels=[8,16,32,64]",
+        "model.bbox_head_init.stacked_convs=1",
+        "model.bbox_head_refine.0.stacked_convs=1",
         "model.test_cfg.score_thr=0",
         "train_cfg.max_epochs=1",
         "train_cfg.val_interval=1",
@@ -147,7 +166,10 @@ def test_mmrotate_s_train_script_trains_and_validates(tmp_path):
             f"{loader}.dataset.data_root={tmp_path}",
             f"{loader}.dataset.pipeline.{resize}.scale=(128,128)",
         ]
-    config = ROOT / "configs/eel_r3det_dota.py"
+    config = tmp_path / "eel_r3det_dota.py"
+    config.write_text(
+        (ROOT / "configs" / config.name).read_text() + "custom_imports = {'imports': 'one_process'}"
+    )
     done = python(*RUN, "tools/train.py", config, "--cfg-options", *options, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     assert re.search(r"\| plane +\| 2 +\| [1-9]", done.stdout)  # it has detections to match

@@ -275,13 +275,32 @@ def test_a_config_needs_no_import():
     assert "tsize=50" in subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
 
 
-def run_detector(config):
+def narrow(settings):
+    """Give a detector an eighth of its channels and few proposals, so that it runs quickly."""
+    if isinstance(settings, dict):
+        if settings.get("depth") == 50:
+            settings.update(stem_channels=8, base_channels=8)
+        for key, value in settings.items():
+            if key in ("in_channels", "out_channels", "feat_channels", "fc_out_channels"):
+                settings[key] = [x // 8 for x in value] if isinstance(value, list) else value // 8
+            elif key in ("num", "nms_pre", "max_per_img"):
+                settings[key] = 64
+        settings = list(settings.values())
+    for part in settings if isinstance(settings, list) else ():
+        narrow(part)
+
+
+def run_detector(config, box_type="rbox"):
     """One step of the whole detector and a prediction, from images. Returns it with its box losses."""
     torch.manual_seed(0)
+    if "ResNet" in config.model.backbone.type:
+        narrow(config.model)
     config.model.test_cfg.get("rcnn", config.model.test_cfg).score_thr = 0
     detector = MODELS.build(config.model)
     images = torch.randn(2, 3, SIZE, SIZE) / 100
     samples = [DetDataSample(metainfo=IMAGES[0], gt_instances=gt) for gt in labels(config.angle_version)]
+    for sample in samples:
+        sample.gt_instances.bboxes = sample.gt_instances.bboxes.convert_to(box_type)
     losses = detector.loss(images, samples)
     detector.parse_losses(losses)[0].backward()
     assert all(p.grad.isfinite().all() for p in detector.parameters() if p.grad is not None)
@@ -318,7 +337,6 @@ def test_the_paper_s_configs(detector, stages, data, lam, epochs, classes):
 
 def test_rsdet_s_two_stage_config():
     config = Config.fromfile(ROOT / "configs/modulated_5p_faster_rcnn_dota.py")
-    config.model.train_cfg.rcnn.sampler.num = config.model.test_cfg.rpn.max_per_img = 64
     detector, _ = run_detector(config)
     assert [loss.name for loss in our_losses(detector)] == ["modulated_5p"]
 
@@ -331,6 +349,32 @@ def test_rsdet_s_two_stage_config():
     pred = head.bbox_coder.decode(proposals, deltas).tensor
     expected = rotloss.modulated_5p_loss(pred, target, anchor=anchor)
     torch.testing.assert_close(actual["loss_bbox"], expected)
+
+
+def test_rsdet_s_eight_parameter_config():
+    config = Config.fromfile(ROOT / "configs/modulated_8p_faster_rcnn_dota.py")
+    for loader in (config.train_dataloader, config.val_dataloader, config.test_dataloader):
+        steps = [step.type for step in loader.dataset.pipeline]
+        assert "ConvertBoxType" not in steps
+        assert {"mmdet.LoadAnnotations", "mmdet.Resize", "mmdet.PackDetInputs"} <= set(steps)
+    assert config.val_evaluator.predict_box_type == config.test_evaluator.predict_box_type == "qbox"
+    detector, _ = run_detector(config, "qbox")
+    assert [loss.name for loss in our_losses(detector)] == ["modulated_8p"]
+    assert detector.roi_head.bbox_head.fc_reg.weight.grad.any(1).tolist() == [True] * 8
+
+
+@pytest.mark.parametrize(
+    ("path", "layer"),
+    [
+        ("oriented_rcnn/oriented-rcnn-le90_r50_fpn_1x_dota.py", "roi_head.bbox_head.shared_fcs.0"),
+        ("roi_trans/roi-trans-le90_r50_fpn_1x_dota.py", "roi_head.bbox_head.1.shared_fcs.0"),
+        ("s2anet/s2anet-le135_r50_fpn_1x_dota.py", "bbox_head_refine.0.feat_refine_module.deform_conv"),
+    ],
+)
+def test_detectors_on_the_served_operators(path, layer):
+    """The layer's gradient is zero unless the operator gives it features."""
+    detector, _ = run_detector(Config.fromfile(SHIPPED / path))
+    assert detector.get_submodule(layer).weight.grad.any()
 
 
 def test_the_example():

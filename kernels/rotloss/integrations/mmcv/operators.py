@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,13 @@ from torch.nn.functional import grid_sample
 
 import rotloss
 from rotloss.geometry.iou import Mode
-from rotloss.tensors import working_dtype
+from rotloss.tensors import needs_gradient, working_dtype
+
+_Pair = int | tuple[int, int]
+
+
+def _pair(value: _Pair) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else value
 
 
 def _torchvision(operator: str) -> ModuleType:
@@ -114,6 +121,82 @@ def rotated_feature_align(
     return total.to(features.dtype)
 
 
+class RoIAlignRotatedFunction:
+    """Replaces the autograd function that mmcv's `RoIAlignRotated` layer calls."""
+
+    apply = staticmethod(rotloss.roi_align_rotated)
+
+
+def _hold_offsets_at_border(offset: Tensor, kernel_size: torch.Size, *steps: _Pair) -> Tensor:
+    """Stop the gradient of samples at exactly -1, where mmcv gives none and torchvision gives one.
+
+    Offsets start at zero, so with padding this applies to the whole first row and column of a new layer.
+    """
+    offset = offset.unflatten(1, (-1, *kernel_size, 2))  # (B, groups, kernel rows, kernel columns, 2, H, W)
+    starts = []
+    for axis, (stride, padding, dilation) in enumerate(zip(*map(_pair, steps), strict=True)):
+        taps = torch.arange(kernel_size[axis], device=offset.device) * dilation
+        starts.append(
+            taps[:, None] + torch.arange(offset.shape[5 + axis], device=offset.device) * stride - padding
+        )
+    rows, columns = torch.broadcast_tensors(starts[0][:, None, :, None], starts[1][None, :, None, :])
+    position = torch.stack([rows, columns], 2) + offset.detach()
+    return offset.where(position != -1, offset.detach()).flatten(1, 4)
+
+
+def modulated_deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: _Pair = 1,
+    padding: _Pair = 0,
+    dilation: _Pair = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+) -> Tensor:
+    """Deformable convolution (Zhu et al. 2019). torchvision reads both group counts from the shapes."""
+    result_dtype, dtype = offset.dtype, working_dtype(input, offset)  # mmcv's result has the offsets' dtype.
+    offset = offset.to(dtype)
+    if needs_gradient(offset):
+        offset = _hold_offsets_at_border(offset, weight.shape[2:], stride, padding, dilation)
+    mask, bias = (None if x is None else x.to(dtype) for x in (mask, bias))
+    output = _torchvision("deform_conv2d").deform_conv2d(
+        input.to(dtype), offset, weight.to(dtype), bias, stride, padding, dilation, mask
+    )
+    return output.to(result_dtype)
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: _Pair = 1,
+    padding: _Pair = 0,
+    dilation: _Pair = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+    bias: bool = False,
+    im2col_step: int = 32,
+) -> Tensor:
+    """Deformable convolution without a mask (Dai et al. 2017), with which S2ANet aligns its features."""
+    if bias is not False:
+        raise ValueError("mmcv's deform_conv2d has no bias")
+    return modulated_deform_conv2d(input, offset, None, weight, None, stride, padding, dilation)
+
+
+def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
+    """Return every rotation of each filter (Zhou et al. 2017), for S2ANet's oriented convolution.
+
+    `input` is (outputs, inputs, orientations, height, width). `indices` is (orientations, height, width,
+    rotations), and gives the place, counted from 1, to which each rotation moves a weight.
+    """
+    sources = indices.flatten(0, 2).T.argsort(1)
+    rotated = input.flatten(2)[:, :, sources].transpose(1, 2)
+    return rotated.reshape(len(input) * len(sources), -1, *input.shape[3:])
+
+
 # Functions of the compiled module `mmcv._ext`, which mmcv's Python code goes on wrapping.
 COMPILED = {
     "nms_rotated": _nms_rotated,
@@ -124,10 +207,14 @@ COMPILED = {
 }
 # Python functions, by the module of `mmcv.ops` that holds them. mmcv's own would fill a result with zeros
 # first, which doubles the memory of an IoU matrix, and would call a compiled backward pass.
-WRAPPERS: dict[str, list[Callable[..., Tensor]]] = {
+WRAPPERS: dict[str, list[Callable[..., Any]]] = {
+    "active_rotated_filter": [active_rotated_filter],
     "box_iou_rotated": [box_iou_rotated],
     "box_iou_quadri": [box_iou_quadri],
+    "deform_conv": [deform_conv2d],
     "diff_iou_rotated": [diff_iou_rotated_2d, diff_iou_rotated_3d],
+    "modulated_deform_conv": [modulated_deform_conv2d],
     "roi_align": [roi_align],
+    "roi_align_rotated": [rotloss.roi_align_rotated, RoIAlignRotatedFunction],
     "rotated_feature_align": [rotated_feature_align],
 }

@@ -18,6 +18,7 @@ from rotloss.arguments import flag, positive
 
 MAX_SAMPLES_PER_REGION = 1 << 22
 _SAMPLES_PER_CHUNK = 1 << 19
+_CHANNELS_PER_BLOCK = 32
 
 
 class _Settings(NamedTuple):
@@ -119,10 +120,21 @@ def _matrices(rois: Tensor, shape: Sequence[int], settings: _Settings) -> Iterat
         yield _Matrix(regions, bins.repeat_interleave(4), cells.flatten(), weights.flatten())
 
 
-def _weighted_sums(table: Tensor, index: Tensor, weights: Tensor, groups: Tensor, count: int) -> Tensor:
-    """Add up `weights * table[index]` for each of `count` groups. `groups` is sorted."""
-    starts = torch.searchsorted(groups, torch.arange(count, device=groups.device))
-    return embedding_bag(index, table.contiguous(), starts, mode="sum", per_sample_weights=weights)
+def _group_starts(groups: Tensor, count: int) -> Tensor:
+    """Return where each of the groups 0 to `count` - 1 begins in a sorted list."""
+    return torch.searchsorted(groups, torch.arange(count, device=groups.device))
+
+
+def _weighted_sums(table: Tensor, index: Tensor, weights: Tensor, starts: Tensor) -> Tensor:
+    """Add up `weights * table[index]` within each group."""
+    table = table.to(weights.dtype).contiguous()
+    return embedding_bag(index, table, starts, mode="sum", per_sample_weights=weights)
+
+
+def _channel_blocks(maps: Tensor) -> list[slice]:
+    """Split the channels on the CPU, so that the gathered cells stay in its caches."""
+    step = _CHANNELS_PER_BLOCK if maps.is_cpu else maps.shape[1]
+    return [slice(start, start + step) for start in range(0, maps.shape[1], step)]
 
 
 def _sorted_cells(cells: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
@@ -138,24 +150,28 @@ def _pool(input: Tensor, rois: Tensor, *options: Any) -> Tensor:
     output = _empty_output(input, rois, *options)
     for matrix in _matrices(rois, input.shape, settings):
         order, places, used = _sorted_cells(matrix.cells, input.shape)
-        table = input.detach().permute(0, 2, 3, 1)[used].to(rois.dtype)
         index = torch.empty_like(places).scatter_(0, order, places)
         pooled = output[matrix.regions].permute(0, 2, 3, 1)
-        sums = _weighted_sums(table, index, matrix.weights, matrix.bins, pooled.shape[:3].numel())
-        pooled.copy_(sums.view(pooled.shape))
+        starts = _group_starts(matrix.bins, pooled.shape[:3].numel())
+        for channels in _channel_blocks(input):
+            table = input.detach()[:, channels].permute(0, 2, 3, 1)[used]
+            sums = _weighted_sums(table, index, matrix.weights, starts)
+            pooled[..., channels] = sums.unflatten(0, pooled.shape[:3])
     return output
 
 
 def _spread(gradient: Tensor, rois: Tensor, shape: Sequence[int], *options: Any) -> Tensor:
     """Multiply by the transposed matrix. No sum is atomic, so the result is deterministic on a GPU too."""
     output = rois.new_zeros(shape)
-    by_cell = output.permute(0, 2, 3, 1)
     for matrix in _matrices(rois, shape, _Settings(*options)):
         order, places, used = _sorted_cells(matrix.cells, shape)
-        table = gradient.detach()[matrix.regions].permute(0, 2, 3, 1).flatten(0, 2).to(rois.dtype)
-        sums = _weighted_sums(table, matrix.bins[order], matrix.weights[order], places, len(used[0]))
-        # The first chunk is usually the only one, and need not read the zeros that it replaces.
-        by_cell[used] = sums + by_cell[used] if matrix.regions.start else sums
+        bins, weights, starts = matrix.bins[order], matrix.weights[order], _group_starts(places, len(used[0]))
+        for channels in _channel_blocks(output):
+            table = gradient.detach()[matrix.regions, channels].permute(0, 2, 3, 1).flatten(0, 2)
+            sums = _weighted_sums(table, bins, weights, starts)
+            by_cell = output[:, channels].permute(0, 2, 3, 1)
+            # The first chunk is usually the only one, and need not read the zeros that it replaces.
+            by_cell[used] = sums + by_cell[used] if matrix.regions.start else sums
     return output.to(gradient.dtype)
 
 

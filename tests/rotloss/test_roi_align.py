@@ -39,8 +39,8 @@ def test_upright_regions_match_torchvision(sampling_ratio):
     regions = REGIONS * torch.tensor([1, 1, 1, 1, 1, 0])
     centres, sides = regions[:, 1:3], regions[:, 3:5]
     boxes = torch.cat([regions[:, :1], centres - sides / 2, centres + sides / 2], 1)
-    actual = with_gradient(lambda x: pool(x, regions, sampling_ratio), 2, 3, 7, 9)
-    expected = with_gradient(lambda x: roi_align(x, boxes, (2, 3), 1 / 4, sampling_ratio, True), 2, 3, 7, 9)
+    actual = with_gradient(lambda x: pool(x, regions, sampling_ratio), 2, 35, 7, 9)
+    expected = with_gradient(lambda x: roi_align(x, boxes, (2, 3), 1 / 4, sampling_ratio, True), 2, 35, 7, 9)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
 
 

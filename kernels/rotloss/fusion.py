@@ -13,7 +13,7 @@ from torch.nn import Module
 from rotloss import tensors, torch_internals
 from rotloss.formula.tracing.errors import FuseError
 from rotloss.fusing import recorder
-from rotloss.fusing.batches import Batch, batch_of, check_rest
+from rotloss.fusing.batches import Batch, batch_of, broadcast, check_rest
 from rotloss.fusing.calling import Caller, Rest, name_of
 from rotloss.fusing.fused import Fused
 from rotloss.fusing.purity import prove
@@ -43,6 +43,10 @@ class _Engine:
         caller = self.caller
         args, rest, backend = caller.split(args, kwargs, reduction)
         batch = batch_of(args[0], args[1])
+        if batch.boxes[-1] is not args[1] and isinstance(args[1], torch.Tensor):  # It was broadcast.
+            args = (args[0], batch.boxes[-1], *args[2:])
+        if kwargs and isinstance(anchor := kwargs.get("anchor"), torch.Tensor) and anchor.shape[-1:] == (5,):
+            kwargs["anchor"] = broadcast(anchor, batch.shape, (5,))
         if rest.weight is not None or rest.avg_factor is not None:
             check_rest(rest, batch)
         if torch_internals.forward_mode_is_active():

@@ -4,7 +4,6 @@ In the standard form, a box's numbers lie along the last axis, and tensors that 
 axes. The results are views wherever possible, so gradients reach the caller's tensors.
 """
 
-import torch
 from torch import Tensor
 
 from rotloss.tensors import check_boxes, check_device
@@ -37,7 +36,7 @@ def as_list(name: str, boxes: Tensor, widths: tuple[int, ...], batched: bool = F
     return rows
 
 
-def broadcasts_to(shape: torch.Size, whole: torch.Size) -> bool:
+def broadcasts_to(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
     """Return whether broadcasting can turn `shape` into `whole`."""
     extra = len(whole) - len(shape)
     return extra >= 0 and all(size == 1 or size == whole[extra + i] for i, size in enumerate(shape))

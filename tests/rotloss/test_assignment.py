@@ -137,10 +137,15 @@ def test_nothing_to_find(on):
     [("iou", 0.3, True), ("probiou", 0.7, False), ("probiou", 0.01, True), ("probiou", 1, False)],
 )
 def test_fast_nms(metric, threshold, grouped, on):
-    boxes = clustered(48 if on.backend == "triton" else 720 if metric == "probiou" else 300).astype(float)
+    boxes = clustered(48 if on.backend == "triton" else 720).astype(float)
     scores, groups = scattered(len(boxes), 2)[:, 0] // 5, np.arange(len(boxes)) % 2 * 2**40 + 2**50
     if metric == "iou":
-        likeness = rotref.pairwise_skew_iou(boxes, boxes)
+        # The oracle is slow, so it is spared the pairs whose circumscribed circles are apart.
+        radii, likeness = np.hypot(*boxes[:, 2:4].T) / 2, np.zeros((len(boxes), len(boxes)))
+        i, j = np.triu(
+            np.linalg.norm(boxes[:, None, :2] - boxes[:, :2], axis=2) <= radii[:, None] + radii
+        ).nonzero()
+        likeness[i, j] = likeness[j, i] = rotref.skew_iou(boxes[i], boxes[j])
     else:
         likeness = 1 - reference.cost_matrix(rotref.probiou_loss, boxes, boxes)
     given = on.tensor(groups, torch.int64) if grouped else None

@@ -1,5 +1,6 @@
 """Arrays, (N, 4, 2) corners and inputs that broadcast give the results of the standard form."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -133,13 +134,47 @@ def test_corners_as_points_have_weights_of_their_shape():
 @pytest.mark.parametrize("shape", [(5,), (1, 5), (3, 5), (2, 1, 5), (1, 1, 5)])
 def test_target_and_anchor_broadcast(shape, on):
     pred = PRED.reshape(2, 3, 5).to(on.device)
-    target = TARGET[: int(np.prod(shape[:-1]))].reshape(shape).to(on.device)
+    target = TARGET[: math.prod(shape[:-1])].reshape(shape).to(on.device)
 
     def loss(change, pred, target, anchor):
         return on.loss("l1")(pred, change(target), anchor=change(anchor), reduction="none")
 
     changes = (torch.clone, lambda boxes: boxes.expand(2, 3, 5).contiguous())
     assert_close(*(results(partial(loss, change), pred, target, target + 1) for change in changes))
+
+
+@rotloss.fuse
+def centre_distance(pred, target, anchor):
+    return ((pred[:, :2] - target[:, :2]) / anchor[:, 2:4]).square().sum(1)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "shape"), [((5,), (5,)), ((6,), (5,)), ((6,), (1, 5)), ((2, 3), (3, 5)), ((2, 3), (2, 1, 5))]
+)
+def test_a_fused_loss_broadcasts_target_and_anchor(pairs, shape):
+    pred = PRED[: math.prod(pairs)].reshape(*pairs, 5)
+    target, weight = TARGET[: math.prod(shape[:-1])].reshape(shape), pred[..., 2]
+
+    def fused(pred, target, anchor):
+        return centre_distance(pred, target, anchor=anchor, weight=weight[..., None], reduction="none")
+
+    def plain(pred, target, anchor):
+        return weight * ((pred[..., :2] - target[..., :2]) / anchor[..., 2:4]).square().sum(-1)
+
+    assert_close(*(results(loss, pred, target, target + 1) for loss in (fused, plain)))
+
+
+@pytest.mark.parametrize("count", [4, 6])
+def test_a_fused_loss_broadcasts_points(count):
+    pred, target = as_points(CORNERS[0][:count]), as_points(CORNERS[1][0])
+    loss = rotloss.fuse(lambda pred, target: (pred[:, 1] - target[:, 2]).abs().sum(1))
+    assert_close(loss(pred, target, reduction="none"), (pred[:, 1] - target[2]).abs().sum(1))
+
+
+def test_a_fused_loss_tells_labels_from_one_box():
+    loss = rotloss.fuse(lambda pred, target: pred[:, 0] * target)
+    assert_close(loss(PRED[:5], GROUPS[:5], reduction="none"), PRED[:5, 0] * GROUPS[:5])
+    assert_close(loss(PRED, SCORES, reduction="none"), PRED[:, 0] * SCORES)
 
 
 def test_an_iou_broadcasts_its_second_box():
@@ -181,13 +216,15 @@ def test_compiled_shapes():
         assert_close(*(results(partial(f, weight=weight), pred, target) for f in (compiled, loss)))
 
 
-@pytest.mark.parametrize("loss", [rotloss.kld_loss, rotloss.skew_iou])
+@pytest.mark.parametrize(
+    "loss", [rotloss.kld_loss, rotloss.skew_iou, rotloss.fuse(lambda a, b: (a - b).sum(-1))]
+)
 @pytest.mark.parametrize(
     ("first", "second"),
     [((6, 1, 5), (6, 5)), ((6, 5), (6, 1, 5)), ((1, 5), (6, 5)), ((6, 5), (1, 6, 5)), ((6, 5), (3, 5))],
 )
 def test_nothing_may_enlarge_the_prediction(loss, first, second):
-    with pytest.raises(ValueError, match="has shape"):
+    with pytest.raises((ValueError, rotloss.FuseError), match=r"has shape|N×N"):
         loss(torch.ones(first), torch.ones(second))
 
 

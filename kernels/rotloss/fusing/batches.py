@@ -8,6 +8,7 @@ from torch import Tensor
 from rotloss import tensors
 from rotloss.formula.tracing.errors import FuseError
 from rotloss.fusing.calling import Rest
+from rotloss.shapes import broadcasts_to
 
 
 class Batch(NamedTuple):
@@ -31,8 +32,26 @@ class Batch(NamedTuple):
         return name == "anchor" and isinstance(value, Tensor) and value.shape == (*self.shape, 5)
 
 
+def broadcast(boxes: Tensor, shape: tuple[int, ...], box_shape: tuple[int, ...]) -> Tensor:
+    """Expand boxes to one per pair, if they broadcast to that. `box_shape` is the shape of one prediction."""
+    has_points = boxes.ndim > 1 and boxes.shape[-1] == 2 and (boxes.ndim > 2 or boxes.shape == box_shape)
+    pair_axes = boxes.ndim - (2 if has_points else 1)
+    if pair_axes < 0 or not broadcasts_to(boxes.shape[:pair_axes], shape):
+        return boxes
+    is_whole = pair_axes == len(shape) and boxes.shape[:pair_axes] == shape
+    return boxes if is_whole else boxes.expand(*shape, *boxes.shape[pair_axes:])
+
+
+def _broadcast_target(target: Tensor, shape: tuple[int, ...], box_shape: tuple[int, ...]) -> Tensor:
+    """Broadcast a target, unless it holds one number per pair, such as a label or an angle."""
+    # With five pairs, a single box has the shape of one number per pair. It is a box all the same.
+    is_box = target.is_floating_point() and box_shape in ((5,), (8,)) and target.shape[-1:] == box_shape
+    has_numbers = target.ndim == len(shape) and target.shape == shape and not is_box
+    return target if has_numbers else broadcast(target, shape, box_shape)
+
+
 def batch_of(pred: Any, target: Any) -> Batch:
-    """Check pred and target, and find the axes that number the pairs."""
+    """Check pred and target, find the axes that number the pairs, and broadcast the target to those."""
     if type(pred) is Tensor and type(target) is Tensor:  # The usual call is accepted in the fewest steps.
         shape, dtype = pred.shape, pred.dtype
         alike = len(shape) == 2 and shape == target.shape and dtype is target.dtype is torch.float32
@@ -55,6 +74,8 @@ def batch_of(pred: Any, target: Any) -> Batch:
     box_axes = 2 if has_points else 1
     pair_axes = first.ndim - box_axes if first is pred else 1
     shape = first.shape[:pair_axes]
+    if first is pred and isinstance(target, Tensor):
+        named[1] = "target", _broadcast_target(target, shape, first.shape[pair_axes:])
     for name, item in named[1:]:
         if item.shape[:pair_axes] != shape or (not shape and item.ndim != 1):
             raise ValueError(f"{name} has shape {tuple(item.shape)}, but pred has {tuple(first.shape)}")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
+_USUAL = {np.dtype(name) for name in ("float32", "float64", "int64")}
 
 
 class AcceptsArrays(Protocol[P, R_co]):
@@ -25,8 +26,20 @@ class AcceptsArrays(Protocol[P, R_co]):
     def __call__(self, first: Any, second: np.ndarray, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
+def on_host(tensor: Tensor) -> np.ndarray:
+    """Return a tensor's numbers as an array, which may share its memory."""
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):  # It requires a gradient, or has another device or a type of its own.
+        return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
 def _as_tensor(name: str, array: np.ndarray) -> Tensor:
-    """Copy an array. PyTorch cannot share one that is reversed, read-only or in the other byte order."""
+    if type(array) is np.ndarray and array.dtype in _USUAL and array.flags.behaved:
+        try:
+            return torch.from_numpy(array)
+        except ValueError:  # PyTorch cannot share the memory of a reversed array.
+            pass
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise TypeError(f"{name} takes arrays of real numbers with at most 64 bits, not of {array.dtype}")
     if hasattr(array, "mask"):
@@ -35,18 +48,21 @@ def _as_tensor(name: str, array: np.ndarray) -> Tensor:
 
 
 def _call_with_arrays(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    devices = [value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-
-    def converted(value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return value
-        tensor = _as_tensor(function.__name__, value)
-        return tensor.to(devices[0]) if devices else tensor
-
-    result = function(*map(converted, args), **{key: converted(value) for key, value in kwargs.items()})
-    if devices:
+    values, device = [*args, *kwargs.values()], None
+    for value in values:
+        if type(value) is not np.ndarray and isinstance(value, Tensor):
+            device = value.device
+            break
+    for i, value in enumerate(values):
+        if isinstance(value, np.ndarray):
+            tensor = _as_tensor(function.__name__, value)
+            # Autograd may keep a tensor for later, and would not notice a change to the array.
+            values[i] = tensor if device is None else tensor.to(device, copy=True)
+    keywords = dict(zip(kwargs, values[len(args) :], strict=True)) if kwargs else kwargs
+    result = function(*values[: len(args)], **keywords)
+    if device is not None:
         return result
-    return result.numpy(force=True) if isinstance(result, Tensor) else tuple(x.numpy() for x in result)
+    return tuple(map(on_host, result)) if type(result) is tuple else on_host(result)
 
 
 def accepts_arrays(function: Callable[P, R_co]) -> AcceptsArrays[P, R_co]:
@@ -56,7 +72,7 @@ def accepts_arrays(function: Callable[P, R_co]) -> AcceptsArrays[P, R_co]:
     """
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
+        for value in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(value, np.ndarray):
                 return _call_with_arrays(function, args, kwargs)
         return function(*args, **kwargs)

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 
 from rotloss import tensors
+from rotloss.arrays import on_host
 
 _FEW = 400  # Up to this many values, one stable sort is faster than making integer keys.
-
-
-def on_host(tensor: Tensor) -> np.ndarray:
-    """Return a tensor's numbers as an array, which may share its memory."""
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
 def host_order(values: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:

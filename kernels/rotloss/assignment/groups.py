@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rotloss import tensors
-from rotloss.arrays import accepts_arrays
-from rotloss.ordering import host_order, is_on_host, on_host
+from rotloss.arrays import accepts_arrays, on_host
+from rotloss.ordering import host_order, is_on_host
 
 
 def _checked(values: Tensor, groups: Tensor) -> Tensor:

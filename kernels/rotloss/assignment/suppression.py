@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rotloss import backends, shapes, tensors
 from rotloss.arguments import Backend, choice
-from rotloss.arrays import accepts_arrays
+from rotloss.arrays import accepts_arrays, on_host
 from rotloss.assignment.pairs import box_bounds, run_search
 from rotloss.formula import op
 from rotloss.formula.elementary import cos_sin, log1p, square
@@ -19,7 +19,7 @@ from rotloss.formula.search import Interval, Search
 from rotloss.geometry.iou import FLAT, iou
 from rotloss.geometry.nms import check_column, check_threshold
 from rotloss.losses.probiou import probiou
-from rotloss.ordering import group_numbers, on_host, ranking
+from rotloss.ordering import group_numbers, ranking
 
 Metric = Literal["iou", "probiou"]
 _METRICS = ("iou", "probiou")

@@ -26,7 +26,7 @@ from rotloss.formula.nms import ROUNDING, Region, may_exceed, plan, region
 from rotloss.formula.pairwise import Split, indicator
 from rotloss.formula.program import Program, record
 
-_FIELDS = ("ranked", "ranks", "count", "memory")
+_FIELDS = ("boxes", "itemsize", "groups", "order", "packing", "count", "memory")
 # A node is a `Region`, followed by the worst rank below it of a box that is still in doubt. That rank is
 # negative if there is no such box. A block holds LANES nodes field by field, so that each field is a vector.
 _COS, _SIN, _LEAST_GROUP = (Region._fields.index(name) for name in ("cos", "sin", "least_group"))
@@ -34,6 +34,7 @@ _RANK = len(Region._fields)
 _NODE = _RANK + 1
 _FREE, _QUEUED, _DROPPED = range(3)
 _NEXT = jobs.FINISHED  # This counter holds the first rank that is not settled.
+_KEPT = jobs.TAKEN  # This one holds the number of kept boxes, at the end.
 _VISITS_PER_CALL = 500_000  # About ten milliseconds of visits to nodes, before Python checks for Ctrl-C.
 _VECTOR = vector_type("float64", LANES)
 
@@ -76,9 +77,11 @@ class _Suppression:
         self.count, self.numbers = job["count"], job.parameters("float64", LANES)
         self.levels, self.depth = trees.levels(code, self.count)
         self.blocks = self.levels[self.depth]
-        self.ranked, self.ranks = job.array("ranked", "float64"), job.array("ranks", "int64")
+        self.job, self.order = job, job.array("order", "int64")
+        self.ranks = job.array("packing", "int64")  # `rank_boxes` turns these indices into ranks.
         # `_memory_size` gives the total length of these arrays.
-        self.marks = job.array("memory", "int64")
+        self.ranked = job.array("memory", "float64")
+        self.marks = job.array("memory", "int64").offset(self.count * width)
         self.places = self.marks.offset(self.count)
         self.queue = self.places.offset(self.count)  # The ranks of a kept box and a rival alternate in it.
         self.stack = self.queue.offset(2 * (self.count + LANES))
@@ -94,6 +97,29 @@ class _Suppression:
             for column in range(self.width):
                 boxes.column(0, column)[lane] = box[column]
         return boxes[0]
+
+    def rank_boxes(self) -> None:
+        """Copy the boxes in the order of their ranks, as float64 and followed by their groups."""
+        code, job, width = self.code, self.job, self.width - 1
+        with code.for_(0, self.count) as rank:
+            index, row = self.order[rank], self.ranked.offset(rank * self.width)
+            for dtype, itemsize in (("float32", 4), ("float64", 8)):
+                with code.when(job["itemsize"] == itemsize), code.for_(0, width) as column:
+                    row[column] = job.array("boxes", dtype)[index * width + column].astype("float64")
+            row[width] = 0
+            with code.when(job["groups"] != 0):
+                row[width] = job.array("groups", "int64")[index].astype("float64")
+            self.places[index] = rank  # This array is not in use yet.
+        with code.for_(0, self.count) as place:
+            self.ranks[place] = self.places[self.ranks[place]]
+
+    def list_kept_boxes(self) -> Scalar:
+        """Move the indices of the kept boxes to the start of the order, and return their number."""
+        kept = self.code.variable(0)
+        with self.code.for_(0, self.count) as rank:
+            self.order[kept] = self.order[rank]
+            kept.add((self.marks[rank] != _DROPPED).astype("int64"))
+        return kept
 
     def fill_leaves(self) -> None:
         code, tree = self.code, self.tree
@@ -188,6 +214,7 @@ def _nms(code: Code, job: Job, programs: _Programs, width: int) -> None:
     nms, count = _Suppression(code, job, programs, width), job["count"]
     rank, visits = code.variable(job.counters[_NEXT]), code.variable(0)
     with code.when(rank == 0):
+        nms.rank_boxes()
         nms.fill_leaves()
     # Each call fits the nodes again, so that large boxes which are settled draw no more visits.
     nms.fit_inner_nodes()
@@ -208,6 +235,8 @@ def _nms(code: Code, job: Job, programs: _Programs, width: int) -> None:
                 nms.queue_rivals(rank.get(), visits)
                 rank.add(1)
     job.counters[_NEXT] = rank
+    with code.when(rank == count):
+        job.counters[_KEPT] = nms.list_kept_boxes()
 
 
 @cache
@@ -216,21 +245,41 @@ def _compiled(kernel: Kernel) -> Worker:
     return Worker(_nms, Layout(_FIELDS, kernel.parameters + 1), programs, kernel.widths[0] + 1)
 
 
-def _memory_size(count: int) -> int:
-    """Return the number of int64 elements in the worker's arrays, with room to align the tree."""
-    return 4 * count + 2 * LANES + trees.max_blocks(count) * (2 + _NODE * LANES) + 8
+def _memory_size(count: int, width: int) -> int:
+    """Return the number of 8-byte elements in the worker's arrays, with room to align the tree."""
+    return (width + 5) * count + 2 * LANES + trees.max_blocks(count) * (2 + _NODE * LANES) + 8
 
 
-def kept(kernel: Kernel, numbers: tuple[float, ...], boxes: np.ndarray) -> np.ndarray:
-    """Return which boxes are kept. They are contiguous float64 rows as in `formula.nms`, best first."""
-    worker, count, ranks = _compiled(kernel), len(boxes), trees.packing(boxes)
-    memory = np.empty(_memory_size(count), np.int64)
-    job = worker.job(jobs.address(boxes), jobs.address(ranks), count, jobs.address(memory), *numbers)
+def kept(
+    kernel: Kernel,
+    numbers: tuple[float, ...],
+    boxes: np.ndarray,
+    order: np.ndarray,
+    groups: np.ndarray | None,
+) -> np.ndarray:
+    """Return the indices of the kept boxes, best first.
+
+    Args:
+        kernel: The float64 measure of overlap.
+        numbers: The threshold, then the kernel's parameters.
+        boxes: One or more rows of any real type.
+        order: The int64 indices of all boxes, best first. This array is overwritten.
+        groups: The number of each box's group, counted from 0.
+    """
+    worker, (count, width), packing = _compiled(kernel), boxes.shape, trees.packing(boxes, groups)
+    if boxes.dtype.char not in "fd" or not boxes.flags.carray:
+        boxes = np.array(boxes, np.float64, order="C")
+    groups = None if groups is None else groups.astype(np.int64)
+    memory, address = np.empty(_memory_size(count, width), np.int64), jobs.address
+    inputs = address(boxes), boxes.itemsize, 0 if groups is None else address(groups)
+    job = worker.job(*inputs, address(order), address(packing), count, address(memory), *numbers)
     while job[_NEXT] < count:
         worker.function(job)
-    return memory[:count] != _DROPPED
+    return order[: job[_KEPT]]
 
 
 def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
-    """Do what `kept` does, for a tensor."""
-    return torch.from_numpy(kept(kernel, numbers, np.ascontiguousarray(ranked.numpy())))
+    """Return which boxes are kept. The boxes are float64, best first, and laid out as in `formula.nms`."""
+    rows, is_kept = ranked.numpy(), np.zeros(len(ranked), bool)
+    is_kept[kept(kernel, numbers, rows[:, :-1], np.arange(len(rows)), rows[:, -1])] = True
+    return torch.from_numpy(is_kept)

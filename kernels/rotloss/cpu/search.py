@@ -180,8 +180,9 @@ def launch(search: Search, threshold: float, a: Tensor, b: Tensor, listing: bool
     worker, block_size = _compiled(search, listing)
     rows, columns = a.shape[0], b.shape[0]
     if not listing:  # Neighbours are put together, which suits both the tree and the processor's cache.
-        order = trees.packing(b.numpy())
-        a = b = torch.from_numpy(b.numpy().take(order, 0))
+        boxes = b.numpy()
+        order = trees.packing(boxes, boxes[:, -1])
+        a = b = torch.from_numpy(boxes.take(order, 0))
     memory = jobs.empty_vector(trees.max_blocks(columns) * block_size + 2 * rows, torch.int64)
     tree = memory.data_ptr()
     counts = tree + 8 * (memory.numel() - rows)

@@ -9,15 +9,16 @@ MAX_LEVELS = 16
 _FEW = 700  # Up to this many boxes, a better order would take longer to find than it saves.
 
 
-def packing(boxes: np.ndarray) -> np.ndarray:
+def packing(boxes: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     """Return an order with neighbours together: by group, then in upright strips, then down each strip.
 
-    The first two numbers of any kind of box are a point of it, and the last is its group.
+    The first two numbers of any kind of box are a point of it. The groups are numbered from 0.
     """
     count = len(boxes)
     if count <= _FEW:
         return boxes[:, 0].argsort()
-    groups, position = boxes[:, -1].astype(np.int64), np.empty((2, count), np.int64)
+    groups = np.zeros(count, np.int64) if groups is None else groups.astype(np.int64)
+    position = np.empty((2, count), np.int64)
     for axis in (0, 1):
         position[axis, np.argsort(boxes[:, axis])] = np.arange(count)
     strips = (np.sqrt(np.bincount(groups) / LANES) / 2 + 1).astype(np.int64)  # of each group

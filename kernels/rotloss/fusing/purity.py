@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from rotloss import torch_internals
+from rotloss import arrays, torch_internals
 
 _MODULES = "math rotloss rotloss.conventions torch torch.linalg torch.nn torch.nn.functional"
 _OWN_FUNCTIONS = ("rotloss.losses.", "rotloss.geometry.", "rotloss.conventions")
@@ -45,6 +45,12 @@ def _is_harmless(value: object) -> bool:
     """Return whether a callable has no state, or its calls reach the recorder, which notes any real work."""
     if not isinstance(value, (BuiltinFunctionType, FunctionType)):
         return any(value is known for known in _HARMLESS)
+    if (
+        isinstance(value, FunctionType)
+        and value.__globals__ is vars(arrays)
+        and hasattr(value, "__wrapped__")
+    ):
+        return _is_harmless(value.__wrapped__)
     # A wrapper may copy a function's `__module__`, but it has its own globals.
     home = value.__globals__.get("__name__") if isinstance(value, FunctionType) else value.__module__
     if home in ("math", "torch.functional", "torch.nn.functional", "torch._C._linalg", "torch._C._nn"):

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from rotloss import backends, shapes, tensors
 from rotloss.arguments import Backend
-from rotloss.arrays import accepts_arrays
+from rotloss.arrays import accepts_arrays, on_host
 from rotloss.geometry.iou import FLAT, iou_kernel
-from rotloss.ordering import group_numbers, host_order, on_host, ranking
+from rotloss.ordering import group_numbers, host_order, ranking
 
 
 def check_column(name: str, column: Tensor, boxes: Tensor) -> None:
@@ -40,16 +40,13 @@ _traceable.register_fake(lambda ranked, *_: ranked.new_empty(ranked.shape[0], dt
 
 
 def _nms_on_host(boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None) -> np.ndarray:
-    """Prepare the rows in NumPy. For the boxes of one image, PyTorch's calls would take most of the time."""
-    order, (count, width) = host_order(on_host(scores)), boxes.shape
-    if not count or threshold == 1:
+    """For the boxes of one image, PyTorch's calls would take most of the time, so NumPy makes the order."""
+    order, rows = host_order(on_host(scores)), on_host(boxes)
+    if not len(order) or threshold == 1:
         return order
-    ranked = np.zeros((count, width + 1))
-    ranked[:, :width] = on_host(boxes).take(order, 0)
-    if groups is not None:
-        ranked[:, width] = group_numbers(on_host(groups)).take(order)
+    width, numbers = rows.shape[1], None if groups is None else group_numbers(on_host(groups))
     kept = backends.launcher("cpu", "nms", "kept")
-    return order[kept(iou_kernel(torch.float64, (width, width)), (threshold,), ranked)]
+    return kept(iou_kernel(torch.float64, (width, width)), (threshold,), rows, order, numbers)
 
 
 @accepts_arrays

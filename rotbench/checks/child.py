@@ -9,17 +9,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from itertools import dropwhile
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, BinaryIO, Self, TypeVar
-
-import rotloss
-import rotref
-from rotbench.losses.source import users_line
 
 T = TypeVar("T")
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -36,6 +33,8 @@ class Died(ChildProcessError):
 
 
 def _died(code: int, log: str, timeout: float | None) -> Died:
+    from rotbench.losses.source import users_line  # here, so that a child can choose its version of rotloss
+
     dump = list(dropwhile(lambda line: not line.startswith((_TIMEOUT, "Fatal Python")), log.splitlines()))
     stack = [(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', "\n".join(dump))]
     if dump and dump[0].startswith(_TIMEOUT):
@@ -53,7 +52,8 @@ def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
 
 
 def _environment() -> dict[str, str]:
-    roots = [str(Path(package.__path__[0]).parent) for package in (rotloss, rotref)]
+    specs = filter(None, map(find_spec, ("rotloss", "rotref")))
+    roots = [str(Path(spec.origin).parents[1]) for spec in specs if spec.origin]
     roots.append(str(Path(__file__).parents[2]))
     paths = dict.fromkeys(filter(None, [*sys.path, *roots]))  # so that a user's modules are found again
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
@@ -65,16 +65,18 @@ def _environment() -> dict[str, str]:
 class Child:
     """A new Python process that runs one job at a time. It ends when it is closed or when its parent ends.
 
-    `variables` are added to its environment. The constructor does not wait for the process to start.
+    `variables` are added to its environment, and it inherits the file `descriptors`. The constructor does
+    not wait for the process to start.
     """
 
-    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+    def __init__(self, variables: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            pass_fds=descriptors,
             env=_environment() | dict(variables or {}),
         )
         self.pid = self._process.pid

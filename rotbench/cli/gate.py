@@ -1,20 +1,37 @@
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from rotbench.cli import options
-from rotbench.cli.boxes import parse_image_size, protect_data_set
+from rotbench.cli.boxes import boxes_options, parse_image_size, protect_data_set
 from rotbench.cli.output import OutputPath, progress, protect, reports, save
+from rotbench.errors import InputError
 from rotbench.output.files import is_stream, write_atomically
+from rotbench.timing.cases import CALLS, MOST_ROWS, check_batches
+from rotbench.timing.scenes import GEOMETRY
 
 if TYPE_CHECKING:
+    from rotbench.annotations import Annotations
     from rotbench.output.tables import Document
+    from rotbench.timing.gate.verdicts import Verdict
+
+_BASE_THRESHOLD, _BASELINE_THRESHOLD = 0.1, 0.25
+# A baseline file names its own cases and settings.
+_ONLY_WITH_BASE = (
+    *("losses", "calls", "batches", "tsize", "seed", "threads", "parts", "allow_missing"),
+    *("boxes_path", "boxes_format", "image_size"),
+)
+_PARTS = ("values", "time", "gpu-code")
 
 
-def _share(ctx: click.Context, param: click.Parameter, text: str) -> float:
+def _share(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
     """25%, 25 and 0.25 are the same; a bare 1 could be either 1% or 100%."""
+    if text is None:
+        return None
     try:
         number = float(text.strip().removesuffix("%"))
     except ValueError:
@@ -24,37 +41,29 @@ def _share(ctx: click.Context, param: click.Parameter, text: str) -> float:
     return number / 100 if "%" in text or number >= 5 else number
 
 
-@click.command("gate")
-@click.argument("path", metavar="BASELINE.json", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option(
-    "--threshold", default="25%", callback=_share, metavar="PERCENT", help="How much slower a case may get."
-)
-@click.option(
-    "--accept-values",
-    is_flag=True,
-    help="Pass your loss although its values or gradients have changed. All else is still checked.",
-)
-@click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: the baseline's kind]")
-@click.option("--junit", type=OutputPath(), help="Write the verdicts as JUnit XML.")
-@reports
-def command(
+def _finish(verdicts: Sequence["Verdict"], junit: Path | None) -> bool:
+    """Write the JUnit file, and return whether the gate passes."""
+    from rotbench.timing.gate import report
+
+    if junit:
+        write_atomically(junit, report.junit(verdicts))
+    return not any(verdict.failed for verdict in verdicts)
+
+
+def _against_baseline(
     path: Path, threshold: float, accept_values: bool, device: str | None, junit: Path | None
 ) -> tuple["Document", bool]:
-    """Rerun the cases of a saved `speed --json`, and fail if one is wrong, missing or slower.
-
-    Exits with 0 if none is, 1 if one is, and 2 if the baseline is damaged or from another kind of
-    device. It imports the losses that the baseline names, so use only baselines that you trust.
-    """
     from rotbench.annotations import read_boxes
     from rotbench.output import environment
     from rotbench.timing import calibration
-    from rotbench.timing.gate import judge, report
+    from rotbench.timing.gate import report
+    from rotbench.timing.gate.baseline import BaselineVerdict, check_comparable, judge
     from rotbench.timing.measure import Setup
     from rotbench.timing.saved import read_baseline
 
     baseline = read_baseline(path)
     device = options.pick_device(device or (None if baseline.gpu else "cpu"))
-    judge.check_comparable(baseline, device)
+    threads = check_comparable(baseline, device)
     calibration.start(device)
     targets, given = None, baseline.boxes
     if given["boxes"]:
@@ -62,19 +71,135 @@ def command(
             check(Path(given["boxes"]), "'--boxes' of the baseline")
         size, rules = parse_image_size(given["image-size"]), int(given["rules"] or 1)
         targets = read_boxes(Path(given["boxes"]), given["format"], size, rules=rules).boxes
-    where, setup = environment.describe(device, baseline.seed), Setup(device, None, baseline.seed, targets)
-
-    def reported(verdicts: list[judge.Verdict]) -> "Document":
-        if junit:
-            write_atomically(junit, report.junit(verdicts))
-        return report.document(verdicts, threshold, where)
+    where = environment.describe(device, baseline.seed) | {"threads": threads}
 
     # If a loss kills the process, an earlier run's files must not be left saying that it passed.
-    given_paths = [
-        x for x in click.get_current_context().params.values() if isinstance(x, Path) and x != path
-    ]
-    if not any(map(is_stream, given_paths)):
-        save(reported([judge.Verdict(recorded) for recorded in baseline.cases]))
+    outputs = [x for x in click.get_current_context().params.values() if isinstance(x, Path) and x != path]
+    if not any(map(is_stream, outputs)):
+        unfinished = [BaselineVerdict(recorded.case, recorded=recorded) for recorded in baseline.cases]
+        _finish(unfinished, junit)
+        save(report.baseline_document(unfinished, threshold, where))
+    with progress() as update, environment.threads(threads):
+        verdicts = judge(
+            baseline, Setup(device, None, baseline.seed, targets), threshold, accept_values, update
+        )
+    return report.baseline_document(verdicts, threshold, where), _finish(verdicts, junit)
+
+
+def _against_revision(
+    base: str,
+    device: str | None,
+    junit: Path | None,
+    seed: int,
+    annotations: "Annotations | None",
+    parts: tuple[str, ...],
+    **asked: Any,
+) -> tuple["Document", bool]:
+    from rotbench.timing.repository import find_revision
+
+    check_batches(asked["calls"], asked["batches"])
+    revision = find_revision(base)
+
+    from rotbench.output import environment
+    from rotbench.timing.gate import paired, report
+    from rotbench.timing.measure import Setup
+
+    device = options.pick_device(device)
+    where = environment.describe(device, seed) | {"threads": asked["threads"]}
+    setup = Setup(device, None, seed, annotations.boxes if annotations else None)
+    asked |= {part.replace("-", "_"): part in parts for part in _PARTS}
+    request = paired.Request(setup=setup, **asked)
     with progress() as update:
-        verdicts = judge.judge(baseline, setup, threshold, accept_values, update)
-    return reported(verdicts), not any(verdict.failed for verdict in verdicts)
+        verdicts, code = paired.compare(revision, request, update)
+    if not verdicts and not code:
+        raise InputError("there is no GPU code to compare: no case launches a Triton kernel")
+    document = report.paired_document(verdicts, code, revision, request.threshold, where)
+    return document, _finish([*verdicts, *code], junit)
+
+
+@click.command("gate")
+@click.argument(
+    "path",
+    metavar="[BASELINE.json]",
+    required=False,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+)
+@click.option(
+    "--base", metavar="REV", help="The git revision to compare the working tree with, such as main."
+)
+@click.option(
+    "--threshold",
+    callback=_share,
+    metavar="PERCENT",
+    help="How much slower a case may get.  [default: 10% with --base, 25% with a baseline]",
+)
+@click.option(
+    "--accept-values",
+    is_flag=True,
+    help="Pass your loss although its values or gradients have changed. All else is still checked.",
+)
+@options.loss_option
+@click.option(
+    "--call",
+    "calls",
+    type=options.Names((*CALLS, *GEOMETRY)),
+    default="gradient",
+    help="How to call each loss, or which other operation on boxes to compare.",
+)
+@click.option(
+    "--batch",
+    "batches",
+    type=options.WholeNumbers(1, MOST_ROWS),
+    help="Pairs per call.  [default: two sizes]",
+)
+@options.tsize_option
+@click.option(
+    "--compare",
+    "parts",
+    type=options.Names(_PARTS),
+    default=",".join(_PARTS),
+    help="What to compare between the two versions.",
+)
+@click.option("--threads", type=click.IntRange(1, 1024), default=1, help="Number of CPU threads to time on.")
+@click.option(
+    "--allow-missing",
+    is_flag=True,
+    help="If the code at --base cannot be imported, check only the working tree and report its cases as new.",
+)
+@options.seed_option
+@click.option(
+    "--device",
+    metavar="DEVICE",
+    help="cpu, cuda or cuda:N.  [default: the baseline's, or a GPU if there is one]",
+)
+@click.option("--junit", type=OutputPath(), help="Write the verdicts as JUnit XML.")
+@reports
+@boxes_options
+def command(
+    path: Path | None,
+    base: str | None,
+    threshold: float | None,
+    batches: tuple[int, ...] | None,
+    **given: Any,
+) -> tuple["Document", bool]:
+    """Fail if a loss has become wrong or slower than at a git revision, or than in a saved `speed --json`.
+
+    Exits with 0 if no case has, 1 if one has, and 2 if the revision or the baseline cannot be used.
+    It runs the code of that revision, or the losses that the baseline names, so use only ones that you trust.
+    """
+    if (path is None) == (base is None):
+        raise InputError(
+            "give either --base REV, such as --base main, or a BASELINE.json from `speed --json`"
+        )
+    if base is not None:
+        return _against_revision(base, threshold=threshold or _BASE_THRESHOLD, batches=batches or (), **given)
+    assert path
+    context = click.get_current_context()
+    for param in context.command.params:
+        if (
+            param.name in _ONLY_WITH_BASE
+            and context.get_parameter_source(param.name) is ParameterSource.COMMANDLINE
+        ):
+            raise InputError(f"{param.opts[0]} needs --base, because a baseline names its own cases")
+    threshold = threshold or _BASELINE_THRESHOLD
+    return _against_baseline(path, threshold, given["accept_values"], given["device"], given["junit"])

@@ -15,7 +15,7 @@ from rotbench.timing.cases import (
     MOST_ROWS,
     USUAL_BASELINES,
     Case,
-    largest_batch,
+    check_batches,
     make_cases,
 )
 from rotbench.timing.scenes import GEOMETRY
@@ -38,12 +38,6 @@ def _unloadable(losses: tuple[str, ...]) -> dict[str, str]:
         except InputError as error:
             reasons[loss] = str(error)
     return reasons
-
-
-def _check_batches(calls: tuple[str, ...], batches: tuple[int, ...]) -> None:
-    for call in calls:
-        if max(batches, default=0) > largest_batch(call):
-            raise InputError(f"--call {call} takes a --batch of at most {largest_batch(call)}")
 
 
 def _refuse_the_interpreter(backend: str | None, device: str) -> None:
@@ -135,7 +129,7 @@ def command(
 
     Exits with 1 if a result is wrong. The --json file is a baseline for `rotbench gate`.
     """
-    _check_batches(calls, batches or ())
+    check_batches(calls, batches or ())
     from rotbench.checks.reference import load_reference
     from rotbench.losses.under_test import resolve
     from rotbench.operations import geometry

@@ -35,6 +35,10 @@ class Address(NamedTuple):
         return ":".join(filter(None, self))
 
 
+class CannotImport(InputError):
+    """The file or module exists, but importing it fails."""
+
+
 class _Defined(BaseException):
     """The wanted loss exists, so the rest of its script need not run."""
 
@@ -88,7 +92,9 @@ def _find(place: str, name: str) -> Callable[..., Any]:
         near = difflib.get_close_matches(place, RECORDS, 1)
         hint = f" (did you mean {near[0]}?)" if near else ""
         hint = " (with no GPU, use verify --backend triton)" if needs_gpu_driver(str(error)) else hint
-        raise InputError(f"cannot import {place}{hint}: {describe_exception(error)}") from error
+        absent = isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}.")
+        kind = InputError if absent else CannotImport
+        raise kind(f"cannot import {place}{hint}: {describe_exception(error)}") from error
     try:
         found = _attribute(module, name)
     except AttributeError:

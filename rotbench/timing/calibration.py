@@ -7,11 +7,8 @@ process, because a cluster may allow only one process on each GPU.
 
 import atexit
 import math
-import os
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
 from functools import cache, partial
-from pathlib import Path
 from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
 
@@ -20,11 +17,10 @@ import torch
 
 from rotbench.checks.child import ONE_THREAD, Child
 from rotbench.output.environment import threads
-from rotbench.timing.clock import BURST, BURSTS, Samples, Work, interleave
+from rotbench.timing.clock import BURST, BURSTS, KNOWS_WAITING, Samples, Work, interleave, move_to_this_core
 
 # A new workload makes old baselines incomparable, so it needs a new number.
 VERSION = 1
-_SCHEDULER = Path("/proc/thread-self/schedstat")  # its second number: nanoseconds spent waiting for a core
 
 
 class Calibrated(NamedTuple):
@@ -84,9 +80,7 @@ def _ask(device: str) -> tuple[float, float]:
     child = start(device)
     if child is None:
         return _time_workload(device)
-    with suppress(OSError):  # on Linux, run it on this thread's core: cores differ, as do their neighbours
-        core = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()[36]
-        os.sched_setaffinity(child.pid, {int(core)})
+    move_to_this_core(child.pid)
     return child.run(partial(_time_workload, device))
 
 
@@ -94,15 +88,11 @@ def calibrated(work: Work, seconds: float, device: str) -> Calibrated:
     """On one thread, which a busy neighbour disturbs least. On Linux, waiting for a core does not count."""
     answers = []
     _ask(device)  # its process may still be starting
-    with threads(1), _SCHEDULER.open("rb") if _SCHEDULER.exists() else nullcontext() as file:
-
-        def waited() -> float:
-            return int(os.pread(file.fileno(), 99, 0).split()[1]) / 1e9 if file else 0.0
-
-        found = interleave({"work": work}, seconds, device, lambda: answers.append(_ask(device)), waited)
+    with threads(1):
+        found = interleave({"work": work}, seconds, device, lambda: answers.append(_ask(device)))
     samples, (best, mean) = found["work"], np.transpose(answers)
     return Calibrated(
-        samples, float(best.min()), float(np.mean(samples.seconds) / mean.mean()) if file else None
+        samples, float(best.min()), float(np.mean(samples.seconds) / mean.mean()) if KNOWS_WAITING else None
     )
 
 
@@ -114,6 +104,11 @@ def cores_are_free() -> bool:
     while (passed := perf_counter() - begun) < 0.05:
         large.sigmoid_()
     return process_time() - used > 0.92 * passed * torch.get_num_threads()
+
+
+def machine_is_busy() -> bool:
+    """Whether other work holds a core for longer than a moment."""
+    return not any(cores_are_free() for _ in range(3))
 
 
 class AllThreads:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from rotbench.errors import InputError
 from rotbench.timing.scenes import GEOMETRY
 
 if TYPE_CHECKING:
@@ -51,6 +52,12 @@ class Case(NamedTuple):
 
 def largest_batch(call: str) -> int:
     return GEOMETRY[call].largest_batch if call in GEOMETRY else MOST_ROWS
+
+
+def check_batches(calls: Iterable[str], batches: Sequence[int]) -> None:
+    for call in calls:
+        if max(batches, default=0) > largest_batch(call):
+            raise InputError(f"--call {call} takes a --batch of at most {largest_batch(call)}")
 
 
 def _usual_batches(call: str, loss: "Loss | None") -> Sequence[int]:

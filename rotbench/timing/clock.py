@@ -1,29 +1,33 @@
-"""Timing several functions in interleaved rounds, so that whatever disturbs one disturbs all."""
+"""Timing several functions in short alternating rounds, so that whatever disturbs one disturbs all."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
+from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from rotbench.timing.ratios import Ratio, paired_ratio
+
 Work = Callable[[], object]
 BURST = 0.002  # seconds: long enough for the clock, short enough to fit between interruptions
-BURSTS = 4  # in a row, so that most find the caches as a training loop would leave them
+BURSTS = 4  # in one turn, so that most find the caches as a training loop would leave them
+_SLOW = 25 * BURST  # a call that takes longer needs no warm-up, so every call of it is a sample
 _FEWEST_ROUNDS = 3
-_SLOW = 25 * BURST  # a call that takes longer is a sample by itself
-_VERY_SLOW = 0.25  # seconds: such a call is itself an average over more than a hundred bursts
-_AGREEMENT = 0.1  # two very slow calls that are this close need no third
-_SETTLED_SAMPLES, _SETTLED_ERROR = 20, 0.02
+_PRECISION = 1.1  # a ratio is settled once the ends of its interval are within this factor
+_SCHEDULER = Path("/proc/thread-self/schedstat")  # its second number: nanoseconds spent waiting for a core
+KNOWS_WAITING = _SCHEDULER.exists()
 
 
 class Samples(NamedTuple):
     seconds: list[float]  # per call, one for each burst
     calls: int  # in a burst
+    bursts: int = 1  # in a round
 
     @property
     def median(self) -> float:
@@ -39,18 +43,54 @@ class Samples(NamedTuple):
         return float(np.subtract(*np.percentile(self.seconds, [75, 25]))) / self.median
 
     @property
-    def are_enough(self) -> bool:
-        """Whether this is a very slow function, whose further samples would add little."""
-        if len(self.seconds) < 2 or self.best < _VERY_SLOW:
-            return False
-        return len(self.seconds) >= _FEWEST_ROUNDS or max(self.seconds) <= (1 + _AGREEMENT) * self.best
+    def by_round(self) -> list[float]:
+        return np.median(np.reshape(self.seconds, (-1, self.bursts)), 1).tolist()
 
-    @property
-    def are_settled(self) -> bool:
-        """Whether the median is known to 2%. Its standard error is 0.93 interquartile ranges over √n."""
-        size = len(self.seconds)
-        enough = size >= (_SETTLED_SAMPLES if self.best < BURST * 2 else _FEWEST_ROUNDS)
-        return self.are_enough or (enough and 0.93 * self.spread / size**0.5 <= _SETTLED_ERROR)
+    def over(self, other: "Samples") -> Ratio:
+        """Return these times divided by others from the same rounds."""
+        return paired_ratio(self.by_round, other.by_round)
+
+
+class Timer:
+    """Times one function, a turn at a time. The function must have run once before.
+
+    `earlier_call` is the time of that call, which is used as a sample if the function is very slow.
+    """
+
+    def __init__(self, work: Work, device: str = "cpu", earlier_call: float = 0.0) -> None:
+        self._work, self._device = work, device
+        # glibc keeps freed memory only up to the largest block that it has seen. Training has seen large
+        # ones; without this, page faults would depend on which case came before.
+        np.empty(2**25 - 2**16, np.uint8)
+        (once,) = self._time(1, 1)
+        self._unused = [once] if once >= _SLOW else []
+        if min(once, earlier_call) >= 5 * _SLOW:
+            self._unused.append(earlier_call)
+        elif once < 10 * BURST:
+            once = min(self._time(1, 3))
+        self.calls = max(1, round(BURST / once))
+        self.bursts = max(1, min(BURSTS, round(2 * BURSTS * BURST / once)))
+
+    def _finish(self) -> None:
+        if self._device != "cpu":
+            torch.cuda.synchronize(self._device)
+
+    def _time(self, calls: int, bursts: int) -> list[float]:
+        seconds = []
+        with _without_garbage_collection(), _waiting_clock(self._device) as waited:
+            for _ in range(bursts):
+                self._finish()
+                start, before = perf_counter(), waited()
+                for _ in range(calls):
+                    self._work()
+                self._finish()
+                lost = waited() - before  # read within the other clock's span, so that it is never too much
+                seconds.append((perf_counter() - start - lost) / calls)
+        return seconds
+
+    def turn(self) -> Samples:
+        seconds = [self._unused.pop()] if self._unused else self._time(self.calls, self.bursts)
+        return Samples(seconds, self.calls, self.bursts)
 
 
 @contextmanager
@@ -64,15 +104,52 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _first_samples(burst: Callable[[int], float], earlier_call: float | None) -> tuple[Samples, int]:
-    """Time a function to choose the calls per burst. Also return the bursts per round."""
-    once = burst(1)
-    if once < _SLOW:
-        once = min(burst(1) for _ in range(3 if once < 10 * BURST else 1))
-    if earlier_call and (both := Samples([earlier_call, once], 1)).are_enough:
-        return both, 1
-    samples = Samples([once] if once >= _SLOW else [], max(1, round(BURST / once)))
-    return samples, 1 if once > 10 * BURST else BURSTS
+@contextmanager
+def _waiting_clock(device: str) -> Iterator[Callable[[], float]]:
+    """Yield a clock of the seconds that this thread has waited for a core, while no work could be done."""
+    with ExitStack() as stack:
+        if KNOWS_WAITING and device == "cpu" and torch.get_num_threads() == 1:
+            file = stack.enter_context(_SCHEDULER.open("rb")).fileno()
+            yield lambda: int(os.pread(file, 99, 0).split()[1]) / 1e9
+        else:
+            yield lambda: 0.0
+
+
+def move_to_this_core(*processes: int) -> None:
+    """On Linux, keep other processes on this thread's core. Cores differ, and so do their neighbours."""
+    with suppress(OSError):
+        core = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()[36]
+        for process in processes:
+            os.sched_setaffinity(process, {int(core)})
+
+
+def alternate(
+    turns: Mapping[str, Callable[[], Samples]], seconds: float, fewest_rounds: int = _FEWEST_ROUNDS
+) -> Iterator[dict[str, Samples]]:
+    """Give each function one turn per round, until the turns add up to `seconds`.
+
+    The order is reversed in every other round, so that a steady drift favours none. The samples so far are
+    yielded after each round.
+    """
+    samples: dict[str, Samples] = {}
+    spent = 0.0
+    for done in count(1):
+        for name in list(turns)[:: 1 if done % 2 else -1]:
+            turn = turns[name]()
+            samples.setdefault(name, turn._replace(seconds=[])).seconds.extend(turn.seconds)
+            spent += sum(turn.seconds) * turn.calls
+        yield samples
+        if done >= fewest_rounds and spent >= seconds:
+            return
+
+
+def _are_settled(samples: dict[str, Samples]) -> bool:
+    """Whether the ratio of each function to the first is precise, or else the time of the only one."""
+    first, *others = samples.values()
+    if (rounds := len(first.by_round)) < _FEWEST_ROUNDS:
+        return False
+    ratios = [other.over(first) for other in others] or [paired_ratio(first.by_round, [1] * rounds)]
+    return all(ratio.high <= _PRECISION * ratio.low for ratio in ratios)
 
 
 def interleave(
@@ -80,45 +157,17 @@ def interleave(
     seconds: float,
     device: str = "cpu",
     after_round: Work = lambda: None,
-    waited: Callable[[], float] = lambda: 0.0,
     first_calls: Mapping[str, float] | None = None,
     until_settled: bool = False,
 ) -> dict[str, Samples]:
-    """Time the functions for about `seconds`. Each must have run once before, and gets three samples or more.
+    """Time functions of this process for about `seconds`, and for at least three rounds.
 
-    `waited` is a clock of the time that is not to count. `first_calls` holds the seconds of each function's
-    earlier call. A very slow function needs only two samples if they agree, and that call may be one of them.
-    With `until_settled`, the rounds end as soon as every median is precise.
+    `first_calls` holds the seconds of each function's earlier call. With `until_settled`, the rounds end as
+    soon as every ratio is precise.
     """
-    finish = (lambda: None) if device == "cpu" else (lambda: torch.cuda.synchronize(device))
-
-    def burst(work: Work, calls: int) -> float:
-        finish()
-        start, before = perf_counter(), waited()
-        for _ in range(calls):
-            work()
-        finish()
-        lost = waited() - before  # read within the other clock's span, so that it is never too much
-        return (perf_counter() - start - lost) / calls
-
-    # glibc keeps freed memory only up to the largest block that it has seen. Training has seen large
-    # ones; without this, page faults would depend on which case came before.
-    np.empty(2**25 - 2**16, np.uint8)
-    with _without_garbage_collection():
-        samples, bursts = {}, {}
-        for name, work in works.items():
-            samples[name], bursts[name] = _first_samples(partial(burst, work), (first_calls or {}).get(name))
-        end = perf_counter() + seconds
-        for rounds in count(1):
-            in_time = perf_counter() < end
-            for name, work in works.items():
-                found = samples[name]
-                if not found.are_enough and (in_time or len(found.seconds) < _FEWEST_ROUNDS * bursts[name]):
-                    found.seconds.extend(burst(work, found.calls) for _ in range(bursts[name]))
-            after_round()
-            finished = all(
-                found.are_settled if until_settled else found.are_enough for found in samples.values()
-            )
-            if rounds >= _FEWEST_ROUNDS and (finished or perf_counter() >= end):
-                break
+    turns = {name: Timer(work, device, (first_calls or {}).get(name, 0)).turn for name, work in works.items()}
+    for samples in alternate(turns, seconds):
+        after_round()
+        if until_settled and _are_settled(samples):
+            break
     return samples

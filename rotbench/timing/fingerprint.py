@@ -109,12 +109,18 @@ def _record(
 
 
 def record(
-    loss: Loss, backend: str | None, timed: Scenario, pairs: Pairs, seed: int, targets: Boxes | None
+    loss: Loss,
+    backend: str | None,
+    timed: Scenario,
+    pairs: Pairs,
+    seed: int,
+    targets: Boxes | None,
+    all_scenarios: bool,
 ) -> Fingerprint:
-    """Record the timed call and every scenario. One in which the loss already raises is left out."""
+    """Record the timed call, and perhaps every scenario. One in which the loss already raises is left out."""
     recordings = [_record(loss, backend, timed, pairs, None)]
     typical = rule.Typical.of(recordings[0].outcome, Batch.of(*pairs))
-    for scenario, others in _other_calls(loss, seed, targets):
+    for scenario, others in _other_calls(loss, seed, targets) if all_scenarios else ():
         with suppress(Exception):
             scenario = scenario if timed.gradient else scenario.without_gradient()
             recordings.append(_record(loss, backend, scenario, others, typical))

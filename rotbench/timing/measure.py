@@ -100,6 +100,12 @@ class Trial:
     def unsteady(self) -> str:
         return precheck.unsteady(self.loss, self.scenario, self.inputs(), self.setup.backend)
 
+    def record(self, all_scenarios: bool = True) -> Fingerprint:
+        setup = self.setup
+        return fingerprint.record(
+            self.loss, setup.backend, self.scenario, self.pairs, setup.seed, setup.targets, all_scenarios
+        )
+
     def workload(self, against: Collection[str] = ()) -> Workload:
         inputs = self.inputs()
         providers: dict[str, Work] = {OURS: self.work(inputs)}
@@ -152,9 +158,7 @@ def _note_users_loss(found: Measurement, trial: Trial) -> None:
     if setup.for_gate:
         found.unsteady = trial.unsteady()
         if not found.unsteady:
-            found.fingerprint = fingerprint.record(
-                trial.loss, setup.backend, trial.scenario, trial.pairs, setup.seed, setup.targets
-            )
+            found.fingerprint = trial.record()
 
 
 def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None:

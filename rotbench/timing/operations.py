@@ -12,7 +12,7 @@ import rotref
 from rotbench.boxes import crowds
 from rotbench.boxes.families import boxes, generator, jittered
 from rotbench.boxes.shapes import relisted, with_height
-from rotbench.operations import assignment, geometry, scoring
+from rotbench.operations import assignment, geometry
 from rotbench.operations.operation import Operation, array
 from rotbench.timing.cases import Case
 from rotbench.timing.precheck import TOLERANCE
@@ -69,6 +69,8 @@ def _assignment(case: Case, seed: int, tensor: ToTensor, backend: Any) -> Operat
 def _operation(case: Case, seed: int, device: str, backend: Any) -> Operation:
     tensor = partial(torch.tensor, dtype=torch.float32, device=device)
     if case.call == "score":
+        from rotbench.operations import scoring  # here, so that the gate loads a revision's only if needed
+
         return scoring.average_precision(case.loss, case.batch, seed)
     if case.call in ASSIGNMENT:
         return _assignment(case, seed, tensor, backend)

@@ -1,1 +1,1 @@
-"""The regression gate: has a case become wrong, missing or slower than in a saved run of `speed`?"""
+"""The regression gate: has a case become wrong or slower than at a git revision, or in a saved baseline?"""

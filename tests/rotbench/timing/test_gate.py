@@ -14,7 +14,7 @@ from rotbench.timing import calibration
 from rotbench.timing.calibration import Calibrated
 from rotbench.timing.cases import Case
 from rotbench.timing.clock import Samples
-from rotbench.timing.gate import judge
+from rotbench.timing.gate import baseline as judge
 from rotbench.timing.measure import Setup
 from rotbench.timing.saved import Baseline, Recorded, read_baseline
 from tests.rotbench import faulty
@@ -268,7 +268,7 @@ def test_rows_that_repeat_the_recorded_pairs_are_compared(gate, tmp_path):
 def test_a_slowdown_names_what_the_file_turned_on(gate):
     with torch.autograd.set_detect_anomaly(False):
         result = gate(LOSS + "torch.autograd.set_detect_anomaly(True)", edit=scale_times(0.001))
-    assert "has set torch.autograd.set_detect_anomaly(True)" in said(result)
+    assert "Importing a loss has changed anomaly detection" in said(result)
 
 
 def test_a_crash_leaves_no_report_of_a_pass(stage, tmp_path):

@@ -45,7 +45,7 @@ def test_every_baseline_does_the_same_work(call):
     assert not found.problem
     assert not found.skipped
     assert ("eager" in found.timings) == (call in CALLS)
-    assert all(timing.agrees and len(timing.samples.seconds) >= 3 for timing in found.timings.values())
+    assert all(timing.agrees and len(timing.samples.by_round) >= 3 for timing in found.timings.values())
 
 
 @pytest.mark.gpu

@@ -6,14 +6,12 @@ while every one of them has a core, since a parallel loop waits for its slowest 
 """
 
 import math
-import sys
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field
 
 import torch
 
 from rotbench.errors import InputError
-from rotbench.losses.process import settings_restored
+from rotbench.losses.process import ProcessState, settings_restored
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
@@ -22,26 +20,22 @@ from rotbench.timing import fingerprint
 from rotbench.timing.calibration import AllThreads, calibrated
 from rotbench.timing.calls import why_it_failed
 from rotbench.timing.clock import Work
-from rotbench.timing.fingerprint import Change
+from rotbench.timing.gate.values import find_change, find_late_change
+from rotbench.timing.gate.verdicts import Verdict
 from rotbench.timing.measure import Setup, Trial, prepare
 from rotbench.timing.saved import Baseline, Recorded
 from rotbench.timing.scenes import GEOMETRY
-from rotbench.timing.workload import OURS, Workload
+from rotbench.timing.workload import OURS
 
 # Seconds for the first look at a case, and for each further look at a suspect.
 LOOKS = (0.4, 0.8, 1.2, 2.0)
 # The best time cannot see a stall in one call of many, and the mean can. It is noisier, by up to this factor.
 _MEAN_NOISE = 1.5
-Status = Literal["ok", "faster", "new", "slower", "wrong", "missing", "unfinished"]
 
 
 @dataclass
-class Verdict:
-    recorded: Recorded
-    status: Status = "unfinished"
-    reason: str = "the gate ended before it had judged this case"
-    summary: str = ""  # the reason without its row and pair, if it has them
-    accepted: str = ""  # a change of values that the user allowed
+class BaselineVerdict(Verdict):
+    recorded: Recorded = field(kw_only=True)
     looks: int = 0
     # The best times so far. On all threads, only those taken while the cores were free.
     seconds: float = math.inf
@@ -49,10 +43,6 @@ class Verdict:
     calibration: float = math.inf
     relative_mean: float = math.inf
     free_looks: int = 0
-
-    @property
-    def failed(self) -> bool:
-        return self.status not in ("ok", "faster", "new")
 
     @property
     def machine(self) -> float:
@@ -76,30 +66,21 @@ class Verdict:
         return self.relative_mean / then if then and self.relative_mean < math.inf else None
 
 
-def check_comparable(baseline: Baseline, device: str) -> None:
+def check_comparable(baseline: Baseline, device: str) -> int:
+    """Refuse a baseline from another kind of device. Return the number of threads to run on."""
     gpu = None if device == "cpu" else torch.cuda.get_device_name(device)
     if gpu != baseline.gpu:
         raise InputError(f"the baseline was made on {baseline.gpu or 'a CPU'}, and this is {gpu or 'a CPU'}")
-    if gpu is None and baseline.threads != torch.get_num_threads():
+    if gpu is None and baseline.threads > torch.get_num_threads():
         raise InputError(
             f"the baseline was made on {counted(baseline.threads, 'thread')}, "
             f"and this run has {torch.get_num_threads()}: "
             f"set OMP_NUM_THREADS={baseline.threads}, or record it again"
         )
+    return torch.get_num_threads() if gpu else baseline.threads
 
 
-def _process_settings() -> set[str]:
-    """Those that a user's file might change, and that slow every loss."""
-    settings = {
-        "torch.autograd.set_detect_anomaly(True)": torch.is_anomaly_enabled(),
-        "torch.use_deterministic_algorithms(True)": torch.are_deterministic_algorithms_enabled(),
-        f"torch.set_num_threads({torch.get_num_threads()})": True,
-        "a profiler or a debugger": sys.gettrace() or sys.getprofile() or torch.autograd._profiler_enabled(),
-    }
-    return {name for name, on in settings.items() if on}
-
-
-def _decide(verdict: Verdict, threshold: float) -> None:
+def _decide(verdict: BaselineVerdict, threshold: float) -> None:
     serial, parallel, mean = verdict.serial_ratio, verdict.parallel_ratio, verdict.mean_ratio
     limit, looks = 1 + threshold, counted(verdict.looks, "measurement")
     verdict.status = "slower"
@@ -120,7 +101,7 @@ def _decide(verdict: Verdict, threshold: float) -> None:
         verdict.status, verdict.reason = "ok", f"within {threshold:.0%}"
 
 
-def _time(verdict: Verdict, work: Work, device: str, team: AllThreads | None) -> None:
+def _time(verdict: BaselineVerdict, work: Work, device: str, team: AllThreads | None) -> None:
     seconds = LOOKS[verdict.looks]
     verdict.looks += 1
     found = calibrated(work, seconds, device)
@@ -139,42 +120,25 @@ def _users_trial(recorded: Recorded, setup: Setup) -> Trial | None:
     return Trial(recorded.case, setup, pairs, not recorded.passes_weights)
 
 
-def _fault(verdict: Verdict, workload: Workload, trial: Trial | None, accept_values: bool) -> Change | None:
-    if reason := workload.problem() or (trial and trial.unsteady()):
-        return Change(reason)
-    if trial is None:
-        return None
-    change = fingerprint.compare(trial.loss, trial.setup.backend, verdict.recorded.fingerprint)
-    if not change or not change.only_values:
-        return change
-    if accept_values:
-        verdict.accepted = change.reason + change.detail
-        return None
-    return change._replace(detail=f"{change.detail}\n  If you meant that, pass --accept-values.")
-
-
 def _look(
-    verdict: Verdict, setup: Setup, threshold: float, accept_values: bool, team: AllThreads | None
+    verdict: BaselineVerdict, setup: Setup, threshold: float, accept_values: bool, team: AllThreads | None
 ) -> None:
     recorded = verdict.recorded
     trial = _users_trial(recorded, setup)
     workload = trial.workload() if trial else prepare(recorded.case, setup)
     first = not verdict.looks
-    fault = _fault(verdict, workload, trial, accept_values) if first else None
-    if not fault and not recorded.absent:
-        work = workload.providers[OURS]
-        work()
-        _time(verdict, work, setup.device, team)
-        if trial and first:  # it may go wrong only after many calls, so its state is no longer reset
-            trial.loss = replace(trial.loss, state=None)
-            with threads(1):
-                fault = _fault(verdict, workload, trial, accept_values)
-    if fault:
-        verdict.status, verdict.summary, verdict.reason = "wrong", fault.reason, fault.reason + fault.detail
-    elif recorded.absent:
+    if first and verdict.note_change(find_change(workload, trial, recorded.fingerprint), accept_values):
+        return
+    if recorded.absent:
         verdict.status, verdict.reason = "new", f"it runs, and the baseline lacks it ({recorded.absent})"
-    else:
-        _decide(verdict, threshold)
+        return
+    work = workload.providers[OURS]
+    work()
+    _time(verdict, work, setup.device, team)
+    _decide(verdict, threshold)
+    if trial and first:
+        with threads(1):
+            verdict.note_change(find_late_change(workload, trial, recorded.fingerprint), accept_values)
 
 
 def judge(
@@ -183,9 +147,10 @@ def judge(
     threshold: float,
     accept_values: bool = False,
     progress: Progress = silent,
-) -> list[Verdict]:
+) -> list[BaselineVerdict]:
     """Suspects are measured again only after all the others, by when a passing disturbance is over."""
-    verdicts, settings = [Verdict(recorded) for recorded in baseline.cases], _process_settings()
+    verdicts = [BaselineVerdict(recorded.case, recorded=recorded) for recorded in baseline.cases]
+    settings = ProcessState("cpu").settings
     for done, verdict in enumerate(verdicts):
         case = verdict.recorded.case
         progress(f"loading {case.label}", done, len(verdicts))
@@ -206,7 +171,7 @@ def judge(
             except (Exception, SystemExit) as error:
                 verdict.status, verdict.reason = "wrong", why_it_failed(error)
         waiting = [verdict for verdict in waiting if verdict.status == "slower"]
-    if changed := sorted(_process_settings() - settings):
+    if changed := settings.changes():
         for verdict in waiting:
-            verdict.reason += f"\n  A loss or its file has set {' and '.join(changed)}"
+            verdict.reason += f"\n  Importing a loss has changed {' and '.join(changed)}"
     return verdicts

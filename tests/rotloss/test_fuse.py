@@ -122,6 +122,19 @@ def test_a_number_that_cannot_be_a_parameter_is_followed(function):
         agrees(fused, *nearby_pairs(7), x=x)
 
 
+def test_constants_and_buffers_of_the_cpu_serve_any_device(on):
+    gains = torch.arange(1.0, 6)
+
+    def loss(pred, target):
+        out = torch.zeros(len(pred))
+        out += ((pred - target) * gains * torch.tensor([1, 1, 1, 1, 2])).square().sum(1)
+        return out
+
+    fused, pairs = fuse(loss), nearby_pairs(7)
+    got = value_and_gradient(fused, *(x.to(on.device) for x in pairs), reduction="none", backend=on.backend)
+    assert_close(got, value_and_gradient(loss, *pairs), check_device=False)
+
+
 def test_a_slice_taken_without_gradient_gets_none():
     def relative(pred, target):
         with torch.no_grad():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rotloss import shapes
 from rotloss import tensors as checks
-from rotloss.fusing.functions import BuiltIn
+from rotloss.fusing.functions import BuiltIn, traits
 from rotloss.fusing.tape import Action, Size, Step
 
 TYPICAL_BOXES = {5: (50.0, 40.0, 30.0, 12.0, 0.3), 8: (10.0, 20.0, 14.0, 45.0, 52.0, 41.0, 48.0, 16.0)}
@@ -64,21 +64,31 @@ class Samples:
         return sample.clone().requires_grad_(moving).clone()
 
     def run(self, step: Step, numbers: Sequence[Any]) -> Any:
-        function, grad_enabled = step.call[:2]
-        with torch.set_grad_enabled(grad_enabled):
-            tensors = self.tensors
+        with torch.set_grad_enabled(step.call[1]):
+            operands = {i: self.tensors[i] for i in step.operands}
             if step.guarded:
-                mask = self.masks[step.selections[0]]
-                rows = _along_rows(mask, max(tensors[i].ndim for i in step.operands))
-                tensors = tensors | {i: _guarded(tensors[i], rows) for i in step.guarded}
-            args, kwargs = step.arguments(tensors, numbers, self.count)
-            if step.action is Action.SELECT:
-                return self._select(step.position, *args)
-            if step.action is Action.PUT:
-                return self._put(*args)
-            if isinstance(function, BuiltIn):
-                return self.built_in(function, *args)
-            return self.call(function, args, kwargs)
+                rows = _along_rows(self.masks[step.selections[0]], max(x.ndim for x in operands.values()))
+                operands |= {i: _guarded(operands[i], rows) for i in step.guarded}
+            try:
+                return self._run_on(operands, step, numbers)
+            except RuntimeError:
+                # Unlike PyTorch, a kernel on a GPU can also use the constants and buffers of the CPU.
+                devices = [x.device for x in operands.values()]
+                if len(set(devices)) < 2:
+                    raise
+                if not traits(step.call[0]).in_place:
+                    devices.sort(key=lambda device: device.type == "cpu")
+                return self._run_on({i: x.to(devices[0]) for i, x in operands.items()}, step, numbers)
+
+    def _run_on(self, operands: dict[int, Tensor], step: Step, numbers: Sequence[Any]) -> Any:
+        function, (args, kwargs) = step.call[0], step.arguments(operands, numbers, self.count)
+        if step.action is Action.SELECT:
+            return self._select(step.position, *args)
+        if step.action is Action.PUT:
+            return self._put(*args)
+        if isinstance(function, BuiltIn):
+            return self.built_in(function, *args)
+        return self.call(function, args, kwargs)
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)

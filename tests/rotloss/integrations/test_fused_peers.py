@@ -48,9 +48,16 @@ def test_mmrotate_s_box_losses(kind, settings):
     fused = fuse(built(kind, **settings))
     behaves_alike(fused, *boxes(), WEIGHT, avg_factor=7.0)
     behaves_alike(fused, *boxes(), 0 * WEIGHT)
-    if kind != "H2RBoxConsistencyLoss":
-        behaves_alike(fused, *boxes(), WEIGHT[:, None].expand(-1, 5), reduction_override="none")
-        behaves_alike(fused, *boxes())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("GDLoss", {"loss_type": "gwd"}), ("GDLoss_v1", {"loss_type": "gwd"}), ("RotatedIoULoss", {"mode": "log"})],
+)
+def test_the_other_ways_to_call_mmrotate_s_box_losses(kind, settings):
+    fused = fuse(built(kind, **settings))
+    behaves_alike(fused, *boxes(), WEIGHT[:, None].expand(-1, 5), reduction_override="none")
+    behaves_alike(fused, *boxes())
 
 
 @pytest.mark.parametrize("fun", ["none", "ln", "exp"])

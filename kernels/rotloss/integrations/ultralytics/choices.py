@@ -32,7 +32,9 @@ class _BoxLoss(torch.nn.Module):
         if self.loss.name != "probiou":
             to_pixels = torch.nn.functional.pad(stride.float().expand(-1, 4), (0, 1), value=1.0)
             pred, target = pred * to_pixels, target * to_pixels
-        box = self.loss(pred, target, weight=scores.sum(-1) * foreground, avg_factor=scores_sum)
+        # A fused loss that reduces by itself needs the pairs along one axis.
+        pred, target, weight = (x.flatten(0, 1) for x in (pred, target, scores.sum(-1) * foreground))
+        box = self.loss(pred, target, weight=weight, avg_factor=scores_sum)
         return box, self.stock(*arguments)[1]
 
 

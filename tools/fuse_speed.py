@@ -131,5 +131,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["ROTLOSS_CACHE_DIR"] = empty_cache
         rows = [first_call_row(), *steady_rows()]
-    table = Table("Value and gradient", ["work", "fused", "baseline", "its time", "ratio"], rows)
+    note = (
+        f"Times are medians of {ROUNDS} alternating rounds of {STEPS_PER_ROUND} steps, on 512 pairs unless "
+        "stated. The first call has an empty cache. The function is pure, so it is skipped unless it is "
+        "given a number. The module's code runs at every step."
+    )
+    table = Table("Value and gradient", ["work", "fused", "baseline", "its time", "ratio"], rows, note)
     print(as_markdown(Document("fuse", [environment.headline(environment.describe()), table])), end="")

@@ -235,7 +235,7 @@ INTEGERS = {
 
 
 def test_integer_arithmetic_wraps_around_as_in_pytorch(on):
-    pred, target = torch.randn(2, 40, 8, generator=torch.Generator().manual_seed(0))
+    pred, target = torch.randn(2, 110, 3, generator=torch.Generator().manual_seed(0))
     fused = one_a_row(
         [
             lambda p, t, f=f: f(p, t) + 0 * p[:, :1].sum(1, keepdim=f(p, t).ndim > 1)

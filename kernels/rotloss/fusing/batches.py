@@ -58,6 +58,11 @@ def batch_of(pred: Any, target: Any) -> Batch:
         if alike and (device := pred.device) == target.device:
             rows, width = shape
             return Batch([pred, target], [(width,), (width,)], (rows,), rows, device, dtype)
+    return _any_batch(pred, target)
+
+
+def _named_boxes(pred: Any, target: Any) -> list[tuple[str, Tensor]]:
+    """Return the tensors in pred and target, which may be tuples, with the name of the argument."""
     named = [
         (name, item)
         for name, value in (("pred", pred), ("target", target))
@@ -65,11 +70,16 @@ def batch_of(pred: Any, target: Any) -> Batch:
     ]
     for name, item in named:
         tensors.check_boxes(name, item, getattr(item, "shape", ())[-1:] or (5,))
-    first = named[0][1]
-    if first is pred and first.ndim == 1 and len(first) not in (5, 8):
+    if isinstance(pred, Tensor) and pred.ndim == 1 and len(pred) not in (5, 8):
         raise FuseError(
-            f"pred has shape {tuple(first.shape)}, but it needs a row for each pair: pass pred[:, None]"
+            f"pred has shape {tuple(pred.shape)}, but it needs a row for each pair: pass pred[:, None]"
         )
+    return named
+
+
+def _any_batch(pred: Any, target: Any) -> Batch:
+    named = _named_boxes(pred, target)
+    first = named[0][1]
     has_points = first.ndim > 2 and first.shape[-1] == 2  # The last axis holds the x and y of several points.
     box_axes = 2 if has_points else 1
     pair_axes = first.ndim - box_axes if first is pred else 1

@@ -14,6 +14,7 @@ from rotloss.formula.tracing.errors import FuseError, Place
 
 _COMMON = {"anchor": None, "weight": None, "reduction": "mean", "avg_factor": None, "backend": None}
 _MMROTATE_ORDER = ("weight", "avg_factor", "reduction_override")
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -90,40 +91,50 @@ class Caller:
         self.place = Place(name, code.co_filename, code.co_firstlineno) if code else Place(name, "", 0)
         self._is_module = is_module
         parameters = self._merge(layers)
-        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        if len(positional) < 2 and not is_variadic:
-            raise self.place.refusal("it must take pred and target")
-        if positional and positional[0].name == "self":
-            raise self.place.refusal("it takes self. Fuse the module, or write self.loss = fuse(self.method)")
-        self._boxes = [*(p.name for p in positional[:2]), *("pred", "target")[len(positional) :]]
-        self._own = {p.name: p for p in parameters if p not in positional[:2] and p.kind not in _VARIADIC}
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._required = [name for name, p in self._own.items() if p.default is p.empty]
-        # Further positional arguments are turned into keywords, if the function allows that.
-        self._positional: list[str] | None = None
-        if not is_variadic and not any(p.kind is p.POSITIONAL_ONLY for p in positional[2:]):
-            self._positional = [p.name for p in positional[2:]]
-            self._positional += [
-                name for name in _MMROTATE_ORDER if is_module and name not in self._positional
-            ]
-        else:
-            self._required = [name for name in self._required if self._own[name] not in positional]
-
-        if "weight" in self._own and isinstance(self._own["weight"].default, (int, float)):
-            raise self.place.refusal("every loss has a weight for each pair already, so rename its own")
-        self._keyword = next((x for x in ("reduction_override", "reduction") if x in self._own), None)
-        named = {name for name in ("weight", "avg_factor", "reduction") if name in self._own}
-        unread = {name for name in named if not all(_is_read(name, layer) for layer in layers)}
-        self._ignored = frozenset() if self._keyword == "reduction_override" else frozenset(unread)
-        self._takes = named - self._ignored
-        self._takes_backend = "backend" in self._own and self._own["backend"].default is not None
-        self._own_default = self._own["reduction"].default if "reduction" in self._own else None
-        self._default = "sum" if self._own_default == "sum" else "mean"
+        self._find_own_parameters(parameters)
+        self._find_positional_names(parameters)
+        self._find_common_parameters(layers)
         self.needs_weight = "weight" in self._required  # It is also set when None turns out to fail.
         self._plain_call: Rest | None = None  # What is left of a call with only pred and target.
         if not self._keyword and not self._required:
             self._plain_call = self.split((None, None), {}, None)[1]
+
+    def _find_own_parameters(self, parameters: list[Parameter]) -> None:
+        boxes = [p.name for p in parameters if p.kind in _POSITIONAL][:2]
+        if len(boxes) < 2 and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            raise self.place.refusal("it must take pred and target")
+        if boxes[:1] == ["self"]:
+            raise self.place.refusal("it takes self. Fuse the module, or write self.loss = fuse(self.method)")
+        self._boxes = [*boxes, *("pred", "target")[len(boxes) :]]
+        self._own = {p.name: p for p in parameters if p.name not in boxes and p.kind not in _VARIADIC}
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._required = [name for name, p in self._own.items() if p.default is p.empty]
+
+    def _find_positional_names(self, parameters: list[Parameter]) -> None:
+        """Name the further positional arguments, if they can be passed as keywords."""
+        further = [p for p in self._own.values() if p.kind in _POSITIONAL]
+        names = [p.name for p in further]
+        self._positional: list[str] | None = names
+        is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        if is_variadic or any(p.kind is p.POSITIONAL_ONLY for p in further):
+            self._positional = None
+            self._required = [name for name in self._required if name not in names]
+        elif self._is_module:
+            names += [name for name in _MMROTATE_ORDER if name not in names]
+
+    def _find_common_parameters(self, layers: list[Any]) -> None:
+        """Find out which of the arguments that all losses share the function handles itself."""
+        own = self._own
+        if "weight" in own and isinstance(own["weight"].default, (int, float)):
+            raise self.place.refusal("every loss has a weight for each pair already, so rename its own")
+        self._keyword = next((x for x in ("reduction_override", "reduction") if x in own), None)
+        named = own.keys() & {"weight", "avg_factor", "reduction"}
+        unread = {name for name in named if not all(_is_read(name, layer) for layer in layers)}
+        self._ignored = frozenset() if self._keyword == "reduction_override" else frozenset(unread)
+        self._takes = named - self._ignored
+        self._takes_backend = "backend" in own and own["backend"].default is not None
+        self._own_default = own["reduction"].default if "reduction" in own else None
+        self._default = "sum" if self._own_default == "sum" else "mean"
 
     @staticmethod
     def _merge(layers: list[Any]) -> list[Parameter]:
@@ -186,46 +197,53 @@ class Caller:
             args = self._bind(args, kwargs)
         elif not kwargs and attribute is None and self._plain_call:
             return args, self._plain_call, None
-        own, takes = self._own, self._takes
         backend = None if self._takes_backend else kwargs.pop("backend", None)
-        anchor, weight, avg_factor = (kwargs.pop(name, None) for name in ("anchor", "weight", "avg_factor"))
+        common = {name: kwargs.pop(name, None) for name in ("anchor", "weight", "avg_factor")}
         asked = kwargs.pop("reduction", None)
         asked = kwargs.pop("reduction_override", None) or asked
-        for name in kwargs:
-            if name not in own and not self._takes_any:
-                known = ", ".join(sorted(own.keys() - _COMMON.keys())) or "none"
-                raise TypeError(f"{self.place.operation} has no parameter {name!r}; its own are: {known}")
-        for name, value in (("anchor", anchor), ("weight", weight), ("avg_factor", avg_factor)):
-            if name in own and (value is not None or name in self._required):
-                kwargs[name] = value
-        is_divided = avg_factor is not None and "avg_factor" in takes
-        weight = None if "weight" in takes else weight
-        avg_factor = None if "avg_factor" in takes else avg_factor
+        self._pass_on(common, kwargs)
+        is_divided = common["avg_factor"] is not None and "avg_factor" in self._takes
+        weight = None if "weight" in self._takes else common["weight"]
+        avg_factor = None if "avg_factor" in self._takes else common["avg_factor"]
 
         default = attribute if isinstance(attribute, str) else self._default
         reduction: str | None = asked or default
         if self._keyword:
-            decides = self._keyword == "reduction_override" or ("reduction" in takes and len(takes) > 1)
-            if not decides or weight is not None or avg_factor is not None:
-                kwargs[self._keyword] = "none"
-            else:
-                if (
-                    asked
-                    or self._keyword in self._required
-                    or (self._own_default == "none" and not attribute)
-                ):
-                    kwargs[self._keyword] = reduction
-                reduction = None
+            is_left_over = weight is not None or avg_factor is not None
+            reduction = self._share_reduction(kwargs, asked, default, attribute, is_left_over)
         elif attribute == reduction == "none" and weight is None:
             reduction = None
         for name in self._required:
             if name not in kwargs:
                 raise TypeError(f"{self.place.operation} needs its parameter {name!r}")
-        return (
-            args,
-            Rest(weight, avg_factor, reduction, reduction == default, is_divided, self._ignored),
-            backend,
-        )
+        rest = Rest(weight, avg_factor, reduction, reduction == default, is_divided, self._ignored)
+        return args, rest, backend
+
+    def _pass_on(self, common: dict[str, Any], kwargs: dict[str, Any]) -> None:
+        """Check the function's own keywords, and add those of the common arguments that it has."""
+        for name in kwargs:
+            if name not in self._own and not self._takes_any:
+                known = ", ".join(sorted(self._own.keys() - _COMMON.keys())) or "none"
+                raise TypeError(f"{self.place.operation} has no parameter {name!r}; its own are: {known}")
+        for name, value in common.items():
+            if name in self._own and (value is not None or name in self._required):
+                kwargs[name] = value
+
+    def _share_reduction(
+        self, kwargs: dict[str, Any], asked: str | None, default: str, attribute: Any, is_left_over: bool
+    ) -> str | None:
+        """Tell a function with a parameter for it how to reduce, and return the reduction that is left.
+
+        `is_left_over` says whether rotloss has a weight or an `avg_factor` to apply.
+        """
+        keyword, takes = str(self._keyword), self._takes
+        decides = keyword == "reduction_override" or ("reduction" in takes and len(takes) > 1)
+        if is_left_over or not decides:
+            kwargs[keyword] = "none"
+            return asked or default
+        if asked or keyword in self._required or (self._own_default == "none" and not attribute):
+            kwargs[keyword] = asked or default
+        return None
 
     def could_need_weight(self, kwargs: dict[str, Any], error: Exception) -> bool:
         """Return whether an error may be due to the function's use of a `weight` that is None."""

@@ -56,12 +56,20 @@ class Program:
         self.split, self._dtype = split, tensors.precision(dtype)
         self._name = re.sub(r"\W", "_", place.operation, flags=re.ASCII)  # A GPU kernel takes this name.
         self._trace = found = trace(split, run, self._dtype, varying, place)
-        used = ancestry(value for row in found.outputs for value in row)
+        self._place, self.widths = place, [len(row) for row in found.outputs]
+        self.moving = tuple(sorted(set().union(*found.moved_by)))  # The inputs that get a gradient.
+        self._variants: dict[Any, _Fixed] = {}
+        self._choose_inputs(run)
+        self._note_constants(run)
+
+    def _choose_inputs(self, run: Run) -> None:
+        """Decide which inputs the kernel reads as matrices, and which it gets as numbers."""
+        split, found = self.split, self._trace
+        used = set(ancestry(value for row in found.outputs for value in row))
         self._has_loops = any(value.name == "sum" for value in used)
-        self.moving = tuple(sorted(set().union(*found.moved_by)))
         self._boxes = [step.input for step in split.inputs if step.call[2] == "box"]
         needed = {*self._boxes, *self.moving}
-        needed |= {position for position, row in found.inputs.items() if not set(row).isdisjoint(used)}
+        needed |= {position for position, row in found.inputs.items() if not used.isdisjoint(row)}
         self._per_pair = {step.input for step in split.inputs if step.has_size}
         # Small tensors in the host's memory are passed as numbers. A GPU's are read by the kernel itself.
         shared = needed - self._per_pair - set(self.moving)
@@ -69,22 +77,19 @@ class Program:
         self._matrices = sorted(needed - set(self._on_host))
         self._parameters = [*found.numbers.values(), *(x for i in self._on_host for x in found.inputs[i])]
         self._integers = [i for i in sorted(needed) if run.inputs[i].dtype in (torch.int32, torch.int64)]
-        self._place = place
-        self.widths = [len(row) for row in found.outputs]
 
-        computed = {position for step in split.steps if step.is_in_kernel for position in step.numbers}
-        if split.folded:
-            computed |= {position for step in split.after for position in step.numbers}
-        self.constants = sorted(computed - found.numbers.keys())
+    def _note_constants(self, run: Run) -> None:
+        """Keep the values of the numbers and tensors that are compiled in, for `fits` to compare."""
+        split, found = self.split, self._trace
+        steps = [step for step in split.steps if step.is_in_kernel] + (split.after if split.folded else [])
+        self.constants = sorted({i for step in steps for i in step.numbers} - found.numbers.keys())
         self.constant_values = [run.numbers[position] for position in self.constants]
-        read = {i for step in split.steps if step.is_in_kernel or split.folded for i in step.read}
-        pinned = [
-            step.input for step in split.inputs if step.input not in found.inputs and step.outputs[0] in read
-        ]
+        read = {i for step in steps for i in step.read}
+        pinned = [x.input for x in split.inputs if x.input not in found.inputs and x.outputs[0] in read]
         self._pinned = [(position, run.inputs[position].tolist()) for position in pinned]
-        self._variants: dict[Any, _Fixed] = {}
 
     def fits(self, run: Run) -> bool:
+        """Return whether a run has the values that are compiled in."""
         numbers = run.numbers
         if list(map(numbers.__getitem__, self.constants)) != self.constant_values:
             return False

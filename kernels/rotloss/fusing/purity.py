@@ -55,8 +55,9 @@ def _is_harmless(value: object) -> bool:
     home = value.__globals__.get("__name__") if isinstance(value, FunctionType) else value.__module__
     if home in ("math", "torch.functional", "torch.nn.functional", "torch._C._linalg", "torch._C._nn"):
         return True
-    is_operator = value is getattr(torch_internals.operators, value.__name__, None)
-    return is_operator or value in _HARMLESS or str(home).startswith(_OWN_FUNCTIONS)
+    if str(home).startswith("rotloss."):
+        return value.__module__.startswith(_OWN_FUNCTIONS)
+    return value in _HARMLESS or value is getattr(torch_internals.operators, value.__name__, None)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -124,7 +125,7 @@ class Proof:
                 return None
         elif operation == "LOAD_GLOBAL":
             if (value := self._look_up(function.__globals__, name)) is _MISSING:
-                value = self._look_up(function.__builtins__, name)
+                value = self._look_up(function.__builtins__, name)  # type: ignore[attr-defined]
         elif operation == "LOAD_DEREF" and name in cells:
             value = cells[name].cell_contents
             self._cells.append((cells[name], value))

@@ -27,13 +27,18 @@ def _size_positions(call: Call, name: str) -> list[int]:
     return [i for i in positions if type(call[i]) is int and call[i - 1] not in ("dim", "axis")]
 
 
+def _readings_of_input(call: Call, counts: Counts) -> list[Call]:
+    """A tensor with as many rows as there are pairs may or may not have one row per pair."""
+    if call[4] is END or call[4] != counts[None]:
+        return [call]
+    per_pair = (*call[:4], ROWS, *call[5:])
+    return [call, per_pair] if call[2] == "outside" and call[4] <= _SMALL_BATCH else [per_pair, call]
+
+
 def readings(call: Call, counts: Counts, has_read_size: bool) -> list[Call]:
     """List the readings of one call, the most likely first."""
     if call[0] is new_input:
-        if call[4] is END or call[4] != counts[None]:
-            return [call]
-        per_pair = (*call[:4], ROWS, *call[5:])
-        return [call, per_pair] if call[2] == "outside" and call[4] <= _SMALL_BATCH else [per_pair, call]
+        return _readings_of_input(call, counts)
     name = functions.traits(call[0]).name
     if name not in functions.SIZED:
         return [call]

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import EllipsisType, FrameType, NoneType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -30,18 +30,8 @@ from rotloss.fusing.standin import StandIn
 from rotloss.fusing.tape import END, ROWS, Action, Call, Node, Ref, Role, Size, new_input, ref, with_counts
 from rotloss.fusing.tree import DTYPES, Explorer, Slot, Tree
 
-_LITERALS = frozenset(
-    {
-        NoneType,
-        str,
-        EllipsisType,
-        torch.dtype,
-        torch.device,
-        torch.layout,
-        torch.memory_format,
-        type(torch.FloatTensor),
-    }
-)
+_LITERALS = {NoneType, str, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
+_LITERALS.add(type(torch.FloatTensor))
 _OPERANDS = (Tensor, int, float, np.number, np.bool_)
 _PYTHON_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _MERGED_AXES = (
@@ -173,11 +163,7 @@ class Recorder(TorchFunctionMode):
         try:
             node = self.node.children.get(call) or self._follow(call)
         except SampleError as error:
-            if self.has_merged_axes:
-                self.refusal = FuseError(f"{error}\n{_MERGED_AXES}")
-                raise self.refusal from None
-            self._call_eagerly(function, args, kwargs or {})  # This raises the function's own error, if any.
-            raise
+            self._explain(error, function, args, kwargs or {})
         if node.slot is not None:
             self.node = node
             return self.pool[node.slot]
@@ -191,6 +177,14 @@ class Recorder(TorchFunctionMode):
         if step.container:
             return step.container(map(self.pool.__getitem__, node.slots))
         return step.answer
+
+    def _explain(self, error: SampleError, function: Any, args: Sequence[Any], kwargs: Any) -> NoReturn:
+        """Raise the best error for a call that has failed on the samples."""
+        if self.has_merged_axes:
+            self.refusal = FuseError(f"{error}\n{_MERGED_AXES}")
+            raise self.refusal from None
+        self._call_eagerly(function, args, kwargs)  # This raises the function's own error, if any.
+        raise error
 
     def record_operator(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """Record a call that came through PyTorch's dispatcher, which marks each result of a view as one.

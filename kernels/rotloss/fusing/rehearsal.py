@@ -52,7 +52,26 @@ def _batch_entry(index: Sequence[Any], x: Tensor, axis: int) -> Any:
     return [*before, *[slice(None)] * (x.ndim - len(before) - len(after)), *after, slice(None)][axis]
 
 
+def _ending_after(step: Step, name: str, endings: list[Ending | None]) -> Ending:
+    """Return the ending of arithmetic on totals, which keeps a sum or a mean only if it is linear."""
+    totals = [ending for ending in endings if ending]
+    own = totals[0]
+    if step.writes and not endings[0]:
+        return "other"
+    if name in ("add", "sub", "rsub"):
+        is_linear = totals == [own, own] or (own == "mean" and len(totals) == 1)
+    elif name in ("div", "truediv"):
+        is_reflected = step.call[0].__name__.startswith("__r")
+        is_linear = type(step.call[2]) is Ref and totals == endings[:1] and not is_reflected
+        is_linear &= "rounding_mode" not in step.call
+    else:
+        is_linear = len(totals) == 1 and (name == "mul" or name in functions.KEEP_VALUES)
+    return own if is_linear else "other"
+
+
 class Rehearsal:
+    """The steps of one tape, with their results on the samples."""
+
     def __init__(self, inputs: Sequence[Tensor], numbers: Sequence[Any]) -> None:
         """The two lists are the run's own, and grow with it."""
         self._inputs, self._numbers = inputs, numbers
@@ -209,23 +228,30 @@ class Rehearsal:
 
     def _find_masks(self, step: Step, name: str) -> None:
         """Recognise `x[mask]`, and check that selected items meet only others of their kind."""
-        read = [self.metas[i] for i in step.read]
         shaping = [self.metas[i] for i in functions.operands_that_shape(name, step.operands)]
         sizes = [meta.size for meta in shaping if meta.size] + [x for x in step.call if type(x) is Size]
         step.selections = tuple(dict.fromkeys(size.selection for size in sizes if size.selection is not None))
         if name in ("getitem", "setitem") and self._is_masked(step):
-            if any(meta.size and meta.size.selection is not None for meta in read[:2]):
-                raise step.place.refusal("it selects from a selection. Combine the two masks with &")
-            if name == "setitem" and any(m.size and m.size.selection is None for m in read[2:]):
-                self._refuse_unselected(step)
-            step.action = Action.SELECT if name == "getitem" else Action.PUT
+            self._add_masked_index(step, name)
         elif step.selections:
             if any(size.selection is None for size in sizes):
                 self._refuse_unselected(step)
-            shared = [i for i in step.read if self.metas[i].axis is None]
-            step.guarded = tuple(i for i in shared if self.metas[i].requires_grad)
-            if step.guarded and (name not in functions.ELEMENTWISE or any(meta.axis for meta in read)):
-                raise step.place.refusal("it combines a learnable tensor with x[mask]. Use torch.where")
+            self._guard_learnable_operands(step, name)
+
+    def _add_masked_index(self, step: Step, name: str) -> None:
+        read = [self.metas[i] for i in step.read]
+        if any(meta.selection is not None for meta in read[:2]):
+            raise step.place.refusal("it selects from a selection. Combine the two masks with &")
+        if name == "setitem" and any(meta.size and meta.selection is None for meta in read[2:]):
+            self._refuse_unselected(step)
+        step.action = Action.SELECT if name == "getitem" else Action.PUT
+
+    def _guard_learnable_operands(self, step: Step, name: str) -> None:
+        step.guarded = tuple(
+            i for i in step.read if self.metas[i].axis is None and self.metas[i].requires_grad
+        )
+        if step.guarded and (name not in functions.ELEMENTWISE or any(self.metas[i].axis for i in step.read)):
+            raise step.place.refusal("it combines a learnable tensor with x[mask]. Use torch.where")
 
     def _refuse_unselected(self, step: Step) -> NoReturn:
         raise step.place.refusal("it combines x[mask] with a tensor that has all the pairs. Use torch.where")
@@ -242,16 +268,20 @@ class Rehearsal:
             if not is_basic or metas[0].axis != 0:
                 raise step.place.refusal(_SHAPE_FROM_VALUES)
             return True
-        axis = self.metas[step.operands[0]].axis
-        entry = None if axis is None else _batch_entry(index, x, axis)
-        if isinstance(entry, slice):  # A fixed bound that is beyond the samples would go unnoticed on them.
-            (_, larger, *_), _ = step.arguments(self._three.tensors, self._numbers, self._three.count)
-            other = _batch_entry(larger if isinstance(larger, tuple) else (larger,), x, axis or 0)
-            fixed_stop = entry.stop is not None and entry.stop == other.stop
-            fixed_start = entry.start == other.start and not 0 <= (entry.start or 0) < (entry.step or 1)
-            if fixed_stop or fixed_start:
-                raise step.place.refusal(USES_BATCH_SIZE)
+        if (axis := self.metas[step.operands[0]].axis) is not None:
+            self._check_slice_of_pairs(step, _batch_entry(index, x, axis), x, axis)
         return False
+
+    def _check_slice_of_pairs(self, step: Step, entry: Any, x: Tensor, axis: int) -> None:
+        """Refuse a fixed bound on the batch axis. One that is beyond the samples would go unnoticed."""
+        if not isinstance(entry, slice):
+            return
+        (_, larger, *_), _ = step.arguments(self._three.tensors, self._numbers, self._three.count)
+        other = _batch_entry(larger if isinstance(larger, tuple) else (larger,), x, axis)
+        fixed_stop = entry.stop is not None and entry.stop == other.stop
+        fixed_start = entry.start == other.start and not 0 <= (entry.start or 0) < (entry.step or 1)
+        if fixed_stop or fixed_start:
+            raise step.place.refusal(USES_BATCH_SIZE)
 
     def _batch_axis(self, step: Step, two: Tensor, three: Tensor) -> int | None:
         if two.ndim != three.ndim:
@@ -280,20 +310,7 @@ class Rehearsal:
         if step.action is Action.REDUCE:
             plain = name == "sum" or (name == "mean" and not step.selections)
             return name if plain else "other"  # type: ignore[return-value]
-        endings = [self.metas[i].ending for i in step.read]
-        own = next(ending for ending in endings if ending)
-        totals = [ending for ending in endings if ending]
-        if step.writes and not endings[0]:
-            return "other"
-        if name in ("add", "sub", "rsub"):
-            is_linear = totals == [own, own] or (own == "mean" and len(totals) == 1)
-        elif name in ("div", "truediv"):
-            is_reflected = step.call[0].__name__.startswith("__r")
-            is_linear = type(step.call[2]) is Ref and totals == endings[:1] and not is_reflected
-            is_linear &= "rounding_mode" not in step.call
-        else:
-            is_linear = len(totals) == 1 and (name == "mul" or name in functions.KEEP_VALUES)
-        return own if is_linear else "other"
+        return _ending_after(step, name, [self.metas[i].ending for i in step.read])
 
     def _storage(self, sample: Tensor) -> int:
         return self._storage_of.setdefault(torch_internals.storage_address(sample), len(self._storage_of))

@@ -57,16 +57,22 @@ class Split:
         # A result that is a sum or a mean of per-pair terms is folded: the kernel computes those terms.
         self.folded = ending if ending != "other" else None
         self.outputs = [Output("result", i) for i in dict.fromkeys(results) if i not in totals or self.folded]
-        for step in self.after:
-            if step.action is Action.REDUCE and not self.folded:
-                per_pair = [i for i in dict.fromkeys(step.read) if self.metas[i].axis is not None]
-                self.outputs += [Output("operand", i, step.position) for i in per_pair]
-        sizes = [self.metas[output.tensor].size for output in self.outputs]
-        selections = {size.selection for size in sizes if size and size.selection is not None}
-        self.outputs += [Output("mask", selection) for selection in sorted(selections)]
+        if not self.folded:
+            self.outputs += self._operands_of_reductions()
+        selections = {self.metas[output.tensor].selection for output in self.outputs}
+        self.outputs += [Output("mask", selection) for selection in sorted(filter(None, selections))]
         self.inputs = [step for step in self.steps if step.action is Action.INPUT]
         written = {storage for step in self.steps for storage in step.writes}
         self.changed = [step for step in self.inputs if self.meta_of(step).storage in written]
+
+    def _operands_of_reductions(self) -> list[Output]:
+        return [
+            Output("operand", i, step.position)
+            for step in self.after
+            if step.action is Action.REDUCE
+            for i in dict.fromkeys(step.read)
+            if self.metas[i].axis is not None
+        ]
 
     def meta_of(self, step: Step) -> Meta:
         return self.metas[step.outputs[0]]

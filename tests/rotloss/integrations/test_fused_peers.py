@@ -52,7 +52,11 @@ def test_mmrotate_s_box_losses(kind, settings):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("GDLoss", {"loss_type": "gwd"}), ("GDLoss_v1", {"loss_type": "gwd"}), ("RotatedIoULoss", {"mode": "log"})],
+    [
+        ("GDLoss", {"loss_type": "gwd"}),
+        ("GDLoss_v1", {"loss_type": "gwd"}),
+        ("RotatedIoULoss", {"mode": "log"}),
+    ],
 )
 def test_the_other_ways_to_call_mmrotate_s_box_losses(kind, settings):
     fused = fuse(built(kind, **settings))

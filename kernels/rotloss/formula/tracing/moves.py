@@ -126,6 +126,12 @@ def _by_values(
         return _scatter(x, arguments["dim"] % x.ndim, memory.read(arguments["index"]), values, accumulate)
     if name == "index_select":
         return _index(x, [None] * (arguments["dim"] % x.ndim) + [arguments["index"]], memory)
+    return _advanced_indexing(name, x, arguments, memory, read)
+
+
+def _advanced_indexing(
+    name: str, x: Array, arguments: dict[str, Any], memory: Memory, read: Callable[[Tensor], Array]
+) -> Array:
     indices, accumulate = list(arguments.get("indices", ())), arguments.get("accumulate", False)
     masks = [index for index in indices if index is not None and index.dtype is torch.bool]
     if name == "index_put" and len(indices) == len(masks) == 1 and not accumulate:
@@ -140,7 +146,7 @@ def _by_values(
         index, choices = _each_choice(x, indices, dim, memory)
         places = [_taken(np.arange(x.size).reshape(x.shape), choice) for choice in choices]
         return _written(x, index, places, read(arguments["values"]), accumulate)
-    tensors = [x for x in tree_leaves([arguments.get(key) for key in _INDICES]) if x is not None]
+    tensors = filter(torch.is_tensor, tree_leaves(list(map(arguments.get, _INDICES))))
     reason = "its indices or its mask depend on the boxes. Use gather, scatter or torch.where"
     raise NeedsConstant(reason, *(value for tensor in tensors for value in memory.read(tensor).flat))
 

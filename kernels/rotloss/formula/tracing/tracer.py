@@ -111,7 +111,6 @@ class Tracer(TorchDispatchMode):
             self.log.append((self.place, list(self.memory.read(tensor).flat)))
 
     def _apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        memory = self.memory
         name = re.sub("^__i?|_+$", "", function.overloadpacket.__name__)  # In place or not.
         if torch.Tag.nondeterministic_seeded in function.tags:
             raise NotImplementedError(_RANDOM)
@@ -120,18 +119,31 @@ class Tracer(TorchDispatchMode):
         if sizes := _hidden_sizes(name, arguments):
             self.hidden_sizes.append((self.place, tuple(sizes)))
         if name in ("_local_scalar_dense", "equal", "allclose", "is_nonzero"):
-            if values := [x for tensor in filter(memory.varies, inputs) for x in memory.read(tensor).flat]:
-                reason = (
-                    "PyTorch reads a number from a tensor that differs between pairs. Pass a plain number"
-                )
-                if any(x.name != "constant" for x in values):
-                    raise NeedsConstant(reason, *values)
+            self._check_is_constant(inputs)
             return function(*args, **kwargs)
         if function.is_view or torch.Tag.inplace_view in function.tags or name == "_unsafe_view":
             return self._view(function, name, args, kwargs)
         if name == "_linalg_check_errors":
             return None
+        return self._compute(function, name, args, kwargs, arguments, inputs)
 
+    def _check_is_constant(self, tensors: list[Tensor]) -> None:
+        values = [x for tensor in filter(self.memory.varies, tensors) for x in self.memory.read(tensor).flat]
+        if any(x.name != "constant" for x in values):
+            reason = "PyTorch reads a number from a tensor that differs between pairs. Pass a plain number"
+            raise NeedsConstant(reason, *values)
+
+    def _compute(
+        self,
+        function: Any,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        arguments: dict[str, Any],
+        inputs: list[Tensor],
+    ) -> Any:
+        """Run an operator that writes numbers, and store the values behind its results."""
+        memory = self.memory
         is_mutable = torch_internals.schema(function).is_mutable
         written = (_tensors(kwargs.get("out")) or _tensors(args)[:1]) if is_mutable else []
         follows = any(map(memory.varies, inputs + written)) or any(map(memory.is_token, arguments.values()))

@@ -61,6 +61,15 @@ def assume_constant_result(function: F) -> F:
     return function
 
 
+def skip_dynamo(function: F) -> F:
+    """Keep TorchDynamo from compiling a function and its callees. Unlike a wrapper, this costs no time."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without its support for `torch.func`, which costs microseconds per call."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -96,6 +96,7 @@ class Recorder(TorchFunctionMode):
         self.node = node = self.node.children.get(call) or self._follow(call)
         return self.pool[node.slot]  # type: ignore[index]
 
+    @torch_internals.skip_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.busy:
             return function(*args, **(kwargs or {}))
@@ -131,6 +132,7 @@ class Recorder(TorchFunctionMode):
                 self._outside.copy_before_change(changing, self.node)
         return replay.call(function, args, kwargs)
 
+    @torch_internals.skip_dynamo
     def record_unary(self, function: Any, operand: StandIn) -> Any:
         """Do what `record` does, in fewer steps if the call is known."""
         node = self.node.children.get((function, is_grad_enabled() or self.check_no_grad(), operand._ref))
@@ -139,6 +141,7 @@ class Recorder(TorchFunctionMode):
         self.node = node
         return self.pool[node.slot]
 
+    @torch_internals.skip_dynamo
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """Put a call on the tape, and return stand-ins for its results."""
         name, _, first_number, _ = traits(function)

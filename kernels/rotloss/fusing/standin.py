@@ -131,7 +131,7 @@ def _operator(function: Any, takes_numbers: bool) -> Callable[[StandIn, Any], An
         recorder.node = node
         return recorder.pool[node.slot]
 
-    return operator
+    return torch_internals.skip_dynamo(operator)
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -140,7 +140,7 @@ def _method(function: Any) -> Callable[..., Any]:
             return self._recorder.record(function, (self, *args), kwargs)
         return self._recorder.record_unary(function, self)
 
-    return method
+    return torch_internals.skip_dynamo(method)
 
 
 for _name in _BINARY:

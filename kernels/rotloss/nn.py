@@ -4,6 +4,7 @@ The classes at the end declare each loss's settings for type checkers. A loss th
 gets a class that is made from its function's signature.
 """
 
+import copy
 import inspect
 import pkgutil
 from collections.abc import Callable
@@ -106,12 +107,14 @@ class _ModuleLoss(Loss):
     @classmethod
     def adopt(cls, loss: Loss, module: FusedModule, settings: dict[str, Any]) -> dict[str, Any]:
         """Turn `loss` into this class. Set the module's attributes, and return the other settings."""
+        attributes = [key for key in settings if key not in _settings(module) and hasattr(module, key)]
+        if attributes:  # Another loss may use the same module with other settings.
+            module = copy.copy(module)
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(loss).update(
             {key: vars(module)[key] for key in shared}, function=module, training=module.training
         )
         loss.__class__ = cls
-        attributes = [key for key in settings if key not in _settings(module) and hasattr(module, key)]
         for key in attributes:
             setattr(module, key, settings[key])
         return {key: value for key, value in settings.items() if key not in attributes}

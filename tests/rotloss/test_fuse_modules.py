@@ -125,6 +125,12 @@ def test_a_copy_is_independent(wrap, duplicate):
     assert model.loss(*pairs) == before
 
 
+def test_two_losses_can_give_one_module_different_settings():
+    fused, pairs = fuse(Scaled()), nearby_pairs(5)
+    double, triple = (rotloss.nn.Loss(fused, alpha=alpha) for alpha in (2.0, 3.0))
+    assert_close((double(*pairs), triple(*pairs)), (2 * fused(*pairs), 3 * fused(*pairs)))
+
+
 def test_it_is_still_an_instance_of_its_class_and_runs_hooks_once():
     original, calls = Scaled(), []
     original.register_forward_hook(lambda module, args, result: calls.append(result))

@@ -11,6 +11,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def pytest_configure():
+    if torch.__version__ < "2.10":  # From that release on, `fullgraph=True` implies this setting.
+        torch._dynamo.config.capture_dynamic_output_shape_ops = True
     if INTERPRETED:
         from rotloss.gpu.interpreter import accelerate
 

@@ -14,7 +14,7 @@ from rotloss.backends import launcher
 from rotloss.formula.elementwise import ANCHOR, PRED, TARGET, Variant
 from rotloss.formula.kernel import Formula, Kernel, moves_pred_only
 from rotloss.tensors import is_traced, precision, working_dtype
-from rotloss.torch_internals import graph_is_retained, is_batched_gradient, plain_apply
+from rotloss.torch_internals import graph_is_retained, is_batched_gradient, is_exporting, plain_apply
 
 
 def moving_boxes(pred: Tensor, target: Tensor, anchor: Tensor | None) -> int:
@@ -326,7 +326,7 @@ _LIBRARY.impl("evaluate_in_graph", _InGraph.apply, "CompositeImplicitAutograd")
 
 def may_need_gradient(tensor: Tensor) -> bool:
     """An exported or traced program may later get inputs that need one. A compiled one is compiled again."""
-    if torch.compiler.is_exporting() or (tensor.requires_grad and torch.is_grad_enabled()):
+    if is_exporting() or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
     return not torch.compiler.is_compiling() and is_traced()
 
@@ -346,7 +346,7 @@ def trace(
     """`evaluate` under torch.compile. An operator's floats are compiled in, so varying ones go as tensors."""
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
 
-    in_graph = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    in_graph = torch.compiler.is_dynamo_compiling() and not is_exporting()
     fixed_divisor = None
     if divisor is not None and not isinstance(divisor, Tensor):
         if in_graph and gradient and isinstance(divisor, int) and has_static_value(divisor):

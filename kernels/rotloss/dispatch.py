@@ -23,7 +23,7 @@ from rotloss.formula.kernel import Formula, Kernel, column_terms
 from rotloss.formula.op import DType, Row
 from rotloss.fusing.functions import BuiltIn
 from rotloss.fusing.recorder import Recorder, active
-from rotloss.torch_internals import forward_mode_is_active, has_function_mode
+from rotloss.torch_internals import forward_mode_is_active
 
 _DESCRIBE: Any = object()  # as a backend, it makes a loss return its kernel and not run it
 _REDUCTIONS = ("none", "mean", "sum")
@@ -109,7 +109,7 @@ def run_loss(
     names: tuple[str, str] = ("pred", "target"),
 ) -> Tensor:
     """`numbers` reach the kernel as arguments; each set of `options` is compiled apart."""
-    if has_function_mode() and (recorder := active()):
+    if recorder := active():
         loss = BuiltIn(formula, options, widths, names)
         return _record(recorder, loss, (pred, target, anchor, *numbers), weight, reduction, avg_factor)
     pred, target = shapes.as_pair(names, pred, target, widths)

@@ -84,6 +84,12 @@ _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 @assume_constant_result
+def is_exporting() -> bool:
+    """Call `torch.compiler.is_exporting`. If PyTorch 2.9's TorchDynamo traces that, it is always true."""
+    return torch.compiler.is_exporting()
+
+
+@assume_constant_result
 def requires_one_graph() -> bool:
     """Return whether TorchDynamo is tracing, and may not break its graph."""
     from torch._dynamo.symbolic_convert import tls

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
@@ -87,6 +87,8 @@ def test_scheduled_parameters(compiler):
 
 @pytest.mark.parametrize("kind", [int, float, torch.tensor])
 def test_a_fused_loss_with_a_scheduled_number(kind, compiler):
+    if kind is int and torch.__version__ < "2.10":
+        pytest.skip("this PyTorch cannot compile a power whose integer exponent varies")
     fused = rotloss.fuse(lambda p, t, power: ((p - t) * p.detach()).norm(dim=-1) ** power)
     calls = [(*nearby_pairs(n), kind(2 + n % 4)) for n in SIZES]
     assert compilations(lambda p, t, power: 2 * fused(p, t, power=power), calls, compiler) == 2
@@ -211,6 +213,8 @@ def test_the_reference_runs_under_vmap_as_the_error_advises(name):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_second_derivative_raises(backend):
+    if backend == "aot_eager" and torch.__version__ < "2.10":
+        pytest.skip("this PyTorch treats a compiled gradient as a constant unless it reads an input")
     torch._dynamo.reset()
     pred, target = nearby_pairs(5)
     loss = torch.compile(rotloss.kld_loss, backend=backend, fullgraph=True)(pred.requires_grad_(), target)
@@ -227,7 +231,8 @@ def operators_and_capture(function, calls):
         return make_boxed_func(graph)
 
     torch._dynamo.reset()
-    compiled = torch.compile(function, backend=aot_autograd(fw_compiler=keep), fullgraph=True)
+    backend = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
     for call in calls:
         graphs.clear()
         value_and_gradient(compiled, *call)

@@ -122,7 +122,7 @@ def test_known_boxes(box, source, target, expected, dtype):
 
 
 def test_torchvision_agrees():
-    ops = pytest.importorskip("torchvision.ops")
+    ops = pytest.importorskip("torchvision", minversion="0.26").ops  # which has the IoU of rotated boxes
     boxes = sample("radians", torch.float64)[-240:]
     theirs, corners = convert(boxes, "radians", "cxcywhr"), convert(boxes, "radians", "corners")
     torch.testing.assert_close(ops.box_convert(theirs, "cxcywhr", "xyxyxyxy"), corners)

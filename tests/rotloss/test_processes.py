@@ -44,7 +44,7 @@ def test_ddp_where_one_process_has_no_positives():
         optimizer.zero_grad()
         rotloss.kld_loss(target + model(features), target).backward()
         optimizer.step()
-    biases = torch.tensor([json.loads(line) for line in output.splitlines()])
+    biases = torch.tensor([json.loads(line) for line in output.splitlines() if "Gloo" not in line])
     torch.testing.assert_close(biases, model.bias.detach().expand(2, 5))
 
 

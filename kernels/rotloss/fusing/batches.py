@@ -23,7 +23,7 @@ class Batch(NamedTuple):
         """Return whether an argument may have one row per pair."""
         if not isinstance(value, Tensor) or value.shape[: len(self.shape)] != self.shape:
             return False
-        return bool(self.shape) or name in ("anchor", "weight")
+        return len(self.shape) > 0 or name in ("anchor", "weight")
 
     def flat_shape(self, tensor: Tensor) -> tuple[int, ...]:
         return self.rows, *tensor.shape[len(self.shape) :]

@@ -403,7 +403,7 @@ class Recorder(TorchFunctionMode):
 
 def active() -> Recorder | None:
     """Return the recorder that is following this thread, if any."""
-    if not torch_internals.has_function_mode() or torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or not torch_internals.has_function_mode():
         return None
     for mode in torch_internals.function_modes():
         if type(mode) is Recorder and not mode.busy:

@@ -8,9 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.rotloss.integrations.test_ultralytics import MODELS, SIZE, data, first_step, options  # noqa: F401
+from tests.rotloss.integrations.test_ultralytics import (  # noqa: F401
+    MODELS,
+    ONE_BRANCH,
+    SIZE,
+    data,
+    first_step,
+    options,
+)
+from tests.rotloss.integrations.waits import Waits
 
 # isort: split
 from ultralytics import YOLO
@@ -130,24 +137,6 @@ def test_the_anchors_of_kept_detections():
     assert [x.flatten().tolist() for x in got] == [x.flatten().tolist() for x in expected]
 
 
-class Waits(TorchDispatchMode):
-    """Counts the operators that would wait for a GPU."""
-
-    count = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        name = function.__name__.partition(".")[0]
-        masked = name == "index" and any(x is not None and x.dtype is torch.bool for x in arguments[1])
-        self.count += masked or name in (
-            "nonzero",
-            "_local_scalar_dense",
-            "masked_select",
-            "_unique2",
-            "bincount",
-        )
-        return function(*arguments, **keywords or {})
-
-
 def waits(work, monkeypatch):
     """Through the GPU's launcher, whose kernels are listed and not run: it then finds no pairs."""
     calls = pytest.importorskip("rotloss.gpu.calls")
@@ -189,7 +178,7 @@ def test_training_is_unchanged(name, branches, options, monkeypatch):  # noqa: F
 
 
 def test_validation_and_prediction_are_unchanged(data, tmp_path, monkeypatch):  # noqa: F811
-    calls, stock = counted(monkeypatch, our_nms, "suppressed"), YOLO("yolo11n-obb.yaml")
+    calls, stock = counted(monkeypatch, our_nms, "suppressed"), YOLO(ONE_BRANCH)
     ours, image = accelerate(deepcopy(stock)), random(0)(1, 3, SIZE, SIZE)
 
     def run(model):

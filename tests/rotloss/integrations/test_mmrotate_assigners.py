@@ -4,9 +4,9 @@ from importlib.resources import files
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.rotloss.integrations.frameworks import prepare_mmrotate
+from tests.rotloss.integrations.waits import Waits
 
 prepare_mmrotate()
 
@@ -170,29 +170,11 @@ def test_no_matrix_is_made(name, settings, make):
     assert largest["rotloss"] < 10 * len(labels) < len(found) * len(labels) <= largest["mmdet"]
 
 
-class WaitCounter(TorchDispatchMode):
-    """Counts the operators that would wait for a GPU: they read a value, or their size depends on one."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator is torch.ops.aten.index.Tensor:
-            self.count += any(index is not None and index.dtype is torch.bool for index in arguments[1])
-        else:
-            waiting = {
-                torch.Tag.dynamic_output_shape,
-                torch.Tag.data_dependent_output,
-                torch.Tag.cudagraph_unsafe,
-            }
-            self.count += bool(waiting & set(operator.tags))
-        return operator(*arguments, **keywords or {})
-
-
 @pytest.mark.parametrize("count", [1, 5, 150])
 def test_rtmdet_waits_six_times_for_any_number_of_objects(count):
     assigner = TASK_UTILS.build(RTMDET | {"type": "rotloss.DynamicSoftLabelAssigner"})
     scene = predictions(), objects(count)
-    with WaitCounter() as waits:
+    with Waits() as waits:
         assigner.assign(*scene)
     assert waits.count == 6
 

@@ -29,8 +29,9 @@ from rotloss.integrations.ultralytics import use_exact_iou, use_loss  # noqa: E4
 
 ROOT = Path(__file__).parents[3]
 SIZE = 96
-# YOLO26 has two branches, and so calls its box loss twice.
-MODELS = [("yolo11n-obb.yaml", 1), ("yolo26n-obb.yaml", 2)]
+ONE_BRANCH, TWO_BRANCHES = (str(ROOT / f"tests/data/ultralytics/{n}-branch-obb.yaml") for n in ("one", "two"))
+# The box loss is called once per branch.
+MODELS = [pytest.param(ONE_BRANCH, 1, id="yolo11"), pytest.param(TWO_BRANCHES, 2, id="yolo26")]
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +147,7 @@ def test_resuming(name, branches, load, options, launches):
 
 
 def test_a_loss_named_on_resuming_replaces_the_recorded_one(options, launches):
-    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
+    last = interrupted(use_loss(YOLO(ONE_BRANCH), "eel"), options)
     launches.clear()
     use_loss(YOLO(last), "kld").train(resume=True)
     assert launches == [("kld", True), ("kld", False)]
@@ -158,7 +159,7 @@ def squared(pred, target, gain=1.0):
 
 
 def test_a_fused_loss_trains_and_resumes(options, launches, monkeypatch):
-    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), squared, gain=1e-3), options)
+    last = interrupted(use_loss(YOLO(ONE_BRANCH), squared, gain=1e-3), options)
     with monkeypatch.context() as patched:
         patched.delitem(rotloss.fusion.BY_ADDRESS, squared.address)
         with pytest.raises(ValueError, match=r"fused loss .*squared"):
@@ -170,7 +171,7 @@ def test_a_fused_loss_trains_and_resumes(options, launches, monkeypatch):
 
 
 def test_the_stock_trainer_refuses_to_resume_but_predicts(options):
-    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "kld"), options | {"box": 3.5})
+    last = interrupted(use_loss(YOLO(ONE_BRANCH), "kld"), options | {"box": 3.5})
     program = f"""
 import sys, torch
 sys.modules["rotloss"] = None
@@ -191,7 +192,7 @@ YOLO({str(last)!r}).train(resume=True)
 
 def test_a_run_of_the_first_release_resumes(options, launches):
     """Its gain is a plain number."""
-    last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "kld"), options)
+    last = interrupted(use_loss(YOLO(ONE_BRANCH), "kld"), options)
     checkpoint = torch.load(last, weights_only=False)
     checkpoint["train_args"]["box"] = 7.5
     torch.save(checkpoint, last)
@@ -200,13 +201,13 @@ def test_a_run_of_the_first_release_resumes(options, launches):
 
 
 def test_tuning_uses_the_loss(options, launches, tmp_path):
-    use_loss(YOLO("yolo11n-obb.yaml"), "kld").tune(iterations=1, **options)
+    use_loss(YOLO(ONE_BRANCH), "kld").tune(iterations=1, **options)
     assert launches == [("kld", True), ("kld", False)]
     assert YOLO(tmp_path / "tune/weights/best.pt").model.rotloss["name"] == "kld"
 
 
 def test_a_distilled_model_keeps_its_record(options, trained, launches):
-    student = use_loss(YOLO("yolo26n-obb.yaml"), "kld")
+    student = use_loss(YOLO(TWO_BRANCHES), "kld")
     resumed = YOLO(interrupted(student, options | {"distill_model": str(trained[0].best)}))
     resumed.train(resume=True)
     assert launches.count(("kld", True)) == 4
@@ -214,7 +215,7 @@ def test_a_distilled_model_keeps_its_record(options, trained, launches):
 
 
 def test_a_reloaded_model_validates_as_recorded_and_says_so(options, caplog, monkeypatch):
-    model = use_exact_iou(YOLO("yolo11n-obb.yaml"))
+    model = use_exact_iou(YOLO(ONE_BRANCH))
     model.train(**options)
     monkeypatch.setattr(LOGGER, "propagate", True)
     for reloaded, metric in [
@@ -233,7 +234,7 @@ def test_the_command_line(options, launches, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     file = tmp_path / "my_box_loss.py"
     file.write_text("def gap(pred, target, gain=1.0):\n    return gain * (pred - target).abs().sum(-1)\n")
-    words = ["train", "model=yolo11n-obb.yaml", *(f"{key}={value}" for key, value in options.items())]
+    words = ["train", f"model={ONE_BRANCH}", *(f"{key}={value}" for key, value in options.items())]
     assert cli("yolo", "--loss", f"{file}:gap:gain=0.5", "--exact-iou", *words).exit_code == 0
     assert launches == [("gap", True), ("gap", False)]
     record = {"name": "my_box_loss:gap", "settings": {"gain": 0.5}, "exact_iou": True}
@@ -250,7 +251,7 @@ def test_the_command_line(options, launches, tmp_path, monkeypatch):
 
 
 def test_a_stock_run_resumes_with_the_stock_loss(options, launches):
-    resumed = YOLO(interrupted(YOLO("yolo11n-obb.yaml"), options))
+    resumed = YOLO(interrupted(YOLO(ONE_BRANCH), options))
     resumed.train(resume=True)
     assert resumed.trainer.start_epoch == 1
     assert not launches
@@ -261,7 +262,7 @@ def test_a_new_run_from_recorded_weights_has_the_stock_loss_and_says_so(
 ):
     monkeypatch.setattr(LOGGER, "propagate", True)
     with caplog.at_level(logging.INFO, LOGGER.name):
-        last = interrupted(use_loss(YOLO("yolo11n-obb.yaml"), "eel"), options)
+        last = interrupted(use_loss(YOLO(ONE_BRANCH), "eel"), options)
         assert "the box loss is Ultralytics' own" not in caplog.text
         launches.clear()
         YOLO(last).train(**options)
@@ -272,7 +273,7 @@ def test_a_new_run_from_recorded_weights_has_the_stock_loss_and_says_so(
 @pytest.fixture(scope="module")
 def trained(data, tmp_path_factory):
     """A trainer that has run, and one of its batches."""
-    model = YOLO("yolo26n-obb.yaml")
+    model = YOLO(TWO_BRANCHES)
     model.train(
         data=data, epochs=1, imgsz=SIZE, workers=0, plots=False, project=tmp_path_factory.mktemp("run")
     )
@@ -281,7 +282,7 @@ def trained(data, tmp_path_factory):
 
 def swap(trainer, name, **settings):
     """As a DDP worker would, from a pickled callback."""
-    callback = use_loss(YOLO("yolo26n-obb.yaml"), name, **settings).callbacks["on_train_start"][0]
+    callback = use_loss(YOLO(TWO_BRANCHES), name, **settings).callbacks["on_train_start"][0]
     pickle.loads(pickle.dumps(callback))(trainer)
     return trainer.model.train()
 
@@ -331,14 +332,14 @@ def test_validation_matches_by_exact_iou(exact, data, tmp_path):
                 preds.append({"bboxes": boxes[:1], "cls": label["cls"][:1], "conf": torch.ones(1)})
             super().update_metrics(preds, batch)
 
-    model = use_exact_iou(use_exact_iou(YOLO("yolo11n-obb.yaml")), exact)
+    model = use_exact_iou(use_exact_iou(YOLO(ONE_BRANCH)), exact)
     metrics = model.val(Shifted, data=data, imgsz=SIZE, workers=0, project=tmp_path, plots=True)
     assert (metrics.box.map50 > 0) == (not exact)
     assert metrics.confusion_matrix.matrix[0, 0] == (0 if exact else 4)
 
 
 def test_bad_arguments():
-    model = YOLO("yolo11n-obb.yaml")
+    model = YOLO(ONE_BRANCH)
     for arguments, settings, error, message in [
         ((model, "ell"), {}, ValueError, "name must be one of"),
         ((model, "eel"), {"tsize": 1}, ValueError, "tsize"),

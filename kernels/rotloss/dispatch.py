@@ -23,7 +23,7 @@ from rotloss.formula.kernel import Formula, Kernel, column_terms
 from rotloss.formula.op import DType, Row
 from rotloss.fusing.functions import BuiltIn
 from rotloss.fusing.recorder import Recorder, active
-from rotloss.torch_internals import forward_mode_is_active
+from rotloss.torch_internals import empty_on_cpu, forward_mode_is_active
 
 _DESCRIBE: Any = object()  # as a backend, it makes a loss return its kernel and not run it
 _REDUCTIONS = ("none", "mean", "sum")
@@ -164,5 +164,5 @@ def kernel_of(
     loss: Callable[..., Any], dtype: DType, widths: tuple[int, int] = (5, 5), /, **parameters: Any
 ) -> tuple[Kernel, tuple[float, ...]]:
     """Return the description of a built-in loss that every launcher works from, and its numbers."""
-    pred, target = (torch.empty(0, width, dtype=getattr(torch, dtype), device="cpu") for width in widths)
+    pred, target = (empty_on_cpu((0, width), (width, 1), getattr(torch, dtype)) for width in widths)
     return loss(pred, target, backend=_DESCRIBE, **parameters)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rotloss import tensors
-from rotloss.arrays import on_host
 
 _FEW = 400  # Up to this many values, one stable sort is faster than making integer keys.
 
@@ -42,9 +41,7 @@ def is_on_host(tensor: Tensor) -> bool:
 
 
 def ranking(scores: Tensor) -> Tensor:
-    """Return the indices by falling score. Of equal scores the earlier comes first, and NaN comes last."""
-    if is_on_host(scores):
-        return torch.from_numpy(host_order(on_host(scores)))
+    """Do what `host_order` does without groups, on any device and in a traced program."""
     if not scores.is_floating_point():
         return torch.argsort(scores.long(), descending=True, stable=True)
     # CUDA sorts a NaN whose sign bit is set first, so each becomes a plain one.

@@ -82,6 +82,19 @@ def test_arrays_of_pixel_coordinates(dtype):
     assert rotloss.nms(quads[:0], np.zeros(0, dtype), 0.4).tolist() == []
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.int32])
+@pytest.mark.parametrize("function", [rotloss.nms, assignment.fast_nms])
+def test_suppression_of_the_columns_of_detections(function, dtype):
+    """Each row holds a box, its score and its class, as a detector returns them."""
+    rows = torch.tensor(
+        [[9, 9, 8, 4, 0, 1, 70], [9, 9, 8, 5, 0, 3, -2], [10, 9, 8, 4, 0, 2, 70]], dtype=dtype
+    )
+    rows.requires_grad_(dtype.is_floating_point)
+    assert function(rows[:, :5], rows[:, 5], 0.5).tolist() == [1]
+    for groups in (rows[:, 6], rows[:, 6] > 0):
+        assert function(rows[:, :5], rows[:, 5], 0.5, groups).tolist() == [1, 2]
+
+
 def test_an_array_beside_a_tensor_gives_a_tensor(on):
     pred = PRED.to(on.device, copy=True).requires_grad_()
     values = rotloss.skew_iou(pred, TARGET.numpy(), backend=on.backend)

@@ -108,7 +108,6 @@ def test_a_nan_score_of_either_sign_ranks_last(dtype, count, on, monkeypatch):
     assert rotloss.nms(scores.new_zeros(count, 5), scores, 1, backend=on.backend).tolist() == expected
     if on.device == "cpu":
         monkeypatch.setattr(torch, "argsort", as_on_cuda)
-        monkeypatch.setattr(ordering, "is_on_host", lambda _: False)
         assert ordering.ranking(scores).tolist() == expected
 
 

@@ -19,7 +19,7 @@ from rotloss.formula.search import Interval, Search
 from rotloss.geometry.iou import FLAT, iou
 from rotloss.geometry.nms import check_column, check_threshold
 from rotloss.losses.probiou import probiou
-from rotloss.ordering import group_numbers, ranking
+from rotloss.ordering import group_numbers, host_order, is_on_host, ranking
 
 Metric = Literal["iou", "probiou"]
 _METRICS = ("iou", "probiou")
@@ -117,7 +117,14 @@ def fast_nms(
     check_column("scores", scores, boxes)
     if groups is not None:
         check_column("groups", groups, boxes)
+    threshold = check_threshold(threshold)
+    if is_on_host(boxes):
+        indices = host_order(on_host(scores))
+        ranked = torch.from_numpy(on_host(boxes).take(indices, 0))
+        groups = None if groups is None else torch.from_numpy(on_host(groups).take(indices))
+        dropped = _suppressed(ranked, threshold, groups, metric, backends.choose(backend, boxes))
+        return torch.from_numpy(indices[~dropped.numpy()])
     order = ranking(scores)
     groups = None if groups is None else groups.index_select(0, order) * 1  # a number, even if it was a bool
-    dropped = suppressed(boxes.index_select(0, order), check_threshold(threshold), groups, metric, backend)
+    dropped = suppressed(boxes.index_select(0, order), threshold, groups, metric, backend)
     return order[~dropped]

@@ -198,12 +198,12 @@ def _read_recipe(recipe: str) -> tuple[Formula, tuple[Any, ...], int]:
 
     A recipe is the repr of the formula's module, its name, its options and, optionally, those flags.
     """
-    module, name, options, flags = (*literal_eval(recipe), PRED)[:4]
+    module, name, options, *flags = literal_eval(recipe)
     if "#" in name:
         raise RuntimeError(
             "this program holds a fused loss, and was exported by rotloss 0.2.0: export it again"
         )
-    return getattr(import_module(module), name), options, flags
+    return getattr(import_module(module), name), options, flags[0] if flags else PRED
 
 
 def _evaluate_recipe(
@@ -251,7 +251,8 @@ def _evaluate_compiled(
 def _shapes(
     pred: Tensor, target: Tensor, anchor: Any, weight: Any, divisor: Any, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    dtype, (_, _, recipe, _, gradient, *fixed_divisor) = working_dtype(pred, target), rest
+    _, _, recipe, _, gradient, *fixed_divisor = rest
+    dtype = working_dtype(pred, target)
     is_reduced = divisor is not None or fixed_divisor not in ([], [None])
     out = pred.new_empty(() if is_reduced else pred.shape[:-1], dtype=dtype)
     width = sum(box.shape[-1] for box in _flagged(_read_recipe(recipe)[2], pred, target, anchor))
@@ -350,7 +351,7 @@ def trace(
     fixed_divisor = None
     if divisor is not None and not isinstance(divisor, Tensor):
         if in_graph and gradient and isinstance(divisor, int) and has_static_value(divisor):
-            divisor, fixed_divisor = None, float(divisor)
+            fixed_divisor, divisor = float(divisor), None
         else:
             divisor = pred.new_ones((), dtype=working_dtype(pred, target)) * divisor
     fixed, varying = list(numbers), None

@@ -14,17 +14,18 @@ T = TypeVar("T")
 SIDE_FLOOR = 1e-6
 
 
-def in_radians(boxes: Array) -> Array:
-    """Return the boxes, unless they are torchvision's `BoundingBoxes` and declare angles in degrees."""
+def as_rows(boxes: Array) -> Array:
+    """Return one box per row. torchvision's `BoundingBoxes` are refused if they are in degrees."""
     if hasattr(boxes, "canvas_size") and boxes.format.name.endswith("R"):
         raise ValueError(
             "torchvision's rotated boxes are in degrees: pass them through rotloss.conventions.convert"
         )
-    return boxes
+    has_points = getattr(boxes, "ndim", 0) > 1 and boxes.shape[-1] == 2 and boxes.shape[-2] == 4
+    return boxes.reshape(*boxes.shape[:-2], 8) if has_points else boxes
 
 
 def columns(rows: Array, xp: Namespace) -> tuple[Array, ...]:
-    rows = in_radians(rows)
+    rows = as_rows(rows)
     if xp is numpy:
         rows = numpy.asarray(rows, dtype=numpy.float64)
     if hasattr(rows, "unbind"):  # torch.vmap has no rule for `moveaxis`

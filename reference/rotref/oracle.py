@@ -4,7 +4,7 @@ import numpy as np
 import shapely
 from numpy.typing import ArrayLike, NDArray
 
-from rotref.common import choose, in_radians
+from rotref.common import as_rows, choose
 
 # In floating point, Shapely's overlay now and then returns nothing for polygons with collinear
 # edges. Snapped to a grid it is robust, so each pair is stretched to fill a unit square first.
@@ -81,7 +81,7 @@ def _finite(a: NDArray, b: NDArray) -> NDArray[np.bool_]:
 
 def _rows(a: ArrayLike, b: ArrayLike, widths: tuple[int, ...]) -> tuple[NDArray, NDArray, tuple[int, ...]]:
     """Both as matrices, after broadcasting; and the shape of the result."""
-    boxes = [np.asarray(in_radians(box), dtype=np.float64) for box in (a, b)]
+    boxes = [np.asarray(as_rows(box), dtype=np.float64) for box in (a, b)]
     for box in boxes:
         if box.ndim == 0 or box.shape[-1] not in widths:
             shapes = " or ".join(f"(..., {width})" for width in widths)
@@ -118,7 +118,7 @@ def skew_iou_3d(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
 
 def pairwise_skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float64]:
     """The IoU of each of N boxes with each of M."""
-    first, second = (np.asarray(in_radians(boxes)) for boxes in (a, b))
+    first, second = (np.asarray(as_rows(boxes)) for boxes in (a, b))
     return skew_iou(first[..., :, None, :], second[..., None, :, :], mode)
 
 
@@ -130,7 +130,7 @@ def nms(
     boxes: ArrayLike, scores: ArrayLike, threshold: float, groups: ArrayLike | None = None
 ) -> NDArray[np.int64]:
     """Greedy suppression: keep the best box, drop those of its group that overlap it too much, and repeat."""
-    boxes = np.asarray(in_radians(boxes))
+    boxes = np.asarray(as_rows(boxes))
     groups = np.zeros(len(boxes)) if groups is None else np.asarray(groups)
     waiting, kept = np.argsort(-np.asarray(scores, dtype=np.float64), kind="stable"), []
     while len(waiting):

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import rotloss
+import rotref
 from rotloss import assignment, nn
 from rotloss.conventions import convert
 from tests.pairs import nearby_pairs
@@ -134,6 +135,12 @@ def test_a_loss_takes_corners_as_points(loss):
     pred, target = CORNERS[0].clone().requires_grad_(), CORNERS[1]
     values = loss(as_points(pred), as_points(target)), loss(pred, target)
     assert_close(*((value, torch.autograd.grad(value, pred)) for value in values))
+
+
+@pytest.mark.parametrize("name", ["skew_iou", "pairwise_skew_iou", "skew_iou_loss", "modulated_8p_loss"])
+def test_the_references_take_corners_as_points(name):
+    flat, points = ([change(corners).numpy() for corners in CORNERS] for change in (torch.clone, as_points))
+    np.testing.assert_array_equal(getattr(rotref, name)(*points), getattr(rotref, name)(*flat))
 
 
 def test_corners_as_points_have_weights_of_their_shape():

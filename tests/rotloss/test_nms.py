@@ -10,8 +10,8 @@ import torch
 import rotloss
 import rotref
 from rotbench.boxes.families import boxes, generator, jittered
+from rotbench.checks.memory import peak_bytes
 from rotloss import ordering
-from tests.support import python
 
 
 def crowd(count):
@@ -186,12 +186,8 @@ def test_it_names_a_wrong_argument(named, arguments):
 
 
 def test_100000_boxes_need_little_memory():
-    script = """
-import resource, torch, rotloss
-boxes = torch.rand(100_000, 5) * torch.tensor([4000, 4000, 60, 20, 3])
-rotloss.nms(boxes[:9], boxes[:9, 4], 0.5)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-rotloss.nms(boxes, boxes[:, 4], 0.5)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-    assert int(python("-c", script).stdout) < 100 * 1024
+    boxes = torch.rand(100_000, 5, generator=torch.Generator().manual_seed(0)) * torch.tensor(
+        [4000, 4000, 60, 20, 3]
+    )
+    rotloss.nms(boxes[:9], boxes[:9, 4], 0.5)
+    assert peak_bytes(lambda: rotloss.nms(boxes, boxes[:, 4], 0.5), "cpu") < 400 * len(boxes)

@@ -122,9 +122,7 @@ class _Tile:
                 self._store(out, start + i, values[i])
 
 
-def _pairwise(
-    code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int], skips: bool
-) -> None:
+def _pairwise(code: Code, job: Job, programs: Plan, dtype: str, widths: tuple[int, int], skips: bool) -> None:
     tile_rows, tile_columns = job["tile_rows"], _blocks_per_tile(programs) * LANES
     across = (job["columns"] + (tile_columns - 1)) // tile_columns
     down = (job["rows"] + tile_rows - 1) // tile_rows

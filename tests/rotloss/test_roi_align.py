@@ -138,14 +138,24 @@ def scripted_pool(features: torch.Tensor, regions: torch.Tensor):
     return roi_align_rotated(features, regions, (2, 3), 1 / 4, clockwise=True)
 
 
+def export(function):
+    class Pool(torch.nn.Module):
+        def forward(self, features, regions):
+            return function(features, regions)
+
+    lengths = (None, {0: torch.export.Dim("regions")})
+    return torch.export.export(Pool(), (maps(), REGIONS[:2]), dynamic_shapes=lengths).module()
+
+
 @pytest.mark.parametrize(
     "record",
     [
         lambda function: torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True),
         lambda function: torch.jit.trace(function, (maps(), REGIONS[:2])),
         torch.jit.script,
+        export,
     ],
-    ids=["compile", "trace", "script"],
+    ids=["compile", "trace", "script", "export"],
 )
 def test_a_recorded_program_follows_new_regions(record):
     program = record(scripted_pool)

@@ -9,7 +9,7 @@ GPU_TESTS := tests/rotloss tests/rotbench/checks tests/rotbench/timing
 PARALLEL := -q -n auto --maxprocesses 4
 saved = --json $(OUT)/$(1).json --markdown $(OUT)/$(1).md
 
-.PHONY: verify test lint integrations gate results gpu
+.PHONY: verify test lint docs integrations gate results gpu
 
 verify: $(READY)
 	$(BIN)/rotbench verify
@@ -27,6 +27,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into site/. A broken link or a wrong docstring fails the build.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 integrations: $(READY)
 	OMP_NUM_THREADS=1 tests/rotloss/integrations/run $(PARALLEL) --dist loadfile

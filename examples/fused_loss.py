@@ -1,4 +1,4 @@
-"""A loss in plain PyTorch, fused into one kernel. docs/fuse.md takes it through verify, speed and gate."""
+"""A loss in plain PyTorch, fused into one kernel. See docs/how-to/fuse.md."""
 
 import torch
 

@@ -17,7 +17,7 @@ def examples(page):
 
 
 def test_adding_a_loss_takes_three_steps(tmp_path):
-    reference, formula, record = examples(ROOT / "docs" / "architecture.md")
+    reference, formula, record = examples(ROOT / "docs/explanation/architecture.md")
     copy_of_the_source(tmp_path)
     for package, module, code in (
         ("reference/rotref", "offset", reference),
@@ -35,7 +35,7 @@ def test_adding_a_loss_takes_three_steps(tmp_path):
         assert run.returncode == 0, run.stdout + run.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -63,7 +63,7 @@ def pages():
         # test_docs.py puts the three parts of the new loss in architecture.md where they belong.
         if page.name != "architecture.md" and (found := list(examples(page))):
             slow = any(SLOW.search(code) for _, code in found)
-            yield pytest.param(found, id=page.name, marks=[pytest.mark.thorough] * slow)
+            yield pytest.param(found, id=str(page.relative_to(ROOT)), marks=[pytest.mark.thorough] * slow)
 
 
 @pytest.mark.parametrize("found", list(pages()))
@@ -83,6 +83,6 @@ def test_the_examples_run(found, tmp_path, monkeypatch):
             names = runpy.run_path(f"example_{number}.py", names, "__main__")
 
 
-@pytest.mark.parametrize("page", figures.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", figures.PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_generated_tables_agree_with_the_results(page):
     assert figures.refreshed(page) == page.read_text(encoding="utf-8"), "run `python tools/figures.py`"

@@ -1,4 +1,4 @@
-"""Times the readers and `rotbench score` on a million generated boxes, for docs/boxes.md.
+"""Times the readers and `rotbench score` on a million generated boxes, for docs/how-to/boxes.md.
 
     python tools/time_readers.py FOLDER [CASE ...]
 

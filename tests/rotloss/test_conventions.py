@@ -274,7 +274,7 @@ def test_bad_arguments(arguments, error, message):
 
 
 def test_the_manual_runs():
-    page = (Path(__file__).parents[2] / "docs/conventions.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/conventions.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(example, names := {})
     torch.testing.assert_close(names["boxes"], torch.tensor([[50, 40, 30, 10, PI / 6]]))

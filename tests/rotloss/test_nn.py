@@ -163,7 +163,7 @@ def test_the_example_learns():
 
 
 def test_the_manual_runs_and_lists_every_class():
-    page = (ROOT / "docs/pytorch.md").read_text()
+    page = (ROOT / "docs/how-to/pytorch.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(example, names := {})
     assert names["pred"].grad.any()

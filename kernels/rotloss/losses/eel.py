@@ -1,6 +1,6 @@
 """The Elliptic Energy Loss, with value and gradient from one pass over the grid.
 
-docs/eel-gradient.md derives the sums, in the letters that are used here.
+docs/explanation/eel-gradient.md derives the sums, in the letters that are used here.
 """
 
 from collections.abc import Sequence

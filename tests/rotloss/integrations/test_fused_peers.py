@@ -1,4 +1,4 @@
-"""Every rotated-box loss of MMRotate and Ultralytics, fused unchanged. docs/fuse.md lists the outcome."""
+"""Every rotated-box loss of MMRotate and Ultralytics, fused unchanged. See docs/how-to/fuse.md."""
 
 from functools import partial
 

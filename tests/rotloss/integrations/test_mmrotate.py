@@ -86,7 +86,7 @@ def assert_same(actual, expected):
 def table():
     """The manual's rows, as (MMRotate's config, ours)."""
     rows = re.findall(
-        r"^\| `(\w+)\((.*?)\)` \| `(\w+)\((.*?)\)` \|", (ROOT / "docs/mmrotate.md").read_text(), re.M
+        r"^\| `(\w+)\((.*?)\)` \| `(\w+)\((.*?)\)` \|", (ROOT / "docs/how-to/mmrotate.md").read_text(), re.M
     )
     return [(eval(f"dict(type='{a}', {b})"), eval(f"dict(type='rotloss.{c}', {d})")) for a, b, c, d in rows]
 
@@ -379,6 +379,6 @@ def test_detectors_on_the_served_operators(path, layer):
 
 def test_the_example():
     example = ROOT / "examples/mmrotate_rtmdet_kld.py"
-    assert example.read_text() in (ROOT / "docs/mmrotate.md").read_text()
+    assert example.read_text() in (ROOT / "docs/how-to/mmrotate.md").read_text()
     (loss,) = our_losses(run_detector(Config.fromfile(example))[0])
     assert (loss.name, loss.sqrt) == ("kld", False)

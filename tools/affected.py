@@ -7,6 +7,7 @@ compared between the versions, because the tests compare every kernel with its r
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import grimp
@@ -49,10 +50,14 @@ def _losses(graph: grimp.ImportGraph) -> Iterator[tuple[str, str]]:
         yield from ((name, module) for name in RECORDS if f"def {name}_loss(" in source)
 
 
+@cache
+def _graph() -> grimp.ImportGraph:
+    return grimp.build_graph("rotloss", "rotbench", cache_dir=None, exclude_type_checking_imports=True)
+
+
 def selection(changed: set[str]) -> list[str]:
     """Return the gate's options, or nothing if the changed modules can affect no case."""
-    graph = grimp.build_graph("rotloss", "rotbench", cache_dir=None, exclude_type_checking_imports=True)
-    parts = set()
+    graph, parts = _graph(), set()
 
     def is_affected(module: str, launchers: Iterable[str]) -> bool:
         """Backends are imported by name, so the graph does not show which ones a function uses."""

@@ -1,6 +1,6 @@
 """How often `gate --base` is right on a busy machine: python tools/gate_trials.py > results/gate-trials.md
 
-Each trial is a whole run of the command, in new processes. The kernels' trials need a clean working tree.
+The kernels' trials need a clean working tree.
 """
 
 import argparse
@@ -9,18 +9,21 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from click.testing import CliRunner
+
+from rotbench import cli
 from rotbench.output import environment
 from rotbench.output.formats import as_markdown
 from rotbench.output.tables import Document, Table
 
 ROOT = Path(__file__).parent.parent
-# The slowdown is real work: the same term is computed eleven times in place of ten.
+# The slowdown is real work: the same term is computed nine times in place of eight.
 _LOSS = """
 def loss(pred, target):
     return sum((pred - target).square().sum(1).log1p() for _ in range({terms})) / {terms}
@@ -29,9 +32,9 @@ _OWN_CASE = ["--loss", "own.py:loss", "--batch", "512"]
 
 
 def _repository(folder: Path, terms: int) -> Path:
-    """Commit the loss with ten terms, and leave it in the working tree with `terms`."""
+    """Commit the loss with eight terms, and leave it in the working tree with `terms`."""
     folder.mkdir()
-    (folder / "own.py").write_text(_LOSS.format(terms=10))
+    (folder / "own.py").write_text(_LOSS.format(terms=8))
     identity = ["-c", "user.name=trials", "-c", "user.email=trials@example.invalid"]
     for words in (["init"], ["add", "."], [*identity, "commit", "-m", "Add a loss"]):
         subprocess.run(["git", *words], cwd=folder, capture_output=True, check=True)
@@ -40,16 +43,16 @@ def _repository(folder: Path, terms: int) -> Path:
 
 
 def _trial(folder: Path, words: list[str], report: Path) -> dict[str, Any]:
-    command = [sys.executable, "-m", "rotbench", "gate", "--base=HEAD", "--compare=time", "--device=cpu"]
     report.unlink(missing_ok=True)
-    start = time.monotonic()
-    subprocess.run([*command, *words, f"--json={report}"], cwd=folder, capture_output=True, check=False)
-    trial = json.loads(report.read_bytes()) | {
-        "seconds": time.monotonic() - start,
-        "load": os.getloadavg()[0],
-    }
+    with chdir(folder):
+        CliRunner().invoke(
+            cli.main,
+            ["gate", "--base=HEAD", "--compare=time", "--device=cpu", *words, f"--json={report}"],
+            catch_exceptions=False,
+        )
+    trial = json.loads(report.read_bytes()) | {"load": os.getloadavg()[0]}
     shown = [(x["status"], x["ratio"] and round(x["ratio"], 3), x["measurements"]) for x in trial["verdicts"]]
-    print(folder.name, shown, f"{trial['seconds']:.0f} s, load {trial['load']:.1f}", file=sys.stderr)
+    print(folder.name, shown, f"load {trial['load']:.1f}", file=sys.stderr)
     return trial
 
 
@@ -61,7 +64,7 @@ def _row(change: str, trials: list[dict[str, Any]]) -> list[str]:
         f"{trials[0]['threshold']:.0%}",
         f"{sum(not trial['passed'] for trial in trials)} of {len(trials)}",
         f"{median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        f"{median(trial['seconds'] for trial in trials):.0f} s",
+        f"{median(x['measurements'] for trial in trials for x in trial['verdicts']):g}",
         f"{median(loads):.1f} ({min(loads):.1f} to {max(loads):.1f})",
     ]
 
@@ -78,23 +81,36 @@ def main() -> None:
         if not given.no_spin:
             spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(spinner.kill)
-        slowed, unchanged = _repository(scratch / "slowed", 11), _repository(scratch / "unchanged", 10)
+        slowed, unchanged = _repository(scratch / "slowed", 9), _repository(scratch / "unchanged", 8)
         plans = [
-            ("a user's loss does 1.10× the work", given.slowed, slowed, [*_OWN_CASE, "--threshold=5%"]),
+            ("a user's loss is 1.10× slower", given.slowed, slowed, [*_OWN_CASE, "--threshold=5%"]),
             ("none, in a user's loss", given.unchanged, unchanged, _OWN_CASE),
             ("none, in kld on 512 and 16,384 pairs", given.kernels, ROOT, ["--loss", "kld"]),
         ]
+        pool = stack.enter_context(ProcessPoolExecutor(1, max_tasks_per_child=10))
         rows = [
-            _row(change, [_trial(folder, words, scratch / "trial.json") for _ in range(count)])
+            _row(
+                change,
+                [pool.submit(_trial, folder, words, scratch / "trial.json").result() for _ in range(count)],
+            )
             for change, count, folder, words in plans
             if count
         ]
-    columns = ["change", "threshold", "runs that failed", "measured ratio", "time of a run", "load average"]
+    columns = [
+        "change",
+        "threshold",
+        "runs that failed",
+        "measured ratio",
+        "pairs of processes",
+        "load average",
+    ]
     busy = "Unrelated test suites and compilers ran" if given.no_spin else "Another process spun"
     note = (
-        "Each run is `rotbench gate --base HEAD --compare time`. The user's loss is plain PyTorch on 512 "
-        f"pairs; the slower version adds up eleven equal terms in place of ten. {busy} on the same "
-        f"{os.cpu_count()} cores meanwhile. Figures are medians, with the range in brackets."
+        "Each run is `rotbench gate --base HEAD --compare time`, with new processes for both versions. "
+        "To save time, ten runs share the process that those are forked from. The user's loss is plain "
+        "PyTorch on 512 pairs. Its slower version adds up nine equal terms in place of eight, which with "
+        f"the fixed cost of a call is about 1.10× the time. {busy} on the same {os.cpu_count()} cores "
+        "meanwhile. Figures are medians, with the range in brackets."
     )
     table = Table("On a busy machine", columns, rows, note)
     print(as_markdown(Document("gate trials", [environment.headline(environment.describe()), table])), end="")

@@ -1,5 +1,4 @@
-# Copy to .github/workflows/ and edit the two lines under `env`.
-# The baseline is recorded from the base commit in this same job, so both runs share one machine.
+# Copy this file to .github/workflows/ and edit the two lines under `env`.
 # To accept a deliberate change of a loss's values, give the pull request the label `accept-values`.
 name: Loss gate
 
@@ -13,8 +12,8 @@ permissions:
 env:
   # Anything that pip can install rotbench from: a git URL, a wheel, or a folder in your repository.
   ROTBENCH: ./third_party/rotbench
-  # Your losses, as `rotbench speed` takes them.
-  CASES: --loss losses.py:my_loss --batch 512,16384
+  # Your losses, each after --loss. If they are in a package, install that with `pip install -e`.
+  LOSSES: --loss losses.py:my_loss
 
 jobs:
   gate:
@@ -23,6 +22,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          # The checkout is the pull request merged into its base, which is therefore HEAD^1.
           fetch-depth: 0
           submodules: true
           persist-credentials: false
@@ -30,25 +30,28 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install
+        id: install
         run: pip install "$ROTBENCH"
-      - name: Record the base commit
-        env:
-          BASE: ${{ github.event.pull_request.base.sha }}
+      - name: Verify the losses
         run: |
-          git worktree add --detach "$RUNNER_TEMP/base" "$BASE"
-          cd "$RUNNER_TEMP/base"
-          read -ra cases <<< "$CASES"
-          # A loss that this pull request adds, or repairs, has no baseline yet.
-          rotbench speed "${cases[@]}" --allow-missing --against none --json "$RUNNER_TEMP/baseline.json"
-      - name: Gate this change
+          read -ra losses <<< "$LOSSES"
+          rotbench verify "${losses[@]}" --markdown verify.md
+      - name: Compare them with the base branch
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
         env:
           ACCEPT: ${{ contains(github.event.pull_request.labels.*.name, 'accept-values') && '--accept-values' || '' }}
-        run: rotbench gate "$RUNNER_TEMP/baseline.json" $ACCEPT --junit gate.xml --markdown gate.md
+        # With --allow-missing, a pull request can repair a loss that its base cannot import.
+        run: |
+          read -ra options <<< "$LOSSES $ACCEPT"
+          rotbench gate --base 'HEAD^1' "${options[@]}" --allow-missing --junit gate.xml --markdown gate.md
       - name: Show the summary
-        if: always() && hashFiles('gate.md') != ''
-        run: cat gate.md >> "$GITHUB_STEP_SUMMARY"
+        if: ${{ !cancelled() }}
+        run: |
+          for report in verify.md gate.md; do
+            if [[ -f $report ]]; then cat "$report" >> "$GITHUB_STEP_SUMMARY"; fi
+          done
       - uses: actions/upload-artifact@v4
-        if: always() && hashFiles('gate.xml') != ''
+        if: ${{ !cancelled() && hashFiles('gate.xml') != '' }}
         with:
           name: gate
           path: gate.xml

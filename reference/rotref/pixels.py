@@ -35,7 +35,7 @@ def place(pred: Array, target: Array, held: Array, tsize: int, xp: Namespace) ->
 def _pixels_from_centre(box: Placed, tsize: int, xp: Namespace) -> tuple[Array, ...]:
     """x as a row and y as a column, so that only their sums are as large as the grid."""
     cx, cy, a, b, theta = (number[..., None, None] for number in box)
-    pixels = xp.arange(tsize, dtype=cx.dtype, device=cx.device) + 0.5
+    pixels = xp.arange(tsize, dtype=cx.dtype, device=getattr(cx, "device", None)) + 0.5
     return pixels - cx, pixels[:, None] - cy, a, b, xp.cos(theta), xp.sin(theta)
 
 

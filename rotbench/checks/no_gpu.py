@@ -1,5 +1,6 @@
 """Run and compile a user's Triton kernels on a machine that has no GPU."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -65,6 +66,8 @@ def compiling_launches(target: str) -> Iterator[list[Any]]:
     def compile_only(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
         source = ASTSource(fn.jit_function, compile["signature"], compile["constants"], compile["configs"][0])
         options = {name: compile[name] for name in _LAUNCH_OPTIONS}
+        if limit := json.loads(compile["specialization_data"])["options"].get("maxnreg"):
+            options["maxnreg"] = limit
         compiled.append(triton.compile(source, target=offline.TARGETS[target], options=options))
         return True
 

@@ -97,8 +97,8 @@ def _measure_all(
     "baselines",
     type=options.Names((*BASELINES, "none")),
     default=",".join(USUAL_BASELINES),
-    help="What to compare with: the reference in eager PyTorch, in NumPy or under torch.compile, the other "
-    "libraries that are installed (peers), or a loss that does nothing (floor).",
+    help="What to compare with: the plain formula in eager PyTorch, in NumPy or under torch.compile, the "
+    "other libraries that are installed (peers), or a loss that does nothing (floor).",
 )
 @click.option(
     "--allow-missing",
@@ -130,6 +130,8 @@ def command(
     Exits with 1 if a result is wrong. The --json file is a baseline for `rotbench gate`.
     """
     check_batches(calls, batches or ())
+    import torch
+
     from rotbench.checks.reference import load_reference
     from rotbench.losses.under_test import resolve
     from rotbench.operations import geometry
@@ -141,7 +143,10 @@ def command(
     _refuse_the_interpreter(backend, device)
     paths = click.get_current_context().params
     one_thread = bool(paths["json_path"] or paths["csv_path"])  # the tables do not show that time
-    # Both come before any user's file is imported, which might change the threads or the environment.
+    # These come before any user's file is imported, which might change the threads or the environment.
+    is_busy = device == "cpu" and torch.get_num_threads() > 1 and calibration.machine_is_busy()
+    if is_busy:  # threads that wait for a busy core would make each call take a whole time slice
+        click.get_current_context().with_resource(environment.threads(1))
     if one_thread:
         calibration.start(device)
     where = environment.describe(
@@ -174,6 +179,10 @@ def command(
     document = report.document(
         measurements, where | {"options": {"backend": backend, "like": like} | boxes_given()}
     )
+    if is_busy:
+        document.blocks.append(
+            "Other work was using some of the cores, so PyTorch and rotloss ran on one thread."
+        )
     document.blocks[1:1] = drawn(plot, "speed", "Pairs a second", draw)
     return with_profile(document, annotations), allow_missing or not any(
         found.problem for found in measurements

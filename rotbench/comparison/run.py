@@ -30,6 +30,7 @@ from rotbench.timing import measure as timing
 from rotbench.timing.cases import Case, make_cases
 
 FIT: dict[str, Any] = {"optimiser": "adam", "steps": 200, "pairs": 200}  # as `rotbench fit` has them
+BATCHES = (512, 2048, 8192)  # the same for every loss, so that their times can be compared
 _MOST_WORKERS = 8
 
 
@@ -142,7 +143,7 @@ def compare(
     cases = [
         Case(loss.spec, case.call, case.batch, display_name=loss.label)  # the spec holds the tsize
         for loss in losses
-        for case in make_cases([loss.spec], batches=batches)
+        for case in make_cases([loss.spec], batches=batches or BATCHES)
     ]
     done, total = count(), 3 * len(losses) + len(cases)
 
@@ -164,7 +165,7 @@ def compare(
     ended = {item.loss for item in steps if isinstance(item, Gap) and item.fatal}
     cases = [case for case in cases if case.shown not in ended]
     # Threads that wait for a busy core would make each call take a whole time slice, whatever the loss.
-    comparison.busy = device == "cpu" and not (calibration.cores_are_free() or calibration.cores_are_free())
+    comparison.busy = device == "cpu" and calibration.machine_is_busy()
     timed = _time(cases, timing.Setup(device, seed=seed, targets=boxes), comparison.busy, timeout, tell)
 
     lists: dict[type, list[Any]] = {

@@ -22,7 +22,7 @@ _COLUMNS = {
     "IoU\nreached,\nordinary\nboxes": "the mean IoU after gradient descent from upright anchors.",
     "IoU\nreached,\nall\nboxes": "the same, with squares, thin boxes, boxes at an angle boundary, and "
     "anchors that do not touch their target.",
-    "time\na pair": "for value and gradient, in the largest batch that was timed for that loss.",
+    "time\na pair": "for value and gradient, in the largest batch in which every loss was timed.",
 }
 _MISSING = Mark("n/a", "quiet")
 
@@ -41,6 +41,7 @@ class Row(NamedTuple):
     ordinary_iou: float | None
     overall_iou: float | None
     seconds_per_pair: float | None
+    batch: int | None = None  # at which that was measured; it is the same in every row
 
 
 def _number(value: float | str | None) -> float | None:
@@ -63,18 +64,19 @@ def rows(losses: Iterable[str], verify: Json, fit: Json, speed: Json) -> list[Ro
     behaviour = {found["loss"]: found for found in verify["behaviour"]}
     fitted = {found["loss"]: found for found in fit["losses"]}
     times = call_seconds(speed)
+    batch = max(set.intersection(*map(set, times.values())), default=None) if times else None
 
     def row(loss: str) -> Row:
         traits, figures = (behaviour.get(loss, {}).get(part, {}) for part in ("traits", "figures"))
         numbers: Json = {name: _number(figures.get(name)) for name in ("jump", "rank_correlation", "spread")}
         cases = fitted[loss]["cases"] | {"overall": fitted[loss]["overall"]} if loss in fitted else {}
-        batch = max(times.get(loss, ()), default=0)
         return Row(
             loss,
             **{name: traits.get(name) for name in ("continuous", "smooth", "squares", "pulls")},
             **numbers,
             **{f"{case}_iou": cases.get(case, {}).get("mean_iou") for case in ("ordinary", "overall")},
-            seconds_per_pair=times[loss][batch] / batch if batch else None,
+            seconds_per_pair=times[loss][batch] / batch if batch and loss in times else None,
+            batch=batch,
         )
 
     return sorted(map(row, losses), key=lambda row: math.inf if row.spread is None else row.spread)
@@ -105,6 +107,8 @@ def table(found: list[Row], failing: Collection[str] = ()) -> Table:
     names = loss_names(row.loss for row in found)
     columns = {"checks": "FAIL if a check failed or a step could not finish."} if failing else {}
     columns |= _COLUMNS
+    if batch := next((row.batch for row in found if row.batch), None):
+        columns[list(columns)[-1]] = f"for value and gradient, in a batch of {batch:,}."
     body: list[list[Cell]] = []
     for row in found:
         verdict = Mark("FAIL", "bad") if row.loss in failing else Mark("pass", "good")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from rotbench.checks.inputs import Inputs
 from rotbench.checks.reference import Reference
 from rotbench.losses.calling import weighted_mean
 from rotbench.losses.loss import Loss
-from rotbench.timing import peers
+from rotbench.timing import peers, plain
 from rotbench.timing.calls import Result, work_of
 
 
@@ -28,13 +29,21 @@ class _Floor(torch.autograd.Function):
         return ctx.saved_tensors[0], None
 
 
+def _fastest_values(like: Reference, inputs: Inputs) -> Callable[..., Any]:
+    """Return the plain formula where there is one for this call, and otherwise the reference."""
+    formula = plain.formula_of(like.loss)
+    if formula is None or inputs.anchor is not None:
+        return like.values
+    return lambda pred, target, anchor=None: formula(pred, target, torch if isinstance(pred, Tensor) else np)
+
+
 def _means(
     loss: Loss, like: Reference | None, inputs: Inputs, baselines: Collection[str]
 ) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     mean_of = partial(weighted_mean, anchor=inputs.anchor, weight=inputs.weight, avg_factor=inputs.avg_factor)
     eager: Callable[..., Tensor] | None = loss.source if loss.has_kernels else None
     if like and not like.is_numpy:
-        eager = like.values
+        eager = _fastest_values(like, inputs)
     means = {}
     if "eager" in baselines and eager:
         means["eager"] = mean_of(eager)
@@ -54,7 +63,7 @@ def _means(
 def providers(
     loss: Loss, like: Reference | None, inputs: Inputs, gradient: bool, baselines: Collection[str]
 ) -> dict[str, Callable[[], Result]]:
-    """The baselines run the loss's reference or, for a fused loss, the function that it was made from."""
+    """The baselines run a loss's plain formula or reference, or the function that was fused."""
     means = _means(loss, like, inputs, baselines)
     if "floor" in baselines and gradient and inputs.weight is None:
         means["floor"] = _Floor.apply
@@ -62,5 +71,8 @@ def providers(
     takes_arrays = like and (like.loss.has_reference or like.is_numpy)
     if "numpy" in baselines and like and takes_arrays and inputs.pred.is_cpu and inputs.weight is None:
         arrays = inputs.pred.double().numpy(), inputs.target.double().numpy()
-        works["numpy"] = lambda: (like.values(*arrays).mean(), None)
+        values = _fastest_values(like, inputs)
+        works["numpy"] = lambda: (values(*arrays).mean(), None)
+    if "peers" in baselines:
+        works |= peers.in_jax(like.loss if like else loss, inputs, gradient)
     return works

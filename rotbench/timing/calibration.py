@@ -32,7 +32,7 @@ class Calibrated(NamedTuple):
 
     def joined(self, other: "Calibrated") -> "Calibrated":
         """The bests of both, and the mean of the quieter."""
-        samples = self.samples._replace(seconds=self.samples.seconds + other.samples.seconds)
+        samples = Samples(self.samples.seconds + other.samples.seconds, self.samples.calls)
         return min(self, other, key=lambda each: each.best)._replace(samples=samples)
 
 

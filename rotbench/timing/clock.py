@@ -51,6 +51,14 @@ class Samples(NamedTuple):
         return paired_ratio(self.by_round, other.by_round)
 
 
+def keep_freed_memory() -> None:
+    """glibc keeps freed memory only up to the largest block that it has seen.
+
+    Training has seen large ones. Without this, page faults would depend on which case came before.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 class Timer:
     """Times one function, a turn at a time. The function must have run once before.
 
@@ -59,9 +67,7 @@ class Timer:
 
     def __init__(self, work: Work, device: str = "cpu", earlier_call: float = 0.0) -> None:
         self._work, self._device = work, device
-        # glibc keeps freed memory only up to the largest block that it has seen. Training has seen large
-        # ones; without this, page faults would depend on which case came before.
-        np.empty(2**25 - 2**16, np.uint8)
+        keep_freed_memory()
         (once,) = self._time(1, 1)
         self._unused = [once] if once >= _SLOW else []
         if min(once, earlier_call) >= 5 * _SLOW:

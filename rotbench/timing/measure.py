@@ -13,16 +13,18 @@ from rotbench.checks.observing import caller
 from rotbench.checks.reference import Reference, reference_of
 from rotbench.errors import describe_exception
 from rotbench.losses.adapting import adapt
+from rotbench.losses.loss import Loss
 from rotbench.losses.process import settings_restored
 from rotbench.losses.under_test import resolve
 from rotbench.output.environment import threads
 from rotbench.output.progress import Progress, silent
 from rotbench.timing import baselines, calibration, fingerprint, graphs, operations, precheck
-from rotbench.timing.calibration import Calibrated, calibrated, cores_are_free
+from rotbench.timing.calibration import Calibrated, calibrated, machine_is_busy
 from rotbench.timing.calls import timed_pairs, timed_scenario, why_it_failed, work_of
 from rotbench.timing.cases import Case
-from rotbench.timing.clock import Samples, Work, interleave
+from rotbench.timing.clock import KNOWS_WAITING, Samples, Work, interleave
 from rotbench.timing.fingerprint import Fingerprint
+from rotbench.timing.ratios import Ratio
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS, Workload
 
@@ -30,8 +32,7 @@ SERIAL = "rotloss, one thread"
 RIVAL = "loss "  # and its label: another loss of the run, timed beside a user's
 _NO_WARM_UP = ("eager", "numpy")  # these compile nothing, and the pilot batch has already run them
 _PILOT = 256  # rows, from which a large case's memory is estimated
-_FURTHER_LOOKS = 4  # at a baseline's case, at most
-_SLOW_SPELL = 1.15  # the calibration takes over so many times its best of the run
+NEEDS_GPU = "its Triton kernel needs a GPU; without one, `rotbench gate --base` compares its compiled code"
 
 
 @dataclass(frozen=True)
@@ -68,18 +69,25 @@ class Measurement:
     passes_weights: bool = False
     disturbed: bool = False  # other work held some of the cores
 
-    def speedup(self, baseline: str) -> float:
-        return self.timings[baseline].samples.median / self.timings[OURS].samples.median
+    def speedup(self, baseline: str) -> Ratio:
+        """Return a baseline's time over that of the loss, from the rounds that they shared."""
+        return self.timings[baseline].samples.over(self.timings[OURS].samples)
 
 
 class Trial:
     """A loss's case: the pairs, and the way in which it is called on them."""
 
     def __init__(
-        self, case: Case, setup: Setup, pairs: Pairs | None = None, withhold_weights: bool = False
+        self,
+        case: Case,
+        setup: Setup,
+        pairs: Pairs | None = None,
+        withhold_weights: bool = False,
+        loss: Loss | None = None,
     ) -> None:
+        """`loss` is for a function that the case's name cannot load, such as a lambda."""
         self.case, self.setup = case, setup
-        self.loss = adapt(resolve(case.loss, case.tsize), setup.device)
+        self.loss = adapt(loss or resolve(case.loss, case.tsize), setup.device)
         if withhold_weights and not self.loss.has_kernels:  # they are applied outside, as in the baseline
             self.loss = replace(self.loss, weight_shapes=())
         self.scenario = timed_scenario(case)
@@ -166,6 +174,9 @@ def _measure(found: Measurement, setup: Setup, against: Collection[str]) -> None
     with threads(1), settings_restored():
         too_large = _too_large(case, setup, against)
     trial = None if case.call in GEOMETRY else Trial(case, setup)
+    if trial and trial.loss.needs_gpu:
+        found.skipped = {OURS: NEEDS_GPU}
+        return
     workload = trial.workload(against) if trial else prepare(case, setup, against)
     found.skipped = {name: why for name, why in too_large.items() if name in workload.providers}
     if OURS in found.skipped:
@@ -206,11 +217,13 @@ def _time(found: Measurement, workload: Workload, setup: Setup) -> None:
     timed = interleave(
         works, setup.seconds, setup.device, first_calls=first_calls, until_settled=not setup.for_gate
     )
-    for name, samples in timed.items():
-        found.timings[name] = Timing(samples, peaks[name], bool(agreement[name]))
+    for name, samples in timed.items():  # JAX has an allocator of its own, which is not traced
+        found.timings[name] = Timing(samples, None if name == "jax" else peaks[name], bool(agreement[name]))
     if found.calibration:
         found.timings[SERIAL] = Timing(found.calibration.samples)
-    found.disturbed = setup.device == "cpu" and not (cores_are_free() or cores_are_free())
+    # On one thread, the time spent waiting for a core is left out, where the system reports it.
+    is_exposed = setup.device == "cpu" and (torch.get_num_threads() > 1 or not KNOWS_WAITING)
+    found.disturbed = is_exposed and machine_is_busy()
 
 
 def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
@@ -226,21 +239,13 @@ def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
 
 
 def look_again(measurements: Sequence[Measurement], setup: Setup, progress: Progress = silent) -> None:
-    """A baseline from a slow spell would let slowdowns pass, so each case is also timed after the others.
-
-    Those that have still met only slow spells get further turns.
-    """
-    waiting = [found for found in measurements if found.calibration]
-    for _ in range(_FURTHER_LOOKS):
-        for done, found in enumerate(waiting):
-            progress(f"{found.case.name}, again", done, len(waiting))
-            assert found.calibration
+    """A baseline from a slow spell would let slowdowns pass, so each case is also timed after the others."""
+    for done, found in enumerate(measurements):
+        if found.calibration:
+            progress(f"{found.case.name}, again", done, len(measurements))
             try:
                 (work := prepare(found.case, setup).providers[OURS])()
                 found.calibration = found.calibration.joined(calibrated(work, setup.seconds, setup.device))
                 found.timings[SERIAL] = Timing(found.calibration.samples)
             except (Exception, SystemExit) as error:
                 found.problem, found.timings, found.calibration = why_it_failed(error), {}, None
-        bests = [(found, found.calibration.best) for found in measurements if found.calibration]
-        least = min((best for _, best in bests), default=0)
-        waiting = [found for found, best in bests if best > _SLOW_SPELL * least]

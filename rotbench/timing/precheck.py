@@ -98,6 +98,7 @@ def agrees(scenario: Scenario, inputs: Inputs, ours: Result, theirs: Result) -> 
 
     def outcome(mean: Tensor, gradient: Tensor | None) -> Outcome:
         means = np.full(len(rows), mean.item())
+        gradient = None if gradient is None else torch.from_dlpack(gradient)  # a peer's may be JAX's
         if gradient is None or gradient.dtype is not torch.float32:
             return Outcome(means, None)
         return Outcome(means, array(gradient[rows] / factors[rows, None]))

@@ -1,6 +1,5 @@
 """The measurements of `speed` as tables."""
 
-import math
 from itertools import groupby
 from typing import Any
 
@@ -9,9 +8,9 @@ from rotbench.output import environment
 from rotbench.output.tables import Block, Cell, Document, Mark, Name, Table
 from rotbench.timing import saved
 from rotbench.timing.cases import CALLS, Case
-from rotbench.timing.clock import Samples
 from rotbench.timing.graphs import COPY, KERNEL
 from rotbench.timing.measure import RIVAL, SERIAL, Measurement
+from rotbench.timing.ratios import CONFIDENCE, Ratio
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
 
@@ -22,6 +21,7 @@ _NAMES = {
     "floor": "a loss that does nothing",
     "mmrotate": "MMRotate",
     "ultralytics": "Ultralytics",
+    "jax": "JAX",
     "opencv": "OpenCV",
 }
 
@@ -45,14 +45,16 @@ def _size(count: int | None) -> str:
     return "" if count is None else _scaled(count / 1024, (" KiB", " MiB", " GiB"), 1024)
 
 
-def comparison(ours: Samples, theirs: Samples) -> str:
-    """As in "4.2 ± 0.1× faster". The two uncertainties add in quadrature."""
-    ratio = theirs.median / ours.median
-    factor = max(ratio, 1 / ratio)
-    error = factor * math.hypot(ours.spread, theirs.spread) / 2
-    digits = 2 if factor < 2 else 1 if factor < 100 else 0
-    shown = f"{factor:,.{digits}f} ± {max(error, 10**-digits):,.{digits}f}×"
-    return f"{shown} {'faster' if ratio >= 1 else 'slower'}"
+def factor(ratio: float) -> str:
+    return f"{ratio:,.{2 if ratio < 2 else 1 if ratio < 100 else 0}f}"
+
+
+def comparison(speedup: Ratio) -> str:
+    """As in "4.2× faster (4.0–4.4)"."""
+    if speedup.includes(1):
+        return "no clear difference"
+    shown, word = (speedup, "faster") if speedup.estimate > 1 else (speedup.inverted(), "slower")
+    return f"{factor(shown.estimate)}× {word} ({factor(shown.low)}–{factor(shown.high)})"
 
 
 def _names(cases: list[Case]) -> dict[str, Name]:
@@ -94,7 +96,7 @@ def _rows(found: Measurement, names: dict[str, Name]) -> list[list[Cell]]:
         if provider in found.skipped:
             rows.append([name, "", Mark("skipped", "quiet")])
         else:
-            ratio = comparison(timings[OURS].samples, timings[provider].samples)
+            ratio = comparison(found.speedup(provider))
             rows.append([name, "", *figures(provider), ratio])
     return rows
 
@@ -105,9 +107,13 @@ def _table(call: str, group: list[Measurement]) -> Table:
     columns += ["time", "±", f"{work.unit if work else 'pairs'}/s", "memory"]
     names = _names([found.case for found in group])
     rows = [row for found in group for row in _rows(found, names)]
+    notes = {"Times are medians of one call, ± half the interquartile range.": None}
     if any(len(row) > len(columns) for row in rows):
         columns.append("rotloss is" if work else "the loss is")
-    notes = {"Times are medians of one call, ± half the interquartile range.": None} | dict.fromkeys(
+        notes[
+            f"A ratio is from paired rounds, with its {CONFIDENCE:.0%} confidence interval in brackets."
+        ] = None
+    notes |= dict.fromkeys(
         f"The baselines of {found.case.label} run {found.like}." for found in group if found.like
     )
     if any(not timing.agrees for found in group for timing in found.timings.values()):

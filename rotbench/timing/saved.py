@@ -16,7 +16,9 @@ from rotbench.timing import calibration, fingerprint
 from rotbench.timing.cases import CALLS, Case, largest_batch
 from rotbench.timing.clock import Samples
 from rotbench.timing.fingerprint import Fingerprint
+from rotbench.timing.graphs import COPY, KERNEL
 from rotbench.timing.measure import SERIAL, Measurement
+from rotbench.timing.repository import commit_info
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
 
@@ -41,6 +43,19 @@ def _stats(samples: Samples) -> dict[str, Any]:
     return {name: float(f"{number:.5g}") for name, number in figures.items()} | counts
 
 
+def _ratio_fields(found: Measurement, provider: str) -> dict[str, float | None]:
+    if provider in (SERIAL, KERNEL, COPY):  # they have rounds of their own, and so no interval
+        ratio: Any = found.timings[provider].samples.median / found.timings[OURS].samples.median, None, None
+    else:
+        ratio = found.speedup(provider)
+    return dict(zip(("time_over_ours", "time_over_ours_low", "time_over_ours_high"), ratio, strict=True))
+
+
+def benchmark_name(case: Case, provider: str = OURS) -> str:
+    """pytest-benchmark compares the benchmarks that have the same name."""
+    return f"{case.name} [{provider}]"
+
+
 def rows(found: Measurement) -> list[dict[str, Any]]:
     """One flat record for each provider."""
     case = found.case._asdict()
@@ -48,12 +63,12 @@ def rows(found: Measurement) -> list[dict[str, Any]]:
     records = [case | {"provider": OURS, "status": status, "reason": found.problem}] if found.problem else []
     for name, timing in found.timings.items():
         median = timing.samples.median
-        figures = {
+        figures: dict[str, Any] = {
             "median_seconds": median,
             "spread": timing.samples.spread,
             "pairs_per_second": found.case.items / median,
         }
-        figures |= {"peak_bytes": timing.peak_bytes, "time_over_ours": found.speedup(name)}  # type: ignore[dict-item]
+        figures |= {"peak_bytes": timing.peak_bytes} | _ratio_fields(found, name)
         records.append(case | {"provider": name, "status": "ok" if timing.agrees else "differs"} | figures)
     return records + [
         case | {"provider": name, "status": "skipped", "reason": why} for name, why in found.skipped.items()
@@ -69,7 +84,7 @@ def layout(measurements: list[Measurement], environment: dict[str, Any]) -> dict
                 untimed.append(row)
                 continue
             name, parameters = (
-                f"{found.case.name} [{provider}]",
+                benchmark_name(found.case, provider),
                 found.case._asdict() | {"provider": provider},
             )
             if provider == OURS and found.calibration:
@@ -94,7 +109,7 @@ def layout(measurements: list[Measurement], environment: dict[str, Any]) -> dict
     return environment | {
         "version": "5.0.0",  # of pytest-benchmark's layout
         "machine_info": machine | {"cpu": {"brand_raw": environment["hardware"]["cpu"]}},
-        "commit_info": {},
+        "commit_info": commit_info(),
         "yardstick_version": calibration.VERSION,
         "benchmarks": benchmarks,
         "untimed": untimed,

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from rotbench.losses.process import settings_restored
 from rotbench.output.environment import threads
 from rotbench.timing import calibration
 from rotbench.timing.calibration import Calibrated
@@ -52,6 +53,7 @@ def scale_times(factor):
 def _quickly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(judge, "LOOKS", (0.01, 0.01))
+        patch.setattr(calibration, "cores_are_free", lambda: True)
         patch.setattr("rotbench.timing.measure.Setup", partial(Setup, seconds=0.01))
         yield
 
@@ -215,6 +217,11 @@ def loss(pred, target, weight=None, avg_factor=None, reduction="mean"):
 """
 
 
+@pytest.fixture(scope="module")
+def of_the_masked_loss(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("masked"), MASKED, "--batch", 64)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
@@ -223,9 +230,8 @@ def loss(pred, target, weight=None, avg_factor=None, reduction="mean"):
         ("weight > 0", "weight >= 0", "a call with NaN in rows of weight 0"),
     ],
 )
-def test_the_handling_of_weights_is_held_too(old, new, reason, gate, tmp_path):
-    baseline = record(tmp_path / "before", MASKED, "--batch", 64)
-    assert reason in said(gate(MASKED.replace(old, new), baseline=baseline))
+def test_the_handling_of_weights_is_held_too(old, new, reason, gate, of_the_masked_loss):
+    assert reason in said(gate(MASKED.replace(old, new), baseline=of_the_masked_loss))
 
 
 MODULE = """
@@ -235,7 +241,7 @@ class Loss(torch.nn.Module):
     reduction = "mean"
 
     def forward(self, pred, target, weight=None, avg_factor=None, reduction_override=None):
-        torch.manual_seed(0)  # it did so in the baseline too
+        torch.rand(1)  # it did so in the baseline too
         values, how = (pred - target).square().sum(1), reduction_override or self.reduction
         return values if how == "none" else getattr(values, how)()
 
@@ -259,6 +265,12 @@ def test_a_loss_that_looks_at_its_whole_batch_passes(gate, tmp_path):
     assert gate(source, baseline=record(tmp_path / "before", source, "--batch", 5000)).exit_code == 0
 
 
+@pytest.fixture
+def _only_the_timed_call(monkeypatch):
+    monkeypatch.setattr("rotbench.timing.fingerprint._other_calls", lambda *_: ())
+
+
+@pytest.mark.usefixtures("_only_the_timed_call")
 def test_rows_that_repeat_the_recorded_pairs_are_compared(gate, tmp_path):
     baseline = record(tmp_path / "before", LOSS, "--batch", 10_000)
     source = ending("value = value * (torch.arange(len(value)) != 9000)")
@@ -266,9 +278,10 @@ def test_rows_that_repeat_the_recorded_pairs_are_compared(gate, tmp_path):
 
 
 def test_a_slowdown_names_what_the_file_turned_on(gate):
-    with torch.autograd.set_detect_anomaly(False):
-        result = gate(LOSS + "torch.autograd.set_detect_anomaly(True)", edit=scale_times(0.001))
-    assert "Importing a loss has changed anomaly detection" in said(result)
+    with settings_restored():
+        source = LOSS + "torch.backends.cuda.matmul.fp32_precision = 'ieee'"
+        result = gate(source, edit=scale_times(0.001))
+    assert "Importing a loss has changed the precision of matrix products" in said(result)
 
 
 def test_a_crash_leaves_no_report_of_a_pass(stage, tmp_path):
@@ -350,6 +363,7 @@ def test_a_truncated_baseline_is_bad_usage_and_is_never_overwritten(saved, tmp_p
     assert "both name" in cli("gate", path, "--json", path).stderr
 
 
+@pytest.mark.usefixtures("_only_the_timed_call")
 def test_what_a_baseline_names_is_never_overwritten(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     inputs = {"kept_loss.py": LOSS, "boxes.csv": "cx,cy,w,h,radians\n50,50,40,10,0.3\n"}

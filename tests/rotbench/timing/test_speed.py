@@ -10,14 +10,18 @@ import torch
 
 import rotloss
 from rotbench.checks import memory
+from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.under_test import resolve
-from rotbench.timing import calibration, report
+from rotbench.output.environment import threads
+from rotbench.timing import calibration, plain
 from rotbench.timing.cases import CALLS, Case, make_cases
 from rotbench.timing.clock import Samples
+from rotbench.timing.gate.baseline import check_comparable
 from rotbench.timing.measure import SERIAL, Measurement, Setup, look_again, measure
+from rotbench.timing.saved import read_baseline
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
-from tests.support import cli, python
+from tests.support import cli, pairs, python
 
 QUICK = Setup(seconds=0.01)
 LOSS = "def loss(pred, target):\n    return ((pred - target) ** 2).sum(1)\n"
@@ -27,6 +31,7 @@ LOSS = "def loss(pred, target):\n    return ((pred - target) ** 2).sum(1)\n"
 def _quickly_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("rotbench.timing.measure.Setup", partial(Setup, seconds=0.01))
+    monkeypatch.setattr(calibration, "cores_are_free", lambda: True)
 
 
 def test_lists_multiply_only_what_they_apply_to():
@@ -138,7 +143,9 @@ def test_a_users_loss_is_compared_with_the_others_within_100_columns():
     result, _ = speed(LOSS, "--loss", "l1", loss="Mine=mine.py:loss")
     lines = result.stdout.splitlines()
     first = next(i for i, line in enumerate(lines) if line.startswith("Mine "))
-    assert re.fullmatch(r"  vs l1 .* \S+ ± \S+× (faster|slower)", lines[first + 1])
+    assert re.fullmatch(
+        r"  vs l1 .* (\S+× (faster|slower) \(\S+–\S+\)|no clear difference)", lines[first + 1]
+    )
     assert max(map(len, lines)) <= 100
 
 
@@ -162,16 +169,31 @@ def test_a_random_loss_is_timed_with_a_warning():
     assert "The gate will fail mine.py:loss: its result changes from call to call" in result.stdout
 
 
-@pytest.mark.parametrize(
-    ("theirs", "words"),
-    [
-        ([36, 40, 44], "4.0 ± 0.2× faster"),
-        ([8, 8, 8], "1.25 ± 0.01× slower"),
-        ([2e4] * 3, "2,000 ± 1× faster"),
-    ],
-)
-def test_a_ratio_reads_as_faster_or_slower(theirs, words):
-    assert report.comparison(Samples([10, 10, 10], 1), Samples(theirs, 1)) == words
+def test_a_busy_machine_is_timed_on_one_thread_and_its_baseline_still_gates(monkeypatch):
+    monkeypatch.setattr(calibration, "machine_is_busy", lambda: True)
+    with threads(2):
+        result = cli("speed", "--loss=l1", "--batch=8", "--device=cpu", "--against=none", "--json=base.json")
+        assert "PyTorch and rotloss ran on one thread" in result.stdout
+        assert (read_baseline(Path("base.json")).threads, torch.get_num_threads()) == (1, 2)
+        assert check_comparable(read_baseline(Path("base.json")), "cpu") == 1
+
+
+def test_a_triton_kernel_is_skipped_without_a_gpu():
+    result, rows = speed("def loss(pred, target):\n    raise RuntimeError('0 active drivers ([])')\n")
+    assert (result.exit_code, rows[OURS]["status"]) == (0, "skipped")
+    assert "its Triton kernel needs a GPU" in rows[OURS]["reason"]
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDS if plain.formula_of(resolve(name))])
+def test_a_plain_formula_is_the_same_loss(name):
+    loss, (pred, target) = resolve(name), pairs(200, torch.float64)
+    got, expected = plain.formula_of(loss)(pred, target, torch), loss.reference(pred, target, xp=torch)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(values.sum(), pred)[0] for values in (got, expected)))
+
+
+def test_other_parameters_are_timed_against_the_reference():
+    assert plain.formula_of(resolve("kld:tau=1")) is None
 
 
 def test_the_calibration_shares_no_state_with_the_loss():
@@ -192,16 +214,14 @@ def test_pytest_benchmark_reads_our_json():
     assert "EEL tsize=12 & 32 &" in Path("speed.tex").read_text()
 
 
-def test_a_baseline_times_a_case_again_until_a_slow_spell_is_over(monkeypatch):
+def test_a_baseline_keeps_the_quieter_of_two_looks(monkeypatch):
     def look(seconds):
         return calibration.Calibrated(Samples([seconds], 1), seconds, seconds)
 
-    coming = [1.6, 1.1, 1.5, 1.05]  # both cases, then the first until it is near the second
-    monkeypatch.setattr("rotbench.timing.measure.calibrated", lambda *_: look(coming.pop(0)))
+    monkeypatch.setattr("rotbench.timing.measure.calibrated", lambda *_: look(1.1))
     slow, quiet = (Measurement(Case("l1", "gradient", 8), calibration=look(first)) for first in (1.7, 1))
     look_again([slow, quiet], QUICK)
-    assert not coming
-    assert (slow.calibration.best, slow.timings[SERIAL].samples.best) == (1.05, 1.05)
+    assert (slow.calibration.best, slow.timings[SERIAL].samples.best) == (1.1, 1.1)
     assert (quiet.calibration.best, quiet.timings[SERIAL].samples.best) == (1, 1)
 
 

@@ -22,7 +22,7 @@ from rotbench.timing.calls import why_it_failed
 from rotbench.timing.clock import Work
 from rotbench.timing.gate.values import find_change, find_late_change
 from rotbench.timing.gate.verdicts import Verdict
-from rotbench.timing.measure import Setup, Trial, prepare
+from rotbench.timing.measure import NEEDS_GPU, Setup, Trial, prepare
 from rotbench.timing.saved import Baseline, Recorded
 from rotbench.timing.scenes import GEOMETRY
 from rotbench.timing.workload import OURS
@@ -125,6 +125,9 @@ def _look(
 ) -> None:
     recorded = verdict.recorded
     trial = _users_trial(recorded, setup)
+    if trial and trial.loss.needs_gpu:
+        verdict.status, verdict.reason = "missing", NEEDS_GPU
+        return
     workload = trial.workload() if trial else prepare(recorded.case, setup)
     first = not verdict.looks
     if first and verdict.note_change(find_change(workload, trial, recorded.fingerprint), accept_values):

@@ -128,13 +128,13 @@ def check(case: Case, setup: Setup, base: Checked, compare_values: bool, is_time
     return Checked(change)
 
 
-def count_gpu_code(case: Case, seed: int) -> Counts | None:
+def count_gpu_code(case: Case, device: str, seed: int) -> Counts | None:
     from rotbench.timing.gate import gpu_code  # it needs Triton
 
     if case.call in GEOMETRY:
         return gpu_code.count(lambda: prepare(case, Setup("cpu", "triton", seed)).providers[OURS]())
     with gpu_code.ignoring_launches():  # adapting a loss calls it in other ways too
-        trial = Trial(case, Setup("cpu", "triton", seed))
+        trial = Trial(case, Setup(device, "triton", seed))  # a user's loss may accept only GPU tensors
     return gpu_code.count(trial.work(trial.inputs()))
 
 

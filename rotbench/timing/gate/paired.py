@@ -31,6 +31,7 @@ from rotbench.timing.scenes import GEOMETRY
 
 SECONDS = 0.1  # for which one pair of processes times one case
 BASE, NOW = "base", "now"
+_WHERE = {BASE: "in the base", NOW: "in the working tree"}
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,7 @@ class _Run:
         results = {}
         with self.worker(side) as worker, self.worker(side, "interpreter") as interpreter:
             for done, case in enumerate(cases):
-                self.progress(
-                    f"checking {case.name} {'in the base' if side == BASE else 'now'}", done, len(cases)
-                )
+                self.progress(f"checking {case.name} {_WHERE[side]}", done, len(cases))
                 result = job(worker, case, True)
                 needs_gpu = isinstance(result, Failure) and result.needs_gpu
                 results[case] = (job(interpreter, case, False) if needs_gpu else result), not needs_gpu
@@ -191,22 +190,23 @@ class _Run:
         chosen: dict[tuple[str, str], Case] = {}
         for case in cases:
             chosen.setdefault((case.call, "" if case.call in GEOMETRY else case.label), case)
+        setup, counts = self.request.setup, {}
+        for side in (BASE, NOW):
+            with self.worker(side, "compiler") as worker:
+                for done, case in enumerate(chosen.values()):
+                    progress(f"compiling {case.name} for a GPU, {_WHERE[side]}", done, len(chosen))
+                    counts[side, case] = worker.run(jobs.count_gpu_code, case, setup.device, setup.seed)
         verdicts = []
-        with self.worker(BASE, "compiler") as base, self.worker(NOW, "compiler") as now:
-            for done, case in enumerate(chosen.values()):
-                progress(f"compiling {case.name} for a GPU", done, len(chosen))
-                before, after = (
-                    x.run(jobs.count_gpu_code, case, self.request.setup.seed) for x in (base, now)
-                )
-                verdict = CodeVerdict(case)
-                if isinstance(after, Failure):
-                    verdict.status, verdict.reason = "wrong", f"compiling it for a GPU failed: {after.reason}"
-                elif isinstance(before, Failure):
-                    verdict.status, verdict.reason, verdict.counts = "new", self.why_new(before), after
-                else:
-                    verdict.decide(before, after)
-                if verdict.failed or verdict.counts or verdict.base_counts:
-                    verdicts.append(verdict)
+        for case in chosen.values():
+            verdict, before, after = CodeVerdict(case), counts[BASE, case], counts[NOW, case]
+            if isinstance(after, Failure):
+                verdict.status, verdict.reason = "wrong", f"compiling it for a GPU failed: {after.reason}"
+            elif isinstance(before, Failure):
+                verdict.status, verdict.reason, verdict.counts = "new", self.why_new(before), after
+            else:
+                verdict.decide(before, after)
+            if verdict.failed or verdict.counts or verdict.base_counts:
+                verdicts.append(verdict)
         return verdicts
 
 

@@ -16,13 +16,14 @@ from rotbench.timing.gate import jobs, versions
 from rotbench.timing.gate.jobs import Failure
 from rotbench.timing.gate.versions import Version
 
+# Autograd imports symbolic_shapes on first use, which would take half a second in every worker.
+_LIBRARIES = ("torch", "torch.fx.experimental.symbolic_shapes", "shapely", "llvmlite.binding", "rich.table")
+
 
 @cache
 def _server(rotloss_is_under_test: bool) -> ForkServer:
     """Whatever the two versions share is imported once, before they are forked."""
-    server = ForkServer(
-        ["torch", "shapely", "llvmlite.binding", "rich.table"] if rotloss_is_under_test else [jobs.__name__]
-    )
+    server = ForkServer(_LIBRARIES if rotloss_is_under_test else [*_LIBRARIES, jobs.__name__])
     atexit.register(server.close)
     return server
 

@@ -160,6 +160,7 @@ BROKEN = {
     "exits on import": (LOSS + "sys.exit(0)", "cannot import"),
     "raises on no pairs": (ending("value.max()"), "in a batch of 0"),
     "wears out": (ending("memory[0] = memory.get(0, 0) + 1", "assert memory[0] < 100"), "AssertionError"),
+    "needs a GPU": (ending("raise RuntimeError('0 active drivers')"), "`rotbench gate --base` compares"),
     "renamed": (LOSS.replace("def loss", "def renamed"), "MISSING"),
 }
 

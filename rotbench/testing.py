@@ -75,4 +75,9 @@ def benchmark_loss(
         benchmark.fullname = benchmark.name
     benchmark.group = benchmark.group or case.name
     benchmark.extra_info.update(case._asdict())
-    benchmark(work if device == "cpu" else lambda: (work(), torch.cuda.synchronize(device)))
+
+    def work_and_wait() -> None:
+        work()
+        torch.cuda.synchronize(device)
+
+    benchmark(work if device == "cpu" else work_and_wait)

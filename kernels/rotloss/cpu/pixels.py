@@ -11,7 +11,7 @@ from rotloss.formula.loops import TILE_ROWS, Loops
 from rotloss.formula.program import Program
 
 _TILE_COLUMNS = LANES // TILE_ROWS
-_TILES_PER_STEP = 4
+_TILES_PER_STEP = 3 if LANES == 16 else 4  # These were the fastest with AVX-512 and with AVX2.
 # This many steps are sampled before they are added up, so that neither loop runs out of registers.
 _STEPS_PER_RUN = 16
 
@@ -65,6 +65,6 @@ def sum_pixels(code: Code, loops: Loops, inputs: Bundle, count: Scalar) -> Bundl
         rows = setup.column(0, 0)[lane].astype("int64")
         with code.when(rows > 0):
             _, *state = setup.spread(0, lane)
-            for column, parts in enumerate(_sum_rows(code, loops, rows, state)):
-                totals.column(0, column)[lane] = vectors.total(code, parts)
+            for column, total in enumerate(vectors.totals(code, _sum_rows(code, loops, rows, state))):
+                totals.column(0, column)[lane] = total
     return totals[0]

@@ -5,6 +5,7 @@ A *bundle* is a list of vectors, with one vector per column and one lane per row
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -69,6 +70,20 @@ def nonzero(code: Code, vector: ir.Value) -> Scalar:
 def total(code: Code, vector: ir.Value) -> Scalar:
     element, name = vector.type.element, f"vector.reduce.fadd.{suffix(vector.type)}"
     return Scalar(code, code.intrinsic(name, element, element(-0.0), vector, flags=["reassoc"]))
+
+
+def totals(code: Code, bundle: Bundle) -> list[Scalar]:
+    """Return the sum of the lanes of each vector. Adding up many vectors together takes fewer shuffles."""
+    lanes = bundle[0].type.count
+    level = bundle
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip_longest(level[::2], level[1::2], fillvalue=filled(bundle[0].type, 0))
+        level = [
+            code.fadd(*(_shuffle(code, a, range(start, 2 * lanes, 2), b) for start in (0, 1)))
+            for a, b in pairs
+        ]
+    sums = stored(code, level).column(0, 0)
+    return [sums[i] for i in range(len(bundle))]
 
 
 def largest(code: Code, vector: ir.Value) -> Scalar:

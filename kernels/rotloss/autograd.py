@@ -1,20 +1,17 @@
-"""One kernel gives value and gradient; these hand them to autograd and to torch.compile."""
+"""Eager calls of a loss. One kernel computes the value and the gradient, and autograd keeps the gradient."""
 
-from ast import literal_eval
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rotloss import shapes
 from rotloss.backends import launcher
 from rotloss.formula.elementwise import ANCHOR, PRED, TARGET, Variant
 from rotloss.formula.kernel import Formula, Kernel, moves_pred_only
-from rotloss.tensors import is_traced, precision, working_dtype
-from rotloss.torch_internals import graph_is_retained, is_batched_gradient, is_exporting, plain_apply
+from rotloss.tensors import precision, working_dtype
+from rotloss.torch_internals import graph_is_retained, is_batched_gradient, plain_apply
 
 
 def moving_boxes(pred: Tensor, target: Tensor, anchor: Tensor | None) -> int:
@@ -23,7 +20,7 @@ def moving_boxes(pred: Tensor, target: Tensor, anchor: Tensor | None) -> int:
     return sum([flag for flag, box in boxes if box is not None and box.requires_grad])
 
 
-def _flagged(flags: int, pred: Tensor, target: Tensor, anchor: Any) -> list[Tensor]:
+def flagged_boxes(flags: int, pred: Tensor, target: Tensor, anchor: Any) -> list[Tensor]:
     return [box for flag, box in ((PRED, pred), (TARGET, target), (ANCHOR, anchor)) if flags & flag]
 
 
@@ -82,7 +79,7 @@ def evaluate(
     shape, dtype = pred.shape, working_dtype(pred, target)
     if 0 in shape:
         out = pred.new_zeros(shape[:-1] if divisor is None else (), dtype=dtype)
-        width = sum(box.shape[-1] for box in _flagged(gradient, pred, target, anchor))
+        width = sum(box.shape[-1] for box in flagged_boxes(gradient, pred, target, anchor))
         return out, pred.new_zeros((*shape[:-1], width), dtype=dtype) if gradient else None
     if weight is not None and weight.ndim < len(shape):
         weight = weight.unsqueeze(-1)
@@ -100,7 +97,7 @@ def evaluate(
 
 
 class _NoSecondDerivative(torch.autograd.Function):
-    """Ties a gradient to `pred`, so that differentiating it is an error and not a silent zero."""
+    """Attach a gradient to `pred`, so that differentiating it raises an error instead of giving zero."""
 
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, pred: Tensor) -> Tensor:
@@ -111,12 +108,12 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError("rotloss has no second derivative: use the rotref loss with xp=torch for one")
 
 
-def _final(gradient: Tensor, tensor: Tensor) -> Tensor:
+def forbid_second_derivative(gradient: Tensor, tensor: Tensor) -> Tensor:
     return _NoSecondDerivative.apply(gradient, tensor) if torch.is_grad_enabled() else gradient
 
 
-def _chain(grads: Tensor, upstream: Tensor, pred: Tensor) -> Tensor:
-    return _final(grads * upstream.unsqueeze(-1), pred)
+def apply_chain_rule(grads: Tensor, upstream: Tensor, pred: Tensor) -> Tensor:
+    return forbid_second_derivative(grads * upstream.unsqueeze(-1), pred)
 
 
 def split_gradient(grads: Tensor, inputs: Sequence[Tensor], shared: Sequence[bool]) -> list[Tensor]:
@@ -131,12 +128,16 @@ def split_gradient(grads: Tensor, inputs: Sequence[Tensor], shared: Sequence[boo
     ]
     parts = zip(grads.split(widths, -1), inputs, shared, strict=True)
     return [
-        _final((g.sum(0) if is_shared else g).reshape(x.shape).to(x.device), x) for g, x, is_shared in parts
+        forbid_second_derivative((g.sum(0) if is_shared else g).reshape(x.shape).to(x.device), x)
+        for g, x, is_shared in parts
     ]
 
 
 class _Eager(torch.autograd.Function):
-    """A fraction of the cost of a custom operator, which matters at a few hundred boxes."""
+    """The function for a loss in which only `pred` requires a gradient.
+
+    It costs far less per call than a custom operator, which matters for a few hundred boxes.
+    """
 
     @staticmethod
     def forward(ctx: Any, pred: Tensor, compute: Callable[..., Any], arguments: tuple[Any, ...]) -> Tensor:
@@ -153,19 +154,19 @@ class _Eager(torch.autograd.Function):
         if not (is_retained := graph_is_retained()):
             ctx.kept = None
         if is_retained or torch.is_grad_enabled() or is_batched_gradient(upstream):
-            return _chain(grads, upstream, pred), None, None
+            return apply_chain_rule(grads, upstream, pred), None, None
         # This is the last use of `grads`, so it may be scaled in place and handed over.
         if upstream.ndim:
             upstream = upstream.unsqueeze(-1)
         elif upstream.is_cpu and upstream.item() == 1:
             return grads, None, None
-        if grads.is_cuda and pred.dtype is not grads.dtype:  # one launch for the product and the cast
+        if grads.is_cuda and pred.dtype is not grads.dtype:  # Multiply and cast in one launch.
             return torch.mul(grads, upstream, out=torch.empty_like(grads, dtype=pred.dtype)), None, None
         return grads.mul_(upstream), None, None
 
 
 class _EagerWithSeveral(torch.autograd.Function):
-    """The same for gradients to any inputs."""
+    """The function for a loss in which other inputs also require a gradient."""
 
     @staticmethod
     def forward(
@@ -188,179 +189,5 @@ eager, eager_with_several = plain_apply(_Eager), plain_apply(_EagerWithSeveral)
 
 def eager_with_partners(arguments: tuple[Any, ...], flags: int) -> Tensor:
     """Call `evaluate` for boxes among which the target or the anchor requires a gradient."""
-    boxes = _flagged(flags, *arguments[3:6])
+    boxes = flagged_boxes(flags, *arguments[3:6])
     return eager_with_several(evaluate, (*arguments, flags), [False] * len(boxes), *boxes)
-
-
-@cache
-def _read_recipe(recipe: str) -> tuple[Formula, tuple[Any, ...], int]:
-    """Return a recipe's formula, its options, and the flags of the boxes whose gradients it asks for.
-
-    A recipe is the repr of the formula's module, its name, its options and, optionally, those flags.
-    """
-    module, name, options, *flags = literal_eval(recipe)
-    if "#" in name:
-        raise RuntimeError(
-            "this program holds a fused loss, and was exported by rotloss 0.2.0: export it again"
-        )
-    return getattr(import_module(module), name), options, flags[0] if flags else PRED
-
-
-def _evaluate_recipe(
-    pred: Tensor,
-    target: Tensor,
-    anchor: Tensor | None,
-    weight: Tensor | None,
-    divisor: Tensor | None,
-    numbers: list[float],
-    varying: Tensor | None,
-    recipe: str,
-    backend: str,
-    gradient: bool,
-) -> tuple[Tensor, Tensor]:
-    """`evaluate` as an operator. A recorded program may be given other shapes, so they are checked again."""
-    target = shapes.as_partner("target", target, (5, 7, 8), "pred", pred)
-    anchor = None if anchor is None else shapes.as_partner("anchor", anchor, (5,), "pred", pred)
-    weight = None if weight is None else shapes.as_weight(weight, pred)
-    return _evaluate_compiled(
-        pred, target, anchor, weight, divisor, numbers, varying, recipe, backend, gradient
-    )
-
-
-def _evaluate_compiled(
-    pred: Tensor,
-    target: Tensor,
-    anchor: Tensor | None,
-    weight: Tensor | None,
-    divisor: Tensor | None,
-    numbers: list[float],
-    varying: Tensor | None,
-    recipe: str,
-    backend: str,
-    gradient: bool,
-    fixed_divisor: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`evaluate` as an operator inside a compiled function, whose guards have checked the shapes."""
-    formula, options, flags = _read_recipe(recipe)
-    parameters = tuple(numbers if varying is None else varying.tolist())
-    inputs = pred, target, anchor, weight, fixed_divisor if divisor is None else divisor
-    out, grads = evaluate(formula, parameters, options, *inputs, backend, flags if gradient else 0)
-    return out, out.new_empty(0) if grads is None else grads
-
-
-def _shapes(
-    pred: Tensor, target: Tensor, anchor: Any, weight: Any, divisor: Any, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    _, _, recipe, _, gradient, *fixed_divisor = rest
-    dtype = working_dtype(pred, target)
-    is_reduced = divisor is not None or fixed_divisor not in ([], [None])
-    out = pred.new_empty(() if is_reduced else pred.shape[:-1], dtype=dtype)
-    width = sum(box.shape[-1] for box in _flagged(_read_recipe(recipe)[2], pred, target, anchor))
-    return out, pred.new_empty((*pred.shape[:-1], width) if gradient else (0,), dtype=dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.rest = inputs[5], inputs[7:]
-    has_gradient = inputs[-1] and moving_boxes(*inputs[:3]) <= PRED
-    ctx.save_for_backward(output[1], *(inputs[:1] if has_gradient else (*inputs[:5], inputs[6])))
-
-
-def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    if any(ctx.needs_input_grad[3:]):  # A recorded program has left the checks of its arguments behind.
-        raise ValueError(
-            "weight or avg_factor requires a gradient, but did not when this program was recorded"
-        )
-    grads, pred, *others = ctx.saved_tensors
-    if not others:
-        return _chain(grads, upstream, pred), *(None,) * 9
-    # The forward pass did not compute the gradients that are needed.
-    numbers, (recipe, backend, _) = ctx.rest
-    needed, boxes = ctx.needs_input_grad[:3], (pred, *others[:2])
-    flags = sum(flag for flag, is_needed in zip((PRED, TARGET, ANCHOR), needed, strict=True) if is_needed)
-    constants = [box if box is None else box.detach() for box in boxes]
-    recipe = repr((*literal_eval(recipe), flags))
-    grads = traceable(*constants, *others[2:4], numbers, others[4], recipe, backend, True)[1]
-    moving = _flagged(flags, *boxes)
-    parts = (grads * upstream.unsqueeze(-1)).split([box.shape[-1] for box in moving], -1)
-    gradients = iter(map(_final, parts, moving))
-    return *(next(gradients) if is_needed else None for is_needed in needed), *(None,) * 7
-
-
-# A CUDA graph replays a launch with the numbers that it captured, so it must leave out a call that reads
-# numbers on the host.
-_READS_HOST = (torch.Tag.cudagraph_unsafe,)
-traceable = torch.library.custom_op("rotloss::evaluate", _evaluate_recipe, mutates_args=(), tags=_READS_HOST)
-traceable.register_fake(_shapes)
-traceable.register_autograd(_backward, setup_context=_save)
-
-# torch.compile traces the backward pass in advance, so its graphs can call operators that know nothing of
-# autograd. Those cost a fraction as much per call. `evaluate_in_graph` decomposes into one of them.
-_LIBRARY = torch.library.Library("rotloss", "FRAGMENT")
-_SCHEMA = torch.library.infer_schema(_evaluate_compiled, mutates_args=())
-for _name, _tags in (("launch", _READS_HOST), ("launch_capturable", ())):
-    _LIBRARY.define(_name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, *_tags))
-    _LIBRARY.impl(_name, _evaluate_compiled, "CompositeExplicitAutograd")
-    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"rotloss::{_name}", _shapes, lib=_LIBRARY)
-
-
-class _InGraph(torch.autograd.Function):
-    """Takes the arguments of `_evaluate_compiled`."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        pred, divisor, varying = inputs[0], inputs[4], inputs[6]
-        reads_host = varying is not None or (divisor is not None and divisor.device != pred.device)
-        output = (torch.ops.rotloss.launch if reads_host else torch.ops.rotloss.launch_capturable)(*inputs)
-        _save(ctx, inputs[:10], output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, *upstream), None
-
-
-_LIBRARY.define("evaluate_in_graph" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-_LIBRARY.impl("evaluate_in_graph", _InGraph.apply, "CompositeImplicitAutograd")
-
-
-def may_need_gradient(tensor: Tensor) -> bool:
-    """An exported or traced program may later get inputs that need one. A compiled one is compiled again."""
-    if is_exporting() or (tensor.requires_grad and torch.is_grad_enabled()):
-        return True
-    return not torch.compiler.is_compiling() and is_traced()
-
-
-def trace(
-    formula: Formula,
-    numbers: tuple[float, ...],
-    options: tuple[Any, ...],
-    pred: Tensor,
-    target: Tensor,
-    anchor: Tensor | None,
-    weight: Tensor | None,
-    divisor: float | Tensor | None,
-    backend: str,
-    gradient: bool,
-) -> Tensor:
-    """`evaluate` under torch.compile. An operator's floats are compiled in, so varying ones go as tensors."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
-
-    in_graph = torch.compiler.is_dynamo_compiling() and not is_exporting()
-    fixed_divisor = None
-    if divisor is not None and not isinstance(divisor, Tensor):
-        if in_graph and gradient and isinstance(divisor, int) and has_static_value(divisor):
-            fixed_divisor, divisor = float(divisor), None
-        else:
-            divisor = pred.new_ones((), dtype=working_dtype(pred, target)) * divisor
-    fixed, varying = list(numbers), None
-    if any(isinstance(number, Tensor) or not has_static_value(number) for number in numbers):
-        one = torch.ones((), dtype=torch.float64, device="cpu")
-        fixed, varying = [], torch.stack([one * number for number in numbers])
-    module, name = formula.__module__, formula.__name__
-    recipe = f"{(module, name, options)}"
-    arguments = pred, target, anchor, weight, divisor, fixed, varying, recipe, backend, gradient
-    if in_graph:
-        return torch.ops.rotloss.evaluate_in_graph(*arguments, fixed_divisor)[0]
-    return traceable(*arguments)[0]

@@ -16,13 +16,13 @@ from rotloss.autograd import (
     eager_with_partners,
     evaluate,
     moving_boxes,
-    trace,
 )
 from rotloss.formula.elementwise import PRED
 from rotloss.formula.kernel import Formula, Kernel, column_terms
 from rotloss.formula.op import DType, Row
 from rotloss.fusing.functions import BuiltIn
 from rotloss.fusing.recorder import Recorder, active
+from rotloss.operators import trace
 from rotloss.torch_internals import empty_on_cpu, forward_mode_is_active
 
 _DESCRIBE: Any = object()  # as a backend, it makes a loss return its kernel and not run it

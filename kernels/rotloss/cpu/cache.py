@@ -25,7 +25,10 @@ def folders() -> list[Path]:
 
 
 def _checksum(name: str, code: bytes) -> bytes:
-    """The name is included, so that a file which was renamed or swapped is rejected too."""
+    """Return the checksum of a file.
+
+    It covers the name, so that a file which was renamed or swapped is rejected too.
+    """
     return hashlib.sha256(name.encode() + code).digest()
 
 

@@ -31,7 +31,7 @@ _BUILT_IN = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 
 
 def _exp2(code: Code, x: ir.Value) -> ir.Value:
-    """A polynomial for the fraction; the whole part is added to the exponent's bits."""
+    """Compute 2ˣ with a polynomial for the fractional part, and add the whole part to the exponent."""
     single = x.type.element == TYPES["float32"]
     digits, degree = (23, 5) if single else (52, 11)
     integers = vector_type("int32" if single else "int64", x.type.count)
@@ -49,7 +49,7 @@ def _exp2(code: Code, x: ir.Value) -> ir.Value:
 
 
 def _soft_step(code: Code, x: ir.Value) -> ir.Value:
-    """A faint result is 0, since its products would be subnormal, which is slow."""
+    """Compute `op.soft_step`. A tiny result becomes 0, because its products would be subnormal and slow."""
     digits = 24 if x.type.element == TYPES["float32"] else 53
     zero, one, least, most = (filled(x.type, n) for n in (0, 1, -64, digits))
     power = _exp2(code, code.select(code.fcmp_ordered(">", x, least), x, least))
@@ -91,7 +91,7 @@ def _instruction(code: Code, step: Step, vector: ir.VectorType, operands: list[i
 
 
 def _branches(program: Program) -> dict[int, int | None]:
-    """For a step that only the slow side of one `rarely` needs, the position of that; otherwise None."""
+    """Map each step to the position of the one `rarely` step whose slow branch needs it, or else to None."""
     branch: dict[int, int | None] = dict.fromkeys(program.outputs)
     for i, step in reversed(list(enumerate(program.steps))):
         branch.setdefault(i, None)

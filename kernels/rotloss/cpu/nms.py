@@ -52,7 +52,10 @@ def _leaf(kernel: Kernel) -> Program:
 
 
 def _extents() -> Program:
-    """Lower limits are negated, so that the maximum of every output encloses several nodes."""
+    """Return a node's limits.
+
+    The lower ones are negated, so that the maximum of every output encloses several nodes.
+    """
     inputs = op.inputs(_NODE + 2, "float64")
     node, (rank, cos, sin) = Region(*inputs[:_RANK]), inputs[_RANK:]
     along, across = map(abs, into_axes(node.cos, node.sin, cos, sin))

@@ -103,7 +103,10 @@ class _Tile:
                 self._store(out, block, emit(code, value.pair, state + self.states[block]))
 
     def compute_all_pairs(self) -> None:
-        """A loss is one long chain of steps, so it runs in stages. That would not make an overlap faster."""
+        """Compute every pair, in stages.
+
+        Stages speed up a loss, which is one long chain of steps, but not an overlap.
+        """
         code, value = self.code, self.programs.value
         capacity = batch_capacity(value.pair)
         arrays = [Bundles(code, [vector], capacity) for vector in self.states.types]

@@ -32,7 +32,7 @@ _FIELDS = (*_CHANGING, *jobs.matrix_fields("a", "b"), "rows", "columns", "counts
 _BUILD, _SEARCH, _GATHER = range(3)
 _FIRST_POOL = 1 << 16  # The number of pairs per thread, besides the room for one box.
 _ENTRY = 16  # The bytes of a pair in the pool: its second index, then its value.
-_NOT_SEARCHED = -1  # As a count
+_NOT_SEARCHED = -1  # This stands in for the count of a box that has not been searched yet.
 
 
 def _entry(code: Code, address: Scalar, dtype: str) -> tuple[Array, Array]:
@@ -71,28 +71,30 @@ class _Search:
         with code.for_(0, self.job["rows"]) as row:
             self.counts[row] = _NOT_SEARCHED
 
-    def _visit_leaf(self, state: Bundle, block: Scalar, near: Scalar, start: Scalar, found: Variable) -> None:
+    def _visit_leaf(
+        self, state: Bundle, block: Scalar, near: Scalar, start: Scalar, pair_count: Variable
+    ) -> None:
         """Compute the values for a block of boxes, and count or list those above the threshold."""
         code, (_, second, pair), first = self.code, self.programs.value, block * LANES
         boxes = self.second.load(first, code.minimum(self.job["columns"] - first, LANES))
         (values,) = emit(code, pair, state + emit(code, second, boxes + self.threshold))
         passed = near & vectors.nonzero(code, *emit(code, self.programs.exceeds, [values, *self.threshold]))
         if not self.listing:
-            found.add(passed.bit_count())
+            pair_count.add(passed.bit_count())
             return
         stored = vectors.stored(code, [values]).column(0, 0)
         with code.for_each_bit(passed) as lane:
-            index, value = _entry(code, start + found * _ENTRY, self.dtype)
+            index, value = _entry(code, start + pair_count * _ENTRY, self.dtype)
             index[0], value[0] = first + lane, stored[lane]
-            found.add(1)
+            pair_count.add(1)
 
     def _walk(self, bounds: Bundle, state: Bundle, start: Scalar) -> Scalar:
         """Write the pairs of one box from the address `start` on, and return their number."""
         code, depth = self.code, self.depth
         # For each level above the current one, these hold its block and the nodes that are still to visit.
         blocks, pending = (code.local_array(trees.MAX_LEVELS + 1, "int64") for _ in range(2))
-        found, level, block, nodes = (code.variable(initial) for initial in (0, depth, 0, 1))
-        with code.while_(lambda: nodes != 0 if self.listing else (nodes != 0) & (found == 0)):
+        pair_count, level, block, nodes = (code.variable(initial) for initial in (0, depth, 0, 1))
+        with code.while_(lambda: nodes != 0 if self.listing else (nodes != 0) & (pair_count == 0)):
             child = block * LANES + nodes.lowest_bit()
             nodes.set(nodes & (nodes - 1))
             (meets,) = emit(code, self.programs.meet, bounds + self.tree[self.levels[level - 1] + child])
@@ -104,12 +106,12 @@ class _Search:
                     block.set(child)
                     nodes.set(near)
                 with leaves, code.when(near != 0):
-                    self._visit_leaf(state, child, near, start, found)
+                    self._visit_leaf(state, child, near, start, pair_count)
             with code.while_(lambda: (nodes == 0) & (level < depth)):
                 level.add(1)
                 block.set(blocks[level])
                 nodes.set(pending[level])
-        return found.get()
+        return pair_count.get()
 
     def search(self) -> None:
         """Search for the pairs of every box that has not been searched, until the thread's region is full."""
@@ -130,12 +132,12 @@ class _Search:
                 with code.for_(0, count) as lane:
                     row, start = first + lane, region + used * _ENTRY
                     with code.when((self.counts[row] == _NOT_SEARCHED) & has_room()):
-                        found = self._walk(bounds.spread(0, lane), states.spread(0, lane), start)
-                        self.counts[row] = found
+                        pair_count = self._walk(bounds.spread(0, lane), states.spread(0, lane), start)
+                        self.counts[row] = pair_count
                         searched.add(1)
                         if self.listing:
                             self.starts[row] = start
-                            used.add(found)
+                            used.add(pair_count)
             first.set(counters.fetch_add(TAKEN, LANES))
         counters.fetch_add(_PAIRS, used)
         counters.fetch_add(FINISHED, searched)

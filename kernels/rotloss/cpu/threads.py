@@ -14,8 +14,12 @@ from rotloss.torch_internals import LIBRARY_PATH
 
 
 def _was_forked() -> bool:
-    """This module is imported on first use, which may come after the fork. Linux remembers it."""
-    if os.environ.get("ROTLOSS_FORKED_BEFORE_TORCH") == str(os.getpid()):  # so it has lost no threads
+    """Return whether this process is a fork.
+
+    Linux is asked, because this module may be imported only after the fork.
+    """
+    # Such a process has lost no threads.
+    if os.environ.get("ROTLOSS_FORKED_BEFORE_TORCH") == str(os.getpid()):
         return False
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
@@ -35,8 +39,9 @@ def _note_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
-# PyTorch's own OpenMP team. Its threads spin between operators, so they start within microseconds,
-# and they would take the cores from a pool of ours.
+# Jobs run on PyTorch's own OpenMP team. Its threads spin between operators, so they start within
+# microseconds,
+# and they would take the cores from a separate pool.
 _run_on_team = getattr(ctypes.CDLL(LIBRARY_PATH), "GOMP_parallel", None)
 if _run_on_team:
     _run_on_team.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
@@ -49,14 +54,17 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def run(function: Any, job: Any, shared: bool) -> None:
-    """`shared` says that the job is long enough, some ten microseconds, to be worth waking threads for."""
+    """Run a worker on a job.
+
+    `shared` says that the job is long enough (about ten microseconds) to use several threads.
+    """
     # A forked child has lost the threads that its parent's team was made of, and would wait for ever.
     threads = torch.get_num_threads() if shared and not _forked else 1
     job[THREADS] = threads
     if threads == 1:
         function(job)
     elif _run_on_team:
-        _run_on_team(function, job, threads, 0)  # all of them: a smaller team would end the rest
+        _run_on_team(function, job, threads, 0)  # A smaller team would make OpenMP end the other threads.
     else:
         helpers = [_pool().submit(function, job) for _ in range(threads - 1)]
         try:

@@ -21,7 +21,7 @@ def packing(boxes: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     position = np.empty((2, count), np.int64)
     for axis in (0, 1):
         position[axis, np.argsort(boxes[:, axis])] = np.arange(count)
-    strips = (np.sqrt(np.bincount(groups) / LANES) / 2 + 1).astype(np.int64)  # of each group
+    strips = (np.sqrt(np.bincount(groups) / LANES) / 2 + 1).astype(np.int64)  # Each group has its own number.
     strip = groups * strips.max() + position[0] * strips[groups] // count
     return np.argsort(strip * count + position[1])
 

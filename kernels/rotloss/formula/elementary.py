@@ -15,16 +15,16 @@ from rotloss.formula.op import Number, Row, Value
 LOG2_E = 1 / math.log(2)
 # π/2 in two parts. The first has 33 bits, so that its product with a count of turns is exact.
 _QUARTER_HIGH, _QUARTER_LOW = 1.5707963267341256, 6.077100506506192e-11
-_ROUNDER = 1.5 * 2.0**52  # adding it rounds a float64 to a whole number, which is left in the low bits
+_ROUNDER = 1.5 * 2.0**52  # Adding this rounds a float64 to a whole number, which is left in the low bits.
 
 
 def tiny(like: Value) -> float:
-    """A divisor whose reciprocal leaves room for a few more factors."""
+    """Return a small divisor whose reciprocal can still be multiplied a few times without overflow."""
     return op.by_dtype(like, 1e-30, 1e-290)
 
 
 def saturate(x: Value) -> Value:
-    """An overflow becomes the largest number. The gradient passes."""
+    """Replace an overflow with the largest finite number, and pass the gradient through unchanged."""
     largest = op.by_dtype(x, 3.4e38, 1.79e308)
     return op.with_grads(op.clamp(x, -largest, largest), [x], [1])
 
@@ -38,12 +38,12 @@ def total(terms: Sequence[Value]) -> Value:
 
 
 def signed(x: Value, like: Value) -> Value:
-    """x times the sign of `like`, which is +1 at 0."""
+    """Return x times the sign of `like`. The sign of 0 is +1."""
     return op.with_backward(op.where(like < 0, -x, x), [x], lambda g: [signed(g, like)])
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Coefficients run from the constant term up."""
+    """Evaluate a polynomial whose coefficients start with the constant term."""
     result = op.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
@@ -51,31 +51,34 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def reciprocal(x: Value, least: float) -> Value:
-    """1/x, or 0 where x is no more than `least`."""
+    """Return 1/x, or 0 where x is at most `least`."""
     y = op.where(x > least, 1 / x, 0)
     return op.with_backward(y, [x], lambda g: [-(g * y * y)])
 
 
 def root(x: Value) -> Value:
-    """√x. It and its derivative are 0 where x ≤ 0."""
+    """Return √x. The result and its derivative are 0 where x ≤ 0."""
     y = op.sqrt(op.maximum(x, 0))
     return op.with_grads(y, [x], [0.5 * reciprocal(y, 0)])
 
 
 def unit_for(size: Value) -> Value:
-    """A power of two near 1/size: multiplying by it changes no digit."""
+    """Return a power of two near 1/size. Multiplying by it causes no rounding error."""
     exponent, two_biases = op.by_dtype(size, (0xFF << 23, 254 << 23), (0x7FF << 52, 2046 << 52))
     size = op.minimum(size, op.by_dtype(size, 1e38, 8e307))
     return op.bits(two_biases - (op.bits(size) & exponent))
 
 
 def log_ratio(a: Value, b: Number) -> Value:
-    """ln(a/b) for positive numbers, as 2 atanh((a − b)/(a + b)) once whole octaves are taken out."""
+    """Return ln(a/b) for positive numbers.
+
+    Powers of two are factored out, and the rest is computed as 2 atanh((a − b)/(a + b)).
+    """
     b = b if isinstance(b, Value) else op.constant(b, a.dtype)
     octave = 1 << op.by_dtype(a, 23, 52)
     octaves = (op.bits(a) - op.bits(b) + octave // 2) & -octave
     near = op.bits(op.bits(a) - octaves)
-    z = (near - b) / (near + b)  # at most 1/5
+    z = (near - b) / (near + b)  # |z| is at most 1/5.
     series = polynomial(z * z, [2 / (2 * i + 1) for i in range(op.by_dtype(a, 5, 11))])
     y = op.cast(octaves, a.dtype) * (math.log(2) / octave) + z * series
     return op.with_backward(y, [a, b], lambda g: [g * (1 / a), -(g * (1 / b))])
@@ -88,22 +91,22 @@ def log1p(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """eˣ for |x| ≤ 80."""
+    """Return eˣ for |x| ≤ 80."""
     return op.exp2(x * LOG2_E)
 
 
 def one_minus_exp(x: Value) -> Value:
-    """1 − e⁻ˣ for x ≥ 0, by its series near 0."""
+    """Return 1 − e⁻ˣ for x ≥ 0, using its series near 0."""
     rest = op.where(x < 60, exp(-x), 0)
     series = x * polynomial(-x, [1 / math.factorial(i + 1) for i in range(6)])
     return op.with_grads(op.where(x < op.by_dtype(x, 0.2, 0.01), series, 1 - rest), [x], [rest])
 
 
 class Angle(NamedTuple):
-    """A whole number of quarter turns, plus `rest` in [−π/4, π/4]."""
+    """An angle as a whole number of quarter turns plus `rest` in [−π/4, π/4]."""
 
     rest: Value
-    quarters: Value  # an integer, right in its last two bits
+    quarters: Value  # Only the last two bits of this integer are correct.
 
     @property
     def odd(self) -> Value:
@@ -117,7 +120,10 @@ class Angle(NamedTuple):
 
 
 def split_angle(angle: Value, dtype: op.DType) -> Angle:
-    """In float64 whatever the input, because a float32 remainder of a large angle has no digits left."""
+    """Split an angle into quarter turns and a remainder.
+
+    This is always done in float64, because in float32 the remainder of a large angle has no correct digits.
+    """
     angle = op.wide(angle)
     rounded = angle * (2 / math.pi) + _ROUNDER
     turns = rounded - _ROUNDER
@@ -134,7 +140,7 @@ def _with_turn(cos: Value, sin: Value, angle: Value) -> tuple[Value, Value]:
 
 
 def small_cos_sin(x: Value) -> tuple[Value, Value]:
-    """For |x| ≤ π/4."""
+    """Return the cosine and the sine of x, for |x| ≤ π/4."""
     terms = range(op.by_dtype(x, 5, 9))
     cos = polynomial(x * x, [(-1) ** i / math.factorial(2 * i) for i in terms])
     sin = polynomial(x * x, [(-1) ** i / math.factorial(2 * i + 1) for i in terms])
@@ -158,5 +164,5 @@ def pick(test: Value, first: Row, second: Sequence[Number]) -> list[Value]:
 
 
 def nan_if_nonfinite(numbers: Row) -> Value:
-    """0 if all the numbers are finite, else NaN."""
+    """Return 0 if all the numbers are finite, and NaN otherwise."""
     return total([number * 0 for number in numbers])

@@ -1,4 +1,7 @@
-"""A formula, wrapped in the contract that every row obeys, as the programs that a launcher runs."""
+"""The programs that compute one value per pair.
+
+They wrap a formula in the rules that all losses share for weights and for invalid boxes.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -40,7 +43,7 @@ class Plan(NamedTuple):
 
 
 class Planned(Protocol):
-    """What a launcher takes. It must be quick to hash."""
+    """The description of a launch that a launcher receives. It must be quick to hash."""
 
     def plan(self) -> Plan: ...
 
@@ -68,28 +71,28 @@ class Rows:
         weight, (scale,) = self._weight, op.inputs(1, self._dtype)
         inputs = [number for matrix in self._matrices for number in matrix]
         row = [*inputs, weight, *self.column_weights, scale, *self._parameters]
-        # Formulas clamp freely, which would swallow a NaN. It is put back here, through the weight.
+        # The clamps in a formula can remove a NaN, so it is restored here through the weight.
         factor = weight + nan_if_nonfinite([*(x for box in boxes for x in box), weight, *self.column_weights])
         if len(boxes) > 2 and (anchor := boxes[2]):
             factor = op.where((anchor[2] > 0) & (anchor[3] > 0), factor, float("nan"))
-        dead = op.equal(weight, 0)
-        outputs = [op.where(dead, 0, value * factor)]
+        is_ignored = op.equal(weight, 0)
+        outputs = [op.where(is_ignored, 0, value * factor)]
         if columns:
             factor = factor * scale
             scaled = [column * factor for column in columns]
             # Without weights, only the lanes past the last row have weight 0, and they are not stored.
-            outputs += [op.where(dead, 0, column) for column in scaled] if self._widths[-1] else scaled
-        loops, sums = split_loops(row, outputs, live=abs(factor) > 0)  # neither dead nor NaN
+            outputs += [op.where(is_ignored, 0, column) for column in scaled] if self._widths[-1] else scaled
+        loops, sums = split_loops(row, outputs, is_needed=abs(factor) > 0)  # The weight is neither 0 nor NaN.
         finish = record([*row, *sums], outputs)
         return Plan(name, self._dtype, self._widths, len(self._parameters), self._weigh, loops, finish)
 
 
 class Variant(NamedTuple):
-    """A built-in kernel, and what else its launch over pred, target, anchor and weight is compiled for."""
+    """A built-in kernel, together with the other settings that its launch is compiled for."""
 
     kernel: Kernel
-    anchor: int  # the numbers in a row of each; 0 if there is none
-    weight: int
+    anchor: int  # The number of columns of the anchors, or 0 if there are none.
+    weight: int  # The number of columns of the weights, or 0 if there are none.
     gradient: int  # The flags of the boxes whose gradients are written, side by side.
 
     def plan(self) -> Plan:

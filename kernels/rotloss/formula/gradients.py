@@ -1,4 +1,4 @@
-"""Reverse mode over recorded values: one table of rules, and `op.with_backward` for any other.
+"""Reverse-mode differentiation of recorded values, by a table of rules or by `op.with_backward`.
 
 As in PyTorch, the branch that `where` does not take gets an upstream gradient of 0, and 0·∞ is NaN.
 A formula that must stay finite makes a divisor safe before it divides.
@@ -40,14 +40,14 @@ RULES: dict[str, Callable[..., Sequence[Value | None]]] = {
 
 
 def sources(value: Value) -> Row:
-    """The values that a gradient goes on to."""
+    """Return the values to which the gradient of `value` is propagated."""
     if isinstance(value, Custom):
         return value.inputs
     return value.operands if value.name in RULES and value.dtype.startswith("float") else ()
 
 
 def _first_copies(order: Row) -> dict[Value, Value]:
-    """A value that was written twice is differentiated once."""
+    """Map each value to the first identical one, so that a repeated expression is differentiated once."""
     first: dict[Value, Value] = {}
     known: dict[object, Value] = {}
     for value in order:
@@ -59,7 +59,7 @@ def _first_copies(order: Row) -> dict[Value, Value]:
 
 
 def gradient(value: Value, inputs: Row) -> list[Value]:
-    """The derivative of `value` along each of `inputs`, which may be any values."""
+    """Return the derivative of `value` with respect to each of `inputs`, which may be intermediate values."""
     moving, order = set(inputs), ancestry([value], stop=inputs, parents=sources)
     for step in order:
         if not moving.isdisjoint(sources(step)):

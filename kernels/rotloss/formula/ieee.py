@@ -1,6 +1,6 @@
 """Functions as PyTorch computes them: over the whole range of their type, with its NaNs and gradients.
 
-Our own formulas keep their numbers in range, and use the cheaper forms of `elementary`.
+The built-in formulas keep their numbers in range, and use the cheaper forms of `elementary`.
 """
 
 import math
@@ -16,7 +16,7 @@ from rotloss.formula.op import Number, Row, Value
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 # π/2 in four parts, for the same reason.
 _QUARTER_PARTS = (1.57080078125, -4.453584551811218e-06, -8.706138032721356e-10, 6.223372171896613e-14)
-_TURNS_A_RADIAN = Fraction(0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041, 2**194)
+_TURNS_PER_RADIAN = Fraction(0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041, 2**194)
 
 
 def like(number: float, x: Value) -> Value:
@@ -60,12 +60,12 @@ def trunc(x: Value) -> Value:
 
 
 def round_half_even(x: Value) -> Value:
-    whole = op.by_dtype(x, 2.0**23, 2.0**52)  # from here on, every number is whole
+    whole = op.by_dtype(x, 2.0**23, 2.0**52)  # Every float from this size on is a whole number.
     return op.detach(op.where(abs(x) < whole, signed((abs(x) + whole) - whole, x), x))
 
 
 def clamp(x: Value, low: Number | None = None, high: Number | None = None) -> Value:
-    """A NaN among the three survives, and the gradient passes at a bound."""
+    """Clamp x. The result is NaN if any argument is, and x gets the gradient when it equals a bound."""
 
     def beyond(test: Value, bound: Number) -> Value:
         varies = isinstance(bound, Value) and bound.name != "constant"
@@ -76,7 +76,7 @@ def clamp(x: Value, low: Number | None = None, high: Number | None = None) -> Va
 
 
 def extreme(values: Row, largest: bool) -> Value:
-    """The largest or the least. A NaN survives, and equal values share the gradient."""
+    """Return the maximum or the minimum. NaN propagates, and tied values share the gradient."""
     y = reduce(lambda a, b: clamp(a, b) if largest else clamp(a, None, b), values)
 
     def backward(g: Value) -> Row:
@@ -92,7 +92,10 @@ def extreme(values: Row, largest: bool) -> Value:
 
 
 def fmod(a: Value, b: Value) -> Value:
-    """Exact, since each round takes 50 bits off the quotient by fused multiply-adds."""
+    """Return the exact remainder of a/b.
+
+    Each round removes 50 bits of the quotient with fused multiply-adds.
+    """
     rest, size = op.wide(abs(a)), op.wide(abs(b))
     # Short factors keep an ordinary quotient exact where products are not fused, as in Triton's interpreter.
     high = op.bits(op.bits(size) & -(1 << 27))
@@ -112,18 +115,18 @@ def remainder(a: Value, b: Value) -> Value:
 
 
 def _power_of_two(n: Value) -> Value:
-    """For a whole number n in the range of normal exponents."""
+    """Return 2ⁿ for a whole number n in the range of normal exponents."""
     digits, bias = op.by_dtype(n, (23, 127), (52, 1023))
     return op.bits(op.bits(n + (2.0**digits + bias)) << digits)
 
 
 def _exponentials(x: Value) -> tuple[Value, Value]:
-    """eˣ and eˣ − 1."""
-    x = clamp(x, *op.by_dtype(x, (-105, 90), (-750, 711)))  # past underflow and overflow
+    """Return eˣ and eˣ − 1."""
+    x = clamp(x, *op.by_dtype(x, (-105, 90), (-750, 711)))  # These limits lie beyond underflow and overflow.
     n = op.floor(x * LOG2_E + 0.5)
     r = x - n * _LN2_HIGH - n * _LN2_LOW
     small = r + r * r * polynomial(r, [1 / math.factorial(i + 2) for i in range(op.by_dtype(x, 6, 12))])
-    half = op.floor(0.5 * n)  # 2ⁿ itself may be out of range
+    half = op.floor(0.5 * n)  # 2ⁿ itself may be out of range.
     y = multiply((1 + small) * _power_of_two(half), _power_of_two(n - half))
     return y, op.where(op.equal(n, 0), small, y - 1)
 
@@ -147,7 +150,7 @@ def log(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     y = 1 + x
-    lost = op.where(abs(x) < 1, (x - (y - 1)) / y, 0)  # to the rounding of y
+    lost = op.where(abs(x) < 1, (x - (y - 1)) / y, 0)  # This corrects for the rounding of y.
     return op.with_backward(log(y) + lost, [x], lambda g: [g / y])
 
 
@@ -192,7 +195,7 @@ def tanh(x: Value) -> Value:
 
 def cosh_sinh(x: Value) -> tuple[Value, Value]:
     root, e = exp(0.5 * abs(x)), expm1(abs(x))
-    large = 0.5 * root * root  # finite for a little longer than eˣ
+    large = 0.5 * root * root  # This overflows a little later than eˣ does.
     cosh, sinh = large + 0.25 / large, signed(op.where(abs(x) < 20, 0.5 * (e + e / (e + 1)), large), x)
     return op.with_grads(cosh, [x], [sinh]), op.with_grads(sinh, [x], [cosh])
 
@@ -205,11 +208,14 @@ def hypot(a: Value, b: Value) -> Value:
 
 
 def _folded(x: Value) -> Value:
-    """Any float32 angle, as one in [−π, π]. The larger it is, the later the digits of 1/2π that count."""
+    """Reduce any float32 angle to [−π, π].
+
+    The larger the angle, the later the digits of 1/2π that affect the result.
+    """
 
     def digits(exponent: int) -> Row:
-        kept = _TURNS_A_RADIAN % Fraction(2) ** (23 - exponent)
-        # 29 bits, so that the product with a float32 is exact.
+        kept = _TURNS_PER_RADIAN % Fraction(2) ** (23 - exponent)
+        # The high part has 29 bits, so that its product with a float32 is exact.
         (high,) = struct.unpack("<d", bytes(3) + struct.pack("<d", kept)[3:])
         return op.constant(high, "float64"), op.constant(float(kept - Fraction(high)), "float64")
 
@@ -221,7 +227,7 @@ def _folded(x: Value) -> Value:
 
 
 def _split_float32(x: Value) -> Angle:
-    """With no float64 for an angle of ordinary size."""
+    """Split an angle into quarter turns and a remainder, using float64 only for very large angles."""
     rest = op.rarely(abs(x) > 4096, _folded(x), x)
     rounded = rest * (2 / math.pi) + 1.5 * 2.0**23
     for part in _QUARTER_PARTS:
@@ -230,7 +236,10 @@ def _split_float32(x: Value) -> Angle:
 
 
 def cos_sin(x: Value) -> tuple[Value, Value]:
-    """NaN for a float64 above 2⁵¹, where neighbouring numbers are half a radian apart."""
+    """Return the cosine and the sine.
+
+    They are NaN for a float64 above 2⁵¹, where neighbouring numbers are half a radian apart.
+    """
     if x.dtype == "float32":
         cos, sin = _split_float32(x).cos_sin()
     else:

@@ -1,4 +1,4 @@
-"""The one description of a kernel, from which every launcher of either backend works."""
+"""The description of a kernel that the launchers of both backends use."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -53,11 +53,11 @@ class Outline(NamedTuple):
 class Kernel(NamedTuple):
     formula: Formula
     dtype: op.DType
-    widths: tuple[int, int] = (5, 5)  # the numbers in a box of each argument
-    parameters: int = 0  # numbers that are given at each launch
-    options: tuple[str | bool, ...] = ()  # each set of them is compiled apart
-    symmetric: bool = False  # the two boxes may be exchanged
-    # For a measure of overlap: the value is 0 for two boxes whose outlines are apart, so they are skipped.
+    widths: tuple[int, int] = (5, 5)  # The number of columns of each set of boxes.
+    parameters: int = 0  # The number of floats that are passed at each launch.
+    options: tuple[str | bool, ...] = ()  # Each combination is compiled separately.
+    symmetric: bool = False  # Whether exchanging the two boxes leaves the value unchanged.
+    # A measure of overlap is 0 for two boxes whose outlines do not meet, so such pairs are skipped.
     prefilter: Callable[[Row], Outline] | None = None
 
     @property
@@ -65,7 +65,7 @@ class Kernel(NamedTuple):
         return self.formula.__name__
 
     def outline(self, box: Row) -> Outline:
-        """With no prefilter, every box reaches every other, and its area rules nothing out."""
+        """Return the outline of a box. Without a prefilter, all outlines meet and no pair is skipped."""
         if self.prefilter:
             return self.prefilter(box)
         return Outline(*(op.constant(x, self.dtype) for x in (0, 0, 1, 1, 1, 0, float("inf"))))

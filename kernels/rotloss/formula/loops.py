@@ -14,7 +14,7 @@ from rotloss.formula.program import Program, ancestry, invariants, record
 TILE_ROWS = 8
 
 
-_ROWS, _COLUMNS = range(2)  # which loop a sum or an index belongs to
+_ROWS, _COLUMNS = range(2)  # These say which loop a sum or an index belongs to.
 
 
 def _sums(loop: int, count: Value, terms: Callable[[Value], Row]) -> list[Value]:
@@ -23,12 +23,15 @@ def _sums(loop: int, count: Value, terms: Callable[[Value], Row]) -> list[Value]
 
 
 def sum_rows(count: Value, terms: Callable[[Value], Row]) -> list[Value]:
-    """The sum of each of terms(i) over i < count. A tile may run past `count`: the terms must be 0 there."""
+    """Return the sum of each of terms(i) over i < count.
+
+    A tile may extend past `count`, so the terms must be 0 there.
+    """
     return _sums(_ROWS, count, terms)
 
 
 def sum_columns(count: Value, sample: Callable[[Value], Row], terms: Callable[..., Row]) -> list[Value]:
-    """The same along one row, for terms(*sample(i)).
+    """Return the sum of each of terms(*sample(i)) over the first `count` columns of one row.
 
     A lane holds a part of each sum, so the row's terms must be linear in them.
     """
@@ -43,7 +46,7 @@ class Loops(NamedTuple):
     end_row: Program  # (row, *state, *row sums, *sums) -> sums
 
 
-def _found(outputs: Row, loop: int) -> list[Value]:
+def _sums_of_loop(outputs: Row, loop: int) -> list[Value]:
     return [value for value in ancestry(outputs) if value.name == "sum" and value.literal == loop]
 
 
@@ -56,11 +59,11 @@ def _step(inputs: Row, sums: Row) -> Program:
     return record([*inputs, *running], [a + b.operands[0] for a, b in zip(running, sums, strict=True)])
 
 
-def split_loops(inputs: Row, outputs: Row, live: Value) -> tuple[Loops | None, list[Value]]:
-    """The loops that the outputs need, if any, and the sums that those give. They run only if `live`."""
-    if not (sums := _found(outputs, _ROWS)):
+def split_loops(inputs: Row, outputs: Row, is_needed: Value) -> tuple[Loops | None, list[Value]]:
+    """Return the loops that the outputs need, if any, and their sums. The loops run only if `is_needed`."""
+    if not (sums := _sums_of_loop(outputs, _ROWS)):
         return None, []
-    if _found([operand for value in sums for operand in value.operands], _ROWS):
+    if _sums_of_loop([operand for value in sums for operand in value.operands], _ROWS):
         raise ValueError("a sum over pixels cannot depend on another")
     # Several grids share the loops, which run for as long as any needs them.
     row, column = indices = op.inputs(2, inputs[0].dtype)
@@ -69,13 +72,13 @@ def split_loops(inputs: Row, outputs: Row, live: Value) -> tuple[Loops | None, l
             indices[x.literal == _COLUMNS] if x.name == "index" else x for x in value.operands
         )
     terms = [value.operands[0] for value in sums]
-    row_sums = _found(terms, _COLUMNS)
+    row_sums = _sums_of_loop(terms, _COLUMNS)
     state = invariants(terms, [row, column])
     pixel_terms = [value.operands[0] for value in row_sums]
     row_state = invariants(pixel_terms, [column])
     samples = [value for value in ancestry(pixel_terms) if value.name == "sample"]
     loops = Loops(
-        record(inputs, [op.where(live, _count(sums), 0), *state]),
+        record(inputs, [op.where(is_needed, _count(sums), 0), *state]),
         record([row, *state], [_count(row_sums), *row_state]),
         record([column, *row_state], [value.operands[0] for value in samples]),
         _step([*samples, *row_state], row_sums),

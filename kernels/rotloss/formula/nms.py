@@ -1,4 +1,4 @@
-"""A kernel as the tests by which NMS decides whether one box drops another, from the cheapest to the exact.
+"""The tests by which NMS decides whether one box suppresses another, from the cheapest to the exact one.
 
 Here a box has its group as one more number, and the threshold comes before the kernel's parameters.
 """
@@ -12,8 +12,8 @@ from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
 from rotloss.formula.pairwise import MARGIN, Split, bounds_apart, indicator, pair_value, split
 
-_SHRINK = 2.0**-8  # of lengths, so that no sum of them overflows
-ROUNDING = 1e-14  # a region grows by this share of its coordinates and sides
+_SHRINK = 2.0**-8  # Lengths are multiplied by this, so that their sums do not overflow.
+ROUNDING = 1e-14  # A region grows by this fraction of its coordinates and sides.
 
 
 class Region(NamedTuple):
@@ -38,10 +38,10 @@ class Plan(NamedTuple):
 
 
 def _group(kernel: Kernel, box: Row) -> Value:
-    """NaN, which equals nothing, if the box can overlap nothing."""
+    """Return the group of a box, or NaN (which equals no group) if the box cannot overlap anything."""
     outline = kernel.outline(box[:-1])
     # The outline of four corners at one point, or in line, has some room for rounding, but no area.
-    has_area = (outline.area > 0) | (outline.a * outline.b < 1e-290)  # or it has underflowed
+    has_area = (outline.area > 0) | (outline.a * outline.b < 1e-290)  # A tiny area underflows.
     solid = (outline.a > 0) & (outline.b > 0) & has_area
     return op.where(solid, box[-1] + nan_if_nonfinite(box[:-1]), float("nan"))
 
@@ -55,11 +55,11 @@ def region(kernel: Kernel, box: Row) -> Region:
 
 
 def may_exceed(box: Region, others: Region, threshold: Value) -> Value:
-    """False only if the box's IoU with each of the others is no more than the threshold."""
+    """Return False only if the box's IoU with each of the others is at most the threshold."""
     cos, sin = map(abs, into_axes(box.cos, box.sin, others.cos, others.sin))
 
     def shared(p: Region, q: Region) -> Row:
-        """Along each of p's sides, the length that q's shadow covers."""
+        """Return the length of each of p's sides that the projection of q covers."""
         offsets = into_axes(others.x - box.x, others.y - box.y, p.cos, p.sin)
         reaches = q.a * cos + q.b * sin, q.a * sin + q.b * cos
         return [

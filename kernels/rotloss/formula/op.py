@@ -57,7 +57,7 @@ Row = Sequence[Value]
 
 
 class Custom(Value):
-    """Its one operand under another rule of differentiation. It compiles to nothing."""
+    """A value that equals its operand but has its own rule of differentiation. It generates no code."""
 
     __slots__ = ("backward", "inputs")
 
@@ -67,12 +67,15 @@ class Custom(Value):
 
 
 def with_backward(value: Value, inputs: Row, backward: Callable[[Value], Row]) -> Value:
-    """`value`, whose gradient goes to `inputs` alone. `backward(upstream)` gives each one's share."""
+    """Return `value` with a custom backward pass.
+
+    `backward(upstream)` returns the gradient of each of `inputs`, and nothing else gets one.
+    """
     return Custom(value, inputs, backward)
 
 
 def with_grads(value: Value, inputs: Row, grads: Sequence[Number]) -> Value:
-    """`value`, with its derivative along each of `inputs` written by hand."""
+    """Return `value` with the given derivative with respect to each of `inputs`."""
     return Custom(value, inputs, lambda upstream: [upstream * grad for grad in grads])
 
 
@@ -93,7 +96,7 @@ def inputs(count: int, dtype: DType) -> tuple[Value, ...]:
 def _alike(*numbers: Number) -> list[Value]:
     dtypes = {number.dtype for number in numbers if isinstance(number, Value)}
     if len(dtypes) != 1:
-        raise TypeError(f"operands must have one type between them, not {sorted(dtypes)}")
+        raise TypeError(f"operands must have the same dtype, not {sorted(dtypes)}")
     dtype = dtypes.pop()
     return [number if isinstance(number, Value) else constant(number, dtype) for number in numbers]
 
@@ -112,12 +115,15 @@ def where(test: Value, a: Number, b: Number) -> Value:
 
 
 def rarely(test: Value, slow: Value, usual: Value) -> Value:
-    """`where`, for a test that is seldom true. A CPU computes `slow` only then. It has no gradient."""
+    """Select like `where`, for a test that is seldom true.
+
+    A CPU computes `slow` only when it is needed. The result has no gradient.
+    """
     return Value("rarely", usual.dtype, test, slow, usual)
 
 
 def minimum(first: Value, *rest: Number) -> Value:
-    """NaN need not survive this or `maximum`: the row contract restores it."""
+    """Return the minimum. This and `maximum` may drop a NaN, which `elementwise.Rows.plan` restores."""
     return reduce(_operator("min"), rest, first)
 
 
@@ -134,7 +140,7 @@ def sqrt(x: Value) -> Value:
 
 
 def rounded(x: Value) -> Value:
-    """One operation as IEEE 754 defines it: not fused with another, not rearranged and not approximated."""
+    """Mark an operation to be computed as IEEE 754 defines it, without fusing or approximating it."""
     return Value(x.name, x.dtype, *x.operands, literal=1)
 
 
@@ -143,12 +149,12 @@ def floor(x: Value) -> Value:
 
 
 def exp2(x: Value) -> Value:
-    """2ˣ for |x| ≤ 120, and anything at all beyond."""
+    """Return 2ˣ for |x| ≤ 120. The result is undefined outside that range."""
     return Value("exp2", x.dtype, x)
 
 
 def soft_step(x: Value) -> Value:
-    """1 / (1 + 2ˣ) for any x but NaN. Where that is below the rounding of 1, it may be 0."""
+    """Return 1 / (1 + 2ˣ) for any x except NaN. A result below the machine epsilon may become 0."""
     return Value("soft_step", x.dtype, x)
 
 
@@ -161,7 +167,7 @@ def wide(x: Value) -> Value:
 
 
 def bits(x: Value) -> Value:
-    """The same bits as an integer, or as a float if x is an integer."""
+    """Reinterpret the bits of a float as an integer, or those of an integer as a float."""
     twins: dict[DType, DType] = {
         "float32": "int32",
         "float64": "int64",

@@ -19,7 +19,7 @@ SIDE_FLOOR = 1e-6
 
 
 def measure(lengths: Row) -> tuple[Value, Value]:
-    """The factor that brings the largest of some lengths near 1, and the side floor in those units."""
+    """Return the factor that scales the largest length to about 1, and the minimum side in those units."""
     size = op.maximum(*map(abs, lengths))
     size = op.where(size > 0, op.maximum(size, tiny(size)), 1)
     unit = unit_for(size)
@@ -27,7 +27,10 @@ def measure(lengths: Row) -> tuple[Value, Value]:
 
 
 class Pair(NamedTuple):
-    """The target is at the origin, and lengths are multiplied by `unit`. Capitals are the target's."""
+    """A pair with its target moved to the origin and its lengths multiplied by `unit`.
+
+    The sides of the prediction are `w` and `h`, and those of the target are `W` and `H`.
+    """
 
     x: Value
     y: Value
@@ -40,17 +43,20 @@ class Pair(NamedTuple):
     target: Row
 
     def turn(self) -> Angle:
-        """From the target's angle to the prediction's."""
+        """Return the prediction's angle minus the target's."""
         return split_angle(op.wide(self.pred[4]) - op.wide(self.target[4]), self.x.dtype)
 
 
 def offset(a: Value, b: Value) -> Value:
-    """a − b, or the largest number where that overflows."""
+    """Return a − b, or the largest finite number where that overflows."""
     return saturate(a - b)
 
 
 def _side(side: Value, unit: Value, floor: Value | None) -> Value:
-    """The gradient passes the floor, so that a collapsed side can recover."""
+    """Scale a side and raise it to the floor.
+
+    The gradient ignores the floor, so that a collapsed side can recover.
+    """
     length = abs(side) * unit if floor is None else op.maximum(abs(side) * unit, floor)
     return op.with_backward(length, [side], lambda g: [signed(g * unit, side)])
 
@@ -64,7 +70,10 @@ def make_pair(pred: Row, target: Row, *, floored: bool = True) -> Pair:
 
 
 def aligned(pred: Row, target: Row) -> tuple[Pair, Value, Value]:
-    """The pair with its target rewritten to within 45° of the prediction, and cos and sin of what is left."""
+    """Return the pair and the cosine and sine of the angle between its boxes.
+
+    The target's sides are exchanged where that brings its angle to within 45° of the prediction's.
+    """
     p = make_pair(pred, target)
     turn = p.turn()
     W, H = pick(turn.odd, (p.H, p.W), (p.W, p.H))

@@ -1,4 +1,4 @@
-"""A kernel as the programs that an N×M launcher runs, with each box's own work done once."""
+"""The programs that an N×M launcher runs. Work that depends on only one box is done once per box."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +10,7 @@ from rotloss.formula.kernel import Kernel, Outline
 from rotloss.formula.op import Row, Value
 from rotloss.formula.program import Program, invariants, record
 
-# Outlines grow by this share, so that rounding never parts two boxes that touch.
+# Outlines grow by this fraction, so that rounding never separates two boxes that touch.
 MARGIN = 1e-5
 Interval = tuple[Value, Value]
 
@@ -24,14 +24,14 @@ class Split(NamedTuple):
 
 
 class Plan(NamedTuple):
-    prefilter: Split  # 1, or 0 where the value is known to be 0
+    prefilter: Split  # The result is 0 where the value is known to be 0, and 1 otherwise.
     value: Split
 
 
 def split(
     function: Callable[[Row, Row, Row], Value], dtype: op.DType, widths: tuple[int, int], parameters: int
 ) -> Split:
-    """`function` takes the two boxes and the parameters."""
+    """Split a function of (first box, second box, parameters) into the work per box and the work per pair."""
     a, b, shared = (op.inputs(width, dtype) for width in (*widths, parameters))
     result = function(a, b, shared)
     of_a = invariants([result], b) or [a[0]]
@@ -44,14 +44,14 @@ def indicator(test: Value) -> Value:
 
 
 def upright(box: Outline) -> list[Interval]:
-    """The x and y intervals of the upright rectangle around an outline."""
+    """Return the x and y intervals of the upright rectangle around an outline."""
     a, b, cos, sin = box.a * (1 + MARGIN), box.b * (1 + MARGIN), abs(box.cos), abs(box.sin)
     dx, dy = a * cos + b * sin, a * sin + b * cos
     return [(box.x - dx, box.x + dx), (box.y - dy, box.y + dy)]
 
 
 def bounds_apart(kernel: Kernel, first: Row, second: Row) -> Value:
-    """Whether upright rectangles around two finite boxes are apart.
+    """Return whether the upright rectangles around two finite boxes are disjoint.
 
     Rounding keeps the order of numbers, so float32 serves for the comparisons whatever the kernel's type.
     """
@@ -71,7 +71,7 @@ def pair_value(kernel: Kernel, first: Row, second: Row, parameters: Row) -> Valu
 
 @cache
 def plan(kernel: Kernel, transposed: bool = False) -> Plan:
-    """If `transposed`, the programs take the kernel's second box first."""
+    """Return the programs of a kernel. If `transposed`, they take the kernel's second box first."""
 
     def near(a: Row, b: Row, _: Row) -> Value:
         return indicator(~bounds_apart(kernel, a, b))

@@ -1,4 +1,4 @@
-"""Recorded arithmetic as a list of steps, with nothing repeated and nothing unused."""
+"""Recorded arithmetic as a list of steps, without repeated or unused steps."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -10,8 +10,8 @@ from rotloss.formula.op import DType, Value
 class Step(NamedTuple):
     name: str
     dtype: DType
-    operands: tuple[int, ...]  # positions of earlier steps
-    literal: float | None  # a constant's value, an input's position, or 1 from `op.rounded`
+    operands: tuple[int, ...]  # These are the positions of earlier steps.
+    literal: float | None  # This is a constant's value, an input's position, or 1 for `op.rounded`.
 
 
 class Program(NamedTuple):
@@ -20,7 +20,7 @@ class Program(NamedTuple):
 
 
 def digest(thing: object) -> int:
-    """Stable across processes, unlike `hash`."""
+    """Return a hash that is the same in every process, unlike that of `hash`."""
     return int(hashlib.sha256(repr(thing).encode()).hexdigest()[:15], 16)
 
 
@@ -29,7 +29,7 @@ def ancestry(
     stop: Iterable[Value] = (),
     parents: Callable[[Value], Sequence[Value]] = lambda value: value.operands,
 ) -> list[Value]:
-    """Every value that the outputs are computed from, operands first, looking no further than `stop`."""
+    """Return the values that the outputs are computed from, operands first. The search ends at `stop`."""
     seen, order = set(stop), []
     stack = [(value, False) for value in reversed(list(outputs))]
     while stack:
@@ -43,7 +43,10 @@ def ancestry(
 
 
 def _same_as(value: Value) -> Value | None:
-    """The operand that a value only hands on, if any. Every backward pass starts with products by 1."""
+    """Return the operand that a value is equal to, if any.
+
+    This removes the multiplications by 1 with which every backward pass starts.
+    """
     if value.name == "mul":
         for factor, other in (value.operands, value.operands[::-1]):
             if factor.name == "constant" and factor.literal == 1:
@@ -57,7 +60,7 @@ def _needs(value: Value) -> Sequence[Value]:
 
 
 def record(inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
-    """The steps from inputs, which may be any values, to outputs."""
+    """Return the program that computes the outputs from the inputs, which may be intermediate values."""
     steps = {Step("input", value.dtype, (), i): i for i, value in enumerate(inputs)}
     position = {value: i for i, value in enumerate(inputs)}
     for value in ancestry(outputs, stop=inputs, parents=_needs):
@@ -72,7 +75,7 @@ def record(inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
 
 
 def substitute(outputs: Sequence[Value], inputs: dict[Value, Value]) -> list[Value]:
-    """The same arithmetic on other inputs, without its rules of differentiation."""
+    """Repeat the arithmetic of the outputs on other inputs, without its custom gradients."""
     copies = dict(inputs)
     for value in ancestry(outputs, stop=inputs):
         operands = [copies[operand] for operand in value.operands]
@@ -84,7 +87,7 @@ def substitute(outputs: Sequence[Value], inputs: dict[Value, Value]) -> list[Val
 
 
 def invariants(outputs: Sequence[Value], varying: Iterable[Value]) -> list[Value]:
-    """What a loop over `varying` needs from outside itself, and so can be computed before it."""
+    """Return the values that a loop over `varying` reads and that can be computed before the loop."""
     inside = set(varying)
     needed: dict[Value, None] = {}
     for value in ancestry(outputs):

@@ -1,4 +1,4 @@
-"""A kernel as the programs that find the pairs whose value is above a threshold, without an N×M matrix."""
+"""The programs that find the pairs whose value is above a threshold, without an N×M matrix."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ Bounds = Callable[[Row, Value], Sequence[Interval]]
 class Search(NamedTuple):
     """A pair is found if its bounds meet along every axis, and its value is above the threshold."""
 
-    kernel: Kernel  # with no parameters
+    kernel: Kernel  # It must have no parameters.
     first: Bounds
     second: Bounds
 
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     first_bounds: Program
     second_bounds: Program
     meet: Program  # (*first bounds, *second bounds) -> 1 or 0
-    value: Split  # each box is followed by the threshold
+    value: Split  # Each box is followed by the threshold.
     exceeds: Program  # (value, threshold) -> 1 or 0
 
 

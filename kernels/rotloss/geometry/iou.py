@@ -9,13 +9,14 @@ from torch import Tensor
 from rotloss import shapes, tensors
 from rotloss.arguments import Backend, choice
 from rotloss.arrays import accepts_arrays
-from rotloss.autograd import evaluate, may_need_gradient
+from rotloss.autograd import evaluate
 from rotloss.dispatch import run_loss
 from rotloss.formula import op
 from rotloss.formula.kernel import Formula, Kernel, Outline
 from rotloss.formula.op import Row, Value
 from rotloss.geometry import operators, quadrilaterals, rectangles
 from rotloss.geometry.overlap import Overlap
+from rotloss.operators import may_need_gradient
 
 Mode = Literal["iou", "iof"]
 MODES = ("iou", "iof")

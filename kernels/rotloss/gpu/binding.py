@@ -26,13 +26,13 @@ def _types(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _has_launch_hooks() -> bool:
-    """Profilers add functions to Triton's chains of hooks, or replace a chain with their own function."""
+    """Return whether a profiler has added to one of Triton's chains of hooks, or has replaced a chain."""
     before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 class BoundKernel:
-    """Launch it like any Triton kernel, but without the compile-time arguments, which come last.
+    """A kernel that is launched like any Triton kernel, but without the compile-time arguments.
 
     A run-time argument is a tensor, an integer, a float, or a tuple of those; or it is None. Floats have
     the precision of `dtype`. Integers have 32 bits, unless the parameter is annotated with `tl.int64`.
@@ -62,7 +62,7 @@ class BoundKernel:
 
     def _load(self, arguments: tuple[Any, ...], warps: int) -> Any:
         compiled = self.compile(arguments, warps)
-        compiled[1, 1, 1]  # indexing loads the code into the GPU, and launches nothing
+        compiled[1, 1, 1]  # Indexing loads the code into the GPU, and launches nothing.
         return compiled
 
     def _launch(self, programs: int, *arguments: Any, num_warps: int) -> None:
@@ -76,7 +76,7 @@ class BoundKernel:
         stream = active.get_current_stream(device)
         if _has_launch_hooks():
             compiled[programs, 1, 1](*arguments, *self.constants, stream=stream)
-        else:  # the same launch, without the metadata and the two hooks
+        else:  # This is the same launch, without the metadata and the two hooks.
             header = stream, compiled.function, compiled.packed_metadata, None, None, None
             compiled.run(programs, 1, 1, *header, *arguments, *self.constants)
 

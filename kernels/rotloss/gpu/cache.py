@@ -20,7 +20,7 @@ def compile_checked(source: Any, target: Any, warps: int) -> Any:
     compiled = triton.compile(source, target=target, options={"num_warps": warps})
     entry, checksum = get_cache_manager(compiled.hash), hashlib.sha256(compiled.kernel).digest()
     if (path := entry.get_file(_CHECKSUM)) is None:
-        with suppress(OSError):  # the cache may be read-only
+        with suppress(OSError):  # The cache may be read-only.
             entry.put(checksum, _CHECKSUM)
     elif Path(path).read_bytes() != checksum:
         raise OSError(f"the kernel in {Path(path).parent} is damaged")
@@ -40,6 +40,6 @@ def despite_a_damaged_cache(build: Callable[[], T]) -> T:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as fresh, triton.knobs.cache.scope():
         triton.knobs.cache.dir = fresh
         result = build()
-        for entry in Path(fresh).iterdir():  # the damaged entry is among those of the same names
+        for entry in Path(fresh).iterdir():  # The damaged entry has one of these names.
             shutil.rmtree(usual / entry.name, ignore_errors=True)
     return result

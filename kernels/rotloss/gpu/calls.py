@@ -23,7 +23,7 @@ _INT32_MAX = 2**31 - 1
 class Call(NamedTuple):
     kernel: BoundKernel
     programs: int
-    arguments: tuple[Any, ...]  # without the compile-time arguments
+    arguments: tuple[Any, ...]  # The compile-time arguments are not included.
     warps: int
 
 
@@ -32,7 +32,7 @@ _recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
 
 @contextmanager
 def recording() -> Iterator[list[Call]]:
-    """Within this, calls are listed and not run, so their outputs hold no results."""
+    """List calls instead of running them. The outputs of those calls hold no results."""
     recorded: list[Call] = []
     token = _recorded.set(recorded)
     try:
@@ -61,13 +61,13 @@ def numbers(values: tuple[float, ...]) -> tuple[float, ...]:
 
 
 class Hardware(NamedTuple):
-    wave: int  # threads in a warp
+    wave: int  # The number of threads in a warp.
     multiprocessors: int
 
 
 @cache
 def hardware(device: torch.device) -> Hardware:
-    """Calls that are compiled and not run are laid out as for an H100."""
+    """Describe the GPU of a tensor. Calls that are only compiled are laid out as for an H100."""
     if device.type != "cuda":
         return Hardware(32, 132)
     properties = torch.cuda.get_device_properties(device)
@@ -76,7 +76,7 @@ def hardware(device: torch.device) -> Hardware:
 
 @cache
 def _driver() -> Any:
-    """Triton compiles a part of its driver on first use, and keeps that in its cache too."""
+    """Return Triton's driver. Triton compiles a part of it on first use, and keeps that in its cache too."""
     return despite_a_damaged_cache(lambda: triton.runtime.driver.active)
 
 
@@ -89,7 +89,7 @@ def run(call: Call, device: torch.device) -> None:
     if (recorded := _recorded.get()) is not None:
         recorded.append(call)
     elif INTERPRETED:
-        with np.errstate(all="ignore"):  # both sides of every `where` are computed
+        with np.errstate(all="ignore"):  # Both branches of every `where` are computed.
             kernel.function[(programs,)](*arguments, *kernel.constants)
     elif device.type != "cuda":
         raise RuntimeError(

@@ -1,4 +1,4 @@
-"""The launcher for one value a pair, with or without a sum over pixels."""
+"""The launcher that computes one value per pair, with or without a sum over pixels."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -16,19 +16,20 @@ from rotloss.gpu.kernels.elementwise import FROM_FLOAT, FROM_INTEGER, FROM_NUMBE
 
 
 class _Layout(NamedTuple):
-    pairs: int  # whose pixels a program sums at once
+    pairs: int  # The number of pairs whose pixels a program sums at once.
     warps: int
     wave: int
-    rows_per_program: int  # unless that would take more than `most_programs`
+    rows_per_program: int  # This grows if the launch would need more than `most_programs`.
     most_programs: int
 
 
 def _layout(on_grid: bool, device: torch.device) -> _Layout:
-    if calls.INTERPRETED:  # it pays for each operation and little for its size
+    # The interpreter's time depends on the number of operations, and hardly on their size.
+    if calls.INTERPRETED:
         return _Layout(64, 1, 128, 100, 3) if on_grid else _Layout(1, 16, 128, 2000, 9)
     wave, multiprocessors = calls.hardware(device)
-    # A few times as many programs as run at once, and no more, since each ends on an atomic add.
-    if on_grid:  # an odd number, so that rows a feature map's width apart go to different programs
+    # Each program ends with an atomic add, so there are only a few times as many as can run at once.
+    if on_grid:  # With an odd number, vertical neighbours in a feature map go to different programs.
         return _Layout(1, 1, wave, 1, 32 * multiprocessors - 1)
     return _Layout(1, 4, wave, 4 * wave, 24 * multiprocessors)
 

@@ -1,4 +1,4 @@
-"""A program as a Triton function from one tuple of blocks to another."""
+"""Translating a program into a Triton function from one tuple of blocks to another."""
 
 import linecache
 import math
@@ -18,7 +18,7 @@ _EXPRESSIONS = {
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
-    "neg": "{0} * -1",  # unlike -x, which is 0 - x, this folds into the next instruction
+    "neg": "{0} * -1",  # Unlike -x, which is 0 - x, this is folded into the next instruction.
     "lt": "{0} < {1}",
     "le": "{0} <= {1}",
     "eq": "{0} == {1}",
@@ -41,7 +41,7 @@ _EXPRESSIONS = {
 }
 
 
-# For `op.rounded`. Adding 0 keeps a product from being fused with the next sum.
+# These implement `op.rounded`. Adding 0 keeps a product from being fused with the next sum.
 _ROUNDED = {
     ("mul", "float32"): "tl.fma({0}, {1}, tl.full([], 0, tl.float32))",
     ("mul", "float64"): "tl.fma({0}, {1}, tl.full([], 0, tl.float64))",
@@ -77,7 +77,7 @@ def emit(program: Program | None) -> Any:
         None,
         text.splitlines(keepends=True),
         path,
-    )  # Triton reads it from here
+    )  # Triton reads the source from this cache.
     scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
     exec(compile(text, path, "exec"), scope)
     return triton.jit(scope[name])

@@ -55,7 +55,10 @@ def _builder_calls() -> Iterator[list[_BuilderCall]]:
 
 
 class _Recording(NamedTuple):
-    """Positions count through the operands' data, then `constants`, then the result of each step."""
+    """The calls of one operation.
+
+    Positions index the operands' data, then `constants`, then the result of each step.
+    """
 
     constants: list[Any]
     steps: list[tuple[str, list[int]]]  # the name of a builder method and the positions of its arguments
@@ -121,7 +124,7 @@ def _replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     recordings: dict[tuple[str, ...], _Recording] = {}
 
     def operation(*arguments: Any, **keywords: Any) -> Any:
-        if "_semantic" in keywords:  # another built-in is calling, perhaps while it is being recorded
+        if "_semantic" in keywords:  # The caller is another built-in, which may be being recorded.
             return function(*arguments, **keywords)
         types, values = [*keywords], []
         for argument in (*arguments, *keywords.values()):
@@ -147,7 +150,7 @@ def _replayed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _prepare_language_once() -> None:
-    """The interpreter otherwise patches the whole language again at each call of a Triton function."""
+    """Stop the interpreter from patching the whole language again at each call of a Triton function."""
     patch_language = interpreter._patch_lang
     patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
@@ -165,12 +168,15 @@ def _remember_numpy_dtypes() -> None:
 
 
 def _skip_size_assertions() -> None:
-    """The interpreter asserts of each new array that its own arithmetic has not widened the type."""
+    """Remove the interpreter's assertion that its own arithmetic has not widened the type of a new array."""
     interpreter.TensorHandle.__post_init__ = lambda handle: None
 
 
 def _replay_whole_programs() -> None:
-    """A program has no branches, so it is one large operation, which the interpreter need not rewrite."""
+    """Replay each program as one large operation.
+
+    A program has no branches, so the interpreter need not rewrite it.
+    """
     rewrite = interpreter.InterpretedFunction.rewrite
 
     @cache
@@ -184,7 +190,9 @@ def _replay_whole_programs() -> None:
 
 
 def _ignore_nan_in_extrema() -> None:
-    """On a GPU, `tl.minimum` and `tl.maximum` ignore a NaN. In the interpreter of Triton 3.6 they keep it."""
+    """Make `tl.minimum` and `tl.maximum` ignore a NaN, as they do on a GPU but not in Triton 3.6's
+    interpreter.
+    """
     builder = interpreter.InterpreterBuilder
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)

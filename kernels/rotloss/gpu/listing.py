@@ -36,27 +36,27 @@ def _stage(stage: str, name: str, function: Any, inputs: list[str]) -> str:
         for i, line in enumerate(lines):
             if "inputs[" in line:
                 lines[i] += f"  # {inputs[i] if i < len(inputs) else 'a sum over the pixels'}"
-    if stage == "FINISH":  # steps are in the order of the outputs that first need them
+    if stage == "FINISH":  # The steps are in the order of the outputs that first need them.
         value, *gradient = re.findall(r"v(\d+)", lines[-1])
         lines.insert(int(value) + 1, "    # The gradient" if gradient else "")
         lines.insert(sum("inputs[" in line for line in lines), "    # The value")
     return "\n".join([f"# Stage {stage}: {_STAGES[stage]}.", "@triton.jit", f"def {name}(inputs):", *lines])
 
 
-def _used(function: Any, found: dict[str, str]) -> dict[str, str]:
-    """The source of the functions and constants that `function` names, and of those that they name."""
+def _used(function: Any, sources: dict[str, str]) -> dict[str, str]:
+    """Return the source of the functions and constants that `function` uses, directly or indirectly."""
     for name in function.fn.__code__.co_names:
         thing = function.fn.__globals__.get(name)
         if isinstance(thing, tl.constexpr):
-            found[name] = f"{name} = tl.constexpr({thing.value!r})"
-        elif isinstance(thing, KernelInterface) and name not in found:
-            found[name] = inspect.getsource(thing.fn).rstrip()
-            _used(thing, found)
-    return found
+            sources[name] = f"{name} = tl.constexpr({thing.value!r})"
+        elif isinstance(thing, KernelInterface) and name not in sources:
+            sources[name] = inspect.getsource(thing.fn).rstrip()
+            _used(thing, sources)
+    return sources
 
 
 def listing(call: Call) -> str:
-    """Each compile-time argument of the launch is written in as a default."""
+    """Return the source of a launch, with each compile-time argument written as a default value."""
     function = call.kernel.function
     given = dict(zip(function.arg_names, (*call.arguments, *call.kernel.constants), strict=True))
     name = given["NAME"]

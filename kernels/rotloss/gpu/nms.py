@@ -13,7 +13,7 @@ from rotloss.gpu.emit import emit
 from rotloss.gpu.kernels.nms import nms_pairs_kernel, nms_sweep_kernel
 from rotloss.gpu.pairwise import TILE, tiling
 
-SLAB = 2048  # a power of two; a bit for each pair of it takes half a MiB
+SLAB = 2048  # This must be a power of two. One bit per pair of a slab takes half a MiB.
 
 
 @cache
@@ -28,7 +28,7 @@ def _bind_sweep(words: int, wave: int) -> BoundKernel:
 
 
 def launch(kernel: Kernel, numbers: tuple[float, ...], ranked: Tensor) -> Tensor:
-    """Which of some float64 boxes, best first, are kept. Boxes and numbers are as in `formula.nms`."""
+    """Return which boxes are kept. The boxes are float64, best first, and laid out as in `formula.nms`."""
     (total, width), device, words = ranked.shape, ranked.device, SLAB // TILE
     kept = torch.empty(-(-total // TILE), dtype=torch.int32, device=device)
     clashes, beaten = kept.new_empty(min(total, SLAB), words), kept.new_zeros(total)

@@ -1,4 +1,4 @@
-"""Compiling a call for a GPU that is not here, and reading what came out."""
+"""Compiling a call for a GPU that need not be present, and inspecting the compiled code."""
 
 import re
 import subprocess

@@ -25,7 +25,7 @@ def _bind(kernel: Kernel, wave: int) -> BoundKernel:
 def tiling(rows: int, columns: int, device: torch.device, batches: int = 1) -> tuple[int, int]:
     """Return the number of programs that cover a batch of matrices, and the lanes in each."""
     lanes = batches * -(-rows // TILE) * -(-columns // TILE) * TILE
-    # The interpreter pays for each operation and little for its size.
+    # The interpreter's time depends on the number of operations, and hardly on their size.
     wave = min(1 << (lanes - 1).bit_length(), 1 << 15) if calls.INTERPRETED else calls.hardware(device).wave
     return -(-lanes // wave), wave
 
@@ -37,7 +37,7 @@ def _batch(boxes: Tensor) -> tuple[tuple[Tensor, int, int], int]:
 
 
 def launch(kernel: Kernel, parameters: tuple[float, ...], a: Tensor, b: Tensor) -> Tensor:
-    """Do what the CPU's launcher does."""
+    """Return the (N, M) values of two sets of boxes, or the (B, N, M) values of two batches."""
     batches, rows, columns = calls.count(a, 0) if a.ndim == 3 else 1, calls.count(a), calls.count(b)
     out = a.new_empty(*a.shape[:-1], columns)
     programs, wave = tiling(rows, columns, out.device, batches)

@@ -1,4 +1,4 @@
-"""Whether Triton can run on a device."""
+"""Checking whether Triton can run on a device."""
 
 import os
 import shutil
@@ -10,10 +10,13 @@ _OLDEST = (7, 0)
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why it cannot, if so. An empty kernel is launched, which also finds the causes not listed here."""
+    """Return the reason why Triton cannot run on the device, or None if it can.
+
+    An empty kernel is launched, which also finds causes that are not listed here.
+    """
     if not torch.version.hip and (capability := torch.cuda.get_device_capability(device)) < _OLDEST:
         return "Triton needs a GPU of sm_{}{} or later, and this is sm_{}{}".format(*_OLDEST, *capability)
-    # Triton builds a small C module for its launches. One in its cache says nothing about the next.
+    # Triton builds a small C module for its launches. A cached one does not show that it can build another.
     # Triton's Windows build, triton-windows, brings its own compiler.
     if sys.platform != "win32" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler: install gcc or clang, or set CC"

@@ -26,10 +26,10 @@ def _bind(search: Search, block: int, wave: int) -> tuple[BoundKernel, BoundKern
 
 
 def launch(search: Search, threshold: float, a: Tensor, b: Tensor, listing: bool) -> tuple[Tensor, ...]:
-    """As the CPU's launcher."""
+    """Return the pairs as (first indices, second indices, values), or whether each box of `a` has one."""
     count, device, of_second = calls.count(b), a.device, plan(search).second_bounds
     wave, numbers = calls.hardware(device).wave, calls.numbers((threshold,))
-    # The interpreter pays for each operation and little for its size.
+    # The interpreter's time depends on the number of operations, and hardly on their size.
     block = min(1 << (count - 1).bit_length(), 1 << 15) if calls.INTERPRETED else 256
     bounds, counts = b.new_empty(len(of_second.outputs), count), a.new_empty(len(a), dtype=torch.int64)
     bounding, searching = _bind(search, block, wave)
@@ -40,7 +40,7 @@ def launch(search: Search, threshold: float, a: Tensor, b: Tensor, listing: bool
         inputs = (calls.matrix(a), calls.matrix(b), bounds, counts, *pairs, numbers, count, int(listing))
         calls.run(calls.Call(searching, len(a), inputs, _WARPS), device)
 
-    run(counts.zero_(), (counts, counts, bounds), False)  # it writes no pairs yet
+    run(counts.zero_(), (counts, counts, bounds), False)  # This pass only counts the pairs.
     if not listing:
         return (counts > 0,)
     ends = counts.cumsum(0)

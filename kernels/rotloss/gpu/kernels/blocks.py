@@ -1,4 +1,4 @@
-"""What the kernels share: reading, writing and moving tuples of blocks, with one block a column."""
+"""Shared functions that read, write and move tuples of blocks, with one block per column."""
 # Triton gives annotations a meaning of its own, and has no star in a tuple.
 # mypy: ignore-errors
 # ruff: noqa: RUF005
@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 def named(specialisation):
-    """What profilers and compilers call a kernel."""
+    """Give a kernel the name that profilers and compilers show."""
     return getattr(specialisation, "constants", {}).get("NAME", "kernel")
 
 
@@ -37,7 +37,7 @@ def load(matrix, rows, mask, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def _joined(columns):
-    """Blocks, a power of two of them, as one whose last axes count through them."""
+    """Stack blocks along new last axes. Their number must be a power of two."""
     if len(columns) == 1:
         joined = columns[0]
     else:
@@ -56,7 +56,7 @@ def store(pointer, rows, mask, columns, PADDED: tl.constexpr):
         padded = padded + (columns[i % len(columns)],)
     tile, at = tl.reshape(_joined(padded), [rows.shape[0], PADDED]), tl.arange(0, PADDED)[None, :]
     starts = pointer + rows * len(columns)
-    if len(columns) % 4 == 0:  # the launcher allocates the matrix, so these rows are aligned to 16 bytes
+    if len(columns) % 4 == 0:  # The launcher allocates the matrix, so these rows are aligned to 16 bytes.
         starts = tl.multiple_of(starts, 16)
     tl.store(starts[:, None] + at, tile, mask=mask[:, None] & (at < len(columns)))
 
@@ -88,13 +88,13 @@ def after_first(blocks):
 
 @triton.jit
 def gathered(blocks, lanes):
-    """What other lanes hold of each block. Within a warp, that is one instruction a block."""
-    found = ()
+    """Read each block from other lanes. Within a warp, that takes one instruction per block."""
+    results = ()
     for i in tl.static_range(len(blocks)):
-        if len(blocks[i].shape) == 0:  # the same in every lane
-            found = found + (blocks[i],)
+        if len(blocks[i].shape) == 0:  # A scalar is the same in every lane.
+            results = results + (blocks[i],)
         elif blocks[i].dtype == tl.int1:
-            found = found + (tl.gather(blocks[i].to(tl.int32), lanes, 0) != 0,)
+            results = results + (tl.gather(blocks[i].to(tl.int32), lanes, 0) != 0,)
         else:
-            found = found + (tl.gather(blocks[i], lanes, 0),)
-    return found
+            results = results + (tl.gather(blocks[i], lanes, 0),)
+    return results

@@ -1,4 +1,7 @@
-"""One value a pair: a thread for each pair, or a warp for each if the loss sums over pixels."""
+"""The kernel that computes one value per pair.
+
+Each pair gets a thread, or a warp if the loss sums over pixels.
+"""
 # Triton gives annotations a meaning of its own, and has no star in a tuple.
 # mypy: ignore-errors
 # ruff: noqa: RUF005
@@ -10,14 +13,15 @@ from rotloss.formula import loops
 from rotloss.gpu.kernels.blocks import after_first, gathered, load, named, repeated, store, unpack
 
 TILE_ROWS = tl.constexpr(loops.TILE_ROWS)
-FROM_NUMBER, FROM_FLOAT, FROM_INTEGER = map(tl.constexpr, range(3))  # which argument holds the divisor
+# These say which argument holds the divisor.
+FROM_NUMBER, FROM_FLOAT, FROM_INTEGER = map(tl.constexpr, range(3))
 
 
 @triton.jit
 def _across_lanes(blocks, lane, BIT: tl.constexpr, WAVE: tl.constexpr):
     """Add up each block over a warp, and leave the total of block i in lane i.
 
-    Two blocks share each exchange, so this takes one shuffle a block, where a sum each would take five.
+    Two blocks share each exchange, so this takes one shuffle per block, where separate sums take five.
     """
     upper, halved = lane & BIT != 0, ()
     for i in tl.static_range(0, len(blocks), 2):
@@ -40,7 +44,11 @@ def _pixel_sums(
     PAIRS: tl.constexpr,
     WAVE: tl.constexpr,
 ):
-    """Each lane sets up its own pair. The live pairs then take turns, PAIRS at a time, at all the lanes."""
+    """Return the sums over pixels.
+
+    Each lane sets up its own pair. The pairs with non-zero weight then use all the lanes in turn, PAIRS at a
+    time.
+    """
     lane, pixel = tl.arange(0, WAVE), tl.arange(0, PAIRS * WAVE)
     COLUMNS: tl.constexpr = WAVE // TILE_ROWS
     nothing = tl.zeros([PAIRS * WAVE], zero.dtype)
@@ -72,7 +80,7 @@ def _pixel_sums(
 
 @triton.jit
 def _read_divisor(divisor, DTYPE: tl.constexpr):
-    """The divisor arrives as a number, a pointer to a float, a pointer to an integer, and which to use."""
+    """Read the divisor, which is a number, a pointer to a float or a pointer to an integer."""
     value = tl.full([], 1 if divisor is None else divisor[0], DTYPE)
     if divisor is not None:
         if divisor[3] == FROM_FLOAT:
@@ -132,10 +140,11 @@ def elementwise_kernel(
 ):
     DTYPE: tl.constexpr = out.dtype.element_ty
     BLOCK: tl.constexpr = WARPS * WAVE
-    if weights is None:  # otherwise only blocks with a non-zero weight read the divisor
+    if weights is None:  # With weights, only the blocks that have a non-zero weight read the divisor.
         scale = 1 / _read_divisor(divisor, DTYPE)
 
-    # Sums over pixels are dealt out like cards, so that live rows side by side go to different warps.
+    # For sums over pixels, rows are interleaved, so that adjacent rows with non-zero weight go to different
+    # warps.
     start = tl.program_id(0).to(tl.int64) * (1 if SUMS > 0 else BLOCK)
     offsets = tl.arange(0, BLOCK) * (tl.num_programs(0) if SUMS > 0 else 1)
     zero = tl.zeros([BLOCK], DTYPE)

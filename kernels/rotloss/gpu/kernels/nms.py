@@ -1,4 +1,4 @@
-"""Greedy suppression of one slab of ranked boxes, all better boxes being settled."""
+"""Greedy suppression of one slab of ranked boxes, after all better boxes have been kept or dropped."""
 # Triton gives annotations a meaning of its own, and has no star in a tuple.
 # mypy: ignore-errors
 
@@ -11,7 +11,7 @@ from rotloss.gpu.kernels.pairwise import TILE, any_set, low_bits, lowest, near, 
 
 @triton.jit
 def _passing(bits, a, b, base, FIRST: tl.constexpr, SECOND: tl.constexpr, TEST: tl.constexpr):
-    """Those of the bits whose pair passes a test."""
+    """Return the given bits, without those whose pair fails a test."""
     passed = tl.zeros_like(bits)
     if any_set(bits):
         first, second = FIRST(a), SECOND(b)
@@ -44,7 +44,7 @@ def nms_pairs_kernel(
     EXCEEDS: tl.constexpr,
     WAVE: tl.constexpr,
 ):
-    """Tiles of all better boxes against the `count` boxes of the slab."""
+    """Compare all better boxes with the `count` boxes of the slab, tile by tile."""
     base, band, column = place(count, WAVE)
     top = band * TILE
     row, box = top + column % TILE, start + column
@@ -64,14 +64,14 @@ def nms_pairs_kernel(
 
 @triton.jit
 def nms_sweep_kernel(kept, clashes, beaten, start, count, WORDS: tl.constexpr, WAVE: tl.constexpr):
-    """One program settles the slab, 32 boxes at a time."""
+    """Decide which boxes of the slab are kept, 32 at a time, in a single program."""
     lane, words = tl.arange(0, TILE), tl.arange(0, WORDS)
     settled = tl.zeros([WORDS], tl.int32)
     word = 0
     while word * TILE < count:
         column = word * TILE + lane
         present = column < count
-        rivals = tl.multiple_of(clashes + column * WORDS, 16)  # the launcher allocates it
+        rivals = tl.multiple_of(clashes + column * WORDS, 16)  # The launcher allocates it, so it is aligned.
         earlier = tl.load(rivals[:, None] + words, mask=present[:, None] & (words < word), other=0)
         free = tl.load(beaten + start + column, mask=present, other=1) == 0
         free &= tl.max((earlier & settled != 0).to(tl.int32), 1) == 0

@@ -16,7 +16,9 @@ TILE = tl.constexpr(32)  # the bits of an int32
 
 @triton.jit
 def place(column_count, LANES: tl.constexpr):
-    """Each lane's tile's first lane, the tile's position among the rows of tiles, and the lane's column."""
+    """Return the first lane of each lane's tile, the tile's position among the rows of tiles, and the lane's
+    column.
+    """
     lane = tl.arange(0, LANES)
     tile, tiles = tl.program_id(0) * (LANES // TILE) + lane // TILE, tl.cdiv(column_count, TILE)
     return lane // TILE * TILE, tile // tiles, tile % tiles * TILE + lane % TILE
@@ -24,7 +26,7 @@ def place(column_count, LANES: tl.constexpr):
 
 @triton.jit
 def low_bits(count):
-    """The lowest `count` bits of an int32; none if that is negative, and all if it is above 32."""
+    """Return an int32 with its lowest `count` bits set. The count is clamped to between 0 and 32."""
     return tl.where(count >= TILE, -1, (1 << tl.minimum(tl.maximum(count, 0), TILE - 1).to(tl.int32)) - 1)
 
 
@@ -35,14 +37,16 @@ def any_set(bits):
 
 @triton.jit
 def lowest(bits):
-    """The lowest bit that is set, and its position, which the exponent of its float gives."""
+    """Return the lowest bit that is set and its position, which is read from the exponent of a float."""
     bit = bits & -bits
     return bit, (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) + 1 & TILE - 1
 
 
 @triton.jit
 def near(a, b, base, FIRST: tl.constexpr, SECOND: tl.constexpr, TEST: tl.constexpr):
-    """A bit for each of the tile's first boxes that passes a cheap test against the lane's second box."""
+    """Return one bit per first box of the tile, which is set if it passes a cheap test against the lane's
+    second box.
+    """
     first, second, bits = FIRST(a), SECOND(b), tl.zeros_like(base)
     for i in tl.static_range(TILE):
         bits |= (TEST(gathered(first, base + i) + second)[0] != 0).to(tl.int32) << i
@@ -95,7 +99,7 @@ def pairwise_kernel(
     stride = column_count.to(tl.int64)
     corner = out + (batch * row_count + top) * stride + column
     at, far = corner, present & ~bits
-    for i in range(TILE):  # not `static_range`: see `load`
+    for i in range(TILE):  # See `load` for why this is not `static_range`.
         tl.store(at, 0, mask=far >> i & 1 != 0)
         at += stride
     if any_set(bits):

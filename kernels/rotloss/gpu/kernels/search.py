@@ -1,4 +1,7 @@
-"""The pairs above a threshold. A program takes one box of the first set through all of the second."""
+"""The kernels that list the pairs above a threshold.
+
+A program compares one box of the first set with all boxes of the second.
+"""
 # Triton gives annotations a meaning of its own, and has no star in a tuple.
 # mypy: ignore-errors
 
@@ -10,9 +13,9 @@ from rotloss.gpu.kernels.blocks import after_first, load, named, repeated, unpac
 
 @triton.jit
 def _load_vectors(pointer, columns, count, EDGES: tl.constexpr):
-    """Bounds lie edge by edge, so that neighbouring threads read neighbouring addresses."""
+    """Load bounds. They are stored edge by edge, so that neighbouring threads read neighbouring addresses."""
     at, edges = pointer + columns, repeated(tl.zeros(columns.shape, pointer.dtype.element_ty), EDGES)
-    for _ in range(EDGES):  # not `static_range`: see `load`
+    for _ in range(EDGES):  # See `load` for why this is not `static_range`.
         edge = tl.load(at, mask=columns < count, other=float("-inf"))
         edges = after_first(edges) + (edge,)  # noqa: RUF005
         at += count
@@ -48,7 +51,7 @@ def search_kernel(
     values,
     numbers,
     count,
-    listing,  # not compiled in: both passes must round alike, to find the same pairs
+    listing,  # This is a run-time flag, because both passes must round alike to find the same pairs.
     NAME: tl.constexpr,
     FIRST_WIDTH: tl.constexpr,
     SECOND_WIDTH: tl.constexpr,
@@ -65,7 +68,7 @@ def search_kernel(
     row, lane, threshold = tl.program_id(0), tl.arange(0, BLOCK), unpack(numbers, DTYPE)
     a = load(first, row + tl.zeros_like(lane), lane >= 0, FIRST_WIDTH, DTYPE) + threshold
     own, state = FIRST_BOUNDS(a), FIRST_STATE(a)
-    found = tl.load(counts + row - 1, mask=(listing != 0) & (row > 0), other=0)
+    pair_count = tl.load(counts + row - 1, mask=(listing != 0) & (row > 0), other=0)
     start = 0
     while start < count:
         column = start + lane
@@ -75,11 +78,11 @@ def search_kernel(
             value = VALUE(state + SECOND_STATE(b))
             hit = near & (EXCEEDS(value + threshold)[0] != 0)
             if listing != 0:
-                at = found + tl.cumsum(hit.to(tl.int32), 0) - 1
+                at = pair_count + tl.cumsum(hit.to(tl.int32), 0) - 1
                 tl.store(firsts + at, row, mask=hit)
                 tl.store(seconds + at, column, mask=hit)
                 tl.store(values + at, value[0], mask=hit)
-            found += tl.sum(hit.to(tl.int32), 0)
+            pair_count += tl.sum(hit.to(tl.int32), 0)
         start += BLOCK
     if listing == 0:
-        tl.store(counts + row, found)
+        tl.store(counts + row, pair_count)

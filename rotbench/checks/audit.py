@@ -7,19 +7,23 @@ from numpy.typing import NDArray
 
 from rotbench.boxes.families import Boxes, family
 from rotbench.checks.agreement import downhill_gains
-from rotbench.checks.consistency import check_inputs_intact, check_scenarios
+from rotbench.checks.consistency import ANY_FINITE, check_inputs_intact, check_repeatable, check_scenarios
 from rotbench.checks.differences import check_gradient, check_gradient_coarsely
 from rotbench.checks.evaluate import Batch, LossRaised, by_family, draw, implementation
-from rotbench.checks.findings import Kind
+from rotbench.checks.findings import Finding, Kind
 from rotbench.checks.probe import Probe
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import compare, exemption, finite, require_finite
+from rotbench.checks.scenarios import NO_GRADIENT
 from rotbench.losses.loss import Loss
 
 _DOWNHILL = 0.6  # a random direction gives 0.5
 _DETACH = (
     "A deliberate detach() or no_grad block does this too. If that is the cause, "
     "pass --detached to test instead that the gradient leads to a higher IoU."
+)
+_RECONNECT = (
+    "Look for detach(), no_grad, item(), NumPy or torch.tensor(...) between the prediction and the result."
 )
 
 
@@ -29,6 +33,7 @@ class Audit:
         self.dtypes = ("float32",) if loss.no_float64 else ("float32", "float64")
         self.evaluate = implementation(loss, gradient=not loss.no_gradient)
         self.batches: dict[str, Batch] = {}  # by dtype: the families on which it does not raise
+        self.varies = False  # whether two equal calls give different results
 
     def _values(self, moved: Batch, _: Boxes) -> NDArray[np.float64]:
         return implementation(self.loss, gradient=False)(moved).value
@@ -51,6 +56,9 @@ class Audit:
             check.pairs += len(batch.pred)
             if fine.any():
                 self.batches[dtype] = batch.take(fine)
+        if self.loss.no_gradient and self.batches and NO_GRADIENT not in self.settings.waived:
+            reason = self.loss.no_gradient
+            check.failures.append(Finding(Kind.NO_GRADIENT, got=reason, cure=_RECONNECT, waiver=NO_GRADIENT))
         return check
 
     def _check_finite(self, check: Check) -> None:
@@ -102,11 +110,18 @@ class Audit:
             check, self.evaluate, lambda b: self.evaluate(b.astype("float64")), batch, exemption(self.loss)
         )
 
+    def _check_calls(self, check: Check) -> None:
+        check_inputs_intact(check, self.loss, next(iter(self.batches.values())))
+        self.varies = not check_repeatable(check, self.loss, self.settings, list(self.batches)[-1])
+        if not (self.varies and check.failures):
+            self._check_scenarios(check)
+
     def _check_scenarios(self, check: Check) -> None:
-        if check.topic is Topic.CALLS:
-            check_inputs_intact(check, self.loss, next(iter(self.batches.values())))
+        tolerance = ANY_FINITE if self.varies else None
         for dtype in reversed(self.batches):  # float64 shows the smaller differences
-            check_scenarios(check, self.loss, self.settings, (check.topic,), dtype)
+            check_scenarios(check, self.loss, self.settings, (check.topic,), dtype, tolerance=tolerance)
+        if self.varies:
+            check.detail = "its results vary, so they were not compared"
 
     def _run(self, topic: Topic, method: Callable[[Check], None], skipped: str = "") -> Check:
         check = Check(self.loss.label, topic, skipped=skipped if self.batches else "it raises an exception")
@@ -121,10 +136,9 @@ class Audit:
         loss = self.loss
         yield self._check_runs()
         yield self._run(Topic.FINITE, self._check_finite)
-        calls, noisy = self._run(Topic.CALLS, self._check_scenarios), ""
+        calls = self._run(Topic.CALLS, self._check_calls)
         # Noise would fail every comparison, each time for the wrong reason.
-        if any(failure.kind is Kind.UNREPEATABLE for failure in calls.failures):
-            noisy = "its result changes from call to call"
+        noisy = "its result changes from call to call" if self.varies else ""
         if self.settings.detached:
             yield self._run(Topic.DOWNHILL, self._check_downhill, noisy)
         else:
@@ -133,7 +147,7 @@ class Audit:
                 yield self._run(Topic.COARSE_GRADIENT, self._check_gradient_coarsely, noisy)
         yield self._run(Topic.PRECISION, self._check_precision, noisy)
         yield calls
-        if weights and (loss.takes_weight or loss.takes_avg_factor):
+        if weights and (loss.takes_weight or loss.takes_avg_factor or loss.reduces):
             impure = any(not failure.waiver for failure in calls.failures)
             skipped = noisy or ("a pair's result depends on more than the pair" if impure else "")
             yield self._run(Topic.WEIGHTS, self._check_scenarios, skipped)

@@ -15,15 +15,19 @@ from rotbench.checks.inputs import Inputs, all_rows
 from rotbench.checks.observing import Observed, divisor, observe, observe_afresh
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import Tolerance, Typical, allowances, errors, finite, written
-from rotbench.checks.scenarios import GLOBAL_STATE, PLAIN, SCENARIOS, Scenario, Sequence
+from rotbench.checks.scenarios import GLOBAL_STATE, PLAIN, SCENARIOS, VARYING_RESULTS, Scenario, Sequence
 from rotbench.losses.loss import Loss
 
 # PyTorch's vectorised loops round their last few rows differently, and a loss may magnify that.
 _ACROSS_CALLS = {"float32": Tolerance(1e-3, 1e-2, 0), "float64": Tolerance(1e-5, 1e-4, 0)}
 _SAME_CALL = {"float32": Tolerance(1e-5, 1e-4, 0), "float64": Tolerance(1e-10, 1e-9, 0)}
+ANY_FINITE = Tolerance(1e30, 1e30, 0)  # for a loss whose results vary, which must still not give NaN
 _OF_A_MEAN = 1e-4
-_NEW_TENSORS = "Use operations that return a new tensor, such as clamp for clamp_, or clone it first."
-_OWN_STATE = "Give it a torch.Generator of its own, and put back any setting that it changes."
+_NEW_TENSORS = "Clone the tensor first, or use operations that return a new one (clamp instead of clamp_)."
+_OWN_STATE = (
+    "Change settings in the training script and not in the loss. "
+    "Draw random numbers from a separate torch.Generator."
+)
 
 
 def scenario_pairs(seed: int) -> Pairs:
@@ -33,7 +37,7 @@ def scenario_pairs(seed: int) -> Pairs:
 def _divisors(loss: Loss, scenario: Scenario, inputs: Inputs) -> list[float]:
     """Return what the weighted values may be divided by. Libraries differ on what a mean is over."""
     usual = divisor(scenario, inputs)
-    if loss.has_kernels or inputs.avg_factor is not None:
+    if loss.has_kernels or inputs.avg_factor is not None or scenario.reduction == "sum":
         return [usual]
     counts = (len(inputs.pred), float(inputs.row_weights.sum()), len(inputs.live))
     return [usual, *(count * columns for count in counts if count for columns in (1, 5)), 1]
@@ -42,6 +46,10 @@ def _divisors(loss: Loss, scenario: Scenario, inputs: Inputs) -> list[float]:
 def _overwriting(observed: Observed, batch: Batch) -> Finding:
     row = min(observed.overwritten.values()) % len(batch.pred)
     return batch.failure(row, Kind.OVERWRITES, subject=" and ".join(observed.overwritten), cure=_NEW_TENSORS)
+
+
+def _adapted(scenario: Scenario, loss: Loss) -> Scenario:
+    return scenario.without_gradient() if loss.no_gradient else scenario
 
 
 class _Comparison:
@@ -69,7 +77,7 @@ class _Comparison:
             if scenario.topic in topics and self._is_wanted(scenario):
                 if scenario.topic is Topic.CALLS and scenario.reduction == "mean" and scenario.rows:
                     scenario = replace(scenario, reduction="none")  # the check of weights judges the mean
-                yield scenario.without_gradient() if self.loss.no_gradient else scenario
+                yield _adapted(scenario, self.loss)
 
     def _row_findings(
         self, scenario: Scenario, batch: Batch, expected: Outcome, got: Outcome
@@ -137,18 +145,29 @@ class _Comparison:
             )
         except (Exception, SystemExit) as error:
             finding, changes = finding_of(error), []
-            if scenario.may_raise and finding.kind is Kind.RAISED:
+            if scenario.may_raise and finding.kind is Kind.RAISED and not self.loss.has_kernels:
                 return []
         else:
             finding = next(self._result_findings(scenario, inputs, observed), None)
         if finding:
-            finding.waiver, finding.cure = scenario.waiver, finding.cure or scenario.cure
+            # The repeated call comes first, so it also meets faults that are not caused by repeating.
+            if scenario.sequence is not Sequence.REPEATED or finding.kind is Kind.UNREPEATABLE:
+                finding.waiver, finding.cure = scenario.waiver, finding.cure or scenario.cure
             finding.scenario = "" if finding.kind is Kind.UNREPEATABLE else scenario.name
             findings.append(finding)
         if changes and GLOBAL_STATE not in self.settings.waived:
             changed = " and ".join(changes)
             findings.append(Finding(Kind.GLOBAL_STATE, subject=changed, waiver=GLOBAL_STATE, cure=_OWN_STATE))
         return findings
+
+
+def check_repeatable(check: Check, loss: Loss, settings: Settings, dtype: str) -> bool:
+    """Return whether two equal calls give equal results. If not, add a failure unless that is waived."""
+    findings = _Comparison(loss, settings, dtype, None, None).findings(_adapted(SCENARIOS["repeated"], loss))
+    varying = [finding for finding in findings if finding.kind is Kind.UNREPEATABLE]
+    if VARYING_RESULTS not in settings.waived:
+        check.failures += varying
+    return not varying
 
 
 def check_scenarios(
@@ -168,9 +187,7 @@ def check_scenarios(
         if "" in failed:
             return
         if scenario.waiver not in failed:
-            findings = [finding for finding in comparison.findings(scenario) if finding.waiver not in failed]
-            random = any(finding.kind is Kind.UNREPEATABLE for finding in findings)
-            check.failures += findings[:1] if random else findings
+            check.failures += [x for x in comparison.findings(scenario) if x.waiver not in failed]
 
 
 def check_inputs_intact(check: Check, loss: Loss, families: Batch) -> None:

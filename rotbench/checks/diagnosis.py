@@ -23,21 +23,21 @@ _PRODUCTS = ("mul", "pow", "bmm", "mm", "prod")
 _DETERMINANTS = ("linalg_det", "linalg_inv_ex", "linalg_slogdet", "linalg_solve_ex")
 _WITH_EPSILON = ("add", "clamp", "clamp_min")
 _CURES = {
-    "root": "A root has an infinite slope at 0 and no value below it. Keep such numbers away from it, "
-    "as in torch.where(x > 0, x.where(x > 0, 1).sqrt(), 0). Clamping the result is too late.",
-    "determinant": "A determinant such as a*d - b*c cancels for thin boxes, to 0 or below. Take it from the "
-    "sides instead (a box's covariance has the determinant (w*h/4)**2), or compute it in float64.",
+    "root": "A square root has an infinite gradient at 0 and is NaN below 0. Mask its input, "
+    "as in torch.where(x > 0, x.where(x > 0, 1).sqrt(), 0). Clamping its result does not help.",
+    "determinant": "A determinant such as a*d - b*c rounds to 0 or below for thin boxes. Compute it from "
+    "the sides instead (a box's covariance has the determinant (w*h/4)**2), or use float64.",
     "epsilon": "This epsilon is too large for small boxes, such as those in normalised coordinates. "
-    "Divide both boxes by the target's size first, or make the epsilon relative to it.",
-    "zero-sided": "A side is 0. Use w.abs().clamp(min=1e-7) before a division or a logarithm, "
-    "or pass --waive zero-sided if your boxes never have one.",
-    "negative side": "A predicted side is negative. Use w.abs().clamp(min=1e-7) before a logarithm, "
-    "or pass --waive 'negative side' if your model cannot predict one.",
-    "log": "A logarithm is infinite at 0 and has no value below it. Clamp its argument from below.",
-    "div": "A divisor is 0, or so small that the quotient overflows. Clamp it from below.",
-    "exp": "An exponential overflows above 88 in float32. Clamp its argument, or use softplus or sigmoid.",
-    "acos": "Its slope is infinite at -1 and 1. Use atan2 of the sine and the cosine instead.",
-    "where": " One torch.where does not help: the branch that it drops still gives 0 * inf in the gradient.",
+    "Divide both boxes by the target's size first, or make the epsilon relative to that size.",
+    "zero-sided": "A width or height is 0. Use w.abs().clamp(min=1e-7) before a division or a logarithm, "
+    "or pass --waive zero-sided if your boxes never have a side of 0.",
+    "negative side": "A predicted width or height is negative. Use w.abs().clamp(min=1e-7) before a "
+    "logarithm, or pass --waive 'negative side' if your model cannot predict a negative side.",
+    "log": "A logarithm is infinite at 0 and NaN below 0. Clamp its input to a small positive number.",
+    "div": "A divisor is 0, or so small that the quotient overflows. Clamp it to a small positive number.",
+    "exp": "An exponential overflows above 88 in float32. Clamp its input, or use softplus or sigmoid.",
+    "acos": "The gradients of acos and asin are infinite at -1 and 1. Use atan2(sine, cosine) instead.",
+    "where": " A single torch.where does not help: the unused branch still gives 0 * inf in the gradient.",
 }
 _CURES |= {"log1p": _CURES["log"], "reciprocal": _CURES["div"], "asin": _CURES["acos"]}
 
@@ -112,7 +112,7 @@ class _Watcher(TorchDispatchMode):
             cancelled = _site(operation)
         history = _History(operation, None, cancelled)
         if "empty" in operation:  # whatever shows up in it later was written by a kernel
-            history.nonfinite = _site("the kernel that fills the tensor made")._replace(backward=False)
+            history.nonfinite = _site("the kernel that fills the tensor created")._replace(backward=False)
         elif not out.isfinite().all():
             history.nonfinite = origin or _site(operation)
         self.histories[out.untyped_storage().data_ptr()] = history
@@ -163,12 +163,12 @@ def _explain_nonfinite(failure: Finding, loss: Loss) -> None:
     history = watcher.history(out)
     if out.isfinite().all() or not (site := history.nonfinite):
         return
-    failure.where = f"first made by {site}"
+    failure.where = f"first produced by {site}"
     flat = not (pred[:, 2:4].all() and target[:, 2:4].all())
     if cure := _degenerate_cure(failure):
         failure.cure = cure
     elif history.cancelled and not flat and (pred != target).any():
-        failure.where += f"\nafter digits cancelled in {history.cancelled}"
+        failure.where += f"\nafter precision was lost in {history.cancelled}"
         failure.cure = _CURES["determinant"]
     else:
         failure.cure = _CURES.get("root" if site.operation in _ROOTS else site.operation, "")
@@ -188,7 +188,7 @@ def _explain_inexact(failure: Finding, loss: Loss) -> None:
     if "thin" in failure.families:
         watcher, out = _watched(loss, *family("thin", 32, dtype="float32"), False)
         if site := watcher.history(out).cancelled:
-            found.append((f"digits cancel in {site}", _CURES["determinant"]))
+            found.append((f"precision is lost in {site}", _CURES["determinant"]))
     failure.where, failure.cure = ("\n".join(parts[i] for parts in found) for i in (0, 1))
 
 

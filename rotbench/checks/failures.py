@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rotbench.boxes.families import DEGENERATE
+from rotbench.boxes.families import DEGENERATE, FAMILIES
 from rotbench.checks.findings import Finding, Quantity
 from rotbench.checks.records import Check
 from rotbench.output.tables import Cell, Mark, wrapped
@@ -14,7 +14,7 @@ from rotbench.output.tables import Cell, Mark, wrapped
 _MOST = 8
 _INDENT = " " * 12
 # Other fields are copied, and so stay on one line.
-_PROSE = ("families", "also in", "wrong in", "cure", "waiver", "note", "fault")
+_PROSE = ("families", "also in", "wrong in", "fix", "waiver", "note", "cause")
 
 
 def fields(values: dict[str, Any]) -> str:
@@ -59,14 +59,16 @@ def _text(failure: Finding, others: list[str], again: str) -> str:
         return f"{name} ({count:,}{error})" if failure.pairs else name
 
     families = {"families": ", ".join(family(*item) for item in failure.families.items())}
+    if not failure.pairs and failure.families.keys() >= set(FAMILIES):
+        families = {"families": "all"}
     pair = {"pred": failure.pred, "target": failure.target, "anchor": failure.anchor}
     outcome = {"expected": failure.expected, "got": failure.got, "wrong in": _components(failure)}
-    outcome |= {"where": failure.where, "cure": failure.cure}
+    outcome |= {"where": failure.where, "fix": failure.cure}
     if failure.waiver:
         outcome["waiver"] = (
             f"If your training does not need this, pass --waive {shlex.quote(failure.waiver)}."
         )
-    rest = {"note": failure.hint, "fault": failure.blame, "also in": "; ".join(others), "repeat": again}
+    rest = {"note": failure.hint, "cause": failure.blame, "also in": "; ".join(others), "rerun": again}
     return "\n".join([*_extent(failure), fields(families | pair | outcome | rest)])
 
 
@@ -97,5 +99,5 @@ def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
         again = "" if commands[i] in commands[i + 1 :] else commands[i]
         lines.append(_text(brief, [other.name for other, _ in others if other is not check], again))
     if len(groups) > _MOST:
-        lines.append(f"\n{len(groups) - _MOST} more failures are in the --json output.")
+        lines.append(f"\nThis shows {_MOST} of {len(groups)} failures. Pass --json FILE to get all of them.")
     return lines

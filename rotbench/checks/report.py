@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,36 +10,43 @@ from rotbench.boxes.families import Boxes
 from rotbench.checks import failures, geometry, repeat
 from rotbench.checks.findings import Quantity
 from rotbench.checks.records import Behaviour, Check, Topic, gpu_targets
-from rotbench.losses.traits import OF_THE_GRADIENT, TRAITS
+from rotbench.losses.traits import GRADIENT_TRAITS, TRAIT_HEADINGS, TRAITS
 from rotbench.output import environment
 from rotbench.output.tables import Block, Cell, Document, Mark, Table, as_text, plain, wrapped
 from rotbench.output.wording import counted
 
 _KERNEL_TOPICS = (Topic.REFERENCE, Topic.KERNEL, Topic.COMPILE)
-_KERNEL_COLUMNS = {Topic.REFERENCE: "reference", "cpu": "CPU", "triton": "Triton", Topic.COMPILE: "compiles"}
-_ASKED = {
-    Topic.RUNS: "no exception is raised",
-    Topic.FINITE: "no NaN or infinity",
-    Topic.GRADIENT: "against finite differences",
-    Topic.COARSE_GRADIENT: "against differences in float32",
-    Topic.DOWNHILL: "gradient steps raise IoU",
-    Topic.PRECISION: "digits lost to rounding",
-    Topic.CALLS: "same results however it is called",
-    Topic.WEIGHTS: "weight, avg_factor and zero weights",
-    Topic.LIKE: "against that reference",
-    Topic.TRAITS: "those that --expect names",
-    Topic.COMPILE: "for {targets}",
+_KERNEL_COLUMNS = {
+    Topic.REFERENCE: "reference\nself-check",
+    "cpu": "CPU\nkernel",
+    "triton": "Triton\nkernel",
+    Topic.COMPILE: "compiles\nfor a GPU",
+}
+_ERROR_COLUMNS = ["value\nerror", "gradient\nerror"]
+_REQUIREMENTS = {
+    Topic.RUNS: "it returns a value and a gradient for each pair",
+    Topic.FINITE: "no value or gradient is NaN or infinite",
+    Topic.GRADIENT: "the gradient matches finite differences",
+    Topic.COARSE_GRADIENT: "the gradient matches float32 differences",
+    Topic.DOWNHILL: "gradient descent steps raise IoU",
+    Topic.PRECISION: "rounding errors in float32 are small",
+    Topic.CALLS: "a pair's result is the same in any batch or call",
+    Topic.WEIGHTS: "reduction, weight and avg_factor are applied",
+    Topic.LIKE: "values and gradients match that reference",
+    Topic.TRAITS: "it has the traits that --expect names",
+    Topic.COMPILE: "its Triton kernels compile for {targets}",
 }
 _FIGURES = {
-    "rank_correlation": ("rank correlation\nwith 1 − IoU", ".3f"),
-    "downhill": ("gradient steps\nthat raise IoU", ".0%"),
+    "rank_correlation": ("rank\ncorrelation\nwith 1 − IoU", ".3f"),
+    "downhill": ("gradient\nsteps that\nraise IoU", ".0%"),
 }
 _MORE_FIGURES = {
-    "jump": ("largest jump", ".3g"),
+    "jump": ("largest jump of the value", ".3g"),
     "match": ("loss when the prediction equals the target", ".2g"),
     "spread": ("RMS error of IoU estimated from the loss", ".3f"),
     "near_match_gradient": ("largest gradient near a match", ".2g"),
 }
+_TRAITS_ARE_NOT_FAILURES = 'A trait marked "no" below is a property of that loss, not a failure.'
 
 
 @dataclass(repr=False)
@@ -86,24 +94,27 @@ def describe_failures(report: Report) -> list[Cell]:
     return failures.describe(report.failed, lambda check: repeat_command(report, check))
 
 
-def _verdict(report: Report) -> Mark:
-    ran = [check for check in report.checks if check.status != "skipped"]
-    counts = counted(len(ran), "check")
-    if skipped := len(report.checks) - len(ran):
-        counts += f", {skipped} skipped"
-    lines = [f"PASS: {counts}." if report.passed else f"FAIL: {len(report.failed)} of {counts}."]
-    for quantity in Quantity:
-        if compared := [check for check in ran if quantity in check.differences]:
-            check = max(compared, key=lambda check: check.differences[quantity])
-            greatest, allowed = check.differences[quantity]
-            place = check.name if len(report.named) == 1 else f"{check.loss}, {check.name}"
-            sizes = f"{greatest:.2g} (up to {allowed:g} allowed)"
-            lines.append(f"Greatest relative difference of a {quantity!s}: {sizes}, in {place}")
+def _warnings(report: Report) -> Iterator[str]:
+    """Yield what a reader must know about the run, whatever its verdict."""
     for behaviour in report.behaviour:
-        if not behaviour.has_gradient:
-            lines.append(f"{behaviour.loss} has no gradient, so it cannot train; only values were checked.")
+        if not behaviour.has_gradient and report.passed:
+            yield f"{behaviour.loss} has no gradient, so it cannot train; only values were checked."
+        if behaviour.figures["rank_correlation"] < -0.5:
+            yield f"Warning: {behaviour.loss} rises as the overlap improves. Check its sign."
     if waived := report.options.get("waive"):
-        lines.append(f"Waived, and so not checked: {', '.join(waived)}.")
+        yield f"Waived, and so not checked: {', '.join(waived)}."
+
+
+def _verdict(report: Report) -> Mark:
+    ran = sum(check.status != "skipped" for check in report.checks)
+    checks = counted(ran, "check")
+    summary = f"PASS: {checks} passed" if report.passed else f"FAIL: {len(report.failed)} of {checks} failed"
+    if skipped := len(report.checks) - ran:
+        summary += f", {skipped} skipped"
+    lines = [f"{summary}."]
+    if report.passed and any(False in behaviour.traits.values() for behaviour in report.behaviour):
+        lines.append(_TRAITS_ARE_NOT_FAILURES)
+    lines += _warnings(report)
     return Mark("\n".join(map(wrapped, lines)), "good" if report.passed else "bad")
 
 
@@ -125,6 +136,17 @@ def _errors(checks: list[Check]) -> list[str]:
     return cells
 
 
+def _error_note(checks: list[Check]) -> str:
+    """Explain the two error columns, with the limits of the checks that have the largest errors."""
+    limits = []
+    for quantity in Quantity:
+        if sizes := [check.differences[quantity] for check in checks if quantity in check.differences]:
+            limits.append(f"{max(sizes).allowed:.0e} for {quantity!s}s")
+    if not limits:
+        return ""
+    return f"Errors are the largest relative differences. Limits: {', '.join(limits)}."
+
+
 def _gpu_targets(report: Report) -> str:
     return ", ".join(gpu_targets(report.options.get("thorough", False)))
 
@@ -142,13 +164,15 @@ def _split(report: Report) -> tuple[list[Check], list[Check]]:
 
 
 def _kernel_notes(report: Report, checks: list[Check]) -> str:
-    notes = ["Errors are the greatest relative differences in float32 and float64, away from kinks."]
+    notes = [_error_note(checks)]
     if any(check.loss in geometry.ROWS for check in checks):
-        notes.append("Rows geometry to 3D are exact IoU and NMS, against Shapely; geometry is on rectangles.")
+        notes.append("The rows from geometry (rectangles) to 3D compare exact IoU and NMS with Shapely.")
     if any(check.topic is Topic.COMPILE for check in checks):
-        notes.append(f"With no GPU, Triton ran in its interpreter, and compiled for {_gpu_targets(report)}.")
+        notes.append(
+            f"No GPU was used: Triton ran in its interpreter and compiled for {_gpu_targets(report)}."
+        )
     notes += dict.fromkeys(f"Skipped: {check.skipped}." for check in checks if check.skipped)
-    return "\n".join(notes)
+    return "\n".join(filter(None, notes))
 
 
 def _kernel_table(report: Report, checks: list[Check]) -> Table:
@@ -162,27 +186,29 @@ def _kernel_table(report: Report, checks: list[Check]) -> Table:
         [label, *(_result(row[column]) for column in columns), *_errors(row["cpu"] + row["triton"])]
         for label, row in rows.items()
     ]
-    headings = ["loss", *(_KERNEL_COLUMNS[column] for column in columns), "value error", "gradient error"]
-    return Table("Kernels against the float64 reference", headings, body, _kernel_notes(report, checks))
+    headings = ["loss", *(_KERNEL_COLUMNS[column] for column in columns), *_ERROR_COLUMNS]
+    return Table(
+        "Kernels compared with their float64 references", headings, body, _kernel_notes(report, checks)
+    )
 
 
 def _audit_table(report: Report, title: str, checks: list[Check]) -> Table:
     skipped: dict[str, list[str]] = defaultdict(list)
     rows: list[list[Cell]] = []
-    notes = []
+    notes = [_error_note(checks)]
     for check in checks:
         if check.status == "skipped":
-            skipped[check.skipped].append(check.name)
+            skipped[check.skipped].append(f'"{check.name}"')
             continue
-        asked = _ASKED[check.topic].format(targets=_gpu_targets(report))
         if check.topic is Topic.COMPILE:
-            notes.append("With no GPU, its kernels ran in Triton's interpreter.")
+            notes.append("No GPU was used: its kernels ran in Triton's interpreter.")
         elif check.detail:
-            asked += f" ({check.detail})"
-        rows.append([check.name, _result([check]), asked, *_errors([check])])
-    notes[:0] = [f"Skipped {'; '.join(names)}: {reason}." for reason, names in skipped.items()]
-    columns = ["check", "result", "what is checked", "value error", "gradient error"]
-    return Table(f"Checks of {title}", columns, rows, "\n".join(notes), labels=3)
+            notes.append(f'In "{check.name}": {check.detail}.')
+        requirement = _REQUIREMENTS[check.topic].format(targets=_gpu_targets(report))
+        rows.append([check.name, _result([check]), requirement, *_errors([check])])
+    notes += [f"Skipped {', '.join(names)}: {reason}." for reason, names in skipped.items()]
+    columns = ["check", "result", "passes if", *_ERROR_COLUMNS]
+    return Table(f"Checks of {title}", columns, rows, "\n".join(filter(None, notes)), labels=3)
 
 
 def _check_tables(report: Report) -> list[Table]:
@@ -201,11 +227,9 @@ def _details(report: Report) -> Table:
         counts = (f"{count:,}" if check.pairs else "" for count in (check.pairs, check.nudged))
         return [check.loss, check.name, _result([check]), check.skipped or check.detail, *counts, worst]
 
-    columns = ["loss", "check", "result", "", "pairs", "at a kink", "error / allowed"]
-    note = (
-        "A pair at a kink may also be off by 4 times what a rounding of its input changes in the reference."
-    )
-    return Table("Every check", columns, list(map(row, report.checks)), note, labels=4)
+    columns = ["loss", "check", "result", "details", "pairs", "pairs at\na kink", "error /\nallowed"]
+    note = "At a kink, rounding the input already changes the reference, so a larger error is allowed there."
+    return Table("All checks", columns, list(map(row, report.checks)), note, labels=4)
 
 
 def yes_no(holds: bool | None) -> Cell:
@@ -232,7 +256,7 @@ def _behaviour_tables(report: Report) -> list[Table]:
         ]
         return [
             Table(
-                "Traits, as --expect names them",
+                "Traits (require one with --expect TRAIT)",
                 ["trait", "meaning", *(x.loss for x in losses)],
                 rows,
                 labels=2,
@@ -245,14 +269,13 @@ def _behaviour_tables(report: Report) -> list[Table]:
             + [figure(x, name, form) for name, (_, form) in figures.items()]
             for x in losses
         ]
-        note = "\n".join(f"{trait}: {TRAITS[trait]}" for trait in traits)
-        return Table(title, ["loss", *traits, *(words for words, _ in figures.values())], rows, note)
+        note = f"The names for --expect, from left to right: {', '.join(traits)}." if traits else ""
+        headings = [TRAIT_HEADINGS[trait] for trait in traits] + [words for words, _ in figures.values()]
+        return Table(title, ["loss", *headings], rows, note)
 
     return [
-        table(
-            "Traits of the value, as --expect names them", [x for x in TRAITS if x not in OF_THE_GRADIENT], {}
-        ),
-        table("Traits of the gradient, and agreement with IoU", list(OF_THE_GRADIENT), _FIGURES),
+        table("Traits of the value", [trait for trait in TRAITS if trait not in GRADIENT_TRAITS], {}),
+        table("Traits of the gradient, and agreement with IoU", list(GRADIENT_TRAITS), _FIGURES),
         *([table("More figures", [], _MORE_FIGURES)] if report.verbose else []),
     ]
 
@@ -265,7 +288,7 @@ def _jumps(report: Report) -> list[Cell]:
         trait = "continuous" if found.traits["bounded"] else "bounded"
         asked = report.verbose or found.loss in report.named
         if asked and not found.traits[trait] and (found.loss, trait) not in failing:
-            lines.append(f"\n{found.loss} is not {trait}. Here it has {found.witnesses[trait].got}:")
+            lines.append(f"\n{found.loss} is not {trait}. At this pair it has {found.witnesses[trait].got}:")
             lines.append(failures.pair_text(found.witnesses[trait]))
     return lines
 

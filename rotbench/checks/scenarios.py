@@ -19,8 +19,11 @@ from rotbench.checks.memory import fits
 from rotbench.checks.records import Topic
 from rotbench.losses.loss import Loss
 
-GLOBAL_STATE = "global state"  # this waiver covers a check that is made in every scenario
+# The names that --waive takes.
 AUTOCAST, DEAD_ROWS, EMPTY_BATCH, LARGE_BATCH = "autocast", "dead rows", "empty batch", "large batch"
+REDUCTION, VARYING_RESULTS = "reduction", "varying results"
+GLOBAL_STATE = "global state"  # this is checked in every scenario
+NO_GRADIENT = "no gradient"  # this is checked once, outside the scenarios
 
 
 class Sequence(Enum):
@@ -36,7 +39,7 @@ class Sequence(Enum):
 @dataclass(frozen=True)
 class Scenario:
     key: str
-    name: str  # it completes a sentence such as "its gradient changes in ..."
+    name: str  # it completes a sentence such as "a pair's gradient changes in ..."
     arrangement: tuple[Step, ...] = ()  # the steps that add to and rearrange the tensors
     rows: int = 37  # whole vectors and a part of one, and less than any block
     live: Callable[[int], NDArray[np.intp]] = steps.all_rows  # the other rows must get no gradient
@@ -123,7 +126,14 @@ PLAIN = Scenario("plain", "a plain call")
 
 # `verify` reports the first failure, so simple scenarios come before those that build on them.
 _TABLE = (
-    Scenario("repeated", "a repeated call", sequence=Sequence.REPEATED),
+    Scenario(
+        "repeated",
+        "a repeated call",
+        sequence=Sequence.REPEATED,
+        waiver=VARYING_RESULTS,
+        cure="Clear any buffer between calls. If a running mean or random noise is intended, turn it off "
+        "for this check, for example with loss.eval(), because varying results cannot be compared.",
+    ),
     # Where a batch has as many rows as something has columns, a wrong axis goes unnoticed.
     *map(_batch, (5, 4, 3, 2, 1)),
     Scenario("forward", "a call with no gradient", reduction="mean", gradient=False),
@@ -217,7 +227,7 @@ _TABLE = (
         cure="Autocast runs matrix products in 16 bits. Compute the loss inside "
         "`with torch.autocast(pred.device.type, enabled=False)`.",
     ),
-    _weighted("gradient", "the mean", live=steps.all_rows, applies=_always),
+    _weighted("gradient", "the mean", live=steps.all_rows, applies=_always, waiver=REDUCTION),
     _weighted(
         "mean",
         "the mean of a part of a tensor",
@@ -225,7 +235,16 @@ _TABLE = (
         live=steps.all_rows,
         applies=_has_kernels,
     ),
-    _weighted("sum", "the sum", live=steps.all_rows, reduction="sum", applies=_has_kernels),
+    _weighted(
+        "sum",
+        "the sum",
+        live=steps.all_rows,
+        reduction="sum",
+        applies=lambda loss: loss.reduces,
+        may_raise=True,
+        waiver=REDUCTION,
+        cure='With reduction="sum", return the sum of the values, or raise an error if that is not supported.',
+    ),
     _weighted(
         "scaled mean",
         "a mean that is multiplied by -65,536",
@@ -233,6 +252,7 @@ _TABLE = (
         same_launch=True,
         live=steps.all_rows,
         applies=_always,
+        waiver=REDUCTION,
     ),
     _weighted("weighted values", "weighted values", *_WEIGHTS, reduction="none", applies=_has_kernels),
     _weighted("weighted mean", "the weighted mean", *_WEIGHTS, steps.more_rows_behind),
@@ -282,4 +302,8 @@ _TABLE = (
     ),
 )
 SCENARIOS = {scenario.key: scenario for scenario in _TABLE}
-WAIVERS = (*dict.fromkeys(scenario.waiver for scenario in _TABLE if scenario.waiver), GLOBAL_STATE)
+WAIVERS = (
+    *dict.fromkeys(scenario.waiver for scenario in _TABLE if scenario.waiver),
+    GLOBAL_STATE,
+    NO_GRADIENT,
+)

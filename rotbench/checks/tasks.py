@@ -31,8 +31,6 @@ class Task:
     @property
     def activity(self) -> str:
         """What the progress display shows."""
-        if self.backend == "cpu":
-            return f"{self.label}: {self.empty_check().name}, compiling on first use"
         words = {Topic.COMPILE: "compiling for GPUs", Topic.RUNS: "checks and traits"}
         return f"{self.label}: {words.get(self.topic, self.empty_check().name)}"
 

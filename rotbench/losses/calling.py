@@ -46,7 +46,7 @@ class UserCall:
         self._decoded = {name: side for name, side in _DECODED.items() if name in free}
         self._calls = {
             reduction: self._reducing(function, parameters, arguments, reduction)
-            for reduction in ("none", "mean")
+            for reduction in ("none", "mean", "sum")
         }
         self._calls["own"] = function, parameters  # it reduces as it has been set to
         self.reduces = self._calls["none"] != self._calls["mean"]
@@ -81,12 +81,15 @@ class UserCall:
 
     def one_per_pair(self, out: object, pred: Tensor) -> Tensor:
         if not isinstance(out, Tensor):
-            raise NotPerPair(f"it returned a {type(out).__name__}, not a tensor with one value per pair")
+            raise NotPerPair(
+                f"it returned a {type(out).__name__}, not a tensor with one value per pair; "
+                "wrap it in a function that returns only that tensor"
+            )
         shape = pred.shape[:-1]
         if out.shape == shape:
             return out
-        if not pred.numel() and out.ndim == 0 and out == 0:  # from the usual guard, `return pred.sum() * 0`
-            return out.expand(shape)
+        if not pred.numel() and out.numel() == 1 and out == 0:  # from a guard such as `return pred.sum() * 0`
+            return out.reshape(()).expand(shape)
         if self.reduces and out.shape == pred.shape:  # as L1Loss does: one term for each number of the box
             return out.sum(-1)
         if out.shape != (*shape, 1) and not out.numel() == len(pred) == 1:

@@ -55,6 +55,7 @@ class Loss:
     has_kernels = False  # it runs on rotloss's backends, and so keeps all of the library's promises
     has_reference = False  # `reference` is a second, independent definition
     takes_avg_factor = True
+    reduces = True  # it can compute the mean and the sum itself
     # A report adds these to a failure, if the loss has both a kernel and a function that could be at fault.
     kernel_blame = function_blame = ""
 
@@ -305,6 +306,10 @@ class UserLoss(Loss):
         always_divides = self.default_avg_factor and not self.call.reduces
         return self.call.takes_avg_factor and not always_divides
 
+    @property
+    def reduces(self) -> bool:  # type: ignore[override]
+        return self.call.reduces
+
     def on_arrays(self, pred: NDArray, target: NDArray) -> Any:
         """Call a function that is written in NumPy."""
         return self.call("none", pred, target)
@@ -326,7 +331,7 @@ class UserLoss(Loss):
         if avg_factor is not None and self.takes_avg_factor:
             given["avg_factor"] = avg_factor
         divided = avg_factor is None or "avg_factor" in given
-        asked = reduction if reduction != "sum" and divided else "none"
+        asked = reduction if divided else "none"
 
         def call(pred: Tensor, target: Tensor) -> Tensor:
             pred = pred.to(target.dtype)

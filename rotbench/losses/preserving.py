@@ -1,19 +1,34 @@
 """Leaving a user's loss as it was, although checking calls it thousands of times."""
 
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import FunctionType
+from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from rotbench.losses.objects import names_in, reachable
+from rotbench.losses.objects import GENERATORS, names_in, reachable
 from rotbench.losses.process import ProcessState
 from rotbench.losses.snapshot import Snapshot, owners_of
 
 
 def modules_of(code: object) -> list[nn.Module]:
     return [thing for thing in reachable(code) if isinstance(thing, nn.Module)]
+
+
+def _rewinder(generator: Any) -> Callable[[], object]:
+    """Return a function that puts a random generator back into its present state."""
+    if isinstance(generator, random.SystemRandom):  # it has no state
+        return lambda: None
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    return partial(generator.set_state, generator.get_state())
 
 
 class SavedState:
@@ -27,10 +42,11 @@ class SavedState:
         names = {name for x in things if isinstance(x, FunctionType) for name in names_in(x.__code__)}
         self._variables = Snapshot([*owners_of(things), *modules], (Tensor, nn.Parameter), names)
         self._gradients = [(x, x.grad) for x in things if isinstance(x, nn.Parameter)]
+        self._rewinders = [_rewinder(x) for x in things if isinstance(x, GENERATORS)]
         self._process = ProcessState(device)
 
     def reset(self) -> None:
-        """Put back all but the global generators, so that a random loss is still seen to be random."""
+        """Restore everything except the random generators, so that a random loss is still seen to vary."""
         self._variables.restore()
         self._process.settings.restore()
 
@@ -43,6 +59,8 @@ class SavedState:
         finally:
             self._variables.restore()
             self._process.restore()
+            for rewind in self._rewinders:
+                rewind()
             for parameter, gradient in self._gradients:
                 parameter.grad = gradient
 

@@ -16,6 +16,24 @@ class _Setting(NamedTuple):
     write: Callable[[Any], object]
 
 
+def _attribute(owner: object, name: str) -> _Setting:
+    return _Setting(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
+
+
+def _matmul_precisions() -> tuple[str, str]:
+    """Return the precision on the GPU and on the CPU."""
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
+
+
+def _set_matmul_precisions(precisions: tuple[str, str]) -> None:
+    backends: Any = torch.backends
+    gpu, cpu = precisions
+    # PyTorch also keeps one setting for both, and raises an error if that contradicts the other two.
+    torch.set_float32_matmul_precision("medium" if cpu == "bf16" else "high" if gpu == "tf32" else "highest")
+    backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision = gpu, cpu
+
+
 _SETTINGS = {
     "the default dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
     "the number of threads": _Setting(torch.get_num_threads, torch.set_num_threads),
@@ -24,10 +42,10 @@ _SETTINGS = {
     "the use of deterministic algorithms": _Setting(
         torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
     ),
-    "the precision of matrix products": _Setting(
-        lambda: torch.backends.cuda.matmul.fp32_precision,
-        lambda precision: setattr(torch.backends.cuda.matmul, "fp32_precision", precision),
-    ),
+    "the precision of matrix products": _Setting(_matmul_precisions, _set_matmul_precisions),
+    "torch.backends.cudnn.benchmark": _attribute(torch.backends.cudnn, "benchmark"),
+    "torch.backends.cudnn.deterministic": _attribute(torch.backends.cudnn, "deterministic"),
+    "torch.backends.cudnn.enabled": _attribute(torch.backends.cudnn, "enabled"),
 }
 NAMES = (GENERATORS, *_SETTINGS)
 

@@ -140,6 +140,22 @@ def emit(code: Code, program: Program, inputs: Bundle) -> Bundle:
     return [values[position] for position in program.outputs]
 
 
+def _operands_first(instructions: list[ir.Instruction]) -> list[ir.Instruction]:
+    """Keep the order, except that an instruction is moved ahead of any earlier one that uses its result."""
+    waiting, ordered = {id(instruction) for instruction in instructions}, []
+
+    def place(value: ir.Value) -> None:
+        if id(value) in waiting:
+            waiting.remove(id(value))
+            for operand in value.operands:
+                place(operand)
+            ordered.append(value)
+
+    for instruction in instructions:
+        place(instruction)
+    return ordered
+
+
 def emit_interleaved(code: Code, program: Program, inputs: Sequence[Bundle], sums: Bundle) -> Bundle:
     """Generate one copy of a program per bundle of inputs, with their instructions alternating.
 
@@ -154,8 +170,11 @@ def emit_interleaved(code: Code, program: Program, inputs: Sequence[Bundle], sum
             sums = outputs = emit(code, program, own + sums)
         else:
             outputs += emit(code, program, own)
+    assert code.block.instructions is instructions, "a program with a branch cannot be interleaved"
     length = (len(instructions) - start) // len(inputs)
-    instructions[start:] = [x for i in range(length) for x in instructions[start + i :: length]]
+    # Strict alternation could make a copy read a sum before the previous copy has computed it.
+    alternating = [x for i in range(length) for x in instructions[start + i :: length]]
+    instructions[start:] = _operands_first(alternating)
     return outputs
 
 

@@ -206,7 +206,7 @@ def test_a_loss_that_drops_some_pairs_is_a_finding():
 
 
 def test_what_cannot_apply_is_skipped_with_its_reason():
-    on_numpy = audit(lambda p, t: torch.from_numpy(abs(p.numpy() - t.numpy()).sum(1)))
+    on_numpy = audit(lambda p, t: torch.from_numpy(abs(p.numpy() - t.numpy()).sum(1)), waive="no gradient")
     assert on_numpy
     assert "no gradient" in on_numpy.checks[2].skipped
     assert on_numpy.behaviour[0].traits["pulls"] is None
@@ -403,5 +403,16 @@ def test_an_exception_on_a_side_of_0_names_the_waiver():
     assert "--waive zero-sided" in report.failed[0].failures[0].cure
 
 
-def test_the_verdict_says_that_a_loss_has_no_gradient():
-    assert "cannot train" in repr(audit(lambda p, t: squared(p, t).detach(), pairs=4))
+@pytest.mark.parametrize(
+    "loss", [lambda p, t: squared(p, t).detach(), lambda p, t: squared(p, t).detach().requires_grad_()]
+)
+def test_a_loss_without_a_gradient_fails_unless_that_is_waived(loss):
+    assert audit(loss, pairs=4).failed[0].failures[0].kind is Kind.NO_GRADIENT
+    waived = audit(loss, pairs=4, waive="no gradient")
+    assert waived
+    assert "cannot train" in repr(waived)
+
+
+def test_a_loss_with_the_wrong_sign_gets_a_warning():
+    assert "Check its sign" in repr(audit(lambda p, t: -kld(p, t), pairs=4))
+    assert "Check its sign" not in repr(audit(kld, pairs=4))

@@ -59,10 +59,15 @@ def raises(pred, target):
 @pytest.mark.parametrize(
     ("loss", "options", "where", "cure"),
     [
-        (root_at_zero, {}, r"backward of sqrt, at .*test_failures.py:\d+: return gain \* squares", "A root"),
+        (
+            root_at_zero,
+            {},
+            r"backward of sqrt, at .*test_failures.py:\d+: return gain \* squares",
+            "A square root",
+        ),
         (masked_too_late, {}, r"backward of pow, at .*return torch.where", "torch.where does not help"),
         (determinant, {}, r"by log, at .*\n.*det = a \* d - b \* b", "A determinant"),
-        (flat_box, {}, r"first made by div, at .*return \(pred", "--waive zero-sided"),
+        (flat_box, {}, r"first produced by div, at .*return \(pred", "--waive zero-sided"),
         (
             with_epsilon,
             {"like": partial(with_epsilon, eps=0)},
@@ -98,7 +103,7 @@ def test_assert_loss_fails_with_the_whole_report():
     with pytest.raises(AssertionError) as caught:
         assert_loss(root_at_zero, pairs=5)
     assert re.fullmatch(
-        r"FAIL: 1 of 5 checks.*Checks of.*Traits.*cure.*repeat[^\n]*", str(caught.value), re.DOTALL
+        r"FAIL: 1 of 5 checks.*Checks of.*Traits.*fix.*rerun[^\n]*", str(caught.value), re.DOTALL
     )
 
 
@@ -125,6 +130,6 @@ def test_a_script_that_checks_its_own_loss_is_repeated(tmp_path):
         "    return (p - t).square().sum(1).sqrt()\n"
         "rotbench.testing.assert_loss(loss, pairs=5)\n"
     )
-    words = shlex.split(re.search(r"repeat +(.*)", python(script).stderr)[1])
+    words = shlex.split(re.search(r"rerun +(.*)", python(script).stderr)[1])
     again = cli(*words[1:])
     assert (again.exit_code, "backward of sqrt" in again.stdout) == (1, True)

@@ -1,10 +1,15 @@
 """Faults that show only in another way of calling a loss, as those of a hand-written kernel do."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 
 import rotbench
 from rotbench.checks.findings import Kind
+from rotbench.losses.preserving import preserved
+from rotbench.losses.process import ProcessState
 from tests.rotbench.faulty import CORRECT, FAULTY, correct
 
 
@@ -13,7 +18,11 @@ def refuses_strides(pred, target):
     return correct(pred, target)
 
 
-@pytest.mark.parametrize("loss", [*CORRECT.values(), refuses_strides], ids=[*CORRECT, "refuses strides"])
+def returns_one_zero_when_empty(pred, target):
+    return correct(pred, target) if len(pred) else pred.new_zeros(1)
+
+
+@pytest.mark.parametrize("loss", [*CORRECT.values(), refuses_strides, returns_one_zero_when_empty])
 def test_a_correct_loss_passes(loss):
     report = rotbench.verify(loss, pairs=4)
     assert report, repr(report)
@@ -65,7 +74,57 @@ def test_a_running_mean_that_turns_nan_blames_only_the_pair_that_did_it():
     Focus.calls = 0
 
 
+def test_varying_results_can_be_waived_and_other_faults_still_fail():
+    generator = torch.Generator()
+
+    def noisy(pred, target):
+        return correct(pred, target) * (1 + torch.rand(len(pred), generator=generator))
+
+    assert "--waive 'varying results'" in repr(rotbench.verify(noisy, pairs=4))
+    assert rotbench.verify(noisy, pairs=4, waive="varying results")
+    report = rotbench.verify(lambda p, t: noisy(p, t) + 0 * p.max(), pairs=4, waive="varying results")
+    assert [failure.waiver for failure in report.failed[0].failures] == ["empty batch"]
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: torch.Generator().manual_seed(1), lambda x: float(torch.rand(1, generator=x))),
+        *(
+            (lambda kind=kind: kind(1), lambda x: x.random())
+            for kind in (random.Random, np.random.default_rng, np.random.RandomState)
+        ),
+    ],
+)
+def test_the_generator_of_a_loss_is_restored(make, draw):
+    generator = make()
+    with preserved([lambda: draw(generator)], "cpu"):
+        draw(generator)
+    assert draw(generator) == draw(make())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cudnn, "benchmark", True),
+        lambda: setattr(torch.backends.cudnn, "deterministic", True),
+        lambda: setattr(torch.backends.cudnn, "enabled", False),
+    ],
+)
+def test_a_changed_backend_setting_is_noticed_and_restored(change):
+    state = ProcessState("cpu")
+    change()
+    changes = state.changes()
+    state.restore()
+    assert (len(changes), state.changes()) == (1, [])
+    assert torch.get_float32_matmul_precision() == "highest"  # this raises if the settings disagree
+
+
 def needs_both(pred, target, weight, avg_factor, reduction="mean"):
+    assert reduction != "sum"
     live = weight > 0
     values = correct(pred[live], target[live]) * weight[live]
     return values if reduction == "none" else values.sum() / avg_factor

@@ -1,5 +1,6 @@
 """Tasks that run in child processes."""
 
+import rotbench
 from rotbench.checks.records import Settings, Topic
 from rotbench.checks.scheduler import Job, Place, run_jobs
 from rotbench.checks.tasks import Task, run
@@ -35,3 +36,10 @@ def test_the_tasks_that_children_run_never_touch_the_gpu():
     settings, loss = Settings(pairs=2, device="cuda:99"), resolve("l1")
     for task in (Task(loss, Topic.REFERENCE), Task(loss, Topic.KERNEL, "cpu", "float32")):
         assert [check.status for check in run(task, settings)] == ["pass"]
+
+
+def test_the_progress_display_says_compiling_only_in_the_check_that_compiles():
+    labels = []
+    rotbench.verify("l1", backend="cpu", pairs=2, progress=lambda label, *_: labels.append(label))
+    assert labels == ["l1: reference", "l1: cpu float32", "l1: cpu float64", "l1: checks and traits"]
+    assert Task(resolve("l1"), Topic.COMPILE).activity == "l1: compiling for GPUs"

@@ -140,16 +140,17 @@ def test_a_fault_in_the_triton_kernels_alone_is_caught_and_repeated(tmp_path):
     assert "FAIL l1, triton float32: wrong value" in run.stdout
     assert re.search(r"Greatest absolute difference: [\d.e+]+ \(up to [\d.e+-]+ allowed\)", run.stdout)
     assert re.search(r"pred +\[.*\n +target +\[.*\n +expected +\d.*\n +got +\d", run.stdout)
-    again = python("-m", *shlex.split(re.search(r"repeat +(.*)", run.stdout)[1]), root=tmp_path)
+    again = python("-m", *shlex.split(re.search(r"rerun +(.*)", run.stdout)[1]), root=tmp_path)
     assert again.stdout.partition("FAIL l1")[2] == run.stdout.partition("FAIL l1")[2]
 
 
 def test_allowances_and_nudges_are_shown_on_request_and_always_saved(tmp_path):
     words = ("verify", "--loss", "kld", "--backend", "cpu", "--pairs", 5, "--json", tmp_path / "out.json")
-    assert "error / allowed" in cli(*words, "--verbose").stdout
+    assert "All checks" in cli(*words, "--verbose").stdout
     plain = cli(*words).stdout
-    assert "error / allowed" not in plain
-    assert re.match(r"PASS: 4 checks.\nGreatest relative difference of a value: \S+ \(up to", plain)
+    assert "All checks" not in plain
+    assert plain.startswith('PASS: 4 checks passed.\nA trait marked "no" below is a property of that loss')
+    assert "Limits: 1e-04 for values, 1e-03 for gradients." in plain
     assert {"worst", "nudged", "value_error"} <= json.loads((tmp_path / "out.json").read_text())["checks"][
         1
     ].keys()
@@ -170,7 +171,7 @@ def test_a_false_declaration_fails_in_either_direction(name, lacks, monkeypatch)
 def test_a_pole_is_shown():
     report = rotbench.verify("smooth_l1:angle=tan", "smooth_l1", backend="cpu", pairs=5)
     assert [found.traits["bounded"] for found in report.behaviour] == [False, True]
-    assert "tan is not bounded. Here it has a value of 1e+09" in as_markdown(document(report))
+    assert "tan is not bounded. At this pair it has a value of 1e+09" in as_markdown(document(report))
 
 
 def test_own_boxes_are_the_targets(tmp_path):

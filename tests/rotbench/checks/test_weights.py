@@ -24,6 +24,8 @@ class Squared(torch.nn.Module):
         values = torch.where(live, values, 0) if self.fault == "masks late" else values
         if (reduction_override or self.reduction) == "none":
             return values
+        if (reduction_override or self.reduction) == "sum":
+            return values.sum()
         if self.fault == "NaN with no positives":
             return values.sum() / (weight.sum() if avg_factor is None else avg_factor * live.any())
         return (
@@ -42,7 +44,9 @@ def weights_check(loss, **options):
 def one_term_for_each_number(pred, target, weight=None, avg_factor=None, reduction="mean"):
     weight = torch.ones_like(pred) if weight is None else weight
     terms = torch.where(weight > 0, pred - target, 0).abs() * weight
-    return terms if reduction == "none" else terms.sum() / (avg_factor or terms.numel())
+    if reduction == "mean":
+        return terms.sum() / (avg_factor or terms.numel())
+    return terms.sum() if reduction == "sum" else terms
 
 
 @pytest.mark.parametrize(
@@ -75,3 +79,28 @@ def test_a_weight_that_scales_the_loss_is_no_weight_for_each_pair():
     report = rotbench.verify(lambda p, t, weight=2.0: weight * (p - t).abs().sum(1), pairs=5)
     assert report
     assert "weights" not in [check.name for check in report.checks]
+
+
+def reducing(**reductions):
+    def loss(pred, target, reduction="mean"):
+        values = (pred - target).square().sum(1)
+        return values if reduction == "none" else reductions[reduction](values)
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("loss", "finding"),
+    [
+        (reducing(mean=lambda x: x.mean().detach(), sum=torch.sum), "gradient changes in the mean"),
+        (reducing(mean=torch.mean, sum=torch.mean), "result is wrong in the sum"),
+    ],
+)
+def test_the_reductions_of_a_loss_without_weights_are_checked(loss, finding):
+    (failure,) = weights_check(loss).failures
+    assert finding in failure.what
+    assert failure.waiver == "reduction"
+
+
+def test_a_loss_may_refuse_the_sum():
+    assert weights_check(reducing(mean=torch.mean)).status == "pass"

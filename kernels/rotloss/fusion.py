@@ -21,6 +21,7 @@ from rotloss.fusing.samples import TYPICAL_BOXES
 from rotloss.fusing.unfused import call_unfused, call_without_pairs
 
 _WIDTHS = ((5, 5), (8, 8), (8, 5), (5, 8))  # Of pred and target, as boxes or as corners.
+_FIRST_ARGUMENTS = "Its first two arguments must be tensors, or tuples of tensors, with one row per pair"
 # The fused functions whose address stands for one function only, as a checkpoint needs.
 BY_ADDRESS: dict[str, "FusedLoss"] = {}
 
@@ -41,12 +42,19 @@ class _Engine:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reduction: Any) -> Any:
         caller = self.caller
-        args, rest, backend = caller.split(args, kwargs, reduction)
-        batch = batch_of(args[0], args[1])
+        if len(args) != 2:
+            args = caller.bind(args, kwargs)
+        try:
+            batch = batch_of(args[0], args[1])
+        except (TypeError, ValueError) as error:
+            raise caller.place.refusal(f"{error}. {_FIRST_ARGUMENTS}") from None
+        rest, backend = caller.split(kwargs, reduction, len(batch.shape) == 1 and batch.rows > 0)
         if batch.boxes[-1] is not args[1] and isinstance(args[1], torch.Tensor):  # It was broadcast.
             args = (args[0], batch.boxes[-1], *args[2:])
         if kwargs and isinstance(anchor := kwargs.get("anchor"), torch.Tensor) and anchor.shape[-1:] == (5,):
             kwargs["anchor"] = broadcast(anchor, batch.shape, (5,))
+        if kwargs or len(args) > 2:
+            batch = batch.widened_for(args[2:], kwargs)
         if rest.weight is not None or rest.avg_factor is not None:
             check_rest(rest, batch)
         if torch_internals.forward_mode_is_active():
@@ -68,6 +76,9 @@ class _Engine:
             return call_unfused(function, args, kwargs, rest, batch, self.caller.place)
         if not batch.rows:
             return call_without_pairs(function, args, kwargs, rest, batch, self.caller.place)
+        if torch_internals.autocast_is_enabled():
+            with torch_internals.DisableAutocast():
+                return self._fused(function, args, kwargs, rest, batch, backend)
         return self._fused(function, args, kwargs, rest, batch, backend)
 
     def refuse_early(self, function: Callable[..., Any]) -> None:
@@ -94,9 +105,9 @@ class _Engine:
     def _traces(self, function: Callable[..., Any], pred: torch.Tensor, target: torch.Tensor) -> bool:
         """Trace the function and return True, unless PyTorch shows that it gives no value per pair."""
         kwargs: dict[str, Any] = {}
-        self.caller.split((pred, target), kwargs, None)
+        self.caller.split(kwargs, None, may_reduce=False)
         pred = pred.requires_grad_() + 1
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch_internals.DisableAutocast():
             if function(pred.clone(), target.clone(), **kwargs).shape not in ((len(pred),), (len(pred), 1)):
                 return False
             self._fused.trace(function, pred, target, kwargs)
@@ -225,13 +236,22 @@ def _fused_class(kind: type[Module]) -> type[FusedModule]:
     return type(kind)(f"Fused{kind.__name__}", (FusedModule, kind), members)  # type: ignore[misc]
 
 
-def _fuse_module(module: Module, engine: _Engine | None = None) -> FusedModule:
-    if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
-        name = type(module).__name__
+def _check_calls_forward(module: Module) -> None:
+    """Refuse a module whose calls would not reach the fused `forward`."""
+    name = type(module).__name__
+    is_compiled = "forward" in vars(module) or torch_internals.is_compiled_in_place(module)
+    if isinstance(module, torch.jit.ScriptModule) or is_compiled:
         raise FuseError(
             f"cannot fuse {name}: it is scripted or compiled. Fuse the module that it was made from"
         )
-    engine = engine or _Engine(module.forward, type(module).__name__, is_module=True)
+    if type(module).forward is Module.forward:
+        raise FuseError(f"cannot fuse {name}: it has no forward method. If it defines __call__, rename that")
+
+
+def _fuse_module(module: Module, engine: _Engine | None = None) -> FusedModule:
+    if engine is None:
+        _check_calls_forward(module)
+        engine = _Engine(module.forward, type(module).__name__, is_module=True)
     fused = object.__new__(_fused_class(type(module)))  # type: ignore[arg-type]
     for name, value in (("__dict__", vars(module)), ("__wrapped__", module), ("_fused_engine", engine)):
         object.__setattr__(fused, name, value)

@@ -21,6 +21,12 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 jit_is_tracing = torch._C._is_tracing
 profiler_is_enabled = torch.autograd._profiler_enabled
 
+autocast_is_enabled = torch._C._is_any_autocast_enabled
+DisableAutocast = torch._C._DisableAutocast
+
+# It checks a condition on the tensor's device, so the host does not wait.
+assert_async = torch._assert_async
+
 # The state of a backward pass
 current_autograd_node = torch._C._current_autograd_node  # It gives None in a forward pass.
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
@@ -49,6 +55,11 @@ disable_dynamo = (
 # Nested tuples, lists and dictionaries
 tree_flatten, tree_unflatten, tree_leaves = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_leaves
 tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Return whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
 
 
 def forward_mode_is_active() -> bool:
@@ -150,7 +161,7 @@ def plain_pytorch() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.jit.optimized_execution(False))
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(DisableAutocast())
         stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False))
         stack.enter_context(temporarily_clear_interpreter_stack())
         if torch._C._autograd._top_saved_tensors_default_hooks(True):

@@ -158,6 +158,81 @@ def test_a_zero_keeps_its_sign():
     agrees(fuse(bearings), target, target)
 
 
+def test_a_constant_zero_keeps_its_sign(on):
+    def bearings(pred, target, zero):
+        run = -pred[:, 2]
+        return torch.atan2(torch.full_like(run, zero), run) + 2 * torch.atan2(torch.zeros_like(run), run)
+
+    fused = fuse(bearings)
+    for zero in (0.0, -0.0):
+        agrees(fused, *(x.to(on.device) for x in nearby_pairs(3)), on.backend, zero=zero)
+
+
+def test_the_function_s_own_autocast_is_refused_and_the_caller_s_has_no_effect():
+    def product(pred, target, enabled):
+        with torch.autocast("cpu", enabled=enabled):
+            return pred[:, 2] @ target[:, 2]
+
+    pred, target = nearby_pairs(5)
+    with torch.autocast("cpu"):
+        values = fuse(product)(pred, target, False), fuse(lambda p, t: p[:, 2] @ t[:, 2])(pred, target)
+    assert_close(values, (product(pred, target, False),) * 2)
+    with pytest.raises(FuseError, match="autocast"):
+        fuse(product)(pred, target, True)
+
+
+def test_the_type_of_an_argument_equals_tensor():
+    fused = fuse(lambda p, t: p[:, 0] if type(p) == torch.Tensor else p[:, 1])  # noqa: E721
+    agrees(fused, *nearby_pairs(5))
+
+
+def test_squeezing_a_single_pair_is_refused_only_where_it_matters():
+    pred, target = nearby_pairs(3)
+    agrees(fuse(lambda p, t: p[:, :1].squeeze() * t[:, :1].squeeze(-1).dim()), pred[:1], target[:1])
+    for function in (lambda p, t: p[:, 0] * p[:, :1].squeeze().dim(), lambda p, t: p.squeeze().mean(0).sum()):
+        fused = fuse(function)
+        assert_close(fused(pred, target), function(pred, target).mean())
+        with pytest.raises(FuseError, match=r"squeeze\(-1\)"):
+            fused(pred[:1], target[:1])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p, labels: (p * F.one_hot(labels, 5)).sum(1),
+        lambda p, labels: p.scatter(1, labels[:, None], 1.0).sum(1),
+    ],
+)
+def test_a_label_out_of_range_gives_nan(function):
+    pred, labels = nearby_pairs(4)[0], torch.tensor([0, 4, 5, -1])
+    values = fuse(function)(pred, labels, reduction="none")
+    assert_close(values[:2], function(pred[:2], labels[:2]))
+    assert values[2:].isnan().all()
+
+
+def test_a_fallback_for_singular_matrices_is_refused():
+    def inverse(pred, target):
+        with torch.no_grad():
+            return pred[:, 2:4].diag_embed().inverse().sum((1, 2))
+
+    def careful(pred, target):
+        try:
+            return inverse(pred, target)
+        except RuntimeError:
+            return pred[:, 0]
+
+    pairs = nearby_pairs(5)
+    assert_close(fuse(inverse)(*pairs), inverse(*pairs).mean())
+    with pytest.raises(FuseError, match="inside a try statement"):
+        fuse(careful)(*pairs)
+
+
+@pytest.mark.parametrize("target", [{}, [1.0], torch.ones(3, 5)])
+def test_unsuitable_first_arguments_are_refused(target):
+    with pytest.raises(FuseError, match="first two arguments"):
+        fuse(plain)(torch.ones(4, 5), target)
+
+
 def test_nan_and_infinity_are_kept(on):
     def faulty(pred, target):
         return (pred[:, 0].sqrt() + 1 / pred[:, 1]).clamp(min=0).maximum(target[:, 0] * 0)

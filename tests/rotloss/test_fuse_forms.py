@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import namedtuple
 
 import pytest
 import torch
@@ -91,9 +92,40 @@ def test_what_cannot_be_applied_to_a_total_is_refused(name, keywords):
 def test_a_total_is_refused_if_merging_the_leading_axes_could_change_it():
     pred, target = (x.view(2, 3, 5) for x in nearby_pairs(6))
     behaves_alike(fuse(REDUCING["mean"]), pred, target)
-    for function in (REDUCING["scaled sum"], lambda p, t: distance(p, t).sum(-1).mean()):
+    for function in (
+        REDUCING["scaled sum"],
+        lambda p, t: distance(p, t).sum(-1).mean(),
+        lambda p, t: distance(p[:, :2], t[:, :2]).sum(),
+    ):
         with pytest.raises(FuseError, match="exactly one axis"):
             fuse(function)(pred, target)
+
+
+def own_reductions(pred, target, reduction="mean"):
+    errors = (pred - target).abs()
+    if reduction == "positive":
+        return errors.sum() / (target[:, 4] > -9).sum()
+    return errors if reduction == "none" else getattr(errors, reduction)()
+
+
+@pytest.mark.parametrize("keywords", [{}, {"reduction": "sum"}, {"reduction": "positive"}, PER_PAIR])
+def test_a_function_with_a_reduction_parameter_reduces_in_its_own_way(keywords):
+    behaves_alike(fuse(own_reductions), *moving_pairs(), **keywords)
+
+
+def test_its_mean_is_over_all_terms_when_rotloss_has_to_reduce():
+    fused, (pred, target) = fuse(own_reductions), nearby_pairs(6)
+    expected = own_reductions(pred, target)
+    assert_close(fused(pred.view(2, 3, 5), target.view(2, 3, 5)), expected)
+    for weight in (torch.ones(6), torch.ones(6, 1), torch.ones(6, 5)):
+        assert_close(fused(pred, target, weight=weight), expected)
+
+
+def test_a_weight_is_refused_if_a_function_that_reduces_may_look_for_it_in_its_keywords():
+    fused = fuse(lambda p, t, **options: (distance(p, t) * options.get("weight", 1) ** 2).mean())
+    behaves_alike(fused, *moving_pairs(6))
+    with pytest.raises(FuseError, match="give it a parameter weight"):
+        fused(*moving_pairs(6), weight=torch.ones(6))
 
 
 def weighted(function):
@@ -154,6 +186,18 @@ def test_an_integer_that_the_kernel_would_round_is_refused():
         fused(*moving_pairs(7), ids + 1)
 
 
+def test_labels_as_the_target_keep_their_type():
+    pred, target = moving_pairs()
+    behaves_alike(fuse(torch.nn.CrossEntropyLoss()), pred / 50, target.argmin(1))
+    fused = fuse(lambda p, t: torch.where(t, p, 0).sum(1))
+    behaves_alike(fused, pred, target > 9, fused_only=PER_PAIR)
+
+
+def test_a_further_input_in_float64_keeps_its_digits():
+    fused, times = fuse(lambda p, t, times: distance(p, t) * (times - 1e9)), 1e9 + torch.arange(5.0).double()
+    behaves_alike(fused, *moving_pairs(5), times, fused_only=PER_PAIR)
+
+
 def test_a_keyword_may_be_named_like_a_box():
     fused = fuse(lambda boxes, labels, *, pred=1: pred * distance(boxes, labels))
     assert_close(fused(*nearby_pairs(5), pred=2), 2 * distance(*nearby_pairs(5)).mean())
@@ -184,7 +228,8 @@ def test_boxes_of_any_width(shapes, function):
 
 def test_boxes_may_be_tuples():
     pred, target = ((x[:, :2], x[:, 2:4].diag_embed()) for x in moving_pairs())
-    fused = fuse(lambda p, t: distance(p[0], t[0]) + (p[1] @ t[1]).det().log())
+    pred = namedtuple("Gaussian", "mean covariance")(*pred)
+    fused = fuse(lambda p, t: distance(p.mean, t[0]) + (p[1] @ t[1]).det().log())
     behaves_alike(fused, pred, target, fused_only=PER_PAIR)
 
 

@@ -192,6 +192,17 @@ def test_a_fused_module_compiles_to_one_graph():
         assert_close(value_and_gradient(compiled, *pairs), value_and_gradient(fused, *pairs))
 
 
+def test_a_module_whose_calls_would_miss_the_kernel_is_refused():
+    class Callable(torch.nn.Module):
+        __call__ = staticmethod(distance)
+
+    compiled = LikePyTorch("mean")
+    compiled.compile(backend="eager")
+    for module, reason in ((Callable(), "no forward method"), (compiled, "scripted or compiled")):
+        with pytest.raises(rotloss.FuseError, match=reason):
+            fuse(module)
+
+
 def test_a_method_without_its_object_is_refused():
     with pytest.raises(rotloss.FuseError, match="Fuse the module"):
         fuse(Scaled.forward)

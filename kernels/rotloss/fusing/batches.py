@@ -1,5 +1,6 @@
 """The boxes of a call to a fused function, which sees them with one axis for the pairs."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,20 @@ class Batch(NamedTuple):
 
     def flat_shape(self, tensor: Tensor) -> tuple[int, ...]:
         return self.rows, *tensor.shape[len(self.shape) :]
+
+    def dtype_of(self, boxes: Tensor) -> torch.dtype:
+        """Return the type in which the function sees pred or target. Labels and masks keep their own."""
+        if boxes.is_floating_point():
+            return self.dtype
+        holds_boxes = boxes.dtype is not torch.bool and self.flat_shape(boxes)[1:] in ((5,), (8,), (4, 2))
+        return self.dtype if holds_boxes else boxes.dtype
+
+    def widened_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Batch":
+        """Return the batch in float64 if a further argument with one row per pair has that type."""
+        for name, value in (*(("", x) for x in args), *kwargs.items()):
+            if self.has_rows(name, value) and value.dtype is torch.float64 and name != "anchor":
+                return Batch(self.boxes, self.box_shapes, self.shape, self.rows, self.device, torch.float64)
+        return self
 
     def is_anchor(self, name: str, value: Any) -> bool:
         return name == "anchor" and isinstance(value, Tensor) and value.shape == (*self.shape, 5)

@@ -18,6 +18,14 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
+class Usage(NamedTuple):
+    """How a function uses the arguments that all losses share."""
+
+    ignored: frozenset[str] = frozenset()  # The parameters that it has, but never reads.
+    averages_terms: bool = False  # Whether it reads `reduction`. Its mean is then over all the terms.
+    reads_kwargs: bool = False  # Whether it reads its **kwargs, where it may be looking for a weight.
+
+
 class Rest(NamedTuple):
     """What is left for rotloss to do with per-pair results."""
 
@@ -26,17 +34,18 @@ class Rest(NamedTuple):
     reduction: str | None  # None if the function has seen to everything.
     is_default: bool  # Whether `reduction` is the one that a plain call has.
     is_divided: bool  # Whether the function has divided by `avg_factor` itself.
-    ignored: frozenset[str]  # Parameters that the function has, but never reads.
+    usage: Usage = Usage()
 
     def for_total(self, ending: str | None, place: Place) -> "Rest | None":
         """Return what to do with the terms of a result that the function has reduced, or None to keep it."""
-        weight = None if "weight" in self.ignored else self.weight
-        avg_factor = None if "avg_factor" in self.ignored or self.reduction == "none" else self.avg_factor
+        ignored = self.usage.ignored
+        weight = None if "weight" in ignored else self.weight
+        avg_factor = None if "avg_factor" in ignored or self.reduction == "none" else self.avg_factor
         if self.reduction is None or (weight is None and avg_factor is None and self.is_default):
             return None
         reduction = ending if self.is_default else self.reduction
-        if ending and not (reduction == "sum" and avg_factor is not None):
-            return self._replace(weight=weight, avg_factor=avg_factor, reduction=reduction, is_divided=False)
+        if ending and not self.usage.reads_kwargs and not (reduction == "sum" and avg_factor is not None):
+            return Rest(weight, avg_factor, reduction, self.is_default, is_divided=False)
         name = "avg_factor" if avg_factor is not None else "weight" if weight is not None else "reduction"
         raise place.refusal(
             f"it reduces over the pairs in its own way, so rotloss cannot apply {name}. "
@@ -97,7 +106,7 @@ class Caller:
         self.needs_weight = "weight" in self._required  # It is also set when None turns out to fail.
         self._plain_call: Rest | None = None  # What is left of a call with only pred and target.
         if not self._keyword and not self._required:
-            self._plain_call = self.split((None, None), {}, None)[1]
+            self._plain_call = self.split({}, None, may_reduce=False)[0]
 
     def _find_own_parameters(self, parameters: list[Parameter]) -> None:
         boxes = [p.name for p in parameters if p.kind in _POSITIONAL][:2]
@@ -130,11 +139,18 @@ class Caller:
         self._keyword = next((x for x in ("reduction_override", "reduction") if x in own), None)
         named = own.keys() & {"weight", "avg_factor", "reduction"}
         unread = {name for name in named if not all(_is_read(name, layer) for layer in layers)}
-        self._ignored = frozenset() if self._keyword == "reduction_override" else frozenset(unread)
-        self._takes = named - self._ignored
+        has_override = self._keyword == "reduction_override"
+        ignored = frozenset() if has_override else frozenset(unread)
+        self._takes = named - ignored
+        reads_reduction = not has_override and "reduction" in self._takes
+        catch_all = [p.name for p in _parameters(layers[-1]) if p.kind is p.VAR_KEYWORD]
+        reads_kwargs = self._takes_any and any(_is_read(name, layers[-1]) for name in catch_all)
+        self._usage = Usage(ignored, reads_reduction, reads_kwargs)
         self._takes_backend = "backend" in own and own["backend"].default is not None
         self._own_default = own["reduction"].default if "reduction" in own else None
         self._default = "sum" if self._own_default == "sum" else "mean"
+        self._reduces_itself = reads_reduction and self._own_default != "none"
+        self._handles_everything = has_override or (reads_reduction and len(self._takes) > 1)
 
     @staticmethod
     def _merge(layers: list[Any]) -> list[Parameter]:
@@ -169,7 +185,7 @@ class Caller:
             parameters.append(Parameter("parameters", Parameter.VAR_KEYWORD))
         return inspect.Signature(parameters, return_annotation=Tensor)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Return the positional arguments, and move all that can be moved into `kwargs`."""
         name = self.place.operation
         for own, usual in list(zip(self._boxes, ("pred", "target"), strict=True))[len(args) :]:
@@ -186,17 +202,17 @@ class Caller:
             kwargs[key] = value
         return args[:2]
 
-    def split(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], attribute: Any
-    ) -> tuple[tuple[Any, ...], Rest, Any]:
-        """Return the function's positional arguments, the rest of the work, and the backend.
+    def split(self, kwargs: dict[str, Any], attribute: Any, may_reduce: bool) -> tuple[Rest, Any]:
+        """Turn `kwargs` into the function's keywords, and return the remaining work and the backend.
 
-        `kwargs` is changed into the function's keywords. `attribute` is a module's `reduction`, or None.
+        Args:
+            kwargs: The keywords of the call, which are changed in place.
+            attribute: A module's `reduction` attribute, or None.
+            may_reduce: Whether the function can reduce this batch as the caller gave it. That needs at least
+                one pair, and exactly one axis for the pairs.
         """
-        if len(args) != 2:
-            args = self._bind(args, kwargs)
-        elif not kwargs and attribute is None and self._plain_call:
-            return args, self._plain_call, None
+        if not kwargs and attribute is None and self._plain_call:
+            return self._plain_call, None
         backend = None if self._takes_backend else kwargs.pop("backend", None)
         common = {name: kwargs.pop(name, None) for name in ("anchor", "weight", "avg_factor")}
         asked = kwargs.pop("reduction", None)
@@ -208,16 +224,22 @@ class Caller:
 
         default = attribute if isinstance(attribute, str) else self._default
         reduction: str | None = asked or default
-        if self._keyword:
-            is_left_over = weight is not None or avg_factor is not None
-            reduction = self._share_reduction(kwargs, asked, default, attribute, is_left_over)
+        is_default, is_left_over = reduction == default, weight is not None or avg_factor is not None
+        if self._keyword and self._handles_everything and not is_left_over:
+            self._pass_reduction(kwargs, asked, default, attribute)
+            reduction = None
+        elif self._reduces_itself and may_reduce and not is_left_over and reduction != "none":
+            # Its mean need not be the mean of its values. If it returns those anyway, rotloss reduces them.
+            self._pass_reduction(kwargs, asked, default, attribute)
+            is_default = True
+        elif self._keyword:
+            kwargs[self._keyword] = "none"
         elif attribute == reduction == "none" and weight is None:
             reduction = None
         for name in self._required:
             if name not in kwargs:
                 raise TypeError(f"{self.place.operation} needs its parameter {name!r}")
-        rest = Rest(weight, avg_factor, reduction, reduction == default, is_divided, self._ignored)
-        return args, rest, backend
+        return Rest(weight, avg_factor, reduction, is_default, is_divided, self._usage), backend
 
     def _pass_on(self, common: dict[str, Any], kwargs: dict[str, Any]) -> None:
         """Check the function's own keywords, and add those of the common arguments that it has."""
@@ -229,33 +251,26 @@ class Caller:
             if name in self._own and (value is not None or name in self._required):
                 kwargs[name] = value
 
-    def _share_reduction(
-        self, kwargs: dict[str, Any], asked: str | None, default: str, attribute: Any, is_left_over: bool
-    ) -> str | None:
-        """Tell a function with a parameter for it how to reduce, and return the reduction that is left.
-
-        `is_left_over` says whether rotloss has a weight or an `avg_factor` to apply.
-        """
-        keyword, takes = str(self._keyword), self._takes
-        decides = keyword == "reduction_override" or ("reduction" in takes and len(takes) > 1)
-        if is_left_over or not decides:
-            kwargs[keyword] = "none"
-            return asked or default
-        if asked or keyword in self._required or (self._own_default == "none" and not attribute):
-            kwargs[keyword] = asked or default
-        return None
+    def _pass_reduction(
+        self, kwargs: dict[str, Any], asked: str | None, default: str, attribute: Any
+    ) -> None:
+        """Tell the function how to reduce, unless its own default applies."""
+        if asked or self._keyword in self._required or (self._own_default == "none" and not attribute):
+            kwargs[str(self._keyword)] = asked or default
 
     def could_need_weight(self, kwargs: dict[str, Any], error: Exception) -> bool:
         """Return whether an error may be due to the function's use of a `weight` that is None."""
         return "weight" in self._takes and kwargs.get("weight") is None and "NoneType" in str(error)
 
 
-def divisor_of(rest: Rest, rows: int) -> float | Tensor | None:
+def divisor_of(rest: Rest, rows: int, terms: int = 1) -> float | Tensor | None:
     """Return the number by which the sum over the pairs is divided, or None if they are not added up."""
     if rest.reduction == "mean":
         if rest.avg_factor is not None:
             return rest.avg_factor
-        return 1 if rest.is_divided else rows
+        if rest.is_divided:
+            return 1
+        return rows * terms if rest.usage.averages_terms else rows
     if rest.reduction is None or choice("reduction", rest.reduction, ("none", "mean", "sum")) == "none":
         return None
     return 1

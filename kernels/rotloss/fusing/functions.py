@@ -68,6 +68,7 @@ READS = _names(
 )
 ASSERTIONS = _names("assert assert_async is_all_true")
 SHAPE_FROM_VALUES = _names("nonzero argwhere masked_select unique unique_consecutive bincount")
+FAIL_ON_SINGULAR = _names("inv inverse cholesky solve")
 AUTOGRAD_HOOKS = _names("register_hook retain_grad backward")
 
 _REFLECTED = re.compile(r"[ri](add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|matmul)")

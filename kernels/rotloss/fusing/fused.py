@@ -1,7 +1,7 @@
 """One call of a fused function: record it, find its kernel, and carry out its effects on real tensors."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -26,20 +26,23 @@ from rotloss.fusing.tree import Explorer, Tree
 _LEAVES = (Ref, Tensor, int, float, str)
 
 
+def _refilled(sequence: Any, items: Iterator[StandIn]) -> Any:
+    """Return a list, a tuple or a named tuple like `sequence`, which holds the next items."""
+    return getattr(sequence, "_make", type(sequence))([next(items) for _ in sequence])
+
+
 def _stand_ins(recorder: Recorder, args: Any, kwargs: Any, batch: Batch) -> tuple[list[Any], dict[str, Any]]:
     def argument(name: str, value: Any) -> Any:
         if not batch.has_rows(name, value):
             return value
         if batch.is_anchor(name, value):
-            return recorder.box(value, (5,))
+            return recorder.box(value, (5,), batch.dtype)
         return recorder.argument(value, batch.flat_shape(value))
 
-    boxes = list(map(recorder.box, batch.boxes, batch.box_shapes))
+    boxes = list(map(recorder.box, batch.boxes, batch.box_shapes, map(batch.dtype_of, batch.boxes)))
     if not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
         items = iter(boxes)
-        boxes = [
-            next(items) if isinstance(x, Tensor) else type(x)([next(items) for _ in x]) for x in args[:2]
-        ]
+        boxes = [next(items) if isinstance(x, Tensor) else _refilled(x, items) for x in args[:2]]
     if len(args) == 2 and not kwargs:
         return boxes, kwargs
     boxes += [argument("", value) for value in args[2:]]
@@ -75,13 +78,6 @@ def _find_program(recorder: Recorder, results: tuple[int, ...], place: Place) ->
         return explorer.reread(recorder.node, error, lambda node: _program_at(node, recorder, results, place))
 
 
-def _check_flattening(recorder: Recorder, split: Split, place: Place) -> None:
-    """A reduction may mean something else once the axes that number the pairs are merged into one."""
-    reductions = [step for step in split.steps if step.action is Action.REDUCE]
-    if reductions and (recorder.has_read_size or any(len(step.call) > 3 for step in reductions)):
-        raise place.refusal("it reduces over the pairs itself, so pred must have exactly one axis for them")
-
-
 def _address_range(tensor: Tensor) -> tuple[int, int]:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + span * tensor.itemsize
@@ -108,13 +104,16 @@ def _write_back(run: Run, split: Split, originals: list[Tensor]) -> None:
             original.copy_(changed.reshape(original.shape))
 
 
-def _kind_of_call(args: Any, kwargs: Any, batch: Batch) -> tuple[tuple[Any, ...], list[Tensor]] | None:
+def _kind_of_call(
+    args: Any, kwargs: Any, rest: Rest, batch: Batch
+) -> tuple[tuple[Any, ...], list[Tensor]] | None:
     """Return all that a pure function can learn from its arguments, and the tensors among them.
 
     Return None if there is any argument but a per-pair tensor or an option.
     """
     kind: list[Any] = [batch.dtype, batch.device, len(batch.shape), *batch.box_shapes, *kwargs]
     kind += torch.is_grad_enabled(), torch.get_default_dtype(), args[0].requires_grad, args[1].requires_grad
+    kind += args[0].dtype, args[1].dtype, rest.is_default, batch.rows == 1
     inputs = list(batch.boxes)
     for value in (*args[2:], *kwargs.values()):
         if batch.has_rows("", value):
@@ -142,7 +141,7 @@ class Fused:
     ) -> Any:
         backend, call = backends.choose(backend, batch.boxes[0]), None
         if self._may_be_pure and args[0] is batch.boxes[0] and args[1] is batch.boxes[1]:
-            call = _kind_of_call(args, kwargs, batch)
+            call = _kind_of_call(args, kwargs, rest, batch)
             if call and (known := self._repeatable.get(call[0])) and known[0].holds():
                 run = Run(call[1], known[2], {None: batch.rows})
                 return compute(known[1], run, rest, batch, backend, self._place)
@@ -156,6 +155,8 @@ class Fused:
         recorder.begin(batch.rows, batch.dtype, len(batch.shape) != 1)
         try:
             recording = self._record(recorder, function, args, kwargs, batch)
+            if recorder.has_merged_axes:
+                self._check_merged_axes(recorder, recording.program, rest, batch)
             if call and proof and _is_repeatable(recorder, recording, len(call[1])):
                 self._repeatable[call[0]] = proof, recording, recorder.numbers
             elif call:
@@ -185,9 +186,19 @@ class Fused:
             recorder, recorder.follow(function, *_stand_ins(recorder, args, kwargs, batch)), place
         )
         program = _find_program(recorder, tuple([x.index for x in leaves if type(x) is Ref]), place)
-        if recorder.has_merged_axes:
-            _check_flattening(recorder, program.split, place)
         return Recording(program, leaves, structure, args[0] is batch.boxes[0] and args[1] is batch.boxes[1])
+
+    def _check_merged_axes(self, recorder: Recorder, program: Program, rest: Rest, batch: Batch) -> None:
+        """A function that reduces may mean something else once the axes that number the pairs are merged."""
+        reductions = [step for step in program.split.steps if step.action is Action.REDUCE]
+        if not reductions:
+            return
+        differs = recorder.has_read_size or any(len(step.call) > 3 for step in reductions)
+        if differs or (rest.is_default and not program.allows_axes(len(batch.shape), recorder.run)):
+            raise self._place.refusal(
+                "it reduces over the pairs itself, so pred must have exactly one axis for them. "
+                "Reshape its inputs to one row per pair"
+            )
 
     def _finish(
         self, recorder: Recorder, recording: Recording, rest: Rest, batch: Batch, backend: str

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rotloss import autograd, backends, tensors
+from rotloss import autograd, backends, tensors, torch_internals
 from rotloss.backends import launcher
 from rotloss.formula import elementwise, op
 from rotloss.formula.elementary import total
@@ -17,7 +17,8 @@ from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Row, Value
 from rotloss.formula.program import ancestry, substitute
 from rotloss.formula.tracing.errors import Place
-from rotloss.formula.tracing.memory import LARGEST_WHOLE_FLOAT
+from rotloss.formula.tracing.memory import LARGEST_WHOLE_FLOAT, is_negative_zero
+from rotloss.fusing.merging import has_same_totals
 from rotloss.fusing.replay import Run
 from rotloss.fusing.tape import Node
 from rotloss.fusing.tracing import Split, trace
@@ -59,6 +60,7 @@ class Program:
         self._place, self.widths = place, [len(row) for row in found.outputs]
         self.moving = tuple(sorted(set().union(*found.moved_by)))  # The inputs that get a gradient.
         self._variants: dict[Any, _Fixed] = {}
+        self._allows_axes = {0: True, 1: True}
         self._choose_inputs(run)
         self._note_constants(run)
 
@@ -84,6 +86,7 @@ class Program:
         steps = [step for step in split.steps if step.is_in_kernel] + (split.after if split.folded else [])
         self.constants = sorted({i for step in steps for i in step.numbers} - found.numbers.keys())
         self.constant_values = [run.numbers[position] for position in self.constants]
+        self._zeros = [(i, is_negative_zero(run.numbers[i])) for i in self.constants if run.numbers[i] == 0]
         read = {i for step in steps for i in step.read}
         pinned = [x.input for x in split.inputs if x.input not in found.inputs and x.outputs[0] in read]
         self._pinned = [(position, run.inputs[position].tolist()) for position in pinned]
@@ -93,10 +96,19 @@ class Program:
         numbers = run.numbers
         if list(map(numbers.__getitem__, self.constants)) != self.constant_values:
             return False
+        for position, is_negative in self._zeros:
+            if is_negative_zero(numbers[position]) != is_negative:
+                return False
         for position in self._trace.whole_numbers:
             if abs(numbers[position]) > LARGEST_WHOLE_FLOAT:
                 return False
         return not self._pinned or all(run.inputs[i].tolist() == values for i, values in self._pinned)
+
+    def allows_axes(self, count: int, run: Run) -> bool:
+        """Return whether the tape gives the same totals if this many axes number the pairs, and not one."""
+        if count not in self._allows_axes:
+            self._allows_axes[count] = has_same_totals(self.split, run, count)
+        return self._allows_axes[count]
 
     def _plan(self, weight: int, checks_boxes: bool, value: Value, columns: Row, *more: Row) -> _Fixed:
         inputs = self._trace.inputs
@@ -117,12 +129,18 @@ class Program:
         return tuple(numbers)
 
     def _check_integers(self, run: Run) -> None:
-        """The kernel reads integer tensors as floats. A GPU's are not checked, as the host would wait."""
+        """The kernel reads integer tensors as floats, so refuse values that would be rounded."""
         limit = LARGEST_WHOLE_FLOAT if self._dtype == "float32" else 2**53
+        reason = (
+            f"it is given an integer above {limit:,}, which {self._dtype} would round. "
+            "Compute what you need from that tensor before the call"
+        )
         for tensor in map(run.inputs.__getitem__, self._integers):
-            if tensor.is_cpu and tensor.numel() and max(abs(int(x)) for x in tensor.aminmax()) > limit:
-                reason = f"it is given an integer above {limit:,}, which {self._dtype} would round"
-                raise self._place.refusal(f"{reason}. Compute what you need of that tensor before the call")
+            if not tensor.is_cpu:
+                is_exact = tensor.long().clamp(-limit, limit).eq(tensor).all()
+                torch_internals.assert_async(is_exact, f"cannot fuse {self._name}: {reason}")
+            elif tensor.numel() and max(abs(int(x)) for x in tensor.aminmax()) > limit:
+                raise self._place.refusal(reason)
 
     def _launch(self, variant: _Fixed, launch: Launch, divisor: Any, *more: Tensor) -> Any:
         run, weight, _, backend = launch

@@ -5,6 +5,7 @@ does with real tensors alone is left to PyTorch.
 """
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from rotloss import torch_internals
-from rotloss.formula.tracing.errors import FuseError, Place, here
+from rotloss.formula.tracing.errors import FuseError, Place, here, is_inside_try
 from rotloss.formula.tracing.memory import MOST_ELEMENTS
 from rotloss.fusing import functions, replay
 from rotloss.fusing.functions import traits
@@ -27,7 +28,21 @@ from rotloss.fusing.rehearsal import SampleError
 from rotloss.fusing.replay import Run
 from rotloss.fusing.rewrites import REWRITES
 from rotloss.fusing.standin import StandIn
-from rotloss.fusing.tape import END, ROWS, Action, Call, Node, Ref, Role, Size, new_input, ref, with_counts
+from rotloss.fusing.tape import (
+    END,
+    ROWS,
+    Action,
+    Call,
+    Meta,
+    Node,
+    Ref,
+    Role,
+    Size,
+    Step,
+    new_input,
+    ref,
+    with_counts,
+)
 from rotloss.fusing.tree import DTYPES, Explorer, Slot, Tree
 
 _LITERALS = {NoneType, str, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -37,9 +52,29 @@ _PYTHON_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, f
 _MERGED_AXES = (
     "The function sees the leading axes of pred as one. Reshape all its inputs to one row per pair."
 )
+_CANNOT_RAISE = (
+    "it is inside a try statement, but a kernel gives NaN for a singular matrix and raises no error. "
+    "Delete the try, and add a small number to the diagonal or use torch.where"
+)
+_AUTOCAST = "it runs under an autocast that the function turns on, but a kernel cannot. Remove that autocast"
+_SQUEEZED = (
+    "with a single pair it also removes the axis of the pairs, which changes what the function does next. "
+    "Name the axis to remove, as in squeeze(-1)"
+)
 _NEVER = sys.maxsize
 _NO_RUN, _NOTHING_OUTSIDE = Run([], [], {}), Outside([])
 _REFERENCES_OF_UNUSED = sum(map(sys.getrefcount, {0: object()}.values()))
+
+
+def _has_stand_in(types: Iterable[type]) -> bool:
+    return id(StandIn) in map(id, types)  # The class compares equal to `Tensor`.
+
+
+def _squeezes_pairs(step: Step, metas: Sequence[Meta]) -> bool:
+    if traits(step.call[0]).name != "squeeze" or (meta := metas[step.operands[0]]).axis is None:
+        return False
+    axes = step.call[3:]
+    return not axes or meta.axis in axes or meta.axis - len(meta.shape) in axes
 
 
 class _Pool(dict[Slot, StandIn]):
@@ -67,6 +102,7 @@ class Recorder(TorchFunctionMode):
     def begin(self, rows: int, dtype: torch.dtype, has_merged_axes: bool = False) -> None:
         """Start an empty tape. `dtype` is the type in which the function sees its arguments."""
         self.node, self.dtype, self.has_merged_axes = self.tree.root(), dtype, has_merged_axes
+        self.has_one_pair = rows == 1 and not has_merged_axes
         self.numbers: list[Any] = []
         self.run = Run([], self.numbers, {None: rows})
         self.has_read_size, self._tracks_gradients = False, is_grad_enabled()
@@ -75,9 +111,9 @@ class Recorder(TorchFunctionMode):
         self.explorer: Explorer | None = None
         self._outside = Outside(self.run.inputs)
 
-    def box(self, tensor: Tensor, shape: Sequence[int]) -> StandIn:
+    def box(self, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> StandIn:
         """Return the stand-in for pred, target or anchor. `shape` is that of one pair's box."""
-        types = self.dtype, self.device, tensor.requires_grad
+        types = dtype, self.device, tensor.requires_grad
         return self._input(tensor, (new_input, True, "box", tuple, ROWS, *shape, END, *types))
 
     def argument(self, tensor: Tensor, shape: Sequence[int]) -> StandIn:
@@ -102,7 +138,7 @@ class Recorder(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         if not kwargs and len(args) == 1 and type(args[0]) is StandIn:
             return self.record_unary(function, args[0])
-        if StandIn in types or self._makes_a_new_tensor(function, args, kwargs):
+        if _has_stand_in(types) or self._makes_a_new_tensor(function, args, kwargs):
             return self.record(function, args, kwargs)
         return self._call_on_real_tensors(function, args, kwargs or {})
 
@@ -117,7 +153,7 @@ class Recorder(TorchFunctionMode):
                 items = torch_internals.tree_leaves(data)
                 is_small = len(items) <= MOST_ELEMENTS and len(data) != self.run.counts[None]
                 is_plain = all(isinstance(x, _OPERANDS) for x in items)
-                return (is_small and is_plain) or StandIn in map(type, items)
+                return (is_small and is_plain) or _has_stand_in(map(type, items))
             return isinstance(data, (int, float))
         if name in functions.COPIES:
             return isinstance(args[0], Tensor) and args[0].numel() <= MOST_ELEMENTS if args else False
@@ -145,6 +181,8 @@ class Recorder(TorchFunctionMode):
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """Put a call on the tape, and return stand-ins for its results."""
         name, _, first_number, _ = traits(function)
+        if torch_internals.autocast_is_enabled() and torch.is_autocast_enabled(self.device.type):
+            raise self.refuse(here(functions.label(function)), _AUTOCAST)
         if name in REWRITES:
             with self:  # PyTorch takes a mode off its stack while that handles a call.
                 result = REWRITES[name](function, args, kwargs or {})
@@ -259,6 +297,8 @@ class Recorder(TorchFunctionMode):
         place = here(functions.label(call[0]))
         if call[0] is not new_input and not traits(call[0]).is_pytorch:
             raise self.refuse(place, "it overrides __torch_function__. Call plain PyTorch instead")
+        if traits(call[0]).name in functions.FAIL_ON_SINGULAR and is_inside_try(Recorder.follow.__code__):
+            raise self.refuse(place, _CANNOT_RAISE)
         self.explorer = self.explorer or Explorer(self.tree, self.run)
         try:
             with self._own_work():
@@ -305,6 +345,20 @@ class Recorder(TorchFunctionMode):
                     self.run.evaluate(steps, self.node.metas, [mask])[0].sum()
                 )
         return self.run.count(size)
+
+    def check_one_pair(self, indices: Sequence[int], measure: Callable[[Sequence[int]], int]) -> None:
+        """Refuse if `squeeze` makes some measure of a tensor's shape differ between PyTorch and the tape.
+
+        With a single pair, PyTorch's `squeeze()` also removes the axis of the pairs, which the tape keeps.
+        """
+        metas = self.node.metas
+        squeezes = [step for step in self.node.steps() if _squeezes_pairs(step, metas)]
+        if not squeezes:
+            return
+        indices = [i for i in indices if metas[i].selection is None]
+        for index, tensor in zip(indices, self.evaluate(indices), strict=True):
+            if measure(tensor.shape) != measure(metas[index].shape):
+                raise self.refuse(squeezes[0].place, _SQUEEZED)
 
     def check_no_grad(self) -> bool:
         """Return False, which is the grad mode, unless that is because an `autograd.Function` is running."""
@@ -363,6 +417,8 @@ class Recorder(TorchFunctionMode):
         if self.refusal:  # The function caught it, and so took a path that it would not take in PyTorch.
             raise self.refusal
         self._outside.check(self.node)
+        if self.has_one_pair:
+            self.check_one_pair(range(self.node.tensors), math.prod)
         return result
 
     def fill_kept_tensors(self, only_constants: bool = False) -> None:

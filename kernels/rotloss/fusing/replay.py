@@ -54,6 +54,7 @@ class Run:
     inputs: list[Tensor]  # In the order of the tape's input steps, with the caller's shapes.
     numbers: list[Any]
     counts: dict[int | None, int]  # The number of pairs, under None, and the size of each known selection.
+    keeps_shapes: bool = False  # Whether a replay leaves the axes that number the pairs unmerged.
 
     def count(self, size: Size) -> int:
         return size.factor * self.counts.get(size.selection, -1)
@@ -77,7 +78,7 @@ class Run:
                     (_, shape, dtype, *_), _ = step.arguments({}, (), self.count)
                     is_written = metas[step.outputs[0]].storage in written
                     result = self.inputs[step.input].to(dtype, copy=is_written)
-                    result = result if result.shape == shape else result.reshape(shape)
+                    result = result if self.keeps_shapes or result.shape == shape else result.reshape(shape)
                 else:
                     if from_kernel and step.action is Action.REDUCE:
                         tensors |= from_kernel(step)

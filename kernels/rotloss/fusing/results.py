@@ -33,7 +33,7 @@ def _flat_weight(weight: Tensor | None, rows: int) -> Tensor | None:
 
 def _in_one_pass(program: Program, run: Run, rest: Rest, batch: Batch, backend: str, checks: bool) -> Any:
     """Compute a result of which only each pair's sum of terms is needed."""
-    divisor = divisor_of(rest, batch.rows)
+    divisor = divisor_of(rest, batch.rows, program.widths[0])
     if rest.weight is None and rest.avg_factor is None:
         is_matrix = divisor is None and len(batch.shape) >= 2 and checks
         if is_matrix and (matrix := program.all_pairs(run, len(batch.shape), backend)) is not None:
@@ -117,9 +117,7 @@ def compute(recording: Recording, run: Run, rest: Rest, batch: Batch, backend: s
     split, checks = program.split, has_plain_boxes and rest.reduction is not None
     meta = split.metas[split.results[0]] if len(split.results) == 1 else None
     if meta and split.folded:
-        terms = rest.for_total(split.folded, place) or Rest(
-            None, None, split.folded, True, False, rest.ignored
-        )
+        terms = rest.for_total(split.folded, place) or Rest(None, None, split.folded, True, False)
         out = _in_one_pass(program, run, terms, batch, backend, checks and terms.reduction == "none")
         tensors = {split.results[0]: out if out.dtype is meta.dtype else out.to(meta.dtype)}
     elif meta and _has_one_sum_per_pair(meta, rest, batch):

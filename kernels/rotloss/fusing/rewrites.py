@@ -42,11 +42,14 @@ def _cross_entropy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _one_hot(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """PyTorch's version reads the labels to check their range."""
+    """PyTorch's version reads the labels to check their range. Here a label out of range gives NaN."""
     labels, *classes = *args, *kwargs.values()
     if not classes or classes[0] < 0:
         return NotImplemented
-    return (labels.unsqueeze(-1) == torch.arange(classes[0], device=labels.device)).long()
+    labels = labels.unsqueeze(-1)
+    is_valid = (labels >= 0) & (labels < classes[0])
+    matches = labels == torch.arange(classes[0], device=labels.device)
+    return torch.where(is_valid, matches.float(), torch.nan).long()  # A kernel holds these as floats.
 
 
 def _new_tensor(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

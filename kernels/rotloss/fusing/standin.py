@@ -22,7 +22,16 @@ log1p sin cos atan pow clamp clamp_min clamp_max sum mean prod norm amin amax mi
 reshape unbind split chunk squeeze unsqueeze permute transpose diagonal bmm det"""
 
 
-class StandIn(Tensor):
+class _EqualToTensor(type(Tensor)):  # type: ignore[misc]
+    """Makes `type(x) == torch.Tensor` true for a stand-in, as it is for the real tensor."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is Tensor
+
+    __hash__ = type.__hash__
+
+
+class StandIn(Tensor, metaclass=_EqualToTensor):
     """A subclass of `Tensor`, so that `isinstance` answers as it would for the real tensor."""
 
     _recorder: "Recorder"
@@ -52,12 +61,17 @@ class StandIn(Tensor):
             )
         return self._recorder.node.metas[self._ref.index]
 
+    def _meta_for_shape(self) -> Meta:
+        if self._ref and self._recorder.has_one_pair:
+            self._recorder.check_one_pair([self._ref.index], len)
+        return self._meta
+
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self._meta.shape_for(self._recorder.read_size))
+        return torch.Size(self._meta_for_shape().shape_for(self._recorder.read_size))
 
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
-        meta = self._meta
+        meta = self._meta_for_shape()
         if dim is None or meta.axis is None or dim in (meta.axis, meta.axis - len(meta.shape)):
             return self.shape if dim is None else self.shape[dim]
         return meta.shape[dim]
@@ -73,7 +87,7 @@ class StandIn(Tensor):
         return iter(self.unbind(0))
 
     def dim(self) -> int:
-        return len(self._meta.shape)
+        return len(self._meta_for_shape().shape)
 
     def numel(self) -> int:
         return self.shape.numel()

@@ -25,12 +25,14 @@ def finish(values: Tensor, weight: Tensor | None, rest: Rest, batch: Batch) -> T
     if (divisor := divisor_of(rest, batch.rows)) is None:
         return values if len(batch.shape) == 1 else values.reshape((*batch.shape, *values.shape[1:]))
     if rest.reduction == "mean" and rest.avg_factor is None and not rest.is_divided and batch.rows:
-        return (values.flatten(1).sum(1) if values.ndim > 1 else values).mean()
+        return (values if rest.usage.averages_terms or values.ndim == 1 else values.flatten(1).sum(1)).mean()
     return values.sum() if rest.reduction == "sum" else reductions.divide(values.sum(), divisor)
 
 
 def _without_dead_rows(boxes: Tensor, live: Tensor, offset: int) -> Tensor:
     """Replace the rows of zero weight by a harmless box, so that they add no NaN to any gradient."""
+    if not boxes.is_floating_point():
+        return boxes
     harmless = torch.arange(boxes.shape[-1], dtype=boxes.dtype, device=boxes.device) + offset
     return torch.where(live[(..., *[None] * (boxes.ndim - 1))], boxes, harmless)
 
@@ -89,7 +91,7 @@ def call_unfused(
     weight, boxes = flat("weight", rest.weight), list(args[:2])
     has_plain_boxes = isinstance(boxes[0], Tensor) and isinstance(boxes[1], Tensor)
     if has_plain_boxes:
-        boxes = [flat("anchor", x) for x in boxes]
+        boxes = [x.reshape(batch.flat_shape(x)).to(batch.dtype_of(x)) for x in boxes]
     if has_plain_boxes and weight is not None:
         live = weight != 0 if weight.ndim == 1 else (weight != 0).any(1)
         boxes = [_without_dead_rows(x, live, i + 1) for i, x in enumerate(boxes)]

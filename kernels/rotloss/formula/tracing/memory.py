@@ -39,7 +39,14 @@ def convert(value: Value, dtype: op.DType) -> Value:
 
 
 def constant(number: float, dtype: op.DType) -> Value:
-    return op.constant(math.nan if number != number else np.dtype(dtype).type(number).item(), dtype)
+    number = math.nan if number != number else np.dtype(dtype).type(number).item()
+    if is_negative_zero(number):  # As a literal it would compare equal to 0.0, and be merged with that.
+        return op.rounded(-op.constant(0, dtype))
+    return op.constant(number, dtype)
+
+
+def is_negative_zero(number: float) -> bool:
+    return number == 0 and math.copysign(1, number) < 0
 
 
 def is_integer(tensor: Tensor) -> bool:

@@ -83,19 +83,27 @@ def _index(x: Array, indices: list[Any], memory: Memory) -> Array:
     return _chosen(index, [_index(x, choice, memory) for choice in choices], negative=True)
 
 
-def _written(x: Array, index: Array, places: list[Array], values: Array, accumulate: bool) -> Array:
-    """Return x with values written into it. Where the index is i, `places[i]` is the position in `x.flat`."""
+def _written(
+    x: Array, index: Array, places: list[Array], values: Array, accumulate: bool, negative: bool
+) -> Array:
+    """Return x with values written into it. Where the index is i, `places[i]` is the position in `x.flat`.
+
+    An index out of range turns all the numbers that it could have chosen into NaN.
+    """
     out, values = x.copy(), np.broadcast_to(values, index.shape)
     for at in np.ndindex(index.shape):
-        choice = index[at]
+        choice, is_invalid = index[at], None
         if choice.name == "constant":
             tests = {int(choice.literal): op.constant(1, "bool")}
         else:
-            choice = op.where(choice < 0, choice + len(places), choice)
+            choice = op.where(choice < 0, choice + len(places), choice) if negative else choice
             tests = {i: op.equal(choice, i) for i in range(len(places))}
+            is_invalid = ~((choice >= 0) & (choice < len(places)))
         for i, test in tests.items():
             old, new = out.flat[places[i][at]], values[at]
             old, new = (old, new) if old.dtype == new.dtype else _alike(old, new)
+            if is_invalid is not None and old.dtype.startswith("float"):
+                old = op.where(is_invalid, math.nan, old)
             out.flat[places[i][at]] = op.where(test, old + new if accumulate else new, old)
     return out
 
@@ -105,7 +113,7 @@ def _scatter(x: Array, dim: int, index: Array, values: Array, accumulate: bool) 
     serial = serial[tuple(slice(None if axis == dim else size) for axis, size in enumerate(index.shape))]
     places = [np.broadcast_to(part, index.shape) for part in np.split(serial, x.shape[dim], dim)]
     values = values[tuple(map(slice, index.shape))] if values.ndim else values
-    return _written(x, index, places, values, accumulate)
+    return _written(x, index, places, values, accumulate, negative=False)
 
 
 def _by_values(
@@ -145,7 +153,7 @@ def _advanced_indexing(
         dim = next(iter(varying), max(dim for dim, index in enumerate(indices) if index is not None))
         index, choices = _each_choice(x, indices, dim, memory)
         places = [_taken(np.arange(x.size).reshape(x.shape), choice) for choice in choices]
-        return _written(x, index, places, read(arguments["values"]), accumulate)
+        return _written(x, index, places, read(arguments["values"]), accumulate, negative=True)
     tensors = filter(torch.is_tensor, tree_leaves(list(map(arguments.get, _INDICES))))
     reason = "its indices or its mask depend on the boxes. Use gather, scatter or torch.where"
     raise NeedsConstant(reason, *(value for tensor in tensors for value in memory.read(tensor).flat))

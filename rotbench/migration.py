@@ -62,6 +62,24 @@ def migrate_baseline(data: dict[str, Any]) -> None:
             _migrate_recording(recording)
 
 
+def migrate_fit(data: dict[str, Any]) -> None:
+    """Migrate the JSON of `rotbench fit`. Earlier releases used one learning rate for every figure.
+
+    They did not record how often each case occurs in the user's boxes, so aerial labels give the weights.
+    """
+    from rotbench.fitting.cases import AERIAL_SHARES
+    from rotbench.fitting.run import TUNED
+
+    for entry in (entry for entry in data["losses"] if "weighted" not in entry):
+        cases, rate = entry["cases"], entry["step_size"]
+        for figures in (entry["overall"], *cases.values()):
+            figures.update({f"{name}_lr": rate for name in TUNED})
+        present = {case: share for case, share in AERIAL_SHARES.items() if case in cases}
+        shares = {case: share / sum(present.values()) for case, share in present.items()}
+        mean = sum(share * cases[case]["mean_iou"] for case, share in shares.items())
+        entry["weighted"] = {"mean_iou": mean, "mean_iou_std": None, "mean_iou_lr": rate, "shares": shares}
+
+
 def migrate_experiment(record: dict[str, Any]) -> None:
     """Migrate the experiment.json of a `train` folder."""
     for key, default in (("in_words", ""), ("notes", []), ("rules", _FIRST_RULES)):

@@ -17,10 +17,27 @@ if TYPE_CHECKING:
     from rotbench.annotations import Annotations
     from rotbench.output.tables import Document
 
+_MOST_RATES = 16
+
+
+def _rates(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[float, ...]:
+    if text is None:
+        return ()
+    try:
+        rates = sorted({float(word) for word in text.replace(",", " ").split()})
+    except ValueError:
+        rates = []
+    if not rates or not all(0 < rate <= 1e6 for rate in rates):
+        raise click.BadParameter(f"{text!r} is not a list of numbers above 0 and up to 1e6, such as 0.03,0.1")
+    if len(rates) > _MOST_RATES:
+        raise click.BadParameter(f"give at most {_MOST_RATES} learning rates, not {len(rates)}")
+    return tuple(rates)
+
 
 def _repeat(settings: dict[str, Any]) -> str:
     """The command line, less its outputs and what it leaves at the default."""
     usual = {param.name: param.default for param in command.params} | {"device": "cpu"}
+    settings = settings | {"lr": ",".join(map(str, settings["lr"])) or None}
     given = [("loss", loss) for loss in settings["losses"]]
     given += [(name, value) for name, value in settings.items() if name != "losses"]
     changed = [(f"--{name}", str(value)) for name, value in given if value not in (None, usual.get(name))]
@@ -39,6 +56,13 @@ def _repeat(settings: dict[str, Any]) -> str:
     default="adam",
     help="Adam ignores the size of a gradient; SGD, with momentum 0.9, feels it.",
 )
+@click.option(
+    "--lr",
+    metavar="RATE[,RATE...]",
+    callback=_rates,
+    help="Use this learning rate for every figure, or search among these.  "
+    "[default: 0.003 to 0.3 with Adam, 0.001 to 1 with SGD]",
+)
 @options.tsize_option
 @options.seed_option
 @click.option(
@@ -54,7 +78,7 @@ def command(plot: Path | None, annotations: "Annotations | None", **settings: An
     """Regress boxes onto targets from upright anchors with each loss, and report the IoU that they reach.
 
     The cases are ordinary, boundary, square, thin and disjoint. Every loss gets the same search over
-    learning rates.
+    learning rates, and each figure is reported at the rate that is best for it.
     """
     from rotbench.fitting import report, run
 

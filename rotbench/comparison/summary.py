@@ -9,7 +9,7 @@ from rotbench.output.tables import Name, wrapped
 from rotbench.output.wording import counted
 from rotbench.timing.report import duration
 
-FITS = 0.9  # a loss that leaves ordinary boxes below this IoU does not do its job, however smooth it is
+FITS = 0.9  # a loss whose weighted IoU stays below this does not do its job, however smooth it is
 TIE = 0.01  # IoUs reached that are this close count as equal
 Namer = Callable[[str], str]
 
@@ -32,14 +32,18 @@ def _jumps(row: Row) -> bool:
     return False in (row.continuous, row.smooth)
 
 
+def _reached(row: Row) -> str:
+    return f"{row.weighted_iou:.3f} at learning rate {row.weighted_lr:g}"
+
+
 def _measured(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if None not in (row.overall_iou, row.spread)]
+    return [row for row in rows if None not in (row.weighted_iou, row.spread)]
 
 
 def _shortlist(rows: list[Row]) -> tuple[list[Row], list[str]]:
     """The losses to choose among, and the conditions that ruled others out. None may rule out all."""
     wishes: dict[str, Callable[[Row], bool]] = {
-        f"fit ordinary boxes to IoU {FITS}": lambda row: row.ordinary_iou is None or row.ordinary_iou >= FITS,
+        f"reach a weighted IoU of {FITS}": lambda row: (row.weighted_iou or 0) >= FITS,
         "have no jump": lambda row: not _jumps(row),
     }
     left, conditions = _measured(rows), []
@@ -52,8 +56,8 @@ def _shortlist(rows: list[Row]) -> tuple[list[Row], list[str]]:
 
 def _finalists(shortlist: list[Row]) -> list[Row]:
     """Those that reach the best IoU, the closest to IoU first."""
-    best = max((row.overall_iou or 0 for row in shortlist), default=0)
-    tied = [row for row in shortlist if (row.overall_iou or 0) >= best - TIE]
+    best = max((row.weighted_iou or 0 for row in shortlist), default=0)
+    tied = [row for row in shortlist if (row.weighted_iou or 0) >= best - TIE]
     return sorted(tied, key=lambda row: row.spread or 0)
 
 
@@ -81,29 +85,32 @@ def _choice(evidence: Evidence, name: Namer, opening: str) -> str:
     first, conditions = tied[0], (["pass their checks"] if evidence.failing else []) + conditions
     among = f"Of the losses that {_listed(conditions)}," if conditions else "Of these losses,"
     if conditions and len(shortlist) == 1:
-        why = f"{among} it is the only one. It reaches IoU {first.overall_iou:.3f} by gradient descent."
+        why = (
+            f"{among} it is the only one. By gradient descent it reaches a weighted IoU of {_reached(first)}."
+        )
     elif len(tied) > 1:
         why = (
-            f"{among} it ties with {_listed([name(row.loss) for row in tied[1:]])} for the highest IoU after "
-            f"gradient descent ({first.overall_iou:.3f}; within {TIE} is a tie), "
+            f"{among} it ties with {_listed([name(row.loss) for row in tied[1:]])} for the highest "
+            f"weighted IoU after gradient descent ({_reached(first)}; within {TIE} is a tie), "
             "and follows IoU more closely."
         )
     else:
-        why = f"{among} it reaches the highest IoU after gradient descent, {first.overall_iou:.3f}."
+        why = f"{among} it reaches the highest weighted IoU after gradient descent, {_reached(first)}."
     return f"{opening.format(name(first.loss))} {why}"
 
 
 def _standings(evidence: Evidence, name: Namer) -> Iterator[str]:
     """Where each of the user's losses stands. Figures that the table shows as equal share a place."""
     known = _measured(evidence.rows)
-    ious = [round(row.overall_iou or 0, 3) for row in known]
+    ious = [round(row.weighted_iou or 0, 3) for row in known]
     spreads = [round(row.spread or 0, 3) for row in known]
     for row, iou, spread in zip(known, ious, spreads, strict=True):
         if row.loss in evidence.own and len(known) > 1:
             by_iou, by_spread = 1 + sum(x > iou for x in ious), 1 + sum(x < spread for x in spreads)
             yield (
-                f"Your loss {name(row.loss)} ranks {by_iou} of {len(known)} by IoU reached ({iou:.3f}), "
-                f"and {by_spread} of {len(known)} by closeness to IoU (spread {spread:.3f})."
+                f"Your loss {name(row.loss)} ranks {by_iou} of {len(known)} by weighted IoU "
+                f"({_reached(row)}), and {by_spread} of {len(known)} by closeness to IoU "
+                f"(spread {spread:.3f})."
             )
 
 

@@ -17,14 +17,16 @@ def _missing(iou: NDArray) -> NDArray:
 
 
 def draw_convergence(fits: list[Fit]) -> Figure:
-    by_loss, cases = {fit.loss: fit for fit in fits}, list(fits[0].convergence)
-    seeds = len(fits[0].by_seed)
+    """Draw each loss at the learning rate with the highest mean IoU over all steps, and name that rate."""
+    by_loss, first = {fit.loss: fit.trials[0] for fit in fits}, fits[0].trials[0]
+    cases, seeds = list(first.convergence), len(first.by_seed)
 
     def draw(axes: Axes, column: int, lines: dict[str, Style]) -> None:
         for loss, line in lines.items():
             curves = by_loss[loss].convergence[cases[column]]
             steps = np.arange(curves.shape[1])
-            axes.plot(steps, _missing(curves.mean(0)), **line)
+            label = f"{line['label']}, lr {by_loss[loss].lr:g}"
+            axes.plot(steps, _missing(curves.mean(0)), **line | {"label": label})
             if seeds > 1:  # a standard deviation could reach past an IoU of 1, which is off this axis
                 edges = _missing(curves.min(0)), _missing(curves.max(0))
                 axes.fill_between(steps, *edges, color=line["color"], alpha=0.2, linewidth=0)
@@ -33,7 +35,7 @@ def draw_convergence(fits: list[Fit]) -> Figure:
         axes.set_yticks([1 - level for level in _LEVELS], [f"{level:g}" for level in _LEVELS])
         axes.minorticks_off()
 
-    titles = [f"{case} ({fits[0].figures[case].pairs // seeds:,})" for case in cases]
+    titles = [f"{case} ({first.figures[case].pairs // seeds:,})" for case in cases]
     figure = compare(list(by_loss), titles, draw, same_scale=True)
     figure.supylabel(f"mean IoU, up to {_LEVELS[-1]}", fontsize=10)
     if seeds > 1:

@@ -1,9 +1,11 @@
-"""A whole run of `fit`: each loss's search over step sizes, and the figures of the best."""
+"""A whole run of `fit`: each loss at every learning rate, and each figure at the rate that is best for it."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +17,14 @@ from rotbench.boxes.families import Boxes
 from rotbench.checks.findings import Finding
 from rotbench.checks.safe import SafeEvaluator, safe_evaluator
 from rotbench.errors import unknown
-from rotbench.fitting.cases import DEGENERATE, Problems, problems
+from rotbench.fitting.cases import DEGENERATE, Problems, case_shares, problems
 from rotbench.fitting.descent import OPTIMISERS, Optimiser, descend
 from rotbench.losses.under_test import resolve_all
 from rotbench.output.progress import Progress, silent
 
 OVERALL = "overall"
-_TIE = 0.002  # final mean IoUs this close are equal, and the faster descent wins
+# The figures that get a learning rate of their own, and whether more (1) or less (-1) is better.
+TUNED = {"mean_iou": 1, "above_75": 1, "above_90": 1, "steps_to_90": -1, "failures": -1}
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,57 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Fit:
-    loss: str
-    step_size: float
-    search: dict[float, float]  # the overall mean IoU at each step size
-    figures: dict[str, Figures]  # of all seeds' boxes: OVERALL, and then each case that has boxes
+class Trial:
+    """One loss at one learning rate. Each dictionary of cases has OVERALL, and then each case with boxes."""
+
+    lr: float
+    figures: dict[str, Figures]  # of all seeds' boxes together
     by_seed: dict[int, dict[str, Figures]]
     convergence: dict[str, NDArray]  # by case, (seeds, steps + 1): the mean IoU, from the anchors on
-    degenerate: int  # targets that are left out of the figures
+    weighted_iou: list[float]  # for each seed, the cases' mean IoUs weighted by how often the cases occur
     degenerate_broken: int
-    fault: Finding | None  # at any step size
+
+    def values(self, case: str, figure: str) -> list:
+        """Return one figure for each seed."""
+        return [getattr(cases[case], figure) for cases in self.by_seed.values()]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One loss at every learning rate. A rate is chosen on all seeds together, never for a single seed."""
+
+    loss: str
+    trials: list[Trial]  # by the mean IoU over all steps, highest first; this order settles ties
+    shares: dict[str, float]  # the weights of the cases in `weighted_iou`
+    degenerate: int  # targets that are left out of the figures
+    fault: Finding | None  # at any learning rate
+
+    def best(self, figure: str, case: str = OVERALL) -> Trial:
+        """Return the trial whose learning rate is best for one of the TUNED figures in one case."""
+
+        def merit(trial: Trial) -> tuple[int, float]:
+            reached = [value for value in trial.values(case, figure) if value is not None]
+            return len(reached), TUNED[figure] * math.fsum(reached)
+
+        return max(self.trials, key=merit)
+
+    @property
+    def best_weighted(self) -> Trial:
+        return max(self.trials, key=lambda trial: fmean(trial.weighted_iou))
+
+    @property
+    def figures(self) -> dict[str, Figures]:
+        """The figures of all seeds' boxes by case, each at its own best learning rate."""
+        return self.tuned(lambda trial: trial.figures)
+
+    def tuned(self, cases_of: Callable[[Trial], dict[str, Figures]]) -> dict[str, Figures]:
+        """Take each figure from its best trial. `broken` is a part of `failures`, so it shares that trial."""
+
+        def combined(case: str) -> Figures:
+            at_best = {figure: cases_of(self.best(figure, case))[case] for figure in TUNED}
+            return replace(at_best["failures"], **{name: getattr(at_best[name], name) for name in TUNED})
+
+        return {case: combined(case) for case in self.trials[0].figures}
 
 
 class _Descent(NamedTuple):
@@ -93,32 +137,26 @@ def _figures(start: NDArray, iou: NDArray, reached: NDArray, broken: NDArray) ->
     )
 
 
-def _best(
-    evaluate: SafeEvaluator, descents: dict[int, _Descent], case: NDArray, sizes: Sequence[float]
-) -> Fit:
-    """One step size serves all the seeds, so that their spread is not that of the search."""
-    means = np.mean([descent.means for descent in descents.values()], 0)
-    final = means[:, 0, -1]
-    best = int(np.where(final >= final.max() - _TIE, means[:, 0].mean(1), -1).argmax())
-    groups, degenerate = _groups(case), case == DEGENERATE
+def _trial(
+    descents: dict[int, _Descent], index: int, lr: float, case: NDArray, shares: dict[str, float]
+) -> Trial:
+    groups = _groups(case)
     # Each of these has a row for each seed.
     curves, *ends = (
-        np.array([part[best] for part in parts]) for parts in zip(*descents.values(), strict=True)
+        np.array([part[index] for part in parts]) for parts in zip(*descents.values(), strict=True)
     )
 
     def figures(seeds: int | slice) -> dict[str, Figures]:
         return {name: _figures(*(end[seeds, rows] for end in ends)) for name, rows in groups.items()}
 
-    return Fit(
-        evaluate.loss.label,
-        sizes[best],
-        dict(zip(sizes, final.tolist(), strict=True)),
+    by_seed = {seed: figures(i) for i, seed in enumerate(descents)}
+    return Trial(
+        lr,
         figures(slice(None)),
-        {seed: figures(i) for i, seed in enumerate(descents)},
+        by_seed,
         {name: curves[:, i] for i, name in enumerate(groups)},
-        int(degenerate.sum()) * len(descents),
-        sum(int(descent.broken[best, degenerate].sum()) for descent in descents.values()),
-        evaluate.fault,
+        [sum(share * cases[name].mean_iou for name, share in shares.items()) for cases in by_seed.values()],
+        sum(int(descent.broken[index, case == DEGENERATE].sum()) for descent in descents.values()),
     )
 
 
@@ -133,13 +171,19 @@ def fit(
     device: str = "cpu",
     progress: Progress = silent,
     seeds: int = 1,
+    lr: Sequence[float] = (),
 ) -> list[Fit]:
-    """Fit the same boxes with each loss; with none named, with all of ours. Each seed draws new boxes."""
+    """Fit the same boxes with each loss, or with every built-in loss if none is named.
+
+    Each seed draws new boxes. `lr` replaces the optimiser's usual list of learning rates.
+    """
     if optimiser not in OPTIMISERS:
         raise unknown("optimiser", optimiser, OPTIMISERS)
     tasks = {number: problems(pairs, number, boxes) for number in range(seed, seed + seeds)}
     runnable = [safe_evaluator(loss, device, gradient=True) for loss in resolve_all(losses, tsize)]
     method, runs = OPTIMISERS[optimiser], count()
+    method = replace(method, step_sizes=tuple(lr) or method.step_sizes)
+    case, shares = tasks[seed].case, case_shares(boxes)  # all seeds have the same cases
 
     def tell(label: str, run: int, step: int) -> None:
         progress(label, run * steps + step, len(runnable) * seeds * steps)
@@ -149,6 +193,9 @@ def fit(
             number: _descent(evaluate, drawn, method, steps, partial(tell, evaluate.loss.label, next(runs)))
             for number, drawn in tasks.items()
         }
-        return _best(evaluate, descents, tasks[seed].case, method.step_sizes)  # all seeds have the same cases
+        trials = [_trial(descents, i, rate, case, shares) for i, rate in enumerate(method.step_sizes)]
+        trials.sort(key=lambda trial: -trial.convergence[OVERALL].mean())
+        degenerate = int((case == DEGENERATE).sum()) * seeds
+        return Fit(evaluate.loss.label, trials, shares, degenerate, evaluate.fault)
 
     return list(map(search, runnable))

@@ -8,12 +8,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rotbench.output.tables import Cell, Document, Heading, Mark, Picture, Table, plain
+from rotbench.output.tables import Cell, Document, Heading, Mark, Picture, Score, Table, plain, remark_of
 
 FORMAT_VERSION = 1
 
 
 def _escaped(cell: Cell) -> str:
+    if isinstance(cell, Score) and cell.best:
+        return f"**{_escaped(cell.text)}**{_escaped(remark_of(cell))}"
     text = re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)|^#", r"\\\g<0>", plain(cell))
     return f"**{text}**" if isinstance(cell, Mark) and cell.tone == "bad" else text
 

@@ -9,7 +9,7 @@ from itertools import count
 
 from pylatexenc.latexencode import unicode_to_latex
 
-from rotbench.output.tables import Cell, Document, Mark, Table, displayed
+from rotbench.output.tables import Cell, Document, Mark, Score, Table, displayed
 
 # Every class defines the table environment, so without it this is the main file.
 _OPENING = r"""% \input this file in a paper that has \usepackage{booktabs,graphicx}, or run pdflatex on it.
@@ -78,7 +78,7 @@ def _is_indented(cell: Cell) -> bool:
 
 
 def _spread(cell: Cell) -> str:
-    lines = _lines(cell)
+    lines = _lines(cell.text if isinstance(cell, Score) else cell)
     return lines[0].partition(" ± ")[2] if len(lines) == 1 else ""
 
 
@@ -88,7 +88,24 @@ def _room_for_spread(column: Sequence[Cell]) -> str:
     return spreads[-1] if spreads and len(spreads[0]) < len(spreads[-1]) else ""
 
 
-def _cell(cell: Cell, side: str, room: str) -> str:
+def _score(cell: Score, side: str, room: str, remark_room: str) -> str:
+    """Remarks are padded to one width, so that the figures before them stay aligned."""
+    text = _cell(cell.text, side, room)
+    if cell.best:
+        text = rf"{{\fontseries{{b}}\selectfont {text}}}"  # as wide as the regular series, unlike \textbf
+    if cell.remark:
+        remark, padding = escaped(cell.remark), escaped(remark_room)
+        text += rf" {{\scriptsize\rlap{{({remark})}}\hphantom{{({padding})}}}}"
+    return text
+
+
+def _longest_remark(column: Sequence[Cell]) -> str:
+    return max((cell.remark for cell in column if isinstance(cell, Score)), key=len, default="")
+
+
+def _cell(cell: Cell, side: str, room: str, remark_room: str = "") -> str:
+    if isinstance(cell, Score):
+        return _score(cell, side, room, remark_room)
     lines = _lines(cell)
     if side == "r":
         lines = [re.sub(r"(?<![^ (\[])-(?=\d)", "−", line) for line in lines]
@@ -118,7 +135,7 @@ def _floats(table: Table, label: str) -> Iterator[str]:
     sides = ["l" if i < table.labels else "r" for i in range(len(table.columns))]
     columns = [[row[i] for row in table.rows if i < len(row)] for i in range(len(sides))]
     widths = [max((len(line) for cell in column for line in _lines(cell)), default=0) for column in columns]
-    rooms = list(map(_room_for_spread, columns))
+    rooms, remark_rooms = list(map(_room_for_spread, columns)), list(map(_longest_remark, columns))
     headings = list(map(_heading, table.columns, widths))
     width = sum(2 + max(widest, *map(len, lines)) for widest, lines in zip(widths, headings, strict=True))
     kind = "table*" if width > _ONE_COLUMN else "table"
@@ -139,7 +156,7 @@ def _floats(table: Table, label: str) -> Iterator[str]:
             r"\toprule",
             " & ".join(map(_stacked, headings, sides, "b" * len(sides))) + r" \\",
             r"\midrule",
-            *(" & ".join(map(_cell, row, sides, rooms)) + r" \\" for row in rows),
+            *(" & ".join(map(_cell, row, sides, rooms, remark_rooms)) + r" \\" for row in rows),
             r"\bottomrule",
             r"\end{tabular}}",
             *(footnotes if notes and first else []),

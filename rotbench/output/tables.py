@@ -32,7 +32,16 @@ class Name(NamedTuple):
     display: str
 
 
-Cell = str | Mark | Name
+class Score(NamedTuple):
+    """A figure that is compared with others in its table. The best is set in bold."""
+
+    text: str
+    merit: float  # larger is better; round it as `text` is, so that figures which look equal are tied
+    remark: str = ""  # follows in parentheses, and is never bold
+    best: bool = False  # the table sets this
+
+
+Cell = str | Mark | Name | Score
 
 
 @dataclass
@@ -42,6 +51,27 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     note: str = ""
     labels: int = 1  # this many leading columns are aligned left, the others right
+    compare: Literal["column", "row", "table"] = "column"  # where each Score's rivals are
+
+    def __post_init__(self) -> None:
+        """Mark the best scores. Where all are tied, none is marked."""
+
+        def group(row: int, column: int) -> int:
+            return {"column": column, "row": row, "table": 0}[self.compare]
+
+        merits: dict[int, set[float]] = {}
+        for i, row in enumerate(self.rows):
+            for j, cell in enumerate(row):
+                if isinstance(cell, Score):
+                    merits.setdefault(group(i, j), set()).add(cell.merit)
+        best = {key: max(rivals) for key, rivals in merits.items() if len(rivals) > 1}
+        self.rows = [
+            [
+                cell._replace(best=cell.merit == best.get(group(i, j))) if isinstance(cell, Score) else cell
+                for j, cell in enumerate(row)
+            ]
+            for i, row in enumerate(self.rows)
+        ]
 
 
 @dataclass
@@ -80,7 +110,13 @@ _STYLES = {"good": "green", "bad": "bold red", "quiet": "dim"}
 
 def plain(cell: Cell) -> str:
     """Control characters in a user's text must not reach the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", cell if isinstance(cell, str) else cell.text)
+    text = cell if isinstance(cell, str) else cell.text
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text + remark_of(cell))
+
+
+def remark_of(cell: Cell) -> str:
+    """Return what follows a score's figure, with its leading space."""
+    return f" ({cell.remark})" if isinstance(cell, Score) and cell.remark else ""
 
 
 def displayed(cell: Cell) -> str:
@@ -89,6 +125,8 @@ def displayed(cell: Cell) -> str:
 
 
 def _styled(cell: Cell) -> Text:
+    if isinstance(cell, Score):
+        return Text.assemble((plain(cell.text), "bold" if cell.best else ""), (plain(remark_of(cell)), "dim"))
     return Text(plain(cell), style=_STYLES[cell.tone] if isinstance(cell, Mark) else "")
 
 

@@ -1,11 +1,14 @@
+import re
 import shutil
 import string
 import subprocess
 
 import pytest
 
+from rotbench.output.formats import as_markdown
+from rotbench.output.html import as_html
 from rotbench.output.latex import as_latex, escaped
-from rotbench.output.tables import Document, Mark, Name, Table
+from rotbench.output.tables import Document, Mark, Name, Score, Table
 
 needs_latex = pytest.mark.skipif(
     not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs pdflatex and pdftotext"
@@ -74,3 +77,23 @@ def test_wide_and_long_tables_stay_on_the_pages_of_a_paper(tmp_path):
     text = compiled(tmp_path, latex(wide, wordy, long, Table("Empty", ["a"], [])), "paper")
     assert text.count("row") == 2000
     assert "Afterwards" in text
+
+
+@pytest.mark.parametrize(
+    ("compare", "expected"),
+    [("column", ["c", "d", "f"]), ("row", ["b", "d", "f"]), ("table", ["d", "f"])],
+)
+def test_the_best_scores_are_bold(compare, expected):
+    rows = [
+        [Score("a", 1), Score("b", 2)],
+        [Score("c", 3), Score("d", 4)],
+        [Score("e", 0), Score("f", 4, "r")],
+    ]
+    document = Document("test", [Table("Title", ["x", "y"], rows, compare=compare)])
+    assert re.findall(r"selectfont (\w)}", as_latex(document)) == expected
+    assert re.findall(r"\*\*(\w)\*\*", as_markdown(document)) == expected
+    assert re.findall(r'class="best[^>]*>(\w)', as_html(document)) == expected
+
+
+def test_no_score_is_bold_if_all_are_tied():
+    assert "selectfont" not in latex(Table("Title", ["x"], [[Score("1", 1)], [Score("1", 1)]]))

@@ -166,7 +166,7 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
                 layout.take_over(each)
             _write_held_out_labels(layout.labels, source)
             if isinstance(source, Tiled):
-                source.write_tiles(request.workers, progress)
+                source.store.write_blocks(request.workers, progress)
         return prepared, test
 
     (layout, shared, source), test = distributed.from_main(begin)

@@ -1,7 +1,6 @@
 """Image files."""
 
 import hashlib
-import io
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -19,7 +18,6 @@ from rotbench.annotations.records import RULES
 from rotbench.detector.samples import Pixels
 from rotbench.detector.storage import file_digest
 from rotbench.errors import InputError, describe_exception
-from rotbench.output.files import write_atomically
 from rotbench.output.progress import Progress
 
 MAX_PIXELS = 10**9
@@ -44,8 +42,8 @@ def _has_deep_colour(image: Image.Image) -> bool:
     return bool(re.search(";16[BLN]", str(getattr(image, "tile", ""))))  # the layout that the decoder expects
 
 
-def read_pixels(path: Path, check_depth: bool = True) -> Pixels:
-    """Decode an image. An image that `check_images` has accepted is read again without `check_depth`."""
+def read_image(path: Path, check_depth: bool = True) -> Image.Image:
+    """Decode an image to mode L or RGB. One that `check_images` has accepted needs no `check_depth`."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -55,17 +53,16 @@ def read_pixels(path: Path, check_depth: bool = True) -> Pixels:
                     f"{path} has more than 8 bits per channel; scale it to 0-255 and save it with 8 bits"
                 )
             ImageOps.exif_transpose(image, in_place=True)
-            return np.asarray(image.convert("RGB"))
+            return image.convert("L" if image.mode == "L" else "RGB")
     except InputError:
         raise
     except Exception as error:  # each of Pillow's decoders has its own errors
         raise InputError(f"cannot read the image {path}: {describe_exception(error)}") from error
 
 
-def write_png(path: Path, pixels: Pixels) -> None:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "png", compress_level=1)
-    write_atomically(path, buffer.getvalue())
+def read_pixels(path: Path, check_depth: bool = True) -> Pixels:
+    """Decode an image to a (height, width, 3) array."""
+    return np.asarray(read_image(path, check_depth).convert("RGB"))
 
 
 def result_names(paths: Sequence[Path]) -> list[str]:

@@ -125,9 +125,20 @@ class RSDet(nn.Module):
             self._anchors[side, self.device] = start.to(self.device), upright.to(self.device)
         return self._anchors[side, self.device]
 
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        # Broadcasting over whole rows is vectorised, and several times faster than over three channels.
+        width = pixels.shape[2]
+        rows = (
+            pixels.flatten(2)
+            .to(torch.float32, copy=True)
+            .sub_(self.mean.repeat(width))
+            .div_(self.std.repeat(width))
+        )
+        return rows.view(pixels.shape).permute(0, 3, 1, 2)
+
     def forward(self, pixels: Tensor) -> list[Stage]:
         """From (B, side, side, 3) bytes."""
-        levels = list(self.backbone(((pixels - self.mean) / self.std).permute(0, 3, 1, 2)).values())
+        levels = list(self.backbone(self._normalised(pixels)).values())
         first = self.head(
             levels, *(rows.expand(len(pixels), -1, -1) for rows in self.anchors(pixels.shape[1]))
         )

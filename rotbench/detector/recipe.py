@@ -10,7 +10,7 @@ from rotbench.errors import InputError
 # In a crop every coarse cell sees the convolutions' padding, and the network comes to rely on it: on whole
 # tiles it then finds objects in plain ground. So a run on crops ends with some steps on wider ones.
 WIDE_SHARE, WIDE_FACTOR, WIDE_LR = 1 / 8, 2, 0.2
-_FROM_LABELS = ("crop", "anchor_sizes", "anchor_ratios")
+_FROM_LABELS = ("crop", "anchor_sizes", "anchor_ratios", "class_shares")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Recipe:
     crop: int | None = None  # it trains on squares of this side, cut from the tiles
     anchor_sizes: Sequence[Sequence[float]] | None = None  # for each level
     anchor_ratios: Sequence[float] | None = None
+    class_shares: Sequence[float] | None = None  # how often a crop is aimed at each class
 
     def __post_init__(self) -> None:
         if self.backbone == "small" and self.weights != "none":

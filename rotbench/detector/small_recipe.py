@@ -8,7 +8,7 @@ import numpy as np
 
 from rotbench.detector.dataset import Dataset
 from rotbench.detector.recipe import Recipe
-from rotbench.detector.tiled import epoch_of, plan_tiles, trainable
+from rotbench.detector.tiled import class_counts, epoch_of, plan_tiles, trainable
 from rotloss.conventions import convert
 
 PIXELS_A_RUN, CROPS_A_RUN = 360_000_000, 24_000  # whichever comes first; they set a run's time
@@ -32,6 +32,14 @@ def _anchors(bounds: np.ndarray) -> dict[str, Any]:
     sizes = np.geomspace(max(least, 4), most, 8 if most > _FOURTH_LEVEL_FROM else 6).round(1)
     ratio = round(float(np.percentile(bounds.max(1) / bounds.min(1), 67).clip(1.5, 8)), 1)
     return {"anchor_sizes": sizes.reshape(-1, 2).tolist(), "anchor_ratios": [round(1 / ratio, 3), 1, ratio]}
+
+
+def _class_shares(objects: np.ndarray) -> list[float]:
+    """Share the crops out by the square root of each class's number of objects.
+
+    Equal shares would spend much of a short run on the few objects of a rare class.
+    """
+    return list(map(float, (np.sqrt(objects) / np.sqrt(objects).sum()).round(6)))
 
 
 def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
@@ -59,7 +67,10 @@ def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
         "batch_size": max(8, processes),
     }
     recipe = Recipe(**derived | _anchors(bounds * scale) | given)
-    epoch = len(epoch_of(plan_tiles(dataset, recipe), len(dataset.classes), recipe.balance))
+    counts = class_counts(plan_tiles(dataset, recipe), len(dataset.classes))
+    if recipe.balance and len(dataset.classes) > 1:
+        recipe = replace(recipe, class_shares=_class_shares(counts.sum(0)))
+    epoch = len(epoch_of(counts, recipe))
     epoch = recipe.batch_size * math.ceil(epoch / recipe.batch_size)
     epochs = given.get("epochs", max(round(min(PIXELS_A_RUN / crop**2, CROPS_A_RUN) / epoch), 1))
     augment = given.get("augment", epochs * epoch > _MAX_REPEATS * len(quads))

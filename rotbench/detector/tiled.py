@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rotbench.detector.dataset import Dataset
-from rotbench.detector.images import in_threads, read_pixels, write_png
+from rotbench.detector.image_store import ImageStore
+from rotbench.detector.images import read_pixels
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.samples import Objects, Pixels, Sample, flipped, greyed, rotated
-from rotbench.detector.tiles import cut, origins, scaled
+from rotbench.detector.tiles import origins, scaled
 from rotbench.errors import InputError
-from rotbench.output.progress import Progress
 from rotloss.conventions import convert
 
 BALANCED_COUNT = 10_000
@@ -68,52 +68,38 @@ def balanced(counts: np.ndarray) -> list[int]:
     return epoch
 
 
-def epoch_of(tiles: list[Tile], classes: int, balance: bool) -> list[int]:
-    """The tiles with an object, as indices."""
-    counts = np.array(
+def class_counts(tiles: list[Tile], classes: int) -> np.ndarray:
+    """Return the number of objects in each tile and class, as a (tiles, classes) array."""
+    return np.array(
         [np.bincount(tile.objects.without_regions().classes, minlength=classes) for tile in tiles]
     )
-    return [index for index in (balanced(counts) if balance else range(len(tiles))) if counts[index].any()]
+
+
+def epoch_of(counts: np.ndarray, recipe: Recipe) -> list[int]:
+    """Return the indices of the tiles of one epoch. Tiles without an object are left out."""
+    repeats = recipe.balance and not recipe.class_shares
+    return [index for index in (balanced(counts) if repeats else range(len(counts))) if counts[index].any()]
 
 
 class Tiled:
-    """Tiles are kept as files: decoding a whole image for each would starve a GPU."""
-
-    suffix = ".png"
+    """A source whose samples are whole tiles."""
 
     def __init__(self, dataset: Dataset, recipe: Recipe, folder: Path) -> None:
-        self.dataset, self.recipe, self.folder = dataset, recipe, folder
+        self.dataset, self.recipe = dataset, recipe
+        self.store = ImageStore([image for image, _ in dataset.train], folder)
         self.tiles = plan_tiles(dataset, recipe)
         self.classes = dataset.classes
         self.held_out = dataset.held_out_names
-        self.epoch = epoch_of(self.tiles, len(self.classes), recipe.balance)
-
-    def file(self, tile: Tile) -> Path:
-        return self.folder / f"{tile.image}_{tile.x}_{tile.y}{self.suffix}"
-
-    def write(self, tile: Tile, pixels: Pixels) -> None:
-        write_png(self.file(tile), pixels)
-
-    def write_tiles(self, threads: int, progress: Progress) -> None:
-        missing: dict[int, list[Tile]] = {}
-        for tile in self.tiles:
-            if not self.file(tile).exists():
-                missing.setdefault(tile.image, []).append(tile)
-
-        def write(image: int) -> None:
-            pixels = read_pixels(self.dataset.train[image].image.path, check_depth=False)
-            for tile in missing[image]:
-                self.write(tile, cut(pixels, tile.x, tile.y, self.recipe.tile))
-
-        in_threads(write, list(missing), threads, "cutting tiles", progress)
+        self.epoch = epoch_of(class_counts(self.tiles, len(self.classes)), recipe)
 
     def __len__(self) -> int:
         return len(self.epoch)
 
     def training_sample(self, index: int, rng: np.random.Generator) -> Sample:
         tile, recipe = self.tiles[self.epoch[index]], self.recipe
+        picture = self.store.read(tile.image, (tile.x, tile.y, tile.x + recipe.tile, tile.y + recipe.tile))
         sample = Sample(
-            scaled(read_pixels(self.file(tile)), recipe.size),
+            scaled(np.asarray(picture.convert("RGB")), recipe.size),
             tile.objects.moved(tile.objects.quads * (recipe.size / recipe.tile)),
         )
         if not recipe.augment:

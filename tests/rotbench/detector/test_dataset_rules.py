@@ -191,7 +191,6 @@ def test_regions_reach_the_batch_as_regions_and_difficult_objects_as_objects(kin
         PAPER, tile=64, size=64, overlap=0, crop=512 if source is Cropped else None, augment=False
     )
     tiles = source(dataset, recipe, Path("tiles"))
-    tiles.write_tiles(1, silent)
     batch = Batches(tiles, recipe, 0)[0]
     assert (batch.counts, len(batch.regions[0])) == (([2], 0) if kind == "difficult" else ([1], 1))
     assert set(batch.classes.tolist()) == {0}

@@ -16,7 +16,6 @@ from rotbench.detector.images import ImageFile
 from rotbench.detector.muon import Muon
 from rotbench.detector.samples import Objects
 from rotbench.detector.small_recipe import CROPS_A_RUN, PIXELS_A_RUN, small_recipe
-from rotbench.output.progress import silent
 from rotref.corners import box_corners
 
 
@@ -83,7 +82,6 @@ def test_labels_follow_the_pixels_of_a_crop_and_empty_tiles_are_used(tmp_path, a
     image.save(ship.image.path)
     data = Dataset(["ship"], [ship], [], [], [])
     source = Cropped(data, small_recipe(data, 1, tile=300, overlap=0, size=150, augment=augment), tmp_path)
-    source.write_tiles(0, silent)
     samples = [source.training_sample(0, np.random.default_rng(seed)) for seed in range(60)]
     whole = [
         s

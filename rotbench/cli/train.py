@@ -58,7 +58,7 @@ def _choice(*choices: Any) -> click.Choice:
 )
 @click.option(
     "--backbone",
-    type=_choice("small", "resnet50", "resnet101", "resnet152"),
+    type=_choice("small", "resnet18", "resnet50", "resnet101", "resnet152"),
     help="[default: small; resnet50 with --data]",
 )
 @click.option(
@@ -131,12 +131,12 @@ def command(
             protect_data_set(options[name], f"'--{name}'")
     import torch
 
-    from rotbench.detector.distributed import joined
     from rotbench.detector.experiment import conduct
-    from rotbench.detector.loss_state import resolve_seeded
+    from rotbench.detector.model.weights import identify_weights
     from rotbench.detector.preparation import Request
     from rotbench.detector.report import document
-    from rotbench.detector.weights import identify
+    from rotbench.detector.training.distributed import joined
+    from rotbench.detector.training.loss_state import resolve_seeded
     from rotbench.losses.weighted import resolve_weighted
     from rotbench.output.tables import Picture
 
@@ -153,7 +153,7 @@ def command(
         out=Path(out) if out else None,
         reports=report_paths(),
         workers=(0 if device == "cpu" else 4) if workers is None else workers,
-        settings=given | ({"weights": identify(options["weights"])} if options["weights"] else {}),
+        settings=given | ({"weights": identify_weights(options["weights"])} if options["weights"] else {}),
         **{name: options[name] for name in own},
     )
     try:

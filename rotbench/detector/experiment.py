@@ -13,20 +13,20 @@ import torch
 
 from rotbench.annotations.task1 import write_labels, write_results
 from rotbench.detector import pictures
-from rotbench.detector.distributed import Distributed
-from rotbench.detector.images import ImageFile, check_images, find_images, read_pixels, result_names
-from rotbench.detector.inference import Found, detect
+from rotbench.detector.data.images import ImageFile, check_images, find_images, read_pixels, result_names
+from rotbench.detector.data.samples import IGNORE, Pixels, Source
+from rotbench.detector.data.tiled import Tiled
 from rotbench.detector.layout import Layout, LossFolder, Shared, locked, loss_folder
-from rotbench.detector.loss_files import forget_modules
-from rotbench.detector.loss_state import LossState, resolve_seeded
-from rotbench.detector.objective import try_out
+from rotbench.detector.model.inference import Found, detect
+from rotbench.detector.model.weights import load_weights
 from rotbench.detector.preparation import Prepared, Request, prepare
 from rotbench.detector.results import Experiment, read_run
-from rotbench.detector.samples import IGNORE, Pixels, Source
 from rotbench.detector.storage import digest, file_digest, save_record
-from rotbench.detector.tiled import Tiled
-from rotbench.detector.training import Run, Setup
-from rotbench.detector.weights import load_weights
+from rotbench.detector.training.distributed import Distributed
+from rotbench.detector.training.loop import Run, Setup
+from rotbench.detector.training.loss_files import forget_modules
+from rotbench.detector.training.loss_state import LossState, resolve_seeded
+from rotbench.detector.training.objective import try_out
 from rotbench.errors import InputError
 from rotbench.losses.loss import Loss
 from rotbench.losses.weighted import Weighted
@@ -173,7 +173,7 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
     test_folder = f"Task1_test_{digest([[i.path.stem, i.digest] for i in test])[:8]}" if test else None
     seconds = request.checkpoint_seconds
     if seconds is None:
-        seconds = 10 if shared.recipe.backbone == "small" else 300
+        seconds = {"small": 10, "resnet18": 60}.get(shared.recipe.backbone, 300)
     setup = Setup(shared.recipe, source, pretrained, distributed, request.workers, seconds)
     runs = {
         layout.run(folders[each.loss.label].name, each.weight, seed): (each, seed)
@@ -181,7 +181,8 @@ def conduct(request: Request, distributed: Distributed, progress: Progress = sil
     }
     results, curves, task, has_trained = {}, {}, None, False
     # Steps on crops are too short to share: a second thread doubles their CPU time and saves a seventh.
-    count = 1 if shared.recipe.crop and "OMP_NUM_THREADS" not in os.environ else torch.get_num_threads()
+    short_steps = shared.recipe.crop and shared.recipe.backbone == "small"
+    count = 1 if short_steps and "OMP_NUM_THREADS" not in os.environ else torch.get_num_threads()
     with threads(count), closing(_in_turn(list(runs), distributed, progress)) as turns:
         for folder in turns:
             each, seed = runs[folder]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from rotbench.annotations.folders import reading
 from rotbench.annotations.records import RULES
-from rotbench.detector.loss_files import imported_files, own_file
-from rotbench.detector.loss_packages import package_versions
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.storage import digest, file_digest, load_record, save_record
+from rotbench.detector.training.loss_files import imported_files, own_file
+from rotbench.detector.training.loss_packages import package_versions
 from rotbench.errors import InputError
 from rotbench.losses.loss import Loss
 from rotbench.losses.weighted import with_weight

@@ -8,8 +8,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from rotbench.detector.inference import Found
-from rotbench.detector.samples import Source
+from rotbench.detector.data.samples import Source
+from rotbench.detector.model.inference import Found
 from rotbench.losses.plot import labelled_styles
 from rotbench.output.canvas import add_legend, literal, new_figure, new_grid, save
 

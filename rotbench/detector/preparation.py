@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rotbench.annotations.records import RULES
-from rotbench.detector.crops import Cropped
-from rotbench.detector.dataset import Dataset, read_dataset
+from rotbench.detector.crop_recipe import crop_recipe
+from rotbench.detector.data.crops import Cropped
+from rotbench.detector.data.dataset import Dataset, read_dataset
+from rotbench.detector.data.samples import Source
+from rotbench.detector.data.scenes import SCENES, Scenes
+from rotbench.detector.data.tiled import Tiled
 from rotbench.detector.layout import Layout, Shared
-from rotbench.detector.recipe import Recipe, choose_recipe
-from rotbench.detector.samples import Source
-from rotbench.detector.scenes import SCENES, Scenes
-from rotbench.detector.small_recipe import small_recipe
+from rotbench.detector.recipe import CROP_BACKBONES, Recipe, choose_recipe
 from rotbench.detector.storage import digest
-from rotbench.detector.tiled import Tiled
 from rotbench.errors import InputError
 from rotbench.losses.weighted import Weighted
 from rotbench.output.progress import Progress
@@ -81,7 +81,7 @@ def _real(
     rules = stored.rules if stored else RULES
     dataset = read_dataset(request.data, request.val, request.format, request.workers, progress, rules)
     dataset = _without_copies(dataset, stored)
-    recipe = recipe or small_recipe(dataset, processes, **request.settings)
+    recipe = recipe or crop_recipe(dataset, processes, **request.settings)
     shared = Shared(_identity(dataset), recipe, notes=dataset.notes, rules=rules)
     layout = _layout(
         request, request.data.resolve().name if request.data.is_dir() else request.data.stem, shared
@@ -101,7 +101,7 @@ def prepare(request: Request, stored: Shared | None, processes: int, progress: P
     if stored:
         stored.check_agrees(request.settings, request.out)
         recipe = stored.recipe
-    elif not (request.data and request.settings.get("backbone") == "small"):
+    elif not (request.data and request.settings.get("backbone") in CROP_BACKBONES):
         recipe = choose_recipe(bool(request.data), processes, **request.settings)
     batch_size = recipe.batch_size if recipe else request.settings.get("batch_size", processes)
     if batch_size < processes:

@@ -10,6 +10,8 @@ from rotbench.errors import InputError
 # In a crop every coarse cell sees the convolutions' padding, and the network comes to rely on it: on whole
 # tiles it then finds objects in plain ground. So a run on crops ends with some steps on wider ones.
 WIDE_SHARE, WIDE_FACTOR, WIDE_LR = 1 / 8, 2, 0.2
+RESNETS = ("resnet18", "resnet50", "resnet101", "resnet152")
+CROP_BACKBONES = ("small", "resnet18")  # on real data, these train on crops
 _FROM_LABELS = ("crop", "anchor_sizes", "anchor_ratios", "class_shares")
 
 
@@ -35,6 +37,11 @@ class Recipe:
     anchor_sizes: Sequence[Sequence[float]] | None = None  # for each level
     anchor_ratios: Sequence[float] | None = None
     class_shares: Sequence[float] | None = None  # how often a crop is aimed at each class
+
+    @property
+    def has_light_resnet(self) -> bool:
+        """Whether a ResNet trains on crops, which is the recipe that is meant for a CPU."""
+        return bool(self.crop) and self.backbone != "small"
 
     def __post_init__(self) -> None:
         if self.backbone == "small" and self.weights != "none":

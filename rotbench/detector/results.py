@@ -9,9 +9,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rotbench.detector.layout import Layout, Shared
-from rotbench.detector.loss_packages import installed_version
 from rotbench.detector.storage import file_digest, load_run
-from rotbench.detector.tally import Tally
+from rotbench.detector.training.loss_packages import installed_version
+from rotbench.detector.training.tally import Tally
 from rotbench.errors import InputError
 from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.weighted import split_weight

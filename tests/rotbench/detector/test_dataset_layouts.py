@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from rotbench.detector.dataset import read_dataset
+from rotbench.detector.data.dataset import read_dataset
 from tests.rotbench.annotations.test_annotations import DOTA, QUADS, write
 
 

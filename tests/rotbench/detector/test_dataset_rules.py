@@ -13,12 +13,12 @@ from PIL import Image
 
 pytest.importorskip("torchvision")
 
-from rotbench.detector.batches import Batches
-from rotbench.detector.crops import Cropped
-from rotbench.detector.dataset import read_dataset
-from rotbench.detector.images import check_images
+from rotbench.detector.data.batches import Batches
+from rotbench.detector.data.crops import Cropped
+from rotbench.detector.data.dataset import read_dataset
+from rotbench.detector.data.images import check_images
+from rotbench.detector.data.tiled import Tiled
 from rotbench.detector.recipe import PAPER
-from rotbench.detector.tiled import Tiled
 from rotbench.errors import InputError
 from rotbench.output.progress import silent
 from tests.rotbench.detector.test_detector_train import checkpoint, train

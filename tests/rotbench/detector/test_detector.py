@@ -14,21 +14,21 @@ from torchvision import models
 from torchvision.ops import box_convert, box_iou
 
 import rotloss
-from rotbench.detector.assignment import BACKGROUND, IGNORED, assign
-from rotbench.detector.batches import Batch, Batches
-from rotbench.detector.coding import as_boxes, as_quads
-from rotbench.detector.distributed import Distributed
-from rotbench.detector.inference import detect
-from rotbench.detector.loss_state import LossState
-from rotbench.detector.network import RSDet, Stage
-from rotbench.detector.objective import stage_sums
+from rotbench.detector.data.batches import Batch, Batches
+from rotbench.detector.data.samples import flipped, rotated
+from rotbench.detector.data.scenes import Scenes
+from rotbench.detector.data.tiled import balanced
+from rotbench.detector.data.tiles import origins
+from rotbench.detector.model.coding import as_boxes, as_quads
+from rotbench.detector.model.inference import detect
+from rotbench.detector.model.network import RSDet, Stage
+from rotbench.detector.model.weights import load_weights
 from rotbench.detector.recipe import PAPER, SYNTHETIC, choose_recipe
-from rotbench.detector.samples import flipped, rotated
-from rotbench.detector.scenes import Scenes
-from rotbench.detector.tiled import balanced
-from rotbench.detector.tiles import origins
-from rotbench.detector.training import Run, Setup
-from rotbench.detector.weights import load_weights
+from rotbench.detector.training.assignment import BACKGROUND, IGNORED, assign
+from rotbench.detector.training.distributed import Distributed
+from rotbench.detector.training.loop import Run, Setup
+from rotbench.detector.training.loss_state import LossState
+from rotbench.detector.training.objective import stage_sums
 from rotbench.errors import InputError
 from rotbench.losses.under_test import resolve
 from rotbench.losses.weighted import Weighted

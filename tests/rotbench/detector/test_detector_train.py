@@ -17,13 +17,13 @@ pytest.importorskip("torchvision")
 from filelock import FileLock
 
 from rotbench.cli import main
-from rotbench.detector import tally, training
-from rotbench.detector.dataset import read_dataset
+from rotbench.detector.data.dataset import read_dataset
+from rotbench.detector.data.scenes import SIDE, Scenes
 from rotbench.detector.layout import Layout
-from rotbench.detector.loss_files import forget_modules
 from rotbench.detector.report import folder_document
-from rotbench.detector.scenes import SIDE, Scenes
 from rotbench.detector.storage import digest, file_digest, save_record
+from rotbench.detector.training import loop, tally
+from rotbench.detector.training.loss_files import forget_modules
 from rotbench.errors import InputError
 from rotbench.output.progress import silent
 from tests.torchrun import torchrun
@@ -120,7 +120,7 @@ def test_one_table_for_several_losses_and_seeds_and_nothing_is_done_twice(monkey
     assert "eel > smooth_l1" in output
     runs = {(run["loss"], run["seed"], run["step"]) for run in read("run/table.json")["runs"]}
     assert runs == {(loss, seed, 4) for loss in ("eel", "smooth_l1") for seed in (0, 1)}
-    monkeypatch.setattr(training.Run, "train", None)
+    monkeypatch.setattr(loop.Run, "train", None)
     assert train(*both) == output
 
 
@@ -156,14 +156,14 @@ def test_each_loss_has_its_own_weight_and_a_folder_is_read_without_training():
 def test_commands_share_a_folder_and_each_run_is_done_once(monkeypatch):
     Path("run/eel/seed0").mkdir(parents=True)
     monkeypatch.setattr(Layout, "check_free", lambda layout: None)
-    other, begun, original = FileLock("run/eel/seed0/.rotbench.lock"), [], training.Run.train
+    other, begun, original = FileLock("run/eel/seed0/.rotbench.lock"), [], loop.Run.train
 
     def train_while_the_other_ends(run, progress):
         begun.append(run.seed)
         other.release()
         original(run, progress)
 
-    monkeypatch.setattr(training.Run, "train", train_while_the_other_ends)
+    monkeypatch.setattr(loop.Run, "train", train_while_the_other_ends)
     other.acquire()
     train(*TINY, "--loss", "eel", "--seeds", "2", "--out", "run", "--json", "out.json")
     assert begun == [1, 0]
@@ -196,7 +196,7 @@ def test_a_held_out_image_is_not_trained_on_but_a_stored_folder_keeps_its_images
 
 def interrupt_at_step_3(monkeypatch):
     """Once. Returns the list of the steps that are begun."""
-    step, steps = training.Run._step, []
+    step, steps = loop.Run._step, []
 
     def interrupted_once(run, *arguments):
         steps.append(run.tally.step)
@@ -204,7 +204,7 @@ def interrupt_at_step_3(monkeypatch):
             raise KeyboardInterrupt
         step(run, *arguments)
 
-    monkeypatch.setattr(training.Run, "_step", interrupted_once)
+    monkeypatch.setattr(loop.Run, "_step", interrupted_once)
     return steps
 
 
@@ -292,7 +292,7 @@ def test_an_update_of_a_package_that_the_loss_imports_starts_a_new_run(monkeypat
     assert read(first / "seed0/run.json")["packages"].keys() == {"click"}
     first.rename(f"run/f-{digest(file_digest(Path('mine.py')))[:8]}@2")  # as release 0.2 named it
     assert runs() == [first]
-    monkeypatch.setattr("rotbench.detector.loss_packages.version", lambda package: "1000")
+    monkeypatch.setattr("rotbench.detector.training.loss_packages.version", lambda package: "1000")
     assert len(runs()) == 2
     losses = {run["loss"] for run in folder_document(Path("run")).data["runs"]}
     assert losses == {"earlier mine.py:f@2", "mine.py:f@2"}

@@ -8,9 +8,9 @@ import torch
 
 pytest.importorskip("torchvision")
 
-from rotbench.detector.loss_state import resolve_seeded
-from rotbench.detector.objective import try_out
 from rotbench.detector.storage import load_checkpoint, save_checkpoint
+from rotbench.detector.training.loss_state import resolve_seeded
+from rotbench.detector.training.objective import try_out
 
 HEAD = """
 import argparse, array, collections, dataclasses, fractions, functools, itertools, logging, types

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from rotbench.annotations.records import Floats
+from rotbench.detector.data.samples import Objects, Pixels, Sample, flipped
 from rotbench.detector.recipe import SYNTHETIC
-from rotbench.detector.samples import Objects, Pixels, Sample, flipped
 from rotref.corners import box_corners
 
 SCENES = 4096

@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, packages_distributions, ver
 from pathlib import Path
 
 from rotbench.annotations.folders import reading
-from rotbench.detector.loss_watch import FRAMEWORKS, OUTPUTS
+from rotbench.detector.training.loss_watch import FRAMEWORKS, OUTPUTS
 
 
 def _imported_names(file: Path) -> Iterator[str]:

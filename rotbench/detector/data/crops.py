@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 
 from rotbench.annotations.records import Floats
-from rotbench.detector.dataset import Dataset
+from rotbench.detector.data.dataset import Dataset
+from rotbench.detector.data.samples import IGNORE, Sample
+from rotbench.detector.data.tiled import Tile, Tiled
 from rotbench.detector.recipe import WIDE_FACTOR, Recipe
-from rotbench.detector.samples import IGNORE, Sample
-from rotbench.detector.tiled import Tile, Tiled
 
 _ANYWHERE = 0.25  # the share of crops that are not aimed at an object
 _DRAWS = 3  # such a crop comes from the busiest of this many tiles, because plain ground is soon learned

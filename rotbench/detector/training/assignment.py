@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from rotbench.detector.batches import Batch
-from rotbench.detector.coding import as_boxes
-from rotbench.detector.network import Stage
+from rotbench.detector.data.batches import Batch
+from rotbench.detector.model.coding import as_boxes
+from rotbench.detector.model.network import Stage
 from rotloss.assignment import best_in_groups, overlapping_pairs
 
 BACKGROUND, IGNORED = -1, -2

@@ -9,12 +9,17 @@ from torch.nn import functional
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import box_convert
 
-from rotbench.detector.backbones import Pyramid, pyramid
-from rotbench.detector.coding import anchor_shapes, as_quads, decode
+from rotbench.detector.model.backbones import Pyramid, pyramid
+from rotbench.detector.model.coding import anchor_shapes, as_quads, decode
 from rotbench.detector.recipe import Recipe
 
 _PRIOR = 0.01  # every score starts here, so that the background does not swamp the first steps
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Return whether the CPU has bfloat16 instructions. Older releases of PyTorch cannot tell."""
+    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"))
 
 
 class Stage(NamedTuple):
@@ -100,6 +105,7 @@ class RSDet(nn.Module):
         self.per_cell, self.match_ious = len(sizes[0]) * len(ratios), head.match_ious
         self.head = _Head(design, self.per_cell, classes, parameters)
         self.refine = recipe.refine
+        self._bfloat16_body = recipe.has_light_resnet and _cpu_has_bfloat16()
         if recipe.refine:
             self.realign = _Realign(self.backbone.out_channels)
             self.second_head = _Head(design, 1, classes, parameters)
@@ -136,9 +142,15 @@ class RSDet(nn.Module):
         )
         return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
+    def _levels(self, pixels: Tensor) -> list[Tensor]:
+        """Return the feature pyramid. The pyramid and the heads always compute in float32."""
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16_body):
+            features = self.backbone.body(self._normalised(pixels))
+        return list(self.backbone.fpn({name: level.float() for name, level in features.items()}).values())
+
     def forward(self, pixels: Tensor) -> list[Stage]:
         """From (B, side, side, 3) bytes."""
-        levels = list(self.backbone(self._normalised(pixels)).values())
+        levels = self._levels(pixels)
         first = self.head(
             levels, *(rows.expand(len(pixels), -1, -1) for rows in self.anchors(pixels.shape[1]))
         )

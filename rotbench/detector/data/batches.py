@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rotbench.detector.crops import Cropped
+from rotbench.detector.data.crops import Cropped
+from rotbench.detector.data.samples import IGNORE, Source
 from rotbench.detector.recipe import WIDE_SHARE, Recipe
-from rotbench.detector.samples import IGNORE, Source
 from rotloss.conventions import convert
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from rotbench.detector.packing import UNPACKABLE, Packed, pack, unpack
+from rotbench.detector.training.packing import UNPACKABLE, Packed, pack, unpack
 from rotbench.losses.snapshot import Content, Snapshot, owners_of, same_part
 
 

@@ -5,11 +5,11 @@ from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
 import rotloss
-from rotbench.detector.assignment import IGNORED
-from rotbench.detector.batches import Batch
-from rotbench.detector.coding import as_quads
-from rotbench.detector.loss_state import LossState, parameters_behind, seed_everything
-from rotbench.detector.network import Stage
+from rotbench.detector.data.batches import Batch
+from rotbench.detector.model.coding import as_quads
+from rotbench.detector.model.network import Stage
+from rotbench.detector.training.assignment import IGNORED
+from rotbench.detector.training.loss_state import LossState, parameters_behind, seed_everything
 from rotbench.errors import InputError, describe_exception
 from rotbench.losses.loss import Loss
 

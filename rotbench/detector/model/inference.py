@@ -8,11 +8,11 @@ from torch import Tensor
 
 import rotloss
 from rotbench.annotations.records import Floats
-from rotbench.detector.coding import as_quads
-from rotbench.detector.network import RSDet
+from rotbench.detector.data.samples import Pixels
+from rotbench.detector.data.tiles import cut, origins, scaled
+from rotbench.detector.model.coding import as_quads
+from rotbench.detector.model.network import RSDet
 from rotbench.detector.recipe import Recipe
-from rotbench.detector.samples import Pixels
-from rotbench.detector.tiles import cut, origins, scaled
 from rotbench.scoring.protocols import NMS_IOU
 
 MIN_SCORE = 0.05

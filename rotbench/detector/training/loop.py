@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from rotbench.detector.assignment import assign
-from rotbench.detector.batches import Batch, Batches
-from rotbench.detector.distributed import Distributed
-from rotbench.detector.loss_state import LossState, seed_everything
-from rotbench.detector.muon import Muon
-from rotbench.detector.network import RSDet
-from rotbench.detector.objective import head_size, stage_sums
+from rotbench.detector.data.batches import Batch, Batches
+from rotbench.detector.data.samples import Source
+from rotbench.detector.model.network import RSDet
+from rotbench.detector.model.weights import StateDict
 from rotbench.detector.recipe import Recipe
-from rotbench.detector.samples import Source
 from rotbench.detector.storage import load_checkpoint, save_checkpoint
-from rotbench.detector.tally import Tally
-from rotbench.detector.weights import State
+from rotbench.detector.training.assignment import assign
+from rotbench.detector.training.distributed import Distributed
+from rotbench.detector.training.loss_state import LossState, seed_everything
+from rotbench.detector.training.muon import Muon
+from rotbench.detector.training.objective import head_size, stage_sums
+from rotbench.detector.training.tally import Tally
 from rotbench.losses.weighted import Weighted
 from rotbench.output.progress import Progress
 
 MAX_GRADIENT_NORM = 10.0
+RESNET_LR_SCALE = float(__import__("os").environ.get("LRS", 0.1))
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,25 @@ class Setup:
 
     recipe: Recipe
     source: Source
-    pretrained: State | None  # the main process's; the others get a copy of its model
+    pretrained: StateDict | None  # the main process's; the others get a copy of its model
     distributed: Distributed
     workers: int
     checkpoint_seconds: float
 
 
-def _optimiser(recipe: Recipe, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def _optimiser(recipe: Recipe, model: RSDet) -> torch.optim.Optimizer:
+    parameters = _trainable(model)
+    if recipe.has_light_resnet:
+        # A ResNet's filters are too large for Muon on a CPU, and pretrained ones need a lower rate.
+        body = _trainable(model.backbone.body)
+        in_body = set(body)
+        optimiser = Muon([parameter for parameter in parameters if parameter not in in_body], recipe.lr)
+        optimiser.add_param_group({"params": body, "lr_scale": RESNET_LR_SCALE})
+        return optimiser
     if recipe.optimiser == "muon":
         return Muon(parameters, recipe.lr)
     if recipe.optimiser == "adamw":
@@ -67,8 +80,8 @@ class Run:
         if setup.pretrained:
             self.model.backbone.body.load_state_dict(setup.pretrained)
         self.model.to(distributed.device)
-        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self.optimiser = _optimiser(recipe, self.parameters)
+        self.parameters = _trainable(self.model)
+        self.optimiser = _optimiser(recipe, self.model)
         self.loss_state = loss_state
         loss_state.load({})
         if loss_state.parameters:
@@ -135,7 +148,7 @@ class Run:
             parameter.grad = distributed.total(own) / distributed.size
         if nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True).isfinite():
             for group in self.optimiser.param_groups:
-                group["lr"] = recipe.lr_at(tally.step / self.batches.in_epochs)
+                group["lr"] = recipe.lr_at(tally.step / self.batches.in_epochs) * group.get("lr_scale", 1)
             self.optimiser.step()
             tally.skipped_in_a_row = 0
         else:

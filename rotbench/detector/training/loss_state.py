@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rotbench.detector.loss_variables import Variables
-from rotbench.detector.loss_watch import Watch
+from rotbench.detector.training.loss_variables import Variables
+from rotbench.detector.training.loss_watch import Watch
 from rotbench.losses.loss import Loss
 from rotbench.losses.objects import GENERATORS, reachable
 from rotbench.losses.under_test import resolve

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rotbench.detector.dataset import Dataset
+from rotbench.detector.data.dataset import Dataset
+from rotbench.detector.data.tiled import class_counts, epoch_of, plan_tiles, trainable
 from rotbench.detector.recipe import Recipe
-from rotbench.detector.tiled import class_counts, epoch_of, plan_tiles, trainable
 from rotloss.conventions import convert
 
 PIXELS_A_RUN, CROPS_A_RUN = 360_000_000, 24_000  # whichever comes first; they set a run's time
@@ -42,7 +42,7 @@ def _class_shares(objects: np.ndarray) -> list[float]:
     return list(map(float, (np.sqrt(objects) / np.sqrt(objects).sum()).round(6)))
 
 
-def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
+def crop_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
     """What is given holds, and the rest follows from it."""
     quads = np.concatenate([objects.without_regions().quads for objects in trainable(dataset)])
     bounds, widths = np.ptp(quads, axis=1), convert(quads.reshape(-1, 8), "corners", "le90")[:, 3]
@@ -56,7 +56,7 @@ def small_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
     scale = size / tile
     derived: dict[str, Any] = {
         "backbone": "small",
-        "weights": "none",
+        "weights": "none" if given.get("backbone", "small") == "small" else "imagenet",
         "optimiser": "muon",
         "lr": 6e-3,
         "epochs": 1,

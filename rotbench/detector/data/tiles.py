@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
+from rotbench.detector.data.samples import Pixels
 from rotbench.detector.recipe import Recipe
-from rotbench.detector.samples import Pixels
 
 
 def origins(width: int, height: int, recipe: Recipe) -> list[tuple[int, int]]:

@@ -10,12 +10,12 @@ from PIL import Image, ImageDraw
 
 pytest.importorskip("torchvision")
 
-from rotbench.detector.crops import Cropped
-from rotbench.detector.dataset import Dataset, Labelled
-from rotbench.detector.images import ImageFile
-from rotbench.detector.muon import Muon
-from rotbench.detector.samples import Objects
-from rotbench.detector.small_recipe import CROPS_A_RUN, PIXELS_A_RUN, small_recipe
+from rotbench.detector.crop_recipe import CROPS_A_RUN, PIXELS_A_RUN, crop_recipe
+from rotbench.detector.data.crops import Cropped
+from rotbench.detector.data.dataset import Dataset, Labelled
+from rotbench.detector.data.images import ImageFile
+from rotbench.detector.data.samples import Objects
+from rotbench.detector.training.muon import Muon
 from rotref.corners import box_corners
 
 
@@ -36,7 +36,7 @@ def ships(images, zoom=1, longest=100):
 
 
 def test_enlarged_images_are_scaled_back_to_the_same_recipe():
-    usual, large = small_recipe(ships(300), 1), small_recipe(ships(300, zoom=5), 1)
+    usual, large = crop_recipe(ships(300), 1), crop_recipe(ships(300, zoom=5), 1)
     assert large.tile == 5 * usual.tile
     assert replace(large, tile=usual.tile, overlap=usual.overlap) == usual
     assert usual.epochs * 304 == pytest.approx(min(PIXELS_A_RUN / usual.crop**2, CROPS_A_RUN), rel=0.02)
@@ -45,7 +45,7 @@ def test_enlarged_images_are_scaled_back_to_the_same_recipe():
 @pytest.mark.parametrize("longest", [14, 100, 400])
 def test_the_anchors_span_the_objects(longest):
     data = ships(100, longest=longest)
-    recipe = small_recipe(data, 1)
+    recipe = crop_recipe(data, 1)
     bounds = np.concatenate([np.ptp(objects.quads, axis=1) for _, objects in data.train])
     sizes = np.sqrt(bounds.prod(1)) * recipe.size / recipe.tile
     steps = np.abs(np.log(sizes[:, None] / np.ravel(recipe.anchor_sizes))).min(1)
@@ -54,7 +54,7 @@ def test_the_anchors_span_the_objects(longest):
 
 def test_neither_small_objects_are_shrunk_away_nor_long_ones_cut_up():
     def recipe(*boxes):
-        return small_recipe(Dataset(["ship"], [labelled(boxes, 3000)], [], [], []), 1)
+        return crop_recipe(Dataset(["ship"], [labelled(boxes, 3000)], [], [], []), 1)
 
     mixed = recipe(*[[500, 500, 300, 150, 0]] * 6, *[[900, 900, 24, 12, 0]] * 4)
     assert 12 * mixed.size / mixed.tile > 6
@@ -64,12 +64,12 @@ def test_neither_small_objects_are_shrunk_away_nor_long_ones_cut_up():
 
 
 def test_only_a_small_set_is_flipped_and_what_is_given_holds():
-    assert small_recipe(ships(30), 1).augment
-    assert not small_recipe(ships(600), 1).augment
+    assert crop_recipe(ships(30), 1).augment
+    assert not crop_recipe(ships(600), 1).augment
     given = {"tile": 200, "size": 400, "epochs": 3, "augment": True}
-    recipe = small_recipe(ships(30), 1, **given)
+    recipe = crop_recipe(ships(30), 1, **given)
     assert recipe.settings.items() >= given.items()
-    assert recipe.anchor_sizes[-1][-1] > 1.5 * small_recipe(ships(30), 1).anchor_sizes[-1][-1]
+    assert recipe.anchor_sizes[-1][-1] > 1.5 * crop_recipe(ships(30), 1).anchor_sizes[-1][-1]
 
 
 @pytest.mark.parametrize("augment", [False, True])
@@ -81,7 +81,7 @@ def test_labels_follow_the_pixels_of_a_crop_and_empty_tiles_are_used(tmp_path, a
     ImageDraw.Draw(image).ellipse((320, 320, 580, 580), "lime")  # land, in a tile with no ship
     image.save(ship.image.path)
     data = Dataset(["ship"], [ship], [], [], [])
-    source = Cropped(data, small_recipe(data, 1, tile=300, overlap=0, size=150, augment=augment), tmp_path)
+    source = Cropped(data, crop_recipe(data, 1, tile=300, overlap=0, size=150, augment=augment), tmp_path)
     samples = [source.training_sample(0, np.random.default_rng(seed)) for seed in range(60)]
     whole = [
         s

@@ -23,9 +23,9 @@ from rotbench.annotations.reader import no_boxes, read_path, read_splits
 from rotbench.annotations.recognise import Settings, read_file
 from rotbench.annotations.records import RULES, Annotations, Image, class_key, is_ignore_class
 from rotbench.annotations.report import object_notes, option_notes
-from rotbench.detector.images import ImageFile, check_images, result_names
-from rotbench.detector.samples import IGNORE, Objects
-from rotbench.detector.splits import Split, declared_split, hold_out_a_fifth, official_split
+from rotbench.detector.data.images import ImageFile, check_images, result_names
+from rotbench.detector.data.samples import IGNORE, Objects
+from rotbench.detector.data.splits import Split, declared_split, hold_out_a_fifth, official_split
 from rotbench.detector.storage import digest
 from rotbench.errors import InputError
 from rotbench.output.progress import Progress

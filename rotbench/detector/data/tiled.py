@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rotbench.detector.dataset import Dataset
-from rotbench.detector.image_store import ImageStore
-from rotbench.detector.images import read_pixels
+from rotbench.detector.data.dataset import Dataset
+from rotbench.detector.data.image_store import ImageStore
+from rotbench.detector.data.images import read_pixels
+from rotbench.detector.data.samples import Objects, Pixels, Sample, flipped, greyed, rotated
+from rotbench.detector.data.tiles import origins, scaled
 from rotbench.detector.recipe import Recipe
-from rotbench.detector.samples import Objects, Pixels, Sample, flipped, greyed, rotated
-from rotbench.detector.tiles import origins, scaled
 from rotbench.errors import InputError
 from rotloss.conventions import convert
 

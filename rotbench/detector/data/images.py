@@ -15,7 +15,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE
 from rotbench.annotations.folders import walk
 from rotbench.annotations.images import SUFFIXES
 from rotbench.annotations.records import RULES
-from rotbench.detector.samples import Pixels
+from rotbench.detector.data.samples import Pixels
 from rotbench.detector.storage import file_digest
 from rotbench.errors import InputError, describe_exception
 from rotbench.output.progress import Progress

@@ -1,8 +1,8 @@
 """Read any window of a training image quickly, without keeping a decoded copy of the data set on disk.
 
-A small image is decoded from its own file. A large one would take too long to decode for each sample, so it is
-cut once into blocks that do not overlap. Blocks keep the compression of their image, and therefore take about
-as much space as it does. The most recently used images and blocks stay in memory.
+A small image is decoded from its own file. A large one would take too long to decode for each sample, so it
+is cut once into blocks that do not overlap. Blocks keep the compression of their image, and therefore take
+about as much space as it does. The most recently used images and blocks stay in memory.
 """
 
 import io
@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile, get_sampling
 
-from rotbench.detector.images import ImageFile, in_threads, read_image
+from rotbench.detector.data.images import ImageFile, in_threads, read_image
 from rotbench.errors import InputError
 from rotbench.output.files import write_atomically
 from rotbench.output.progress import Progress

@@ -1,0 +1,1 @@
+"""The RSDet network, its pretrained weights, and detection with it."""

@@ -1,0 +1,1 @@
+"""Training one run: targets, objective, optimiser, and the state of a user's loss."""

@@ -86,7 +86,9 @@ nav:
       - reference/commands.md
       - reference/verify.md
       - reference/speed.md
+      - reference/formats.md
       - reference/score-files.md
+      - reference/score-rules.md
   - Explanation:
       - explanation/choosing.md
       - explanation/eel-gradient.md

@@ -1,4 +1,4 @@
-"""Reading people's own annotations and results, and describing them."""
+"""Read annotation and result files in many formats, and summarise the boxes that they hold."""
 
 from rotbench.annotations.reader import read_boxes
 from rotbench.annotations.records import Annotations

@@ -1,4 +1,4 @@
-"""Plain tables of boxes: CSV, with or without a header, and .npy."""
+"""Read plain tables of boxes: CSV files, with or without a header, and .npy files."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rotbench.annotations.lines import Layout, LineFile, is_whole, kinds, mostly_words, number, split
+from rotbench.annotations.lines import LineFile, RowLayout, is_whole, kinds, mostly_words, number, split
 from rotbench.annotations.records import NotLabels, Part, check_range, is_set
 from rotbench.annotations.shapes import FULL_TURN, are_fractions
 from rotbench.annotations.task1 import TASK1_NAME, class_of
@@ -18,10 +18,10 @@ from rotbench.errors import InputError
 # A headerless row: five or eight numbers side by side, with only text around them.
 _PLAIN_ROW = re.compile(r"t*(n{5}|n{8})t*")
 
-# Each column's names, the most telling first.
+# The names that each column may have, starting with the least ambiguous.
 _CENTRE = ("c{}", "{}c", "{}center", "{}centre", "center{}", "centre{}", "{}ctr", "ctr{}", "mboxc{}", "{}")
 _SIDE = [box + side for box in ("box", "bbox", "mbox", "obb", "b", "") for side in ("{0[0]}", "{0}")]
-_OF_IMAGE = re.compile(r"img|image|^im?[wh]$|^imwidth$|tile|frame|page|orig")
+_IMAGE_DIMENSION = re.compile(r"img|image|^im?[wh]$|^imwidth$|tile|frame|page|orig")
 _BOX = [
     [name.format("x") for name in _CENTRE],
     [name.format("y") for name in _CENTRE],
@@ -31,7 +31,7 @@ _BOX = [
 ]
 _IN_RADIANS = ("theta", "θ", "mboxang")  # a column with any other name for the angle needs a unit
 _CORNERS = [[[f"{axis}{first + i}"] for i in range(4) for axis in "xy"] for first in (1, 0)]
-_BESIDE = {
+_EXTRA_COLUMNS = {
     "image": [
         "filename",
         "imagename",
@@ -55,12 +55,12 @@ _TOTAL = re.compile(r'\W*(grand total|totals?|sum|average|mean)[:"]*[,;|\t]', re
 
 class Header(NamedTuple):
     width: int
-    columns: list[int]  # of the box or the corners
-    beside: dict[str, int]  # the columns of the image, class, flags and score
+    columns: list[int]  # the columns that hold the box or its corners
+    extra_columns: dict[str, int]  # the columns of the image, class, flags and score
     separator: str | None
     unit: str | None
     line: int
-    last_name: str  # of the last of `columns`, which is the angle of a box
+    last_name: str  # the name of the last of `columns`, which is the angle if they hold a box
 
 
 def _name_and_unit(cell: str) -> tuple[str, str | None]:
@@ -70,15 +70,16 @@ def _name_and_unit(cell: str) -> tuple[str, str | None]:
 
 
 def _other_width(names: list[str]) -> int | None:
-    """The column of a second width that has a height beside it, and is not named as the image's."""
+    """Return the column of a second width and height that are not named as the image's, if there is one."""
     for column, name in enumerate(names):
         heights = {name.replace("width", "height"), re.sub("^w|w$", "h", name)} - {name}
-        if name != "width" and heights.intersection(names) and not _OF_IMAGE.search(name):
+        if name != "width" and heights.intersection(names) and not _IMAGE_DIMENSION.search(name):
             return column
     return None
 
 
 def find_header(file: LineFile) -> Header | None:
+    """Return the last title line that names the columns of a box or of four corners, if there is one."""
     for at, line in reversed(file.titles):
         # In a table, a tab ends a cell that may be empty or hold blanks.
         separator = file.separator or ("\t" if "\t" in line else None)
@@ -103,14 +104,19 @@ def find_header(file: LineFile) -> Header | None:
                     f"{file.at(at)}: the box's width may be {cells[columns[2]].strip()!r} or"
                     f" {cells[other].strip()!r}; name its sides w and h"
                 )
-            found = {key: [names.index(n) for n in choices if n in names] for key, choices in _BESIDE.items()}
-            beside = {key: places[0] for key, places in found.items() if places}
-            return Header(len(cells), columns, beside, separator, named[columns[-1]][1], at, chosen[-1])
+            matching = {
+                key: [names.index(n) for n in choices if n in names]
+                for key, choices in _EXTRA_COLUMNS.items()
+            }
+            extra_columns = {key: places[0] for key, places in matching.items() if places}
+            return Header(
+                len(cells), columns, extra_columns, separator, named[columns[-1]][1], at, chosen[-1]
+            )
     return None
 
 
 def refuse_unknown_header(file: LineFile) -> None:
-    """Columns with other names, such as xmin and xmax, must not be taken by their position."""
+    """Reject a header with unknown names, such as xmin, so that its columns are not read by position."""
     if not file.titles:
         return
     at, line = file.titles[-1]
@@ -125,7 +131,7 @@ def refuse_unknown_header(file: LineFile) -> None:
 
 
 def is_visdrone(file: LineFile) -> bool:
-    """left, top, w, h, then a score, a class, a truncation and an occlusion that are all small."""
+    """Return whether the rows are VisDrone's: left, top, w, h, and then four small integers."""
     most = (1, 11, 2, 2)
     return file.mostly(
         "n{8}", lambda row: all(is_whole(a) and number(a) <= b for a, b in zip(row[4:], most, strict=True))
@@ -133,7 +139,7 @@ def is_visdrone(file: LineFile) -> bool:
 
 
 def fits_corners(file: LineFile) -> bool:
-    """Test for rows of eight numbers with no header. Text after the numbers means DOTA or ICDAR."""
+    """Return whether the rows are eight numbers with no header. Text after them means DOTA or ICDAR."""
     return file.mostly("n{8}|t+n{8}t*") and not is_visdrone(file)
 
 
@@ -165,8 +171,8 @@ def set_unit(part: Part, unit: str | None, rules: int) -> None:
 def _read_by_header(file: LineFile, header: Header) -> Part:
     file.separator = header.separator
     file.end_titles_at(header.line)
-    texts = {key: slice(column, column + 1) for key, column in header.beside.items() if key != "score"}
-    scores = [header.beside["score"]] if "score" in header.beside else []
+    texts = {key: slice(column, column + 1) for key, column in header.extra_columns.items() if key != "score"}
+    scores = [header.extra_columns["score"]] if "score" in header.extra_columns else []
     expected, widths = (
         f"the {header.width} columns named on line {header.line}",
         range(header.width, header.width + 1),
@@ -176,7 +182,7 @@ def _read_by_header(file: LineFile, header: Header) -> Part:
         i for i in scores if all(kinds(row[i : i + 1]) == "n" for _, row in islice(file.rows(False), 100))
     ]
     parsed = file.parse(
-        Layout(expected, widths, header.columns + scores, list(texts.values())), file.rows(trim=False)
+        RowLayout(expected, widths, header.columns + scores, list(texts.values())), file.rows(trim=False)
     )
     named = dict(zip(texts, parsed.texts, strict=True))
     part = _part(file.path, parsed.values[:, : len(header.columns)], header.unit)
@@ -205,11 +211,13 @@ def _read_by_position(file: LineFile) -> Part:
     if fields == [str(i) for i in range(len(fields))]:  # what pandas writes over unnamed columns
         file.start = line
     usual = (letters for letters, _ in Counter(letters for _, letters in file.head).most_common())
-    if not (found := next(filter(None, map(_PLAIN_ROW.fullmatch, usual)), None)):
-        raise InputError(f"{file.at(line)}: a table with no header needs 5 or 8 numbers a row; add a header")
-    width, numbers = len(found[0]), "cx cy w h theta" if len(found[1]) == 5 else "x1 y1 … x4 y4"
+    if not (plain_row := next(filter(None, map(_PLAIN_ROW.fullmatch, usual)), None)):
+        raise InputError(
+            f"{file.at(line)}: a table with no header needs 5 or 8 numbers per row; add a header"
+        )
+    width, numbers = len(plain_row[0]), "cx cy w h theta" if len(plain_row[1]) == 5 else "x1 y1 … x4 y4"
     parsed = file.parse(
-        Layout(f"{width} fields with {numbers}", range(width, width + 1), slice(*found.span(1)))
+        RowLayout(f"{width} fields with {numbers}", range(width, width + 1), slice(*plain_row.span(1)))
     )
     part = _part(file.path, parsed.values, None)
     part.lines = parsed.lines

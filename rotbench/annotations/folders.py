@@ -1,4 +1,4 @@
-"""Finding the files that may hold boxes, in a folder or a zip."""
+"""Find the files that may hold boxes in a folder or a zip archive."""
 
 import os
 import re
@@ -19,13 +19,13 @@ PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 MAX_BYTES = 2 * 2**30
 MAX_UNPACKED_BYTES = 2**30
 MAX_FOLDER_DEPTH = 100
-# These may quote a label line as an example, so their content cannot tell them from labels.
+# These files are skipped by name, because they may quote a label line as an example.
 _PROSE = re.compile(r"readme\b|(licen[sc]e|classes)\.\w+$", re.IGNORECASE)
-_OUR_REPORT = re.compile(rb'\{\s*"format_version"')
+_ROTBENCH_REPORT = re.compile(rb'\{\s*"format_version"')
 
 
 class File(NamedTuple):
-    """A file on disk, or in a zip as if that were a folder."""
+    """A file on disk, or a member of a zip archive, whose path then treats the archive as a folder."""
 
     path: Path
     size: int
@@ -37,7 +37,7 @@ class File(NamedTuple):
             if not (self.archive and self.member):
                 with self.path.open("rb") as file:
                     return file.read(count)
-            # With a count, these two methods unpack no more than the size that the zip declares.
+            # Only these two compression methods unpack no more than the number of bytes that is asked for.
             if self.member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"{self.path} is not packed with deflate; unpack the zip first")
             with _unpacking(self.path), self.archive.open(self.member) as member:
@@ -46,6 +46,7 @@ class File(NamedTuple):
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into an InputError that names the file."""
     try:
         yield
     except OSError as error:
@@ -90,9 +91,9 @@ def walk(folder: Path, visited: set[Path] | None = None, depth: int = 0) -> Iter
 def holds(folder: Path, file: Path) -> bool:
     """Return whether reading `folder` may take boxes from `file`, directly or through a link."""
     with reading(folder):
-        found = (path for path in walk(folder) if path.suffix.lower() in (*SUFFIXES, ".yaml", ".yml"))
-        is_held = any(path.exists() and path.samefile(file) for path in found)
-        return is_held and not _OUR_REPORT.match(File(file, 0).read(64))
+        readable = (path for path in walk(folder) if path.suffix.lower() in (*SUFFIXES, ".yaml", ".yml"))
+        is_held = any(path.exists() and path.samefile(file) for path in readable)
+        return is_held and not _ROTBENCH_REPORT.match(File(file, 0).read(64))
 
 
 def _is_wanted(path: Path) -> bool:
@@ -100,6 +101,7 @@ def _is_wanted(path: Path) -> bool:
 
 
 def on_disk(paths: list[Path], root: Path) -> list[File]:
+    """Return the paths as `File` records, after checking their type and their total size."""
     files, total = [], 0
     with reading(root):
         for path in paths:
@@ -111,7 +113,7 @@ def on_disk(paths: list[Path], root: Path) -> list[File]:
                 total += files[-1].size
             if total > MAX_BYTES:
                 raise InputError(
-                    f"{root} holds more than the limit of {MAX_BYTES >> 30} GiB; give a part of it"
+                    f"{root} holds more than the limit of {MAX_BYTES >> 30} GiB; name one of its subfolders"
                 )
     return files
 
@@ -135,10 +137,15 @@ def _in_zip(path: Path, stack: ExitStack) -> tuple[list[File], list[Path]]:
 
 
 def find_files(path: Path, stack: ExitStack) -> tuple[list[File], list[Path]]:
-    """The files to read, in name order, and those passed over. A zip stays open until `stack` closes."""
+    """Return the files to read, in name order, and the paths that are skipped.
+
+    A zip archive stays open until `stack` is closed.
+    """
     if path.suffix.lower() in PICKLES:
         raise pickle_refusal(path)
     if path.is_dir():
-        found = {file: _is_wanted(file) for file in walk(path)}
-        return on_disk(list(filter(found.get, found)), path), [file for file in found if not found[file]]
+        is_wanted = {file: _is_wanted(file) for file in walk(path)}
+        return on_disk(list(filter(is_wanted.get, is_wanted)), path), [
+            file for file in is_wanted if not is_wanted[file]
+        ]
     return _in_zip(path, stack) if path.suffix.lower() == ".zip" else (on_disk([path], path), [])

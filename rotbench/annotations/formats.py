@@ -1,4 +1,4 @@
-"""The table of formats."""
+"""The table of all annotation formats, with the functions that recognise and read each."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from rotbench.errors import unknown
 
 
 class Format(NamedTuple):
-    kind: str  # of the file, which decides what `fits` and `read` are given
+    kind: str  # the type of file, which decides what `fits` and `read` receive
     fits: Callable[[Any], bool]
     read: Callable[[Any], Part]
-    file_name: str = ""  # a file that fits and is named so needs no further proof
+    file_name: str = ""  # a pattern; a file that fits and has such a name skips the plausibility test
 
 
 FORMATS = {
@@ -58,6 +58,7 @@ _OTHER_NAMES = {
 
 
 def canonical(name: str) -> str:
+    """Return the standard name of a format, given any accepted spelling of it."""
     name = name.strip().lower().replace("_", "-")
     name = _OTHER_NAMES.get(name, name)
     if name not in (*FORMATS, *ANGLE_UNITS):

@@ -1,4 +1,4 @@
-"""The lists of images in a data set's folder ImageSets, which give its official splits."""
+"""Read the lists of images in a data set's ImageSets folder, which define its official splits."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The images that annotations name: matching their names, and finding their files and sizes."""
+"""Match the names of annotated images, and find their files and sizes."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from rotbench.annotations.records import Annotations, Image, Indices, Size
 from rotbench.errors import InputError, describe_exception
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
-# Data sets keep labels and images in folders of these names, side by side. The first found is taken.
+# Data sets keep labels and images in folders of these names, side by side. Earlier names are preferred.
 LABEL_FOLDERS = ("labelTxt", "labelTxt-v1.0", "annfiles", "labels", "labelXml", "Annotations", "annotations")
 IMAGE_FOLDERS = ("images", "JPEGImages", "AllImages")
 _SUFFIX = re.compile(r"\.(png|jpe?g|tiff?|bmp|webp|txt)$", re.IGNORECASE)
@@ -28,7 +28,7 @@ def without_suffix(name: str) -> str:
 
 
 def _parts(name: str) -> list[str]:
-    """The file's name in lower case and without its suffix, and then its folders, going outwards."""
+    """Split a path into its lower-case file name, without the suffix, and its folders from inner to outer."""
     return re.split(r"[/\\]", _SUFFIX.sub("", name.casefold()))[::-1]
 
 
@@ -55,29 +55,31 @@ class NameIndex:
         if name in self._exact:
             return self._exact[name]
         parts = _parts(name)
-        found = self._by_stem.get(parts[0]) or self._by_bare.get(_bare(parts[0]), [])
+        matches = self._by_stem.get(parts[0]) or self._by_bare.get(_bare(parts[0]), [])
         for depth, folder in enumerate(parts[1:], 1):
-            if len(found) < 2 or not (
-                closer := [i for i in found if self._parts[i][depth : depth + 1] == [folder]]
+            if len(matches) < 2 or not (
+                closer := [i for i in matches if self._parts[i][depth : depth + 1] == [folder]]
             ):
                 break
-            found = closer
-        return found
+            matches = closer
+        return matches
 
 
-def labelled_images(found: Annotations) -> tuple[list[Image], Indices]:
+def labelled_images(annotations: Annotations) -> tuple[list[Image], Indices]:
     """Return the distinct images and each box's image. An image that is labelled twice is an error."""
-    has_boxes = np.bincount(found.image_index, minlength=len(found.images)) > 0
+    has_boxes = np.bincount(annotations.image_index, minlength=len(annotations.images)) > 0
     numbers: dict[str, int] = {}
     first: dict[str, Image] = {}
-    for image, has_box in zip(found.images, has_boxes, strict=True):
+    for image, has_box in zip(annotations.images, has_boxes, strict=True):
         numbers.setdefault(name := without_suffix(image.name), len(numbers))
         # DIOR-R comes with its upright boxes in files of the same names, and Task1 has a file for each class.
-        may_repeat = "task1" in found.formats or (not has_box and image.source.suffix.lower() == ".xml")
+        may_repeat = "task1" in annotations.formats or (not has_box and image.source.suffix.lower() == ".xml")
         if not may_repeat and (other := first.setdefault(name, image)) is not image:
             raise InputError(f"image {name!r} has two label files: {other.source} and {image.source}")
-    index = np.array([numbers[without_suffix(image.name)] for image in found.images], np.intp)
-    return [found.images[i] for i in np.unique(index, return_index=True)[1]], index[found.image_index]
+    index = np.array([numbers[without_suffix(image.name)] for image in annotations.images], np.intp)
+    return [annotations.images[i] for i in np.unique(index, return_index=True)[1]], index[
+        annotations.image_index
+    ]
 
 
 def twin(folder: Path, names: Iterable[str], other: str) -> Path | None:
@@ -120,7 +122,7 @@ def image_size(path: Path) -> Size:
     """Return the size of the image as it is displayed, after any EXIF rotation."""
     from PIL import Image as Pillow
 
-    Pillow.MAX_IMAGE_PIXELS = None  # it lies below the largest images of DOTA 2, and only the header is read
+    Pillow.MAX_IMAGE_PIXELS = None  # DOTA 2's largest images exceed it, and only the header is read
     try:
         with Pillow.open(path) as image:
             on_its_side = "exif" in image.info and image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)

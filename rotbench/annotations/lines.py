@@ -1,4 +1,4 @@
-"""Text files with one box a line: their separator, their titles, and their numbers."""
+"""Parse text files with one box per line: find the separator and the title lines, and read the numbers."""
 
 import csv
 import re
@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rotbench.annotations.arrow import read_columns
-from rotbench.annotations.records import Floats, Names, NotLabels, check_range
+from rotbench.annotations.records import Floats, NotLabels, TextColumn, check_range
 from rotbench.errors import InputError
 from rotbench.output.wording import counted
 
 MAX_TITLE_LINES = 100
 MAX_LINE_LENGTH = 100_000
 MAX_LINES = 50_000_000
-_HEAD = 6  # the rows that show a file's layout
+_HEAD = 6  # the number of rows from which a file's layout is recognised
 _MANY_ROWS = 200
 
 _NUMBER = re.compile(r"\s*[-+]?((\d+(\.\d*|,\d+)?|\.\d+)(e[-+]?\d+)?|nan|inf)\s*", re.IGNORECASE)
@@ -32,27 +32,27 @@ _ZEROS = str.maketrans("123456789", "0" * 9)
 _METADATA = re.compile(r'"?(imagesource|gsd|acquisition dates?)\s*:', re.IGNORECASE)
 _LONE_NUMBER = re.compile(r"(?<![\w.])\d+")
 PADDING = " \t,;|`\"'\xa0\x1a"
-_RULE = PADDING + "-=:+"  # a line of these alone is drawn under a header
+_RULE = PADDING + "-=:+"  # the characters of a line that underlines a header
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """The columns in which a format keeps its numbers and its text."""
 
     expected: str  # the line as an error message describes it
     widths: range  # how many fields a line may have
     numbers: slice | Sequence[int]
-    texts: Sequence[slice] = ()  # the fields of each are joined by a blank
+    texts: Sequence[slice] = ()  # the fields in each slice are joined by spaces
 
 
-class Parsed(NamedTuple):
+class ParsedRows(NamedTuple):
     values: Floats  # one row for each line
     lines: Sequence[int]  # each row's line number
-    texts: list[Names]
+    texts: list[TextColumn]
 
 
 def kinds(fields: Sequence[str]) -> str:
     """Return one letter per field: n for a number, t for text."""
-    # With their digits made alike, most lines are one of a few.
+    # Replacing all digits by zeros leaves few distinct lines, so the cache is usually hit.
     return (
         _kinds("\n".join(fields).translate(_ZEROS).replace("0000", "0").replace("00", "0")) if fields else ""
     )
@@ -78,7 +78,10 @@ def is_whole(field: str) -> bool:
 
 
 def split(line: str, separator: str | None) -> list[str]:
-    """Split a line, at blanks if `separator` is None. Quotes never span lines: ICDAR has unpaired ones."""
+    """Split a line at `separator`, or at white space if that is None.
+
+    A quoted cell never spans lines, because ICDAR's files have unpaired quotes.
+    """
     if '"' not in line:
         return line.split(separator)
     line = line if separator else " ".join(line.split())
@@ -90,20 +93,24 @@ def mostly_words(line: str) -> bool:
 
 
 def _is_remark(line: str) -> bool:
-    """A row that starts with #DIV/0! or with the image #1.png is not a comment."""
+    """Return whether a line is empty, a comment or metadata. Rows may start with #DIV/0! or #1.png."""
     if line.startswith("#"):
         return line[1:2] in " \t#" or mostly_words(line)
     return not line or bool(_METADATA.match(line))
 
 
 def _first_row(above: list[tuple[int, str]], row: tuple[int, str], separator: str | None) -> int:
-    """The number of `row`; or of a line above it that starts as it does, and so is a broken row."""
+    """Return the line number at which the rows begin.
+
+    That is the number of `row`, unless a line above it has a similar layout. Such a line is a damaged row,
+    and must be reported instead of being skipped as a title.
+    """
     first, usual = row[0], kinds(split(row[1].rstrip(PADDING), separator)) if above else ""
     lead = usual[: usual.find("n") + 1]
     for line, text in reversed(above):
         own = kinds(split(text.rstrip(PADDING), separator))
         as_wide = len(own) == len(usual)
-        if as_wide and separator and "n" not in own:  # a header, and what is above one is a title
+        if as_wide and separator and "n" not in own:  # this is a header, so all above it are titles
             break
         if own.startswith(lead + "n") or (as_wide and (own.startswith(lead) or (separator and "nn" in own))):
             first = line
@@ -111,7 +118,7 @@ def _first_row(above: list[tuple[int, str]], row: tuple[int, str], separator: st
 
 
 def _with_decimal_comma(field: str) -> float:
-    """A point in such a file may mark thousands, so it is made to fail."""
+    """Parse a number with a decimal comma. A point is an error, because it may separate thousands."""
     return float(field.replace(".", "?").replace(",", "."))
 
 
@@ -164,9 +171,11 @@ class LineFile:
         above: list[tuple[int, str]] = []
         broken, is_box = None, False  # the first line that starts with numbers
         for line, text in islice(self.content(), MAX_TITLE_LINES + 1):
-            found = {mark: kinds(split(text, mark)) for mark in (None, *";,|") if not mark or mark in text}
-            separator = max(found, key=lambda mark: found[mark].count("n"))
-            letters = found[separator]
+            kinds_by_mark = {
+                mark: kinds(split(text, mark)) for mark in (None, *";,|") if not mark or mark in text
+            }
+            separator = max(kinds_by_mark, key=lambda mark: kinds_by_mark[mark].count("n"))
+            letters = kinds_by_mark[separator]
             # Prose has numbers here and there; only a table may have text between them.
             if "nnnn" in letters or (letters.count("n") >= 4 and (separator or "\t" in text)):
                 self.separator = separator
@@ -180,20 +189,22 @@ class LineFile:
         # An image with no object may be saved as a header alone.
         if len(above) > 1 or any("x1" not in text.lower() for _, text in above):
             line, text = above[0]
-            is_dota = any(map(_METADATA.match, self._lines[:line]))  # then it is broken, not another kind
+            is_dota = any(
+                map(_METADATA.match, self._lines[:line])
+            )  # DOTA's metadata proves it is a label file
             raise (InputError if is_dota else NotLabels)(
                 f"{self.at(line)}: {text[:40]!r} is not a box, and no box follows it"
             )
         return len(self._lines)
 
     def end_titles_at(self, header: int) -> None:
-        """Whatever follows a table's header is a row."""
+        """Treat every line after the line number `header` as a row, except one that underlines the header."""
         below = (line for line, text in self.titles if line > header and text.strip(_RULE))
         self.start = next(below, self.start + 1) - 1
         self.titles = [title for title in self.titles if title[0] <= self.start]
 
     def rows(self, trim: bool = True) -> Iterator[tuple[int, list[str]]]:
-        """`trim` drops the empty cells that a spreadsheet leaves at either end."""
+        """Yield each row's line number and fields. `trim` drops the empty cells at either end of a row."""
         separator = self.separator
         ends = f" \t{separator or ''}" if trim else ""
         # Files that were joined end to end repeat their header.
@@ -219,16 +230,16 @@ class LineFile:
                 return True
         return False
 
-    def parse(self, layout: Layout, rows: Iterable[tuple[int, list[str]]] | None = None) -> Parsed:
-        """`rows` stands for `self.rows()`, where a format finds its rows in another way."""
+    def parse(self, layout: RowLayout, rows: Iterable[tuple[int, list[str]]] | None = None) -> ParsedRows:
+        """Parse the rows by `layout`. A format that selects its own rows passes them as `rows`."""
         parsed = self._parse_at_once(layout) or self._parse_by_line(
             layout, self.rows() if rows is None else rows
         )
         check_range(parsed.values, lambda row: self.at(parsed.lines[row]))
         return parsed
 
-    def _parse_at_once(self, layout: Layout) -> Parsed | None:
-        """Arrow's parser is ten times as fast, but takes only plain rows of one width."""
+    def _parse_at_once(self, layout: RowLayout) -> ParsedRows | None:
+        """Parse a long, regular table with Arrow, which is ten times as fast. Return None for any other."""
         count = len(self._lines) - self.start
         if count < _MANY_ROWS:
             return None
@@ -248,12 +259,12 @@ class LineFile:
         texts = [columns[text] for text in layout.texts]
         if not all(text and set(text).isdisjoint(numbers) for text in texts):
             return None
-        found = read_columns(
+        table = read_columns(
             body, separator, "." if self.number is float else ",", len(columns), numbers, texts
         )
-        return found and Parsed(found[0], range(self.start + 1, self.start + count + 1), found[1])
+        return table and ParsedRows(table[0], range(self.start + 1, self.start + count + 1), table[1])
 
-    def _parse_by_line(self, layout: Layout, rows: Iterable[tuple[int, list[str]]]) -> Parsed:
+    def _parse_by_line(self, layout: RowLayout, rows: Iterable[tuple[int, list[str]]]) -> ParsedRows:
         numbers, widths = layout.numbers, layout.widths
         pick = itemgetter(numbers) if isinstance(numbers, slice) else itemgetter(*numbers)
         values, lines = array("d"), array("q")
@@ -271,15 +282,15 @@ class LineFile:
             for text, column in texts:
                 column.append(" ".join(fields[text]).strip())
         table = np.frombuffer(values).reshape(-1, len(pick(range(widths.start))))
-        return Parsed(table, lines, [Names.of(column) for _, column in texts])
+        return ParsedRows(table, lines, [TextColumn.of(column) for _, column in texts])
 
-    def _wrong_width(self, line: int, width: int, layout: Layout) -> InputError:
+    def _wrong_width(self, line: int, width: int, layout: RowLayout) -> InputError:
         advice = "; a quoted cell may not span lines" if self.line(line).count('"') % 2 else ""
         return InputError(
             f"{self.at(line)}: found {counted(width, 'field')}; expected {layout.expected}{advice}"
         )
 
-    def _not_a_number(self, line: int, fields: Sequence[str], layout: Layout) -> InputError:
+    def _not_a_number(self, line: int, fields: Sequence[str], layout: RowLayout) -> InputError:
         for field in fields:
             try:
                 self.number(field)

@@ -1,4 +1,4 @@
-"""What to say of a text file that no format claims. No advice may lead to a misread."""
+"""Explain why a text file fits no format. The advice must never lead to boxes being read wrongly."""
 
 import numpy as np
 
@@ -44,6 +44,7 @@ def _six_numbers(file: LineFile) -> str:
 
 
 def describe(file: LineFile) -> str:
+    """Return what the file appears to hold, and what the user can do about it."""
     if has_five_numbers(file):
         return _five_numbers(file)
     if is_visdrone(file):
@@ -61,5 +62,5 @@ def describe(file: LineFile) -> str:
     fields, letters = file.head[0]
     return (
         f"no known format has {len(fields)} fields with {letters.count('n')} numbers like these;"
-        f" mend the line, or {_HEADER}"
+        f" correct the line, or {_HEADER}"
     )

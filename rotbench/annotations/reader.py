@@ -1,4 +1,4 @@
-"""Reading a file, a folder, a zip or a data set into one record."""
+"""Read a file, a folder, a zip archive or a data set into one `Annotations` record."""
 
 import gc
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from rotbench.annotations.images import ImagesBeside, without_suffix
 from rotbench.annotations.recognise import (
     ONE_IMAGE_FORMATS,
     SMALL_BYTES,
-    Unsettled,
+    AmbiguousFormat,
     read_as_one,
     read_file,
 )
@@ -28,11 +28,11 @@ from rotbench.annotations.records import (
     Annotations,
     Floats,
     Image,
-    Names,
     NotLabels,
     Part,
-    Settings,
+    ReadSettings,
     Size,
+    TextColumn,
     counted_from,
     is_ignore_class,
 )
@@ -41,12 +41,12 @@ from rotbench.annotations.task1 import TASK1_NAME
 from rotbench.errors import InputError
 from rotbench.output.wording import counted
 
-_SHORTEST_RUN, _RUN = 20, 500  # files read as one
+_SHORTEST_RUN, _RUN = 20, 500  # the fewest and the most files that are parsed together
 
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """A parsed file is millions of objects with no cycle. Searching them for one doubles the time."""
+    """Pause the garbage collector, which would double the time of parsing millions of acyclic objects."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -57,7 +57,7 @@ def no_garbage_collection() -> Iterator[None]:
 
 
 def _runs(files: list[File]) -> Iterator[list[File]]:
-    """Neighbours that `read_as_one` may take, and each other file alone."""
+    """Group consecutive small text files of one folder for `read_as_one`, and yield other files singly."""
 
     def key(file: File) -> object:
         name = file.path.name
@@ -69,7 +69,7 @@ def _runs(files: list[File]) -> Iterator[list[File]]:
             yield run
 
 
-def _read_parts(files: list[File], settings: Settings) -> tuple[list[Part], dict[Path, str]]:
+def _read_parts(files: list[File], settings: ReadSettings) -> tuple[list[Part], dict[Path, str]]:
     """Return the parts, and the reason why each remaining file is not an annotation file."""
     refused: dict[Path, str] = {}
     seen: dict[Path, Counter[str]] = defaultdict(Counter)
@@ -78,7 +78,7 @@ def _read_parts(files: list[File], settings: Settings) -> tuple[list[Part], dict
         """Read a file, or return the file itself if its neighbours must decide its format."""
         try:
             return read_file(file, settings, usual)
-        except Unsettled:
+        except AmbiguousFormat:
             return file
         except NotLabels as reason:
             if TASK1_NAME.match(file.path.name) and settings.format in (None, "task1"):
@@ -154,7 +154,7 @@ def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dic
         rows = slice(start, start := start + len(part))
         shapes[rows, : part.shapes.shape[1]] = part.shapes
         image_index[rows] = first_image + (0 if part.image_of_box is None else part.image_of_box)
-        own = part.classes if isinstance(part.classes, Names) else Names.of([part.classes])
+        own = part.classes if isinstance(part.classes, TextColumn) else TextColumn.of([part.classes])
         texts = (
             [spelled.get(text, text) for text in own.distinct] if part.format == "yolo-obb" else own.distinct
         )
@@ -191,15 +191,21 @@ def _joined(path: Path, parts: list[Part], skipped_files: list[Path], names: dic
     )
 
 
-def _with_ignored_regions(found: Annotations, rules: int) -> Annotations:
+def _with_ignored_regions(annotations: Annotations, rules: int) -> Annotations:
     if rules == 1:
-        return replace(found, ignored=np.zeros_like(found.ignored))
-    ignored = found.ignored | Names(found.classes, found.class_index).where(is_ignore_class)
-    return replace(found, ignored=ignored, difficult=found.difficult | ignored)
+        return replace(annotations, ignored=np.zeros_like(annotations.ignored))
+    ignored = annotations.ignored | TextColumn(annotations.classes, annotations.class_index).where(
+        is_ignore_class
+    )
+    return replace(annotations, ignored=ignored, difficult=annotations.difficult | ignored)
 
 
 def read_files(
-    path: Path, files: list[File], others: list[Path], settings: Settings, names: dict[int, str] | None = None
+    path: Path,
+    files: list[File],
+    others: list[Path],
+    settings: ReadSettings,
+    names: dict[int, str] | None = None,
 ) -> Annotations:
     """Read the files as they are: corners in fractions are not scaled, and there may be no box."""
     settings = settings._replace(format=settings.format and canonical(settings.format))
@@ -215,83 +221,119 @@ def read_files(
     yolo = next((part.path.parent for part in parts if part.format == "yolo-obb"), None)
     if names is None:
         names = ultralytics.class_names_near(yolo) if yolo else {}
-    found = _with_ignored_regions(_joined(path, parts, [*others, *refused], names), settings.rules)
+    annotations = _with_ignored_regions(_joined(path, parts, [*others, *refused], names), settings.rules)
     if unit and not any(part.needs_unit for part in parts):
-        found.unused_options[f"--format {unit}"] = "no angle lacks a unit"
+        annotations.unused_options[f"--format {unit}"] = "no angle lacks a unit"
     # The crowd regions of a data set of upright boxes do not make it a data set of rotated boxes.
-    if found.skipped_objects.keys() - {NO_ROTATED_BOX} and found.ignored.all() and "coco" in found.formats:
-        found = found.in_images(np.zeros(len(found.images), bool))
-    if len(found.shapes):
-        return found
-    reasons = [f"only {counted(count, kind)}" for kind, count in found.skipped_objects.items()]
+    if (
+        annotations.skipped_objects.keys() - {NO_ROTATED_BOX}
+        and annotations.ignored.all()
+        and "coco" in annotations.formats
+    ):
+        annotations = annotations.in_images(np.zeros(len(annotations.images), bool))
+    if len(annotations.shapes):
+        return annotations
+    reasons = [f"only {counted(count, kind)}" for kind, count in annotations.skipped_objects.items()]
     reasons += [*refused.values(), *(str(pickle_refusal(p)) for p in others if p.suffix.lower() in PICKLES)]
     reasons += [f"to read a zip, name it: {other}" for other in others if other.suffix.lower() == ".zip"]
     reasons += [] if files else [f"it has no file that ends in {', '.join(SUFFIXES)}"]
-    return replace(found, why_empty=reasons[0] if reasons else "")
+    return replace(annotations, why_empty=reasons[0] if reasons else "")
 
 
-def read_path(path: Path, settings: Settings) -> Annotations:
+def read_path(path: Path, settings: ReadSettings) -> Annotations:
     with ExitStack() as stack:
         return read_files(path, *find_files(path, stack), settings)
 
 
-def read_splits(data_set: ultralytics.DataSet, splits: Sequence[str], settings: Settings) -> Annotations:
-    """Two splits may name one folder, which is read once."""
+def read_splits(data_set: ultralytics.DataSet, splits: Sequence[str], settings: ReadSettings) -> Annotations:
+    """Read the named splits of a data set. Label files that two splits share are read once."""
     labels = sorted({label for name in splits for label in data_set.splits[name].labels})
     return read_files(data_set.path, on_disk(labels, data_set.path), [], settings, data_set.names)
 
 
-def no_boxes(found: Annotations) -> InputError:
+def no_boxes(annotations: Annotations) -> InputError:
+    """Return the error for annotations that hold no rotated box."""
     return InputError(
-        f"no rotated boxes in {found.path}" + (f" ({found.why_empty})" if found.why_empty else "")
+        f"no rotated boxes in {annotations.path}"
+        + (f" ({annotations.why_empty})" if annotations.why_empty else "")
     )
 
 
-def in_pixels(found: Annotations, sizes: dict[int, Size]) -> Annotations:
-    """`sizes` has each image that `images_in_fractions` lists."""
+def in_pixels(annotations: Annotations, sizes: dict[int, Size]) -> Annotations:
+    """Scale corners from fractions to pixels. `sizes` has every image that `images_in_fractions` lists."""
     if not sizes:
-        return found
-    scale = np.ones((len(found.images), 2))
+        return annotations
+    scale = np.ones((len(annotations.images), 2))
     scale[list(sizes)] = list(sizes.values())
-    rows, shapes = found.in_fractions, found.shapes.copy()
-    shapes[rows] *= np.tile(scale, 4)[found.image_index[rows]]
-    return replace(found, shapes=shapes, in_fractions=np.zeros_like(rows))
+    rows, shapes = annotations.in_fractions, annotations.shapes.copy()
+    shapes[rows] *= np.tile(scale, 4)[annotations.image_index[rows]]
+    return replace(annotations, shapes=shapes, in_fractions=np.zeros_like(rows))
 
 
-def images_in_fractions(found: Annotations) -> list[int]:
-    return np.unique(found.image_index[found.in_fractions]).tolist()
+def images_in_fractions(annotations: Annotations) -> list[int]:
+    """Return the indices of the images whose corners are fractions of the image's size."""
+    return np.unique(annotations.image_index[annotations.in_fractions]).tolist()
 
 
 def read_boxes(
     path: Path, format: str | None = None, image_size: Size | None = None, *, rules: int = RULES
 ) -> Annotations:
-    """Read an annotation file, a folder or zip of them, or an Ultralytics data set.
+    """Read the rotated boxes of an annotation file, a folder, a zip archive or an Ultralytics data set.
 
-    `image_size` is (width, height), for corners in fractions of an image that is not found.
-    `rules` is the version of the reading rules that a saved baseline stores.
+    Args:
+        path: The file, folder, zip archive or data set YAML. A folder is searched to any depth.
+        format: The name of the format, as `--format` takes it. By default, each file's format is recognised
+            from its content.
+        image_size: The (width, height) in pixels of the images that cannot be found. It is used only for
+            corners that are fractions of the image, such as YOLO-OBB's.
+        rules: The version of the reading rules. Saved baselines store it, so that they get the same boxes in
+            later releases. Leave it at its default otherwise.
+
+    Returns:
+        The boxes in pixels, with their images, classes and flags.
+
+    Raises:
+        InputError: If a file is malformed or ambiguous, or if there is no rotated box.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("P0001.txt").write_text("10 20 50 20 50 30 10 30 ship 0")
+        >>> annotations = read_boxes(Path("P0001.txt"))
+        >>> annotations.boxes.round(6).tolist(), annotations.classes
+        ([[30.0, 25.0, 40.0, 10.0, 0.0]], ['ship'])
     """
-    path, settings = Path(path), Settings(format, rules=rules, upright_regions=False)
+    path, settings = Path(path), ReadSettings(format, rules=rules, upright_regions=False)
     if image_size is not None and not (len(image_size) == 2 and all(0 < s <= MAX_VALUE for s in image_size)):
         raise InputError(f"the image size must be a positive width and height, not {image_size}")
     data_set = ultralytics.find_data_set(path)
-    found = read_splits(data_set, list(data_set.splits), settings) if data_set else read_path(path, settings)
-    if not len(found.shapes):
-        raise no_boxes(found)
-    if found.first_class and "0" not in found.classes:
-        found = replace(found, classes=counted_from(found.classes, found.first_class), first_class=0)
+    annotations = (
+        read_splits(data_set, list(data_set.splits), settings) if data_set else read_path(path, settings)
+    )
+    if not len(annotations.shapes):
+        raise no_boxes(annotations)
+    if annotations.first_class and "0" not in annotations.classes:
+        annotations = replace(
+            annotations, classes=counted_from(annotations.classes, annotations.first_class), first_class=0
+        )
     beside = ImagesBeside()
-    own = {image: beside.size(found.images[image]) for image in images_in_fractions(found)}
-    unknown = [image for image, size in own.items() if size is None]
+    image_sizes = {
+        image: beside.size(annotations.images[image]) for image in images_in_fractions(annotations)
+    }
+    unknown = [image for image, size in image_sizes.items() if size is None]
     if unknown and not (image_size or rules == 1):
         unpack = "unpack the zip if it holds the images, or " if path.suffix.lower() == ".zip" else ""
         raise InputError(
-            f"{found.images[unknown[0]].source} gives corners as fractions of the image, so angles and"
+            f"{annotations.images[unknown[0]].source} gives corners as fractions of the image, so angles and"
             " aspects need its size, and the image was not found;"
             f" {unpack}add --image-size 640 or --image-size WxH if all have that size"
         )
     if image_size and not unknown:
         reason = (
-            "each image's size was taken from the image" if own else "no corners are fractions of the image"
+            "each image's size was taken from the image"
+            if image_sizes
+            else "no corners are fractions of the image"
         )
-        found.unused_options["--image-size"] = reason
-    return in_pixels(found, {image: size or image_size or (1, 1) for image, size in own.items()})
+        annotations.unused_options["--image-size"] = reason
+    return in_pixels(
+        annotations, {image: size or image_size or (1, 1) for image, size in image_sizes.items()}
+    )

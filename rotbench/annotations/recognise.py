@@ -1,4 +1,4 @@
-"""How a file is given to one of the formats."""
+"""Recognise the format of a file, and read the file with it."""
 
 import re
 from itertools import chain
@@ -11,24 +11,20 @@ from rotbench.annotations.folders import JSON_SUFFIXES, File, pickle_refusal, re
 from rotbench.annotations.formats import ANGLE_UNITS, FORMATS
 from rotbench.annotations.json_formats.file import JsonFile
 from rotbench.annotations.lines import LineFile
-from rotbench.annotations.records import Image, NotLabels, Part, Settings
+from rotbench.annotations.records import Image, NotLabels, Part, ReadSettings
 from rotbench.annotations.shapes import has_xs_first, is_plausible
 from rotbench.annotations.xml_formats import XmlFile
 from rotbench.errors import InputError
 
-MAX_MIB = {
-    "text": 2048,
-    "NumPy": 2048,
-    "JSON": 1024,
-    "XML": 256,
-}  # a tree takes several times its file's size
-ONE_IMAGE_FORMATS = ("dota", "yolo-obb")  # a file is an image, and nothing but its lines matters
+# The limits are lower for JSON and XML, because the parsed tree takes several times the size of the file.
+MAX_MIB = {"text": 2048, "NumPy": 2048, "JSON": 1024, "XML": 256}
+ONE_IMAGE_FORMATS = ("dota", "yolo-obb")  # each file labels one image, so files can be concatenated
 SMALL_BYTES = 2**16
-_FEW = 3  # so many implausible boxes may be all that a file holds, where its neighbours vouch for it
+_TOLERATED_BOXES = 3  # a file may hold this many implausible boxes if its folder has already shown the format
 
 
-class Unsettled(Exception):
-    """The file's content leaves its format open, and the other files of its folder may settle it."""
+class AmbiguousFormat(Exception):
+    """The file's content does not determine its format, but the other files in its folder may."""
 
 
 def _kind(file: File, start: bytes) -> str:
@@ -60,7 +56,7 @@ def _implausible(part: Part) -> int:
 def _read_tree(kind: str, tree: XmlFile | JsonFile, given: str | None) -> Part:
     fitting = _fitting(kind, tree)
     if given:
-        # The files of Pascal VOC's family look alike when they hold no rotated box.
+        # The formats derived from Pascal VOC cannot be told apart in a file with no rotated box.
         if given not in fitting and not (fitting == ["rolabelimg"] and not _read("rolabelimg", tree)):
             seen = f"; it is {fitting[0]}" if fitting else ""
             raise NotLabels(f"{tree.path} does not fit --format {given}{seen}")
@@ -101,16 +97,17 @@ def _claims(file: LineFile, fitting: list[str]) -> tuple[dict[str, Part], InputE
             claims[name] = part
         elif not refusal:
             refusal = InputError(
-                f"{file.path} has the layout of {name}, but read so, {wrong:,} of its {len(part):,} rows"
-                " are no plausible box; if the columns are in another order, add a header that names them"
+                f"{file.path} has the layout of {name}, but {wrong:,} of its {len(part):,} rows"
+                " are not plausible boxes in that format; if the columns are in another order,"
+                " add a header that names them"
             )
     return claims, refusal
 
 
-def _read_text(file: LineFile, settings: Settings, usual: str | None) -> Part:
-    """A header or a telling name decides first."""
+def _read_text(file: LineFile, settings: ReadSettings, usual: str | None) -> Part:
+    """Read a text file by its header, or else by its name, or else by the layout of its rows."""
     fitting = _fitting("text", file)
-    # Over lines that are plainly labels, a title may list the fields and is still only a title.
+    # Above rows that clearly fit a label format, a line that lists the fields is a title and not a header.
     plain = file.separator is None and bool(set(fitting) - {"csv"})
     header = columns.find_header(file)
     if header and not (plain and "dota" in fitting and header.columns == list(range(8))):
@@ -125,18 +122,22 @@ def _read_text(file: LineFile, settings: Settings, usual: str | None) -> Part:
     return _by_layout(file, fitting, settings, usual)
 
 
-def _by_layout(file: LineFile, fitting: list[str], settings: Settings, usual: str | None) -> Part:
-    """The one format that claims the file; else its neighbours'; else any, if all give the same boxes."""
+def _by_layout(file: LineFile, fitting: list[str], settings: ReadSettings, usual: str | None) -> Part:
+    """Read a text file in the only format that fits it.
+
+    If none or several fit, use the format of the other files in its folder. Failing that, accept several
+    formats if they all give the same boxes.
+    """
     claims, refusal = _claims(file, fitting)
     is_txt = file.path.suffix.lower() == ".txt"
-    # Among labels, a .txt of bare numbers is one of them with a field missing.
+    # In a folder of labels, a .txt file of bare numbers is probably a label file with a missing field.
     if len(claims) == 1 and not (is_txt and "csv" in claims):
         return claims.popitem()[1]
     if usual is None:
-        raise Unsettled
+        raise AmbiguousFormat
     if usual and (is_txt or usual in fitting):
         part = _read(usual, file)
-        if _implausible(part) <= max(_FEW, len(part) / 2):
+        if _implausible(part) <= max(_TOLERATED_BOXES, len(part) / 2):
             return part
     parts = list(claims.values())
     if parts and all(np.array_equal(part.shapes, parts[0].shapes) for part in parts):
@@ -149,8 +150,12 @@ def _by_layout(file: LineFile, fitting: list[str], settings: Settings, usual: st
     raise refusal or InputError(f"{where}: {lookalikes.describe(file)}")
 
 
-def read_file(file: File, settings: Settings, usual: str | None) -> Part:
-    """`usual` is the commonest text format in the file's folder: "" if none, None if not yet known."""
+def read_file(file: File, settings: ReadSettings, usual: str | None) -> Part:
+    """Read one file in any format.
+
+    `usual` is the most common text format in the file's folder. It is "" if there is none, and None if the
+    other files have not been read yet.
+    """
     small = file.size <= SMALL_BYTES
     data = file.read(None if small else 64)
     kind, given = _kind(file, data[:64]), settings.format
@@ -175,10 +180,10 @@ def read_file(file: File, settings: Settings, usual: str | None) -> Part:
     return _read(given, lines) if given else _read_text(lines, settings, usual)
 
 
-def read_as_one(files: list[File], settings: Settings) -> Part | None:
-    """Small DOTA or YOLO files of one folder, joined: a file's own overhead is several times its parsing.
+def read_as_one(files: list[File], settings: ReadSettings) -> Part | None:
+    """Read small DOTA or YOLO files of one folder as one file, since the overhead per file dominates.
 
-    None if anything is unusual. They are then read one by one, which finds the file and the line.
+    Return None if anything is unusual. The caller then reads them singly, so that errors name the right line.
     """
     lines = [file.read().splitlines() for file in files]
     try:
@@ -186,7 +191,7 @@ def read_as_one(files: list[File], settings: Settings) -> Part | None:
         if joined.empty or next(joined.content())[0] <= joined.start:
             return None
         part = _read(settings.format, joined) if settings.format else _read_text(joined, settings, None)
-    except (InputError, Unsettled):
+    except (InputError, AmbiguousFormat):
         return None
     if part.format not in ONE_IMAGE_FORMATS:
         return None
@@ -197,4 +202,4 @@ def read_as_one(files: list[File], settings: Settings) -> Part | None:
         for weights in (None, ~is_plausible(part.shapes), part.shapes.max(axis=1) > 2)
     )
     one_unit = part.in_fractions or in_pixels[boxes > 0].all()
-    return part if one_unit and (wrong <= np.maximum(_FEW, boxes / 2)).all() else None
+    return part if one_unit and (wrong <= np.maximum(_TOLERATED_BOXES, boxes / 2)).all() else None

@@ -1,4 +1,4 @@
-"""What the readers return: a `Part` for each file, and `Annotations` for all of them."""
+"""The records that the readers return: a `Part` for each file, and `Annotations` for all files together."""
 
 import math
 import re
@@ -33,17 +33,21 @@ _IGNORE_CLASS = re.compile(r"###|dontcare|donotcare|ignored?(region|area)?s?")
 
 
 class NotLabels(InputError):
-    """Another kind of file, such as a README: skipped in a folder, and an error when named alone."""
+    """The file holds no annotations. In a folder it is skipped, and named directly it is an error."""
 
 
-class Settings(NamedTuple):
+class ReadSettings(NamedTuple):
+    """The options that control how files are read."""
+
     format: str | None = None
-    prefer: str = "icdar2015"  # among formats that all give the same boxes
+    prefer: str = "icdar2015"  # the format to choose if several give the same boxes
     rules: int = RULES
     upright_regions: bool = True  # read objects that have no rotated box as ignored regions
 
 
 class Image(NamedTuple):
+    """An annotated image. Only its name and the file that mentions it are always known."""
+
     name: str
     source: Path  # the file that names it
     size: Size | None = None
@@ -56,47 +60,49 @@ class Image(NamedTuple):
         return f"{self.source}:{self.line}" if self.line else str(self.source)
 
 
-class Names(NamedTuple):
+class TextColumn(NamedTuple):
     """A column of text, with each distinct text stored once."""
 
     distinct: list[str]  # in the order of their first rows
     of_row: Indices
 
     @classmethod
-    def of(cls, column: Sequence[Hashable]) -> "Names":
+    def of(cls, column: Sequence[Hashable]) -> "TextColumn":
         numbers = {value: i for i, value in enumerate(dict.fromkeys(column))}
         return cls(
             list(map(str, numbers)), np.fromiter(map(numbers.__getitem__, column), np.intp, len(column))
         )
 
     def first_rows(self) -> Indices:
+        """Return the first row at which each distinct text occurs."""
         return np.searchsorted(np.maximum.accumulate(self.of_row), np.arange(len(self.distinct)))
 
     def where(self, wanted: Callable[[str], bool]) -> Flags:
+        """Return, for each row, whether its text satisfies `wanted`."""
         return np.array([wanted(text) for text in self.distinct], bool)[self.of_row]
 
 
 @dataclass
 class Part:
-    """The boxes of one file, or of several that were read as one. A format sets only what it has."""
+    """The boxes of one file, or of several that were read together. Each format sets the fields it has."""
 
     path: Path
     shapes: Floats  # (N, 5) boxes or (N, 8) corners; among corners, a box is padded with NaN
-    classes: Names | str = UNNAMED
+    classes: TextColumn | str = UNNAMED
     difficult: Flags | None = None
     scores: Floats | None = None
-    images: list[Image] | None = None  # None: one image, named as the file is
+    images: list[Image] | None = None  # None means one image that has the file's name
     image_of_box: Indices | None = None
     lines: Sequence[int] | None = None
-    polygons: dict[int, Floats] = field(default_factory=dict)  # by row, those of over four points
+    polygons: dict[int, Floats] = field(default_factory=dict)  # polygons of over four points, by row
     categories: dict[int, str] = field(default_factory=dict)  # the names of the class numbers
-    in_fractions: bool = False  # of the image's width and height
+    in_fractions: bool = False  # the corners are fractions of the image's width and height
     needs_unit: bool = False  # nothing in the file says whether its angles are radians
     unit_question: str = ""  # the error to raise if --format gives no unit, where radians cannot be assumed
     first_class: int | None = 0  # the number that the writer gives its first class; None if unknown
     upright: "Part | None" = None  # the bounds of the objects that have no rotated box, in the same images
     ignored: Flags | None = None
-    skipped: Counter[str] = field(default_factory=Counter)  # objects that are no rotated box, by kind
+    skipped: Counter[str] = field(default_factory=Counter)  # counts of the skipped objects, by kind
     format: str = ""
     files: int = 1
 
@@ -108,9 +114,9 @@ class Part:
 
 
 class Collector:
-    """Builds a `Part` one object at a time, for the formats that are trees."""
+    """Builds a `Part` one object at a time, for the XML and JSON formats."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: ReadSettings) -> None:
         self.path, self.settings = path, settings
         self._upright: Collector | None = None
         self.images: list[Image] = []
@@ -127,6 +133,7 @@ class Collector:
         return len(self._classes)
 
     def image(self, name: str, width: Any = None, height: Any = None, id: int | None = None) -> int:
+        """Add an image and return its index. A missing or invalid size is treated as unknown."""
         try:
             size = float(width), float(height)
         except (TypeError, ValueError):
@@ -138,7 +145,7 @@ class Collector:
     def add(
         self, image: int, name: Hashable, numbers: list[float], difficult: Any = False, score: Any = None
     ) -> None:
-        """`numbers` are cx, cy, w, h and radians, or the x and y of three or more points."""
+        """Add an object. `numbers` are cx, cy, w, h and radians, or the x and y of three or more points."""
         count = len(numbers)
         if count != 8:
             numbers = [*numbers, 0, 0, 0] if count == 5 else self._four_points(numbers)
@@ -167,7 +174,7 @@ class Collector:
 
     def _four_points(self, numbers: list[float]) -> list[float]:
         if len(numbers) % 2 or not numbers:
-            raise ValueError(f"{len(numbers)} numbers are no list of points")
+            raise ValueError(f"{len(numbers)} numbers are not a list of points")
         if len(numbers) > 10 or (len(numbers) == 10 and numbers[:2] != numbers[8:]):
             self._polygons[len(self)] = points = np.frombuffer(array("d", numbers)).reshape(-1, 2)
             check_range(points, lambda _: f"{self.path}, box {len(self) + 1}")
@@ -175,7 +182,7 @@ class Collector:
 
     def part(self) -> Part:
         values, scores = np.frombuffer(self._numbers).reshape(-1, 8), np.frombuffer(self._scores)
-        part = Part(self.path, values, Names.of(self._classes), np.array(self._difficult, bool), scores)
+        part = Part(self.path, values, TextColumn.of(self._classes), np.array(self._difficult, bool), scores)
         part.images, part.image_of_box = self.images, np.array(self._images, np.intp)
         part.polygons, part.skipped = self._polygons, self.skipped
         part.ignored = np.zeros(len(self), bool)
@@ -195,26 +202,49 @@ class Collector:
 
 @dataclass(frozen=True, eq=False)
 class Annotations:
-    """The boxes of any format. Each array has one row a box."""
+    """The boxes that were read, in the same form for every format. Each array has one row per box.
+
+    Attributes:
+        path: The path that was read.
+        shapes: (N, 8) rows as written: four corners, or a box padded with NaN. `boxes` and `corners` are
+            easier to use.
+        image_index: (N,) indices into `images`.
+        class_index: (N,) indices into `classes`.
+        difficult: (N,) flags of the objects that a detector need not find. They include every ignored region.
+        ignored: (N,) flags of the regions that are neither an object nor background, such as COCO's crowds.
+        scores: (N,) detection scores, with NaN where a box has none.
+        in_fractions: (N,) flags of the rows that are fractions of the image. After `read_boxes` none is set.
+        images: The images, including those with no box. Each has a `name`, the `source` file that mentions it
+            and, if that file gives it, a `size`. An image that several files mention is listed once for each.
+        classes: The class names. A box with no class in its file has the class "object".
+        categories: The names of the class numbers, if the files give them.
+        first_class: The number that the files give their first class, or None if that is unknown.
+        formats: The number of boxes that were read in each format.
+        files: The number of files that were read, including empty ones.
+        skipped_objects: The number of objects without a rotated box, by kind.
+        skipped_files: The files that hold no annotations.
+        unused_options: The options that had no effect, each with the reason.
+        why_empty: What the files held instead, if they held no rotated box.
+    """
 
     path: Path
-    shapes: Floats  # (N, 8): four corners as written, or a box padded with NaN
-    image_index: Indices  # into `images`
-    class_index: Indices  # into `classes`
-    difficult: Flags  # need not be found; includes every ignored region
-    ignored: Flags  # regions that are neither an object nor background, such as ICDAR's ### and COCO's crowds
-    scores: Floats  # NaN where there is none
-    in_fractions: Flags  # of the image; `read_boxes` leaves none
-    images: list[Image]  # also those with no box; one that several files name is listed for each
+    shapes: Floats
+    image_index: Indices
+    class_index: Indices
+    difficult: Flags
+    ignored: Flags
+    scores: Floats
+    in_fractions: Flags
+    images: list[Image]
     classes: list[str]
-    categories: dict[int, str]  # the names of the class numbers, if the files give them
-    first_class: int | None  # the number that the files give their first class; None if unknown
-    formats: dict[str, int]  # boxes read in each format
-    files: int  # the empty ones too
+    categories: dict[int, str]
+    first_class: int | None
+    formats: dict[str, int]
+    files: int
     skipped_objects: dict[str, int]
     skipped_files: tuple[Path, ...]
-    unused_options: dict[str, str]  # with the reason for each
-    why_empty: str  # what was found, if no box was
+    unused_options: dict[str, str]
+    why_empty: str
 
     def in_images(self, keep: Flags) -> "Annotations":
         """Return the boxes of the images for which `keep` is true, with those images and their classes."""
@@ -235,12 +265,12 @@ class Annotations:
 
     @cached_property
     def boxes(self) -> Floats:
-        """(N, 5): cx, cy, w, h, theta in radians."""
+        """The boxes as a float64 array of shape (N, 5): cx, cy, w and h in pixels, and theta in radians."""
         return shapes.as_boxes(self.shapes)
 
     @cached_property
     def corners(self) -> Floats:
-        """(N, 8): x1, y1 … x4, y4."""
+        """The corners as a float64 array of shape (N, 8): x1, y1, …, x4, y4 in pixels."""
         return shapes.as_corners(self.shapes)
 
 
@@ -254,12 +284,12 @@ def is_class_number(name: str) -> bool:
 
 
 def is_set(flag: object) -> bool:
-    """Tools write a flag as a boolean, a number or text."""
+    """Interpret a flag, which tools write as a boolean, a number or text."""
     return str(flag).strip().casefold() not in ("", "0", "0.0", "false", "no", "none")
 
 
 def class_key(name: str) -> str:
-    """A class is spelled in file names and in labels, and not always alike."""
+    """Normalise a class name, whose letter case and separators may differ between files."""
     return re.sub(r"[\s_]+", "-", name.strip().casefold())
 
 

@@ -1,11 +1,11 @@
-"""What a set of boxes looks like, in the terms that matter to a loss."""
+"""Summarise the sizes, aspect ratios and angles of a set of boxes."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from rotbench.annotations.records import NO_ROTATED_BOX, RULES, Annotations, Floats, Names
+from rotbench.annotations.records import NO_ROTATED_BOX, RULES, Annotations, Floats, TextColumn
 from rotbench.annotations.shapes import is_degenerate
 from rotbench.annotations.xml_formats import UPRIGHT
 from rotbench.output.tables import Table
@@ -18,7 +18,31 @@ NEAR_BOUNDARY_DEGREES = 2
 
 @dataclass(frozen=True)
 class Profile:
-    """Sizes and shares leave out the degenerate boxes, which have no aspect; they are empty if all are."""
+    """Statistics of a set of boxes.
+
+    The percentiles and shares exclude degenerate boxes, which have no aspect ratio. If all boxes are
+    degenerate, the percentiles are empty and the shares are None.
+
+    Attributes:
+        path: The path that was read.
+        boxes_read: The number of boxes, including difficult, ignored and degenerate ones.
+        formats: The number of boxes that were read in each format.
+        files: The number of files that were read.
+        difficult: The number of difficult objects, without the ignored regions.
+        ignored: The number of ignored regions.
+        unreadable: The number of ignored regions that are marked with `###`.
+        degenerate: The number of boxes whose short side is at most 1e-6 times their long side.
+        skipped_bndbox: The number of skipped Pascal VOC objects that have only an upright box.
+        skipped_objects: The number of all skipped objects, by kind.
+        skipped_files: The files that hold no annotations.
+        unused_options: The options that had no effect, each with the reason.
+        short_side: Percentiles of the short side in pixels, under the keys "p1", "p10", "p50", "p90" and
+            "p99".
+        long_side: The same percentiles of the long side.
+        aspect: The same percentiles of the long side divided by the short side.
+        near_square: The share of boxes whose aspect ratio is below 1.1.
+        near_boundary: The share of boxes that lie within 2° of an axis, where angle conventions wrap around.
+    """
 
     path: str
     boxes_read: int
@@ -26,13 +50,13 @@ class Profile:
     files: int
     difficult: int
     ignored: int
-    unreadable: int  # the ignored regions that are marked with ###
+    unreadable: int
     degenerate: int
     skipped_bndbox: int
-    skipped_objects: dict[str, int]  # by kind, the plain bndbox objects too
+    skipped_objects: dict[str, int]
     skipped_files: list[str]
     unused_options: dict[str, str]
-    short_side: dict[str, float]  # by percentile: "p1" to "p99"
+    short_side: dict[str, float]
     long_side: dict[str, float]
     aspect: dict[str, float]
     near_square: float | None
@@ -51,11 +75,26 @@ def _percentiles(values: Floats) -> dict[str, float]:
 def _count_unreadable(annotations: Annotations) -> int:
     # ICDAR's boxes all have the class "text", and only ### makes one of them an ignored region.
     classes = ("###", "text") if "icdar2015" in annotations.formats else ("###",)
-    marked = Names(annotations.classes, annotations.class_index).where(classes.__contains__)
+    marked = TextColumn(annotations.classes, annotations.class_index).where(classes.__contains__)
     return int((annotations.ignored & marked).sum())
 
 
 def profile(annotations: Annotations) -> Profile:
+    """Compute statistics of the boxes' sizes, aspect ratios and angles.
+
+    Args:
+        annotations: The result of `read_boxes`.
+
+    Returns:
+        The statistics that `--boxes` prints at the top of a report.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from rotbench.annotations import read_boxes
+        >>> _ = Path("P0001.txt").write_text("10 20 50 20 50 30 10 30 ship 0")
+        >>> profile(read_boxes(Path("P0001.txt"))).aspect["p50"]
+        4.0
+    """
     boxes = annotations.boxes[~is_degenerate(annotations.boxes)]
     short, long = boxes[:, 2:4].min(axis=1), boxes[:, 2:4].max(axis=1)
     off_axis = np.abs((np.degrees(boxes[:, 4]) + 45) % 90 - 45)
@@ -81,7 +120,7 @@ def profile(annotations: Annotations) -> Profile:
 
 
 def as_dict(profile: Profile) -> dict[str, Any]:
-    """To be merged into the top level of a command's JSON."""
+    """Return the keys that a profile adds to the top level of a command's JSON."""
     return {"boxes_read": profile.boxes_read, "boxes": asdict(profile) | {"rules": RULES}}
 
 
@@ -122,6 +161,7 @@ def _note(profile: Profile) -> str:
 
 
 def table(profile: Profile) -> Table:
+    """Return a profile as a table for a command's report."""
     sizes = {"short side": profile.short_side, "long side": profile.long_side, "aspect": profile.aspect}
     return Table(
         title=f"{counted(profile.boxes_read, 'box', 'boxes')} from {profile.path}"

@@ -1,4 +1,4 @@
-"""Boxes, corners and polygons as arrays: turning one into another, and judging them."""
+"""Convert between boxes, corners and polygons, and test whether rows of numbers look like boxes."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from rotref.corners import box_corners
 FULL_TURN = 2 * math.pi + 0.02  # with room for rounding
 MAX_HULL_POINTS = 2048
 _MOST_OF_A_DIAGONAL = 0.85
-# From x1, y1 … x4, y4 to the x and y of the two sides that leave each corner.
+# This matrix maps x1, y1 … x4, y4 to the x and y of the two sides that meet at each corner.
 _TRIANGLE_SIDES = np.concatenate(
     [np.kron(np.roll(np.eye(4), step, axis=1) - np.eye(4), axis) for step in (1, -1) for axis in np.eye(2)]
 )
@@ -32,7 +32,7 @@ def as_corners(shapes: NDArray) -> NDArray:
 
 
 def as_boxes(shapes: NDArray) -> NDArray:
-    """A box stays as it is written, and corners become their least-area rectangle."""
+    """Convert (N, 8) rows to (N, 5) boxes. Corners become their least-area rectangle; boxes are kept."""
     boxes, is_quad = shapes[:, :5].copy(), ~np.isnan(shapes[:, 7])
     if is_quad.any():
         from rotloss.conventions import convert  # here, since it loads PyTorch
@@ -42,7 +42,7 @@ def as_boxes(shapes: NDArray) -> NDArray:
 
 
 def boxes_around(polygons: Sequence[NDArray], where: object) -> NDArray:
-    """The least-area rectangle of each (K, 2) array of points."""
+    """Return the least-area rectangle around each (K, 2) array of points. `where` is used in errors."""
     import shapely
     import torch
 
@@ -62,20 +62,20 @@ def boxes_around(polygons: Sequence[NDArray], where: object) -> NDArray:
 
 
 def is_degenerate(boxes: NDArray) -> NDArray[np.bool_]:
-    """A side that is negative, zero, or so short that the losses raise it to their floor."""
+    """Return whether each box has a side that is negative, zero, or so short that the losses clamp it."""
     return boxes[:, 2:4].min(axis=1) <= 1e-6 * boxes[:, 2:4].max(axis=1)
 
 
 def is_plausible(shapes: NDArray) -> NDArray[np.bool_]:
     """Return whether each row could be an object's box. Columns with another meaning seldom pass.
 
-    A box has positive sides and an angle within a turn. Of four corners, in any order, two diagonals
-    cross away from their ends.
+    A box is plausible if its sides are positive and its angle is within a full turn. Four corners, in any
+    order, are plausible if two diagonals cross well away from their ends.
     """
     if shapes.shape[1] == 5:
         return ~is_degenerate(shapes) & (np.abs(shapes[:, 4]) <= FULL_TURN)
-    # If they cross at a share s of one's length, two of the four triangles that three corners form have
-    # s and 1 − s of the area. If the outline is dented, one triangle has it all.
+    # Any three corners form a triangle. If the diagonals cross at a fraction s of one diagonal's length, two
+    # triangles have s and 1 − s of the area. If the outline is concave, one triangle has all of the area.
     ax, ay, bx, by = (_TRIANGLE_SIDES @ shapes.T).reshape(4, 4, -1)
     triangles = np.abs(ax * by - ay * bx)
     return triangles.max(axis=0) < _MOST_OF_A_DIAGONAL / 2 * triangles.sum(axis=0)
@@ -97,6 +97,9 @@ def has_xs_first(shapes: NDArray) -> bool:
 
 
 def are_fractions(corners: NDArray, margin: float = 1) -> bool:
-    """The corners of a box that leaves the image lie outside [0, 1], but not by more than `margin`."""
+    """Return whether the corners look like fractions of the image's size.
+
+    A box may extend beyond the image, so values up to `margin` outside [0, 1] are accepted.
+    """
     inside = corners.size > 0 and corners.max() <= 1 + margin and -margin <= corners.min()
     return bool(inside and (corners % 1).any())

@@ -1,4 +1,4 @@
-"""DOTA's Task 1 results, read and written: a file for each class, and a line for each detection."""
+"""Read and write DOTA's Task 1 results, which have one file per class and one line per detection."""
 
 import re
 import sys
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from numpy.typing import NDArray
 
-from rotbench.annotations.lines import Layout, LineFile, is_whole, number
+from rotbench.annotations.lines import LineFile, RowLayout, is_whole, number
 from rotbench.annotations.records import Part
 from rotbench.annotations.shapes import are_fractions
 from rotbench.annotations.text_formats import in_fractions, with_images
 from rotbench.output.files import write_atomically
 
 TASK1_NAME = re.compile(r"task1[_ -]", re.IGNORECASE)
-_RESULT = Layout("image score x1 y1 … x4 y4", range(10, sys.maxsize), slice(-9, None), [slice(-9)])
+_RESULT = RowLayout("image score x1 y1 … x4 y4", range(10, sys.maxsize), slice(-9, None), [slice(-9)])
 _CORNERS = " ".join(["{:.2f}"] * 8)
 
 
@@ -39,6 +39,7 @@ def read_task1(file: LineFile) -> Part:
 
 
 def write_labels(path: Path, quads: NDArray, classes: Iterable[str], difficult: NDArray) -> None:
+    """Write one image's labels in DOTA's format."""
     lines = [
         f"{' '.join(map(repr, quad.ravel().tolist()))} {name} {hard:d}\n"
         for quad, name, hard in zip(quads, classes, difficult, strict=True)
@@ -50,13 +51,13 @@ def write_results(
     folder: Path,
     classes: Sequence[str],
     images: Sequence[str],
-    found: Sequence[tuple[NDArray, NDArray, NDArray]],
+    detections: Sequence[tuple[NDArray, NDArray, NDArray]],
 ) -> None:
-    """`found` holds each image's corners, class numbers and scores."""
+    """Write one Task1 file per class. `detections` has each image's corners, class numbers and scores."""
     for kind, name in enumerate(classes):
         lines = [
             f"{image} {score:.8f} {_CORNERS.format(*quad)}\n"
-            for image, (quads, kinds, scores) in zip(images, found, strict=True)
+            for image, (quads, kinds, scores) in zip(images, detections, strict=True)
             for quad, score in zip(quads[kinds == kind].tolist(), scores[kinds == kind], strict=True)
         ]
         write_atomically(folder / f"Task1_{name}.txt", "".join(lines))

@@ -1,4 +1,7 @@
-"""The data sets' text formats. For each, `fits_…` looks at the first rows and `read_…` is strict on all."""
+"""The text formats of public data sets.
+
+For each format, `fits_…` looks only at the first rows, and `read_…` checks every row.
+"""
 
 import re
 import sys
@@ -6,26 +9,44 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rotbench.annotations.lines import PADDING, Layout, LineFile, Parsed, is_whole, kinds, number, split
-from rotbench.annotations.records import MAX_VALUE, UNNAMED, Flags, Floats, Image, Names, Part, check_range
+from rotbench.annotations.lines import (
+    PADDING,
+    LineFile,
+    ParsedRows,
+    RowLayout,
+    is_whole,
+    kinds,
+    number,
+    split,
+)
+from rotbench.annotations.records import (
+    MAX_VALUE,
+    UNNAMED,
+    Flags,
+    Floats,
+    Image,
+    Part,
+    TextColumn,
+    check_range,
+)
 from rotbench.annotations.shapes import are_fractions, is_plausible
 from rotbench.errors import InputError
 
-_DOTA = Layout("x1 y1 … x4 y4 class [difficult]", range(9, 14), slice(8), [slice(8, None)])
-_YOLO = Layout("class x1 y1 … x4 y4", range(9, 10), slice(1, 9), [slice(1)])
-_YOLO_SCORED = Layout("class x1 y1 … x4 y4 score", range(10, 11), slice(1, 10), [slice(1)])
-_ICDAR = Layout("x1,y1,…,x4,y4,text", range(8, sys.maxsize), slice(8), [slice(-1, None)])
-_UCAS = Layout("x1 y1 … x4 y4 theta x y w h", range(13, 14), slice(13))
-_UCAS_NAMED = Layout("class x1 y1 … x4 y4 theta x y w h", range(14, 15), slice(1, 14), [slice(1)])
-_MSRA = Layout("index difficult x y w h theta", range(7, 8), slice(7))
-_FDDB = Layout("major minor angle cx cy score", range(6, 7), slice(6))
+_DOTA = RowLayout("x1 y1 … x4 y4 class [difficult]", range(9, 14), slice(8), [slice(8, None)])
+_YOLO = RowLayout("class x1 y1 … x4 y4", range(9, 10), slice(1, 9), [slice(1)])
+_YOLO_SCORED = RowLayout("class x1 y1 … x4 y4 score", range(10, 11), slice(1, 10), [slice(1)])
+_ICDAR = RowLayout("x1,y1,…,x4,y4,text", range(8, sys.maxsize), slice(8), [slice(-1, None)])
+_UCAS = RowLayout("x1 y1 … x4 y4 theta x y w h", range(13, 14), slice(13))
+_UCAS_NAMED = RowLayout("class x1 y1 … x4 y4 theta x y w h", range(14, 15), slice(1, 14), [slice(1)])
+_MSRA = RowLayout("index difficult x y w h theta", range(7, 8), slice(7))
+_FDDB = RowLayout("major minor angle cx cy score", range(6, 7), slice(6))
 
-# An index, or words that are not numbers; then the difficulty.
+# A class, which is a number or words that are not numbers, and then an optional difficulty.
 _DOTA_TEXT = re.compile(r"(\d+|(?![-+.,\d]+(?:\s|$))\S+(?:\s+[^-+.\d\s]\S*)*)(?:\s+(\d+)(?:[.,]0+)?)?")
 _UNREADABLE = re.compile(r'###[",;| \t]*$', re.MULTILINE)
 
 
-def _require(file: LineFile, parsed: Parsed, good: Flags, problem: str, layout: Layout) -> None:
+def _require(file: LineFile, parsed: ParsedRows, good: Flags, problem: str, layout: RowLayout) -> None:
     if not good.all():
         raise InputError(
             f"{file.at(parsed.lines[int(good.argmin())])}: {problem}; expected {layout.expected}"
@@ -33,7 +54,7 @@ def _require(file: LineFile, parsed: Parsed, good: Flags, problem: str, layout: 
 
 
 def _check_texts(
-    file: LineFile, parsed: Parsed, good: Callable[[str], object], what: str, layout: Layout
+    file: LineFile, parsed: ParsedRows, good: Callable[[str], object], what: str, layout: RowLayout
 ) -> None:
     for text in parsed.texts[0].distinct:
         if not good(text):
@@ -46,8 +67,8 @@ def _is_class(field: str) -> bool:
     return is_whole(field) or kinds([field]) == "t"
 
 
-def class_names(names: Names) -> Names:
-    """numpy.savetxt writes class 3 as 3.000e+00."""
+def class_names(names: TextColumn) -> TextColumn:
+    """Normalise class numbers that were written as floats, as numpy.savetxt writes 3.000e+00 for 3."""
     return names._replace(
         distinct=[f"{number(n):.0f}" if is_whole(n) and not n.isdecimal() else n for n in names.distinct]
     )
@@ -82,14 +103,14 @@ def fits_dota(file: LineFile) -> bool:
 def read_dota(file: LineFile) -> Part:
     parsed = file.parse(_DOTA)
     (texts,) = parsed.texts
-    found = {text: match for text in texts.distinct if (match := _DOTA_TEXT.fullmatch(text))}
-    # Where other lines end in a difficulty, "ship x" is a broken one and not a class of two words.
-    if any(match[2] for match in found.values()):
-        found = {text: match for text, match in found.items() if match[2] or " " not in text}
-    _check_texts(file, parsed, found.get, "a class and a difficulty", _DOTA)
-    classes = Names([found[text][1] for text in texts.distinct], texts.of_row)
+    matches = {text: match for text in texts.distinct if (match := _DOTA_TEXT.fullmatch(text))}
+    # If other lines end in a difficulty, "ship x" has an invalid difficulty and is not a two-word class.
+    if any(match[2] for match in matches.values()):
+        matches = {text: match for text, match in matches.items() if match[2] or " " not in text}
+    _check_texts(file, parsed, matches.get, "a class and a difficulty", _DOTA)
+    classes = TextColumn([matches[text][1] for text in texts.distinct], texts.of_row)
     part = Part(
-        file.path, parsed.values, classes, texts.where(lambda text: bool((found[text][2] or "").strip("0")))
+        file.path, parsed.values, classes, texts.where(lambda text: bool((matches[text][2] or "").strip("0")))
     )
     part.lines, part.in_fractions = parsed.lines, are_fractions(parsed.values)
     return part
@@ -108,7 +129,7 @@ def fits_icdar(file: LineFile) -> bool:
 
 
 def _refuse_polygons(file: LineFile) -> None:
-    """Curved text has more points in the same layout. Texts such as 1,000,000 or 1,000,USD are no points."""
+    """Reject curved text, which has more points. A text such as 1,000,000 is not mistaken for points."""
     for line, fields in file.rows():
         rest = kinds(fields[8:]) if len(fields) > 10 else ""
         if rest.startswith("nn") and rest != "nnn" and fields[9] != "000":
@@ -121,7 +142,7 @@ def _refuse_polygons(file: LineFile) -> None:
 
 
 def read_icdar(file: LineFile) -> Part:
-    """A text that nobody could read is ###, and the benchmark neither asks for it nor punishes finding it."""
+    """Read ICDAR 2015 labels. Unreadable text is marked ###, and the benchmark ignores those regions."""
     parsed = file.parse(_ICDAR)
     _refuse_polygons(file)
     unreadable = parsed.texts[0].where("###".__eq__)
@@ -129,7 +150,7 @@ def read_icdar(file: LineFile) -> Part:
 
 
 def _without_closing_corner(fields: list[str]) -> list[str]:
-    """Roboflow closes a box's outline by repeating its first corner."""
+    """Drop the copy of the first corner with which Roboflow closes a box's outline."""
     is_closed = len(fields) == 11 and [x.strip() for x in fields[1:3]] == [x.strip() for x in fields[9:]]
     return fields[:9] if is_closed else fields
 
@@ -160,7 +181,7 @@ def fits_ucas(file: LineFile) -> bool:
 
 
 def _agrees_with_upright_box(corners: Floats, upright: Floats) -> Flags:
-    """The two were drawn apart, so their IoU is often no more than a half."""
+    """Return whether the corners roughly match the upright box, which was annotated separately."""
     low, high = corners.reshape(-1, 4, 2).min(axis=1), corners.reshape(-1, 4, 2).max(axis=1)
     start, sides = upright[:, :2], upright[:, 2:]
     shared = (np.minimum(high, start + sides) - np.maximum(low, start)).clip(0).prod(axis=1)
@@ -168,7 +189,7 @@ def _agrees_with_upright_box(corners: Floats, upright: Floats) -> Flags:
 
 
 def read_ucas(file: LineFile) -> Part:
-    """Only the corners are used: theta's sign is inconsistent."""
+    """Read UCAS-AOD labels. Only the corners are used, because the sign of theta is inconsistent."""
     layout = _UCAS_NAMED if file.mostly(".{14}") else _UCAS
     parsed = file.parse(layout)
     part = Part(file.path, parsed.values[:, :8])
@@ -197,20 +218,21 @@ def fits_vedai(file: LineFile) -> bool:
 
 
 def read_vedai(file: LineFile) -> Part:
-    """A file for each image, or one for all with the image first."""
+    """Read VEDAI labels: either one image's file, or the combined file whose rows start with the image."""
     if file.mostly(".{14}"):
         expected = "cx cy angle class whole hidden x1 … x4 y1 … y4"
-        layout = Layout(expected, range(14, 15), [6, 10, 7, 11, 8, 12, 9, 13], [slice(3, 4)])
+        layout = RowLayout(expected, range(14, 15), [6, 10, 7, 11, 8, 12, 9, 13], [slice(3, 4)])
     else:
         expected = "image cx cy angle x1 … x4 y1 … y4 class whole hidden"
-        layout = Layout(expected, range(15, 16), [4, 8, 5, 9, 6, 10, 7, 11], [slice(12, 13), slice(1)])
+        layout = RowLayout(expected, range(15, 16), [4, 8, 5, 9, 6, 10, 7, 11], [slice(12, 13), slice(1)])
     parsed = file.parse(layout)
     _require(file, parsed, np.array([fits_vedai(file)]), "cx and cy are not the corners' centre", layout)
     part = Part(file.path, parsed.values, parsed.texts[0], lines=parsed.lines)
     return with_images(part, parsed.texts[1]) if len(parsed.texts) > 1 else part
 
 
-def with_images(part: Part, names: Names) -> Part:
+def with_images(part: Part, names: TextColumn) -> Part:
+    """Give `part` the images that its rows name."""
     assert part.lines is not None
     rows = zip(names.distinct, names.first_rows().tolist(), strict=True)
     part.images = [Image(name, part.path, None, None, part.lines[row]) for name, row in rows]
@@ -219,14 +241,14 @@ def with_images(part: Part, names: Names) -> Part:
 
 
 def fits_msra(file: LineFile) -> bool:
-    """Other tables have seven numbers too, so it takes the suffix or lines that count themselves."""
+    """Require the suffix .gt or consecutively numbered rows, because other tables have seven numbers too."""
     counts = len(file.head) > 1 and all(row[0].strip() == str(i) for i, (row, _) in enumerate(file.head))
     whole = file.mostly("n{7}", lambda row: _is_flag(row[1]) and all(map(is_whole, row[4:6])))
     return (counts and whole) or (file.path.suffix.lower() == ".gt" and file.mostly("n{7}"))
 
 
 def read_msra(file: LineFile) -> Part:
-    """x and y are the top left before the box is turned about its centre."""
+    """Read MSRA-TD500 labels, whose x and y are the top left corner before the box is rotated."""
     parsed = file.parse(_MSRA)
     index, difficult, x, y, w, h, theta = parsed.values.T
     good = (index % 1 == 0) & ((difficult == 0) | (difficult == 1))

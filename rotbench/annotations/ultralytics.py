@@ -1,4 +1,4 @@
-"""An Ultralytics data set: the YAML file that lists its splits and names its classes."""
+"""Read an Ultralytics data set, whose YAML file lists its splits and names its classes."""
 
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -10,21 +10,21 @@ from rotbench.annotations.records import NotLabels
 from rotbench.errors import InputError
 
 YAML = (".yaml", ".yml")
-MAX_BYTES = 2**20  # of a YAML file or a list of classes
+MAX_BYTES = 2**20  # the size limit of a YAML file or a list of classes
 SPLITS = ("train", "val", "test")
-_MAX_TAIL = 8  # the last folders of a stale path that are looked for
+_MAX_TAIL = 8  # how many trailing components of a missing absolute path are tried beside the YAML
 _SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "test": "test"}
 
 
-class Split(NamedTuple):
+class SplitFiles(NamedTuple):
     labels: list[Path]
-    images: list[Path]  # one with no label file has no object
+    images: list[Path]  # an image with no label file has no objects
 
 
 class DataSet(NamedTuple):
     path: Path
     names: dict[int, str]
-    splits: dict[str, Split]
+    splits: dict[str, SplitFiles]
 
 
 def _text(path: Path, limit: int = MAX_BYTES) -> str:
@@ -64,15 +64,15 @@ def read_class_names(path: Path) -> dict[int, str]:
 
 
 def _data_sets_in(folder: Path) -> dict[Path, dict[str, Any]]:
-    found = {}
+    contents = {}
     with reading(folder):
         paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in YAML and path.is_file())
     for path in paths:
         try:
-            found[path] = _load(path)
+            contents[path] = _load(path)
         except NotLabels:
             continue
-    return found
+    return contents
 
 
 def class_names_near(folder: Path) -> dict[int, str]:
@@ -86,8 +86,8 @@ def class_names_near(folder: Path) -> dict[int, str]:
     for place in filter(Path.is_dir, places):
         if (place / "classes.txt").is_file():
             return read_class_names(place / "classes.txt")
-        if found := [_names(content, path) for path, content in _data_sets_in(place).items()]:
-            return found[0] if all(names == found[0] for names in found) else {}
+        if name_lists := [_names(content, path) for path, content in _data_sets_in(place).items()]:
+            return name_lists[0] if all(names == name_lists[0] for names in name_lists) else {}
     return {}
 
 
@@ -108,7 +108,7 @@ def _places(entry: str, roots: list[Path], home: Path) -> Iterator[Path]:
 
 
 def _locate(entry: str, root: str, home: Path) -> Path | None:
-    """`path:` is relative to a folder in Ultralytics' settings, or stale if the data has moved."""
+    """Find a split's path. `root` may be relative to Ultralytics' datasets folder, or out of date."""
     roots = [home / root, home, Path(root), home / "datasets" / root, home.parent / "datasets" / root]
     places = list(_places(entry, roots, home))
     if entry.startswith("../") and not root:  # Roboflow's ../train/images is beside the YAML
@@ -120,22 +120,22 @@ def _label_file(image: Path) -> Path:
     return _label_folder(image.parent) / f"{image.stem}.txt"
 
 
-def _listed_split(listing: Path, home: Path) -> Split:
+def _listed_split(listing: Path, home: Path) -> SplitFiles:
     """Read a split from a text file with one image's path per line."""
     files = []
     for line in filter(None, map(str.strip, _text(listing, 256 * MAX_BYTES).splitlines())):
         places = _places(line, [listing.parent, home, Path()], home)
-        found = (place for place in places if place.exists() or _label_file(place).exists())
-        files.append(next(found, listing.parent / line))
-    return Split(list(filter(Path.exists, map(_label_file, files))), files)
+        existing = (place for place in places if place.exists() or _label_file(place).exists())
+        files.append(next(existing, listing.parent / line))
+    return SplitFiles(list(filter(Path.exists, map(_label_file, files))), files)
 
 
-def _split(place: Path) -> Split:
-    """`place` is a folder of images."""
+def _split(place: Path) -> SplitFiles:
+    """Return the images in the folder `place`, and the label files that belong to them."""
     folder = _label_folder(place)
     labels = [file for file in walk(folder) if file.suffix.lower() == ".txt"] if folder.is_dir() else []
     files = [file for file in walk(place) if file.suffix.lower() in images.SUFFIXES] if place.is_dir() else []
-    return Split([label for label in labels if label.name != "classes.txt"], files)
+    return SplitFiles([label for label in labels if label.name != "classes.txt"], files)
 
 
 def _data_set(path: Path, content: dict[str, Any]) -> DataSet:
@@ -151,16 +151,16 @@ def _data_set(path: Path, content: dict[str, Any]) -> DataSet:
             raise InputError(f"{path}: path and {name} must be paths")
         with reading(path):
             places = {entry: _locate(entry, root, path.parent) for entry in entries}
-            found = [
+            pieces = [
                 _listed_split(place, path.parent) if place.is_file() else _split(place)
                 for place in filter(None, places.values())
             ]
-        if len(found) < len(places) and name != "test":  # many a YAML names a test split that was never made
+        if len(pieces) < len(places) and name != "test":  # YAML files often name a missing test split
             missing = next(entry for entry, place in places.items() if not place)
             raise NotLabels(f"{path}: cannot find {missing!r}, its {name} split, under {path.parent / root}")
-        if found:
-            splits[name] = Split(
-                [p for each in found for p in each.labels], [p for each in found for p in each.images]
+        if pieces:
+            splits[name] = SplitFiles(
+                [p for each in pieces for p in each.labels], [p for each in pieces for p in each.images]
             )
     if not splits:
         raise NotLabels(f"{path} names no train, val or test split")
@@ -173,12 +173,12 @@ def _data_set(path: Path, content: dict[str, Any]) -> DataSet:
 
 
 def find_data_set(path: Path) -> DataSet | None:
-    """`path` is the YAML file, or a folder with one whose splits lie in that folder."""
+    """Return the data set if `path` is its YAML file, or a folder that holds the YAML and the splits."""
     if not path.is_dir():
         return _data_set(path, _load(path)) if path.suffix.lower() in YAML else None
-    found = _data_sets_in(path)
+    contents = _data_sets_in(path)
     try:
-        data_set = _data_set(*found.popitem()) if len(found) == 1 else None
+        data_set = _data_set(*contents.popitem()) if len(contents) == 1 else None
     except NotLabels:
         return None
     labels = [label for split in data_set.splits.values() for label in split.labels[:1]] if data_set else []

@@ -1,4 +1,4 @@
-"""The XML formats. Their tags say what they are."""
+"""The XML formats, which are recognised by their tags."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder, XMLParser
 from xml.parsers import expat
 
-from rotbench.annotations.records import UNNAMED, Collector, Part, Settings, is_set
+from rotbench.annotations.records import UNNAMED, Collector, Part, ReadSettings, is_set
 from rotbench.annotations.shapes import FULL_TURN
 from rotbench.errors import InputError
 
@@ -23,7 +23,7 @@ _NUMBERED = re.compile(r"[xy]\d+")
 
 
 class XmlFile:
-    def __init__(self, path: Path, data: bytes, settings: Settings) -> None:
+    def __init__(self, path: Path, data: bytes, settings: ReadSettings) -> None:
         self.path, self._data, self.settings = path, data, settings
         if b"<!ENTITY" in data.replace(b"\0", b""):  # in UTF-16 too
             raise InputError(f"{path} defines XML entities, which can expand without limit and are not read")
@@ -46,7 +46,7 @@ class XmlFile:
         top, parser = builder.start("top", {}), XMLParser(target=builder)
         for start in range(0, len(self._data), _CHUNK):
             parser.feed(self._data[start : start + _CHUNK])
-            self._check_depth(top, lambda element: element[-1:])  # of what is still open, to stop early
+            self._check_depth(top, lambda element: element[-1:])  # check the open elements, to stop early
         parser.close()
         self._check_depth(top, iter)
         return top[0]
@@ -59,7 +59,7 @@ class XmlFile:
         raise InputError(f"{self.path} is nested deeper than the limit of {MAX_DEPTH} levels")
 
     def error(self, element: Element, problem: str) -> InputError:
-        """ElementTree keeps no line numbers, so the file is parsed again to find one."""
+        """Return an error that names the element's line. ElementTree keeps none, so parse the file again."""
         lines: list[int] = []
         parser = expat.ParserCreate()
         parser.StartElementHandler = lambda name, attributes: lines.append(parser.CurrentLineNumber)
@@ -89,7 +89,7 @@ class XmlFile:
         return self.floats(element, [element.attrib[name] for name in names])
 
     def points(self, element: Element, texts: Sequence[str]) -> list[float]:
-        """Each text is x,y."""
+        """Parse texts of the form x,y into one flat list of numbers."""
         if len(texts) < 3 or any(text.count(",") != 1 for text in texts):
             raise self.error(element, "does not hold three or more points as x,y")
         return self.floats(element, ",".join(texts).split(","))
@@ -107,21 +107,21 @@ def fits_hrsc(file: XmlFile) -> bool:
 
 
 def read_hrsc(file: XmlFile) -> Part:
-    """The benchmark has the one class ship."""
-    found, root = Collector(file.path, file.settings), file.root
-    found.image(file.path.stem, root.findtext("Img_SizeWidth"), root.findtext("Img_SizeHeight"))
+    """Read HRSC2016 labels. The benchmark has a single class, ship."""
+    collector, root = Collector(file.path, file.settings), file.root
+    collector.image(file.path.stem, root.findtext("Img_SizeWidth"), root.findtext("Img_SizeHeight"))
     for item in root.iter("HRSC_Object"):
         box = _box(file, item, ("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang"))
-        found.add(0, "ship", box, item.findtext("difficult"))
-    return found.part()
+        collector.add(0, "ship", box, item.findtext("difficult"))
+    return collector.part()
 
 
 class Voc(NamedTuple):
     """One of the formats that put a rotated box into Pascal VOC's <object>."""
 
     holder: str  # the tag in <object> that holds the box
-    tags: Sequence[str]  # of a box's five numbers or of four corners; or the tag of each x,y point
-    polarized: bool | None = None  # whether the root has <polarization>, where only that tells two apart
+    tags: Sequence[str]  # the tags of five box numbers or of eight coordinates, or the tag of a point
+    polarized: bool | None = None  # whether the root has <polarization>, if only that identifies the format
 
     def fits(self, file: XmlFile) -> bool:
         root = file.root
@@ -133,14 +133,14 @@ class Voc(NamedTuple):
     def _numbers(self, file: XmlFile, holder: Element) -> list[float]:
         if len(self.tags) == 1:
             return file.points(holder, [point.text or "" for point in holder.iter(self.tags[0])])
-        if self.tags is _CORNERS:  # Roboflow and X-AnyLabeling number any polygon's points so
+        if self.tags is _CORNERS:  # Roboflow and X-AnyLabeling use these tags for any number of points
             count = max(3, len({child.tag[1:] for child in holder if _NUMBERED.fullmatch(child.tag)}))
             return file.children(holder, [f"{axis}{i + 1}" for i in range(count) for axis in "xy"])
         return _box(file, holder, self.tags) if len(self.tags) == 5 else file.children(holder, self.tags)
 
     def read(self, file: XmlFile) -> Part:
-        found, root = Collector(file.path, file.settings), file.root
-        found.image(file.path.stem, root.findtext("size/width"), root.findtext("size/height"))
+        collector, root = Collector(file.path, file.settings), file.root
+        collector.image(file.path.stem, root.findtext("size/width"), root.findtext("size/height"))
         for item in root.iter("object"):
             name = item.findtext("name") or item.findtext("possibleresult/name") or UNNAMED
             if (holder := item.find(self.holder)) is not None:
@@ -148,21 +148,21 @@ class Voc(NamedTuple):
                     raise file.error(item, "is not in pixels")
                 probability = item.findtext("possibleresult/probability")  # in FAIR1M's results
                 score = file.floats(item, [probability])[0] if probability else None
-                found.add(0, name.strip(), self._numbers(file, holder), item.findtext("difficult"), score)
+                collector.add(0, name.strip(), self._numbers(file, holder), item.findtext("difficult"), score)
             elif (upright := item.find("bndbox")) is not None:
-                found.add_upright(UPRIGHT, 0, name.strip(), partial(file.children, upright, _BOUNDS))
+                collector.add_upright(UPRIGHT, 0, name.strip(), partial(file.children, upright, _BOUNDS))
             elif item.find("point") is not None:
-                found.skipped["point"] += 1
+                collector.skipped["point"] += 1
             else:
                 raise file.error(item, f"has neither <{self.holder}> nor <bndbox>")
-        return found.part()
+        return collector.part()
 
 
 _DIOR_CORNERS = [
     f"{axis}_{at}" for at in ("left_top", "right_top", "right_bottom", "left_bottom") for axis in "xy"
 ]
 ROLABELIMG = Voc("robndbox", ("cx", "cy", "w", "h", "angle"), polarized=False)
-RSDD = Voc("robndbox", ("cx", "cy", "h", "w", "angle"), polarized=True)  # its angle is that of <h>
+RSDD = Voc("robndbox", ("cx", "cy", "h", "w", "angle"), polarized=True)  # the angle is the direction of <h>
 DIOR = Voc("robndbox", _DIOR_CORNERS)
 SSDD = Voc("rotated_bndbox", _CORNERS)
 DRONEVEHICLE = Voc("polygon", _CORNERS)
@@ -170,7 +170,7 @@ FAIR1M = Voc("points", ("point",))
 
 
 def fits_rolabelimg(file: XmlFile) -> bool:
-    """This also accepts a file with no rotated box, which could be in any of the Pascal VOC formats."""
+    """Accept roLabelImg's files, and Pascal VOC files with no rotated box, whose format is unknown."""
     holders = ("robndbox", "rotated_bndbox", "polygon", "points")
     is_plain = file.root.tag == "annotation" and not any(
         element.tag in holders for element in file.root.iter()
@@ -185,7 +185,7 @@ def fits_cvat(file: XmlFile) -> bool:
 
 
 def _cvat_objects(file: XmlFile, image: Element) -> list[list[Element]]:
-    """Polygons with the same label and group_id are the parts of one object, as in CVAT's COCO export."""
+    """Group an image's shapes into objects. Polygons with the same label and group_id are one object."""
     objects: dict[object, list[Element]] = defaultdict(list)
     for shape in image:
         is_part = shape.tag == "polygon" and is_set(shape.get("group_id")) and file.settings.rules > 1
@@ -198,8 +198,10 @@ def _mask_bounds(file: XmlFile, mask: Element) -> list[float]:
     return [left, top, left + width, top + height]
 
 
-def _add_cvat_object(file: XmlFile, found: Collector, image: int, parts: list[Element], name: str) -> None:
-    """A box or an ellipse is given upright, and turned clockwise about its centre."""
+def _add_cvat_object(
+    file: XmlFile, collector: Collector, image: int, parts: list[Element], name: str
+) -> None:
+    """Add one object. CVAT gives a box or an ellipse upright, with a clockwise rotation about its centre."""
     shape = parts[0]
     angle = math.radians(*file.floats(shape, [shape.get("rotation", "0")]))
     if shape.tag == "box":
@@ -213,26 +215,26 @@ def _add_cvat_object(file: XmlFile, found: Collector, image: int, parts: list[El
             number for part in parts for number in file.points(part, part.get("points", "").split(";"))
         ]
     elif shape.tag == "mask":
-        found.add_upright("mask shape", image, name, partial(_mask_bounds, file, shape))
+        collector.add_upright("mask shape", image, name, partial(_mask_bounds, file, shape))
         return
     else:
-        found.skipped[f"{shape.tag} shape"] += 1
+        collector.skipped[f"{shape.tag} shape"] += 1
         return
-    found.add(image, name, numbers, any(is_set(a.text) for a in shape if a.get("name") == "difficult"))
+    collector.add(image, name, numbers, any(is_set(a.text) for a in shape if a.get("name") == "difficult"))
 
 
 def read_cvat(file: XmlFile) -> Part:
-    found = Collector(file.path, file.settings)
+    collector = Collector(file.path, file.settings)
     for item in file.root.findall("image"):
-        image = found.image(item.get("name", ""), item.get("width"), item.get("height"))
+        image = collector.image(item.get("name", ""), item.get("width"), item.get("height"))
         for parts in _cvat_objects(file, item):
-            _add_cvat_object(file, found, image, parts, parts[0].get("label", UNNAMED))
+            _add_cvat_object(file, collector, image, parts, parts[0].get("label", UNNAMED))
     frames: dict[str, int] = {}
     size = [file.root.findtext(f"meta//original_size/{side}") for side in ("width", "height")]
     for track in file.root.findall("track"):
         for shape in track:
             if "frame" in shape.attrib and not is_set(shape.get("outside")):
                 if (frame := f"frame_{shape.attrib['frame']:0>6}") not in frames:
-                    frames[frame] = found.image(frame, size[0], size[1])
-                _add_cvat_object(file, found, frames[frame], [shape], track.get("label", UNNAMED))
-    return found.part()
+                    frames[frame] = collector.image(frame, size[0], size[1])
+                _add_cvat_object(file, collector, frames[frame], [shape], track.get("label", UNNAMED))
+    return collector.part()

@@ -11,13 +11,13 @@ from rotbench.cli.supervisor import supervised
 from rotbench.errors import InputError, shorten_path, unknown
 from rotbench.output.encoding import tolerate_any_encoding
 
-# Each is the module rotbench.cli.<name>, which defines `command`.
+# Each command is defined as `command` in the module rotbench.cli.<name>.
 COMMANDS = ("report", "verify", "speed", "gate", "train", "yolo", "curves", "fit", "score", "list", "show")
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*COMMANDS]  # here `list` is the command's module, once that is imported
+        return [*COMMANDS]  # `list` cannot be used, because importing rotbench.cli.list shadows it
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
@@ -25,14 +25,14 @@ class _Commands(click.Group):
         return import_module(f"rotbench.cli.{cmd_name}").command
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The program's entry. Given its arguments, it is another program's call, and does not fork."""
+        """Run the program under a supervising process, unless another program passes the arguments."""
         if args or "args" in kwargs:
             return self.main(*args, **kwargs)
         with supervised():
             return self.main(**kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Commands end through click, so a SystemExit comes from a user's code and is no pass."""
+        """Run a command. A SystemExit comes from the user's code, and must not count as success."""
         try:
             return super().invoke(ctx)
         except SystemExit as error:
@@ -43,7 +43,7 @@ class _Commands(click.Group):
             return 1
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        """Click's own handling would put a usage block around each error."""
+        """Run the program, and print errors on one line without the usage text that click would add."""
         kwargs["standalone_mode"] = False
         tolerate_any_encoding()
         try:
@@ -63,7 +63,15 @@ class _Commands(click.Group):
         sys.exit(2)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+    epilog="\b\nExamples:\n  rotbench list\n  rotbench verify --loss my_losses.py:my_loss",
+)
 @click.version_option(__version__, prog_name="rotbench")
 def main() -> None:
-    """Check, time and compare losses for rotated boxes."""
+    """Check, time and compare losses for rotated boxes.
+
+    Run `rotbench COMMAND --help` to see a command's options and an example. The exit status is 0 for success,
+    1 if a check fails, and 2 for invalid input.
+    """

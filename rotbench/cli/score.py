@@ -1,4 +1,4 @@
-"""rotbench score"""
+"""The command `rotbench score`."""
 
 import gc
 from dataclasses import replace
@@ -14,7 +14,12 @@ if TYPE_CHECKING:
     from rotbench.output.tables import Document
 
 
-@click.command("score", short_help="Give AP and mAP of a detector's result files.")
+@click.command(
+    "score",
+    short_help="Compute the AP and mAP of a detector's result files.",
+    epilog="\b\nExamples:\n  rotbench score Task1.zip DOTA/val/labelTxt\n"
+    "  rotbench score predictions.json data.yaml --protocol coco",
+)
 @click.argument("results", type=click.Path(exists=True, path_type=Path))
 @click.argument("labels", type=click.Path(exists=True, path_type=Path))
 @click.option(
@@ -22,23 +27,25 @@ if TYPE_CHECKING:
     type=click.Choice(["dota", "mmrotate", "coco"], case_sensitive=False),
     default="dota",
     help="Score by the rules of DOTA's Task 1, MMRotate's DOTAMetric or pycocotools. The next four options"
-    " override single rules.",
+    " each override one rule.",
 )
 @click.option(
     "--form",
     type=click.Choice(["11-point", "101-point", "area"], case_sensitive=False),
-    help="Average the precision at 11 or 101 recalls, or take the area under the whole curve."
+    help="Average the precision at 11 or 101 recall levels, or take the area under the whole curve."
     "  [default: 11-point; 101-point for coco]",
 )
 @click.option(
     "--difficult",
     type=click.Choice(["ignore", "count"], case_sensitive=False),
-    help="Whether difficult objects count like any other.  [default: ignore; count for mmrotate and coco]",
+    help="Whether objects that are marked as difficult are ignored, or count like all others."
+    "  [default: ignore; count for mmrotate and coco]",
 )
 @click.option(
     "--merge-iou",
     type=click.FloatRange(0, 1),
-    help="IoU threshold of the NMS that merges results on tiles.  [default: 0.3; 0.1 for mmrotate]",
+    help="IoU threshold of the NMS that merges detections on overlapping tiles."
+    "  [default: 0.3; 0.1 for mmrotate]",
 )
 @click.option(
     "--max-detections",
@@ -49,23 +56,24 @@ if TYPE_CHECKING:
 @click.option(
     "--classes",
     metavar="FILE|A,B,…",
-    help="The names of classes 0, 1, …, where one side has numbers: a list, a classes.txt or a YAML.",
+    help="Names of classes 0, 1, …, as a comma-separated list, a classes.txt or a data set's YAML."
+    " They are needed if one side has class numbers and the other has only names.",
 )
 @click.option(
     "--first-class",
     type=click.IntRange(0, 1),
     metavar="0|1",
-    help="The number that RESULTS give their first class, where the file does not show it.",
+    help="Number of the first class in RESULTS.  [default: recognised from the file]",
 )
 @click.option(
     "--split",
     metavar="NAME",
-    help="The split of LABELS to score against: train, val, test, trainval or all."
+    help="Split of LABELS to score against: train, val, test, trainval or all."
     "  [default: the one that holds the results' images]",
 )
 @image_size_option
-@click.option("--format", metavar="NAME", help="The format of LABELS, where their content is ambiguous.")
-@click.option("--results-format", metavar="NAME", help="The format of RESULTS, where it is ambiguous.")
+@click.option("--format", metavar="NAME", help="Format of LABELS, such as dota or coco.  [default: recognised from the content]")
+@click.option("--results-format", metavar="NAME", help="Format of RESULTS, such as task1.  [default: recognised from the content]")
 @reports
 def command(
     results: Path,
@@ -76,13 +84,15 @@ def command(
     max_detections: int | None,
     **options: Any,
 ) -> tuple["Document", bool]:
-    """Give per-class AP and mAP at IoU 0.5, 0.75 and 0.5:0.95.
+    """Compute the average precision (AP) of a detector's results against their labels.
 
-    \b
-    RESULTS  Task1_<class>.txt files in a folder or a zip, the JSON results of
-             MMRotate, Ultralytics or yolov5_obb, or a save_txt folder
-    LABELS   DOTA's labelTxt, an Ultralytics data set, or anything else that
-             --boxes takes
+    The report has each class's AP and their mean (mAP) at IoU 0.5, at IoU 0.75, and averaged over the
+    thresholds from 0.5 to 0.95.
+
+    RESULTS is a folder or zip of Task1_<class>.txt files, a JSON file from MMRotate, Ultralytics or
+    yolov5_obb, or a folder that Ultralytics wrote with save_txt.
+
+    LABELS is a folder of DOTA labels, an Ultralytics data set, or annotations in any other supported format.
 
     Results on tiles, named like P0001__1024__824___0, are merged if the labels are of whole images.
     """
@@ -104,5 +114,6 @@ def command(
         rules = replace(PROTOCOLS[protocol], **{key: x for key, x in overrides.items() if x is not None})
         task = read_task1(results, labels, protocol=rules, **options)
         scores = score(task.detections, task.labels, progress=update, protocol=rules)
-        gc.freeze()  # or PyTorch's objects are searched for cycles now and at exit, a tenth of the time
+        # Without this, the garbage collector spends a tenth of the run time on PyTorch's objects.
+        gc.freeze()
     return document(scores, task, rules), True

@@ -1,4 +1,4 @@
-"""Average precision of rotated detections, by the rules of DOTA, MMRotate or COCO."""
+"""Compute the average precision of rotated detections by the rules of DOTA, MMRotate or COCO."""
 
 from rotbench.scoring.files import Task1, read_task1
 from rotbench.scoring.precision import THRESHOLDS, ClassScore, Detections, Labels, Scores, score

@@ -1,4 +1,4 @@
-"""Matching detections to labels at each IoU threshold, by DOTA's rule or by COCO's."""
+"""Match detections to labels at each IoU threshold, by DOTA's rule or by COCO's."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,21 +14,21 @@ from rotbench.scoring.candidates import Indices, candidates, corners_of, turn_pr
 from rotloss.assignment import overlapping_pairs
 
 _EQUAL = 1e-12  # IoUs this close differ by rounding, which depends on the processor
-_BLOCK = 4096  # rows whose temporaries stay in the cache
+_BLOCK = 4096  # rows per block, chosen so that temporary arrays stay in the processor's cache
 
 
-class Boxes(NamedTuple):
+class GroupedBoxes(NamedTuple):
     """The detections or the labels. Only boxes with the same group number can match."""
 
     shapes: Floats
     groups: Indices
 
-    def rows(self, rows: Indices | Flags) -> "Boxes":
-        return Boxes(self.shapes[rows], self.groups[rows])
+    def rows(self, rows: Indices | Flags) -> "GroupedBoxes":
+        return GroupedBoxes(self.shapes[rows], self.groups[rows])
 
 
-class Outcome(NamedTuple):
-    """In the bit masks, bit i stands for threshold i."""
+class MatchResult(NamedTuple):
+    """The result of matching at every IoU threshold. In the bit masks, bit i stands for threshold i."""
 
     hits: Floats  # (thresholds, labels): the score of the detection that finds each label, or −∞
     matched: Indices  # a bit mask per detection: it matches a label
@@ -36,9 +36,10 @@ class Outcome(NamedTuple):
 
 
 def _without_spikes(quads: Floats) -> Floats:
-    """Where an edge doubles back on the one before, the last bit decides between a dent and a crossing.
+    """Replace each quadrilateral with an edge that doubles back on the previous edge by a triangle.
 
-    Shapely decides that exactly, and these rare quadrilaterals become the triangles that it takes them for.
+    Whether such a shape is concave or self-intersecting depends on the last bit of its coordinates. Shapely
+    decides that exactly, so its answer chooses the triangle.
     """
     if quads.shape[1] == 5:
         return quads
@@ -64,11 +65,11 @@ def _without_spikes(quads: Floats) -> Floats:
 
 
 def _overlaps(
-    found: Boxes, true: Boxes, progress: Progress, distinct: bool
+    detections: GroupedBoxes, labels: GroupedBoxes, progress: Progress, distinct: bool
 ) -> Iterator[tuple[Indices, Indices, Floats]]:
     """Yield batches of (detection, label, IoU) that include every pair whose IoU is at least 1/2."""
-    boxes, label_boxes = _without_spikes(found.shapes), _without_spikes(true.shapes)
-    for i, j, done in candidates(boxes, found.groups, label_boxes, true.groups, distinct):
+    boxes, label_boxes = _without_spikes(detections.shapes), _without_spikes(labels.shapes)
+    for i, j, done in candidates(boxes, detections.groups, label_boxes, labels.groups, distinct):
         first, second = torch.from_numpy(label_boxes.take(j, 0)), torch.from_numpy(boxes.take(i, 0))
         yield i, j, rotloss.skew_iou(first, second).numpy()
         progress("matching", done, len(boxes))
@@ -79,15 +80,17 @@ def best_labels(
 ) -> tuple[Indices, Floats]:
     """Return each detection's best label in its group, and their IoU. An IoU below 1/2 may be given as 0."""
     label, best = np.full(len(boxes), len(label_boxes)), np.zeros(len(boxes))
-    for i, j, iou in _overlaps(Boxes(boxes, groups), Boxes(label_boxes, label_groups), progress, True):
+    for i, j, iou in _overlaps(
+        GroupedBoxes(boxes, groups), GroupedBoxes(label_boxes, label_groups), progress, True
+    ):
         np.maximum.at(best, i, iou)
         wins = iou >= best[i] - _EQUAL
         np.minimum.at(label, i[wins], j[wins])  # the first of equal labels, as in DOTA's script
     return label, best
 
 
-def best_ious(found: Boxes, regions: Boxes) -> Floats:
-    return best_labels(*found, *regions, silent)[1]
+def best_ious(detections: GroupedBoxes, regions: GroupedBoxes) -> Floats:
+    return best_labels(*detections, *regions, silent)[1]
 
 
 def _passed(overlaps: Floats, thresholds: Floats) -> Indices:
@@ -101,14 +104,19 @@ def thresholds_passed(overlaps: Floats, thresholds: Floats) -> Indices:
 
 
 def match_best(
-    found: Boxes, scores: Floats, true: Boxes, difficult: Flags, thresholds: Floats, progress: Progress
-) -> Outcome:
+    detections: GroupedBoxes,
+    scores: Floats,
+    labels: GroupedBoxes,
+    difficult: Flags,
+    thresholds: Floats,
+    progress: Progress,
+) -> MatchResult:
     """Match by DOTA's rule: each detection takes the label that it overlaps most, even if that is taken.
 
     A detection's label does not depend on the other detections. So a label is found at the best score
     among those that match it, and the order of equal scores changes nothing.
     """
-    label, iou = best_labels(*found, *true, progress)
+    label, iou = best_labels(*detections, *labels, progress)
     passed = _passed(iou, thresholds)
     rows = np.flatnonzero(passed)
     hits = np.full((len(thresholds), len(difficult)), -np.inf)
@@ -116,7 +124,7 @@ def match_best(
     matched = (1 << passed) - 1
     excused = matched.copy()
     excused[rows] *= difficult[label[rows]]
-    return Outcome(np.maximum.accumulate(hits[::-1])[::-1], matched, excused)
+    return MatchResult(np.maximum.accumulate(hits[::-1])[::-1], matched, excused)
 
 
 def _starts(column: Indices) -> Indices:
@@ -134,14 +142,14 @@ def ranks_in_groups(scores: Floats, groups: Indices) -> Indices:
 
 
 def match_free(
-    found: Boxes,
+    detections: GroupedBoxes,
     scores: Floats,
-    true: Boxes,
+    labels: GroupedBoxes,
     difficult: Flags,
     crowds: Flags,
     thresholds: Floats,
     progress: Progress,
-) -> Outcome:
+) -> MatchResult:
     """Match by COCO's rule: by falling score, each detection takes the best label that is still free.
 
     A detection prefers any other label to a difficult one, and takes the last of equal labels. A crowd
@@ -149,11 +157,11 @@ def match_free(
     detection of every group at every threshold.
     """
     batches = [(np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0))]
-    for i, j, iou in _overlaps(found, true, progress, False):
+    for i, j, iou in _overlaps(detections, labels, progress, False):
         near = (iou > thresholds[0]) & ~crowds[j]
         batches.append((i[near], j[near], iou[near]))
     i, j, iou = map(np.concatenate, zip(*batches, strict=True))
-    ranks = ranks_in_groups(scores, found.groups)[i]
+    ranks = ranks_in_groups(scores, detections.groups)[i]
     order = np.lexsort((-j, -np.round(iou / _EQUAL), difficult[j], i, ranks))
 
     hits = np.full((len(thresholds), len(difficult)), -np.inf)
@@ -168,19 +176,19 @@ def match_free(
         np.add.at(matched, i[chosen], 1 << threshold)
         np.add.at(excused, i[chosen], difficult[j[chosen]] << threshold)
     if crowds.any():
-        excused |= thresholds_passed(covered_shares(found, true.rows(crowds)), thresholds) & ~matched
-    return Outcome(hits, matched, excused)
+        excused |= thresholds_passed(covered_shares(detections, labels.rows(crowds)), thresholds) & ~matched
+    return MatchResult(hits, matched, excused)
 
 
-def covered_shares(found: Boxes, regions: Boxes) -> Floats:
+def covered_shares(detections: GroupedBoxes, regions: GroupedBoxes) -> Floats:
     """Return the largest share of each detection's area that one region of its group covers."""
-    shares = np.zeros(len(found.shapes))
-    order, region_order = np.argsort(found.groups), np.argsort(regions.groups)
+    shares = np.zeros(len(detections.shapes))
+    order, region_order = np.argsort(detections.groups), np.argsort(regions.groups)
     groups, starts = np.unique(regions.groups[region_order], return_index=True)
-    firsts, ends = (np.searchsorted(found.groups[order], groups, side) for side in ("left", "right"))
+    firsts, ends = (np.searchsorted(detections.groups[order], groups, side) for side in ("left", "right"))
     for first, end, own in zip(firsts, ends, np.split(region_order, starts[1:]), strict=True):
         if len(rows := order[first:end]):
-            boxes, others = torch.from_numpy(found.shapes[rows]), torch.from_numpy(regions.shapes[own])
+            boxes, others = torch.from_numpy(detections.shapes[rows]), torch.from_numpy(regions.shapes[own])
             i, _, share = overlapping_pairs(boxes, others, 0.25, "iof")
             np.maximum.at(shares, rows[i.numpy()], share.numpy())
     return shares

@@ -1,4 +1,4 @@
-"""Matching the images of results to those of labels, and bringing both into one unit."""
+"""Match the images of results to those of labels, and convert both sides to the same unit."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -14,18 +14,20 @@ from rotbench.output.wording import some_of
 from rotbench.scoring import tiles
 
 
-class Truth(NamedTuple):
+class LabelSet(NamedTuple):
+    """The labels, with each image listed once, and a note for the report."""
+
     annotations: Annotations
     images: list[Image]  # each once
     image_of_box: Indices
     note: str = ""
 
 
-class Match(NamedTuple):
-    """`image` and `tile` have one entry per image of the results."""
+class ImageMatch(NamedTuple):
+    """Where each image of the results belongs. `image` and `tile` have one entry per image."""
 
     image: Indices  # the labelled image that it is, or is a tile of; -1 if it has no detection and no label
-    tile: list[tiles.Tile | None]
+    tile: list[tiles.TilePosition | None]
     by_id: bool
 
 
@@ -42,29 +44,29 @@ class ImageFinder:
             bool(self._ids) and "mmrotate-json" in results.formats and results.images[0].id is not None
         )
 
-    def find(self, image: Image) -> tuple[list[int], tiles.Tile | None]:
+    def find(self, image: Image) -> tuple[list[int], tiles.TilePosition | None]:
         """Return the numbers of the labelled images that fit, and the tile if `image` is one."""
-        found = self._ids.get(image.id, []) if self.by_id else self._names.find(image.name)
-        if not found and (tile := tiles.parse_tile(image.name)):
+        matches = self._ids.get(image.id, []) if self.by_id else self._names.find(image.name)
+        if not matches and (tile := tiles.parse_tile(image.name)):
             return self._names.find(tile.image), tile
-        return found, None
+        return matches, None
 
 
-def match_images(results: Annotations, truth: Truth, by_class: bool) -> Match:
-    finder = ImageFinder(truth.images, results)
+def match_images(results: Annotations, label_set: LabelSet, by_class: bool) -> ImageMatch:
+    finder = ImageFinder(label_set.images, results)
 
-    def locate(image: Image) -> tuple[int, tiles.Tile | None]:
-        found, tile = finder.find(image)
-        if len(found) != 1:
-            which = some_of([truth.images[i].name for i in found])
-            problem = f"may be any of {which}" if found else "has no label file"
+    def locate(image: Image) -> tuple[int, tiles.TilePosition | None]:
+        matches, tile = finder.find(image)
+        if len(matches) != 1:
+            which = some_of([label_set.images[i].name for i in matches])
+            problem = f"may be any of {which}" if matches else "has no label file"
             raise InputError(
-                f"{image.where}: image {image.name[:100]!r} {problem} in {truth.annotations.path}"
+                f"{image.where}: image {image.name[:100]!r} {problem} in {label_set.annotations.path}"
             )
-        return found[0], tile
+        return matches[0], tile
 
-    known: dict[str, tuple[int, tiles.Tile | None]] = {}
-    sources: dict[tuple[int, tiles.Tile | None], Path] = {}
+    known: dict[str, tuple[int, tiles.TilePosition | None]] = {}
+    sources: dict[tuple[int, tiles.TilePosition | None], Path] = {}
     for number in np.flatnonzero(np.bincount(results.image_index)).tolist():
         image = results.images[number]
         if image.name not in known:
@@ -75,14 +77,14 @@ def match_images(results: Annotations, truth: Truth, by_class: bool) -> Match:
             )
     places = [known.get(image.name, (-1, None)) for image in results.images]
     numbers = np.array([number for number, _ in places], np.intp)
-    return Match(numbers, [tile for _, tile in places], finder.by_id)
+    return ImageMatch(numbers, [tile for _, tile in places], finder.by_id)
 
 
 def in_one_unit(
-    results: Annotations, truth: Truth, match: Match, given: Size | None, needs_pixels: bool
+    results: Annotations, label_set: LabelSet, match: ImageMatch, given: Size | None, needs_pixels: bool
 ) -> tuple[Annotations, Annotations, bool]:
     """Scale the sides that are in fractions of the image. Also return whether the size `given` was used."""
-    labels, beside, used = truth.annotations, ImagesBeside(), False
+    labels, beside, used = label_set.annotations, ImagesBeside(), False
     both_in_fractions = results.in_fractions.all() and labels.in_fractions.all()
     if both_in_fractions and not needs_pixels:  # stretching an image changes no IoU
         return results, labels, False
@@ -109,7 +111,7 @@ def in_one_unit(
             " scale them; put the tiles' images beside the results, or score predictions.json"
         )
     sizes = {
-        i: size(results.images[i], None if match.tile[i] else truth.images[match.image[i]], "labels")
+        i: size(results.images[i], None if match.tile[i] else label_set.images[match.image[i]], "labels")
         for i in images_in_fractions(results)
     }
     results = in_pixels(results, sizes)

@@ -1,4 +1,4 @@
-"""Average precision from arrays in memory."""
+"""Compute average precision from arrays in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from rotbench.errors import InputError, unknown
 from rotbench.output.progress import Progress, silent
 from rotbench.scoring import matching
 from rotbench.scoring.candidates import Indices
-from rotbench.scoring.matching import Boxes
+from rotbench.scoring.matching import GroupedBoxes
 from rotbench.scoring.protocols import FORMS, Protocol, get_protocol
 from rotbench.scoring.rectangles import mmrotate_rectangles
 
@@ -24,7 +24,16 @@ _TIE = 1e-9  # an IoU this close to a threshold equals it, so that rounding does
 
 
 class Detections(NamedTuple):
-    """Images and classes are integers or names. Boxes are (N, 5), or corners as (N, 8) or (N, 4, 2)."""
+    """A detector's output on a whole data set, with one row per detection.
+
+    Each field is a list, a NumPy array or a detached CPU tensor.
+
+    Attributes:
+        images: (N,) the image of each detection, as integers or names.
+        classes: (N,) the class of each detection, as integers or names.
+        boxes: (N, 5) boxes as (cx, cy, w, h, theta in radians), or corners with shape (N, 8) or (N, 4, 2).
+        scores: (N,) the confidence of each detection.
+    """
 
     images: ArrayLike
     classes: ArrayLike
@@ -33,37 +42,67 @@ class Detections(NamedTuple):
 
 
 class Labels(NamedTuple):
+    """The ground truth of a whole data set, with one row per object.
+
+    Attributes:
+        images: (M,) the image of each object, identified in the same way as in `Detections`.
+        classes: (M,) the class of each object, identified in the same way as in `Detections`.
+        boxes: (M, 5) boxes as (cx, cy, w, h, theta in radians), or corners with shape (M, 8) or (M, 4, 2).
+        difficult: (M,) optional flags of the objects that DOTA's rules do not require a detector to find.
+        ignored: (M,) optional flags of the regions that are neither an object nor background.
+    """
+
     images: ArrayLike
     classes: ArrayLike
     boxes: ArrayLike
     difficult: ArrayLike | None = None
-    ignored: ArrayLike | None = None  # regions that are neither an object nor background
+    ignored: ArrayLike | None = None
 
 
 @dataclass(frozen=True)
 class ClassScore:
-    labels: int  # those that are not difficult
+    """The average precision of one class.
+
+    Attributes:
+        labels: The number of labels that a detector must find.
+        difficult: The number of labels that are ignored, such as difficult objects under DOTA's rules.
+        detections: The number of detections that were scored.
+        ap: The AP, from 0 to 1, by IoU threshold. It is empty if the class has no label to find.
+    """
+
+    labels: int
     difficult: int
     detections: int
-    ap: dict[float, float]  # by IoU threshold; empty where there is no label to find
+    ap: dict[float, float]
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The average precision of every class, and their means. All values are from 0 to 1.
+
+    Attributes:
+        form: How the precision-recall curve was summarised: "11-point", "101-point" or "area".
+        classes: The result of each class.
+        mean_ap: The mean over the classes that have an AP, by IoU threshold.
+    """
+
     form: str
     classes: dict[int | str, ClassScore]
-    mean_ap: dict[float, float]  # by IoU threshold, over the classes that have an AP
+    mean_ap: dict[float, float]
 
     @property
     def map50(self) -> float:
+        """The mean AP at an IoU threshold of 0.5."""
         return self.mean_ap[0.5]
 
     @property
     def map75(self) -> float:
+        """The mean AP at an IoU threshold of 0.75."""
         return self.mean_ap[0.75]
 
     @property
     def map50_95(self) -> float:
+        """The mean AP, averaged over the IoU thresholds 0.5, 0.55, …, 0.95."""
         return fmean(self.mean_ap.values())
 
 
@@ -84,20 +123,20 @@ def _column(values: ArrayLike, name: str, rows: int) -> np.ndarray:
     return column
 
 
-def _numbered(found: np.ndarray, true: np.ndarray, name: str) -> tuple[list, Indices, Indices]:
+def _numbered(detected: np.ndarray, labelled: np.ndarray, name: str) -> tuple[list, Indices, Indices]:
     """Return the distinct values in order, and both columns as indices into them."""
-    if found.dtype.kind == true.dtype.kind == "i":
-        both = np.concatenate([found, true], dtype=np.int64)
+    if detected.dtype.kind == labelled.dtype.kind == "i":
+        both = np.concatenate([detected, labelled], dtype=np.int64)
         if int(both.max()) - (least := int(both.min())) < 4 * len(both):  # a table is faster than a sort
             both -= least
             used = np.bincount(both) > 0
             distinct, indices = np.flatnonzero(used) + least, (np.cumsum(used) - 1)[both]
         else:
             distinct, indices = np.unique(both, return_inverse=True)
-        return distinct.tolist(), indices[: len(found)], indices[len(found) :]
+        return distinct.tolist(), indices[: len(detected)], indices[len(detected) :]
     # Equal names mostly lie side by side, so only the first of each run goes through Python.
-    runs = [np.flatnonzero(np.append(len(x) > 0, x[1:] != x[:-1])) for x in (found, true)]
-    heads = [column[starts].tolist() for column, starts in zip((found, true), runs, strict=True)]
+    runs = [np.flatnonzero(np.append(len(x) > 0, x[1:] != x[:-1])) for x in (detected, labelled)]
+    heads = [column[starts].tolist() for column, starts in zip((detected, labelled), runs, strict=True)]
     try:
         ordered = sorted({*heads[1]} | {*heads[0]})
     except TypeError:
@@ -105,14 +144,14 @@ def _numbered(found: np.ndarray, true: np.ndarray, name: str) -> tuple[list, Ind
     index = {value: i for i, value in enumerate(ordered)}
     first, second = (
         np.fromiter(map(index.__getitem__, values), np.intp).repeat(np.diff(starts, append=len(column)))
-        for values, starts, column in zip(heads, runs, (found, true), strict=True)
+        for values, starts, column in zip(heads, runs, (detected, labelled), strict=True)
     )
     return ordered, first, second
 
 
 def _named(classes: list, names: Sequence[str]) -> list[str]:
     if unnamed := [number for number in classes if number not in range(len(names))]:
-        raise InputError(f"class {unnamed[0]!r} is no index into the {len(names)} names")
+        raise InputError(f"class {unnamed[0]!r} is not an index into the {len(names)} names")
     named = [names[int(number)] for number in classes]
     if len(set(named)) < len(named):
         raise InputError(f"two classes have the name {max(named, key=named.count)!r}")
@@ -131,15 +170,15 @@ def _average_precisions(scores: Floats, hits: Floats, ignored: list[Floats], for
     scores of the detections that match a difficult label. Precision peaks at hits, so no other point counts.
     """
     hits, wanted = np.sort(hits), hits.shape[1]
-    found = np.arange(wanted, 0, -1)  # of hits with one score, the first here has the count of them all
+    hit_counts = np.arange(wanted, 0, -1)  # among equal scores, the first entry counts all of those hits
     counted = _counts_from(np.sort(scores), hits)
     for row, skipped in enumerate(ignored):
         counted[row] -= _counts_from(np.sort(skipped), hits[row])
-    precision = np.divide(found, counted, out=np.zeros(hits.shape), where=hits > -np.inf)
+    precision = np.divide(hit_counts, counted, out=np.zeros(hits.shape), where=hits > -np.inf)
     envelope = np.maximum.accumulate(precision, axis=1)[:, ::-1]
     if form == "area":
         return envelope.sum(1) / wanted
-    return envelope[:, np.searchsorted(found[::-1] / wanted, _RECALLS[form])].mean(1)
+    return envelope[:, np.searchsorted(hit_counts[::-1] / wanted, _RECALLS[form])].mean(1)
 
 
 def _rows_by_class(classes: Indices, count: int) -> list[Indices]:
@@ -148,10 +187,10 @@ def _rows_by_class(classes: Indices, count: int) -> list[Indices]:
 
 
 class _ClassMatches(NamedTuple):
-    images: Indices  # of each detection, like the next two
+    images: Indices  # one entry per detection, as in the next two fields
     scores: Floats
     excused: Indices  # bit i is set if it counts as neither right nor wrong at threshold i
-    label_images: Indices  # of each label that is not difficult
+    label_images: Indices  # the image of each label that is not difficult
     hits: Floats  # (thresholds, those labels)
     difficult_images: Indices
 
@@ -163,18 +202,22 @@ class _ClassMatches(NamedTuple):
 
     def repeated(self, counts: Indices) -> "_ClassMatches":
         """Return the matches with each image repeated `counts` times."""
-        found, true = counts[self.images], counts[self.label_images]
-        of_detections = self.images.repeat(found), self.scores.repeat(found), self.excused.repeat(found)
-        of_labels = self.label_images.repeat(true), self.hits.repeat(true, 1)
+        per_detection, per_label = counts[self.images], counts[self.label_images]
+        of_detections = (
+            self.images.repeat(per_detection),
+            self.scores.repeat(per_detection),
+            self.excused.repeat(per_detection),
+        )
+        of_labels = self.label_images.repeat(per_label), self.hits.repeat(per_label, 1)
         difficult = self.difficult_images.repeat(counts[self.difficult_images])
         return _ClassMatches(*of_detections, *of_labels, difficult)
 
 
 @dataclass(frozen=True)
 class Matches:
-    """Detections matched to labels: all that AP needs."""
+    """Detections matched to labels, from which AP can be computed without the boxes."""
 
-    images: list  # those with a detection or a label
+    images: list  # the images that have a detection or a label
     classes: dict[int | str, _ClassMatches]
 
     def scores(self, form: str) -> Scores:
@@ -212,6 +255,7 @@ def match(
     names: Sequence[str] | None = None,
     protocol: str | Protocol = "dota",
 ) -> Matches:
+    """Match detections to labels at every IoU threshold. The arguments are those of `score`."""
     rules = get_protocol(protocol)
     boxes, label_boxes = _boxes(detections.boxes, "detections.boxes"), _boxes(labels.boxes, "labels.boxes")
     if rules.rectangles and label_boxes.shape[1] == 8:
@@ -243,19 +287,23 @@ def match(
         images, classes, groups = images[keep], classes[keep], groups[keep]
 
     thresholds = np.add(THRESHOLDS, -_TIE if rules.inclusive else _TIE)
-    found, true = Boxes(boxes, groups), Boxes(label_boxes, label_groups)
+    detected, labelled = GroupedBoxes(boxes, groups), GroupedBoxes(label_boxes, label_groups)
     if rules.coco_matching:
         confidence = _untied(confidence, images)
-        outcome = matching.match_free(found, confidence, true, difficult, ignored, thresholds, progress)
+        outcome = matching.match_free(
+            detected, confidence, labelled, difficult, ignored, thresholds, progress
+        )
     else:
-        outcome = matching.match_best(found, confidence, true, difficult, thresholds, progress)
+        outcome = matching.match_best(detected, confidence, labelled, difficult, thresholds, progress)
     hits, matched, excused = outcome
     # A region of a class such as DontCare is ignored for every class.
     classless = ignored & np.array([is_ignore_class(str(key)) for key in keys])[label_classes]
     if classless.any():
-        regions = Boxes(label_boxes, label_images).rows(classless)
+        regions = GroupedBoxes(label_boxes, label_images).rows(classless)
         overlap = matching.covered_shares if rules.coco_matching else matching.best_ious
-        excused |= matching.thresholds_passed(overlap(Boxes(boxes, images), regions), thresholds) & ~matched
+        excused |= (
+            matching.thresholds_passed(overlap(GroupedBoxes(boxes, images), regions), thresholds) & ~matched
+        )
 
     by_class = {}
     rows = zip(keys, _rows_by_class(classes, count), _rows_by_class(label_classes, count), strict=True)
@@ -275,9 +323,28 @@ def score(
     names: Sequence[str] | None = None,
     protocol: str | Protocol = "dota",
 ) -> Scores:
-    """Compute each class's average precision at each of THRESHOLDS.
+    """Compute each class's average precision at the IoU thresholds 0.5, 0.55, …, 0.95.
 
-    `protocol` is "dota", "mmrotate", "coco" or a `Protocol`, and `form` overrides its form of AP.
-    If `names` is given, the classes are indices into it.
+    Args:
+        detections: The detections on all images.
+        labels: The labels of all images.
+        form: How to summarise the precision-recall curve: "11-point", "101-point" or "area". The default is
+            the protocol's.
+        progress: A function that is called with a description, the number of detections done and their total.
+        names: If given, the classes are indices into this list, and the result uses the names.
+        protocol: The rules to follow: "dota", "mmrotate", "coco" or a `Protocol`.
+
+    Returns:
+        The AP of each class, and the mean over the classes.
+
+    Raises:
+        InputError: If a field has the wrong shape or holds NaN, or if there is no label to find.
+
+    Example:
+        >>> detections = Detections(images=[0], classes=[3], boxes=[[50, 50, 40, 10, 0]], scores=[0.9])
+        >>> labels = Labels(images=[0], classes=[3], boxes=[[58, 50, 40, 10, 0]])
+        >>> scores = score(detections, labels)  # The IoU is 2/3.
+        >>> scores.map50, scores.map75
+        (1.0, 0.0)
     """
     return match(detections, labels, progress, names, protocol).scores(form or get_protocol(protocol).form)

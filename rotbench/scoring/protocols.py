@@ -5,22 +5,41 @@ from dataclasses import dataclass
 from rotbench.errors import InputError, unknown
 
 FORMS = ("11-point", "101-point", "area")
-NMS_IOU = 0.3  # of DOTA's script that merges tiles, and of the detector in `rotbench train`
+NMS_IOU = 0.3  # the threshold in DOTA's script that merges tiles, and in `rotbench train`
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """The defaults are the rules of DOTA's Task 1. Use `dataclasses.replace` to change one rule."""
+    """A set of scoring rules. The defaults are those of DOTA's Task 1.
+
+    `PROTOCOLS` holds the rules of "dota", "mmrotate" and "coco".
+
+    Attributes:
+        name: The name that reports show.
+        form: How the precision-recall curve is summarised: "11-point", "101-point" or "area".
+        count_difficult: Whether difficult objects must be found. Ignored regions always stay ignored.
+        rectangles: Whether the labels' quadrilaterals are replaced by their least-area rectangles.
+        inclusive: Whether an IoU that equals the threshold is a match.
+        coco_matching: Whether a detection takes the best label that is still free, instead of the best label.
+        max_detections: The largest number of detections per image and class, or None for no limit.
+        merge_iou: The IoU threshold of the NMS that merges tiles.
+        merge_single_tiles: Whether that NMS also runs on an image that has only one tile.
+
+    Example:
+        >>> from dataclasses import replace
+        >>> replace(PROTOCOLS["coco"], max_detections=1000).form
+        '101-point'
+    """
 
     name: str = "dota"
-    form: str = "11-point"  # how the precision-recall curve is summarised; one of FORMS
-    count_difficult: bool = False  # difficult objects must be found; ignored regions stay ignored
-    rectangles: bool = False  # the labels' quadrilaterals are replaced by their least-area rectangles
-    inclusive: bool = False  # an IoU that equals the threshold is a match
-    coco_matching: bool = False  # a detection takes the best label that is still free
-    max_detections: int | None = None  # per image and class
-    merge_iou: float = NMS_IOU  # the threshold of the NMS that merges tiles
-    merge_single_tiles: bool = False  # that NMS also runs on an image of one tile
+    form: str = "11-point"
+    count_difficult: bool = False
+    rectangles: bool = False
+    inclusive: bool = False
+    coco_matching: bool = False
+    max_detections: int | None = None
+    merge_iou: float = NMS_IOU
+    merge_single_tiles: bool = False
 
     def __post_init__(self) -> None:
         if self.form not in FORMS:

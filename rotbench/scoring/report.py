@@ -1,4 +1,4 @@
-"""Scores as a report."""
+"""Turn scores into the report of `rotbench score`."""
 
 from dataclasses import asdict
 from statistics import fmean
@@ -61,7 +61,7 @@ def document(scores: Scores, task: Task1, protocol: Protocol = PROTOCOLS["dota"]
         )
     if totals["detections"] and not scores.map50:
         sentences.append(
-            "No detection hit a label: check that both use the same pixels and the same classes."
+            "No detection matches a label: check that both use the same pixels and the same classes."
         )
     rules = scores.form if protocol.name == "dota" else f"{scores.form}, {protocol.name} protocol"
     table = Table(

@@ -1,4 +1,4 @@
-"""Reading the two sides of a score: which files are the results, and which the labels."""
+"""Read the two inputs of `rotbench score`: the results and the labels."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,10 +11,10 @@ from rotbench.annotations import ultralytics
 from rotbench.annotations.folders import find_files
 from rotbench.annotations.images import ImagesBeside, labelled_images
 from rotbench.annotations.reader import no_boxes, read_files, read_path, read_splits
-from rotbench.annotations.records import Annotations, Image, Settings, class_key
+from rotbench.annotations.records import Annotations, Image, ReadSettings, class_key
 from rotbench.annotations.task1 import TASK1_NAME, class_of
 from rotbench.errors import InputError
-from rotbench.scoring.pairing import Truth
+from rotbench.scoring.pairing import LabelSet
 from rotbench.scoring.splits import choose_split, splits_of
 
 ALL = "all"  # the value of --split that chooses every split
@@ -30,7 +30,7 @@ def read_results(path: Path, format: str | None) -> tuple[Annotations, dict[str,
             others += [file.path for file in files if not TASK1_NAME.match(file.path.name)]
         try:
             results = read_files(
-                path, named or files, others, Settings(format, "task1", upright_regions=False), names={}
+                path, named or files, others, ReadSettings(format, "task1", upright_regions=False), names={}
             )
         except InputError as error:
             raise InputError(str(error).replace("--format", "--results-format")) from None
@@ -41,7 +41,7 @@ def read_results(path: Path, format: str | None) -> tuple[Annotations, dict[str,
     if (unscored := np.isnan(results.scores)).any():
         source = results.images[results.image_index[unscored.argmax()]].source
         advice = "save them with save_conf=True; " if "yolo-obb" in results.formats else ""
-        raise InputError(f"{source} has boxes with no score, so they are no results; {advice}{_ORDER}")
+        raise InputError(f"{source} has boxes with no score, so they cannot be results; {advice}{_ORDER}")
     sources = [image.source for image in results.images] if "task1" in results.formats else []
     by_class: dict[str, Path] = {}
     for source in dict.fromkeys([file.path for file in named] or sources):
@@ -56,19 +56,19 @@ def _refuse_results(labels: Annotations) -> None:
         raise InputError(f"{source} is a result file, found among the labels; {_ORDER}")
 
 
-def _truth(labels: Annotations, unlabelled: Sequence[Path], note: str = "") -> Truth:
-    """`unlabelled` are image files: in YOLO's layout, one with no label file has no object."""
+def _label_set(labels: Annotations, unlabelled: Sequence[Path], note: str = "") -> LabelSet:
+    """Collect the labels by image. The image files `unlabelled` are added as images with no objects."""
     images, image_of_box = labelled_images(labels)
     if all(isinstance(image.id, int) for image in images):  # COCO's code breaks ties in the order of the ids
         order = sorted(range(len(images)), key=lambda number: images[number].id or 0)
         images, image_of_box = [images[number] for number in order], np.argsort(order)[image_of_box]
     known = {image.name for image in images}
     images += [Image(file.stem, file) for file in dict.fromkeys(unlabelled) if file.stem not in known]
-    return Truth(labels, images, image_of_box, note)
+    return LabelSet(labels, images, image_of_box, note)
 
 
 def _data_set_labels(
-    data_set: ultralytics.DataSet, settings: Settings, results: Annotations, split: str | None
+    data_set: ultralytics.DataSet, settings: ReadSettings, results: Annotations, split: str | None
 ) -> tuple[Annotations, list[Path], str]:
     """Return the labels of an Ultralytics data set, its image files, and a note for the report."""
     names, note = list(data_set.splits), ""
@@ -96,7 +96,7 @@ def _own_split(labels: Annotations, results: Annotations, split: str | None) -> 
     return labels, ""
 
 
-def read_labels(path: Path, settings: Settings, results: Annotations, split: str | None) -> Truth:
+def read_labels(path: Path, settings: ReadSettings, results: Annotations, split: str | None) -> LabelSet:
     """Read the labels. If they are divided into splits, keep the one that the results were made on."""
     split = split and split.lower()
     listed = ultralytics.find_data_set(path)
@@ -104,7 +104,7 @@ def read_labels(path: Path, settings: Settings, results: Annotations, split: str
         labels, images, note = _data_set_labels(data_set, settings, results, split)
         if listed or "yolo-obb" in labels.formats:
             _refuse_results(labels)
-            return _truth(labels, images, note)
+            return _label_set(labels, images, note)
     labels = read_path(path, settings)
     if not len(labels.shapes) and (labels.why_empty or not labels.files):
         raise no_boxes(labels)
@@ -112,4 +112,6 @@ def read_labels(path: Path, settings: Settings, results: Annotations, split: str
     labels, note = _own_split(labels, results, ALL if settings.rules == 1 else split)
     is_yolo = "yolo-obb" in labels.formats and path.is_dir()
     folders = dict.fromkeys(image.source.parent for image in labels.images if is_yolo)
-    return _truth(labels, [file for folder in folders for file in ImagesBeside().of(folder).values()], note)
+    return _label_set(
+        labels, [file for folder in folders for file in ImagesBeside().of(folder).values()], note
+    )

@@ -1,4 +1,4 @@
-"""Choosing the split of a data set on which the results were made."""
+"""Choose the split of a data set that the results belong to."""
 
 import re
 from collections import defaultdict
@@ -58,9 +58,9 @@ def splits_of(labels: Annotations) -> Splits:
 def _images_held(images: list[Image], results: Annotations) -> tuple[int, set[tuple[str, Path]]]:
     """Return how many of the results' images are missing from `images`, and the ones that are found."""
     finder = ImageFinder(images, results)
-    found = [finder.find(image)[0] for image in {image.name: image for image in results.images}.values()]
-    held = {(without_suffix(images[i].name), images[i].source) for numbers in found for i in numbers}
-    return found.count([]), held
+    matches = [finder.find(image)[0] for image in {image.name: image for image in results.images}.values()]
+    held = {(without_suffix(images[i].name), images[i].source) for numbers in matches for i in numbers}
+    return matches.count([]), held
 
 
 def choose_split(splits: Splits, results: Annotations, given: str | None, where: Path) -> tuple[str, bool]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from rotloss.cpu.code import Array, Code, Scalar, Variable
 from rotloss.cpu.jobs import Job, Layout, Worker
 
-_REACH = 0.67  # from the middle of a detection's rectangle, in its sides; a little over 1/2 + 1/6
-_AREAS = 2.001  # the greatest ratio of two areas
-_ROUNDING = 1e-14  # of a position, relative to its distance from the origin
+_REACH = 0.67  # the search distance from a detection's centre, in side lengths: just over 1/2 + 1/6
+_AREAS = 2.001  # boxes whose areas differ by a larger factor cannot reach an IoU of 1/2
+_ROUNDING = 1e-14  # the rounding error of a position, relative to its distance from the origin
 _FIELDS = ("tree", "boxes", "axes", "groups", "starts", "pairs", "state", "leaves", "count", "capacity")
 
 
@@ -33,7 +33,7 @@ def _around_rectangle(box: Array, cos: Scalar, sin: Scalar) -> _Rectangle:
 
 
 def _around_corners(code: Code, box: Array) -> _Rectangle:
-    """The rectangle lies along the longest edge."""
+    """Return the rectangle that encloses four corners and is parallel to their longest edge."""
     ux = uy = left = right = low = high = code.variable(0.0).get()
     for k in range(0, 8, 2):
         dx, dy = box[k] - box[(k + 2) % 8], box[k + 1] - box[(k + 3) % 8]
@@ -61,7 +61,7 @@ def _push_roots(code: Code, stack: Array, first: Scalar, last: Scalar) -> Variab
     return depth
 
 
-def _list_labels(code: Code, job: Job, width: int, detection: Scalar, found: Variable) -> None:
+def _list_labels(code: Code, job: Job, width: int, detection: Scalar, pair_count: Variable) -> None:
     """Add the labels of the detection's image and class that lie near it to the list of pairs."""
     box, axes = job.array("boxes", "float64").offset(detection * width), job.array("axes", "float64")
     if width == 5:
@@ -91,23 +91,23 @@ def _list_labels(code: Code, job: Job, width: int, detection: Scalar, found: Var
                     stack[depth], stack[depth + 1] = 2 * index, 2 * index + 1
                     depth.add(2)
                 with leaf:
-                    pairs[found], pairs[job["capacity"] + found] = detection, index - leaves
-                    found.add(1)
+                    pairs[pair_count], pairs[job["capacity"] + pair_count] = detection, index - leaves
+                    pair_count.add(1)
 
 
 def _search_labels(code: Code, job: Job, width: int) -> None:
     """Continue from the detection in `state[0]` for as long as the list of pairs has room."""
     state, groups, starts = (job.array(name, "int64") for name in ("state", "groups", "starts"))
-    detection, found = code.variable(state[0]), code.variable(0)
+    detection, pair_count = code.variable(state[0]), code.variable(0)
 
     def has_room() -> Scalar:
         group = groups[code.minimum(detection, job["count"] - 1)]
-        return found + starts[group + 1] - starts[group] <= job["capacity"]
+        return pair_count + starts[group + 1] - starts[group] <= job["capacity"]
 
     with code.while_(lambda: (detection < job["count"]) & has_room()):
-        _list_labels(code, job, width, detection.get(), found)
+        _list_labels(code, job, width, detection.get(), pair_count)
         detection.add(1)
-    state[0], state[1] = detection, found
+    state[0], state[1] = detection, pair_count
 
 
 @cache

@@ -1,4 +1,4 @@
-"""COCO's annotation files, and HIT-UAV's variant of them."""
+"""Read COCO's annotation files, and HIT-UAV's variant of them."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ Shape = list[float] | str  # the numbers of a box or a polygon, or what the obje
 
 def _polygon(numbers: list[float]) -> list[float]:
     if len(numbers) == 5:
-        raise ValueError("5 numbers are no list of points")
+        raise ValueError("5 numbers are not a list of points")
     return numbers
 
 
@@ -59,30 +59,32 @@ def _bounds(bbox: list[float]) -> list[float]:
     return [left, top, left + w, top + h]
 
 
-def _add_object(found: Collector, image: int, name: str, item: dict[str, Any], shape: Shape) -> None:
+def _add_object(collector: Collector, image: int, name: str, item: dict[str, Any], shape: Shape) -> None:
     ignored = _any_set(item.get("iscrowd"), item.get("ignore"))
     if isinstance(shape, str):
         if len(item.get("bbox") or ()) != 4:
-            found.skipped[shape] += 1
-        elif ignored and found.settings.rules > 1:
+            collector.skipped[shape] += 1
+        elif ignored and collector.settings.rules > 1:
             left, top, w, h = item["bbox"]
-            found.add_ignored(image, name, [left + w / 2, top + h / 2, w, h, 0])
+            collector.add_ignored(image, name, [left + w / 2, top + h / 2, w, h, 0])
         else:
-            found.add_upright(shape, image, name, partial(_bounds, item["bbox"]))
+            collector.add_upright(shape, image, name, partial(_bounds, item["bbox"]))
     elif ignored:
-        found.add_ignored(image, name, shape)
+        collector.add_ignored(image, name, shape)
     else:
         difficult = _any_set(item.get("difficult"), (item.get("attributes") or {}).get("difficult"))
-        found.add(image, name, shape, difficult, item.get("score"))
+        collector.add(image, name, shape, difficult, item.get("score"))
 
 
 def _read(file: JsonFile, name_key: str, shape_of: Callable[[dict[str, Any]], Shape]) -> Part:
     categories: dict[int, str] = {}
 
-    def fill(root: Any, found: Collector) -> None:
+    def fill(root: Any, collector: Collector) -> None:
         listed = root["images"] if isinstance(root["images"], list) else [root["images"]]
         images = {
-            item["id"]: found.image(str(item[name_key]), item.get("width"), item.get("height"), item["id"])
+            item["id"]: collector.image(
+                str(item[name_key]), item.get("width"), item.get("height"), item["id"]
+            )
             for item in listed
         }
         if len(images) < len(listed):
@@ -93,8 +95,8 @@ def _read(file: JsonFile, name_key: str, shape_of: Callable[[dict[str, Any]], Sh
             image, category = item["image_id"], item["category_id"]
             if image not in images or category not in names:
                 raise ValueError(f"its image {image!r} or its category {category!r} is not listed")
-            _add_object(found, images[image], names[category], item, shape_of(item))
-        # Roboflow lists the others' supercategory first, and a detector has no number for it.
+            _add_object(collector, images[image], names[category], item, shape_of(item))
+        # Roboflow's category 0 is only the supercategory of the others, and detectors do not predict it.
         parents = {item.get("supercategory") for item in root.get("categories", ()) if item["id"]}
         if 0 in names and names[0] in parents and all(item["category_id"] for item in root["annotations"]):
             del names[0]
@@ -106,7 +108,7 @@ def _read(file: JsonFile, name_key: str, shape_of: Callable[[dict[str, Any]], Sh
 
 
 def fits_hit_uav(file: JsonFile) -> bool:
-    """HIT-UAV's files also describe the flight on which each image was taken."""
+    """Recognise HIT-UAV's files by their description of the flight on which each image was taken."""
     if not file.has("images", "annotations"):
         return False
     images = file.root["images"]

@@ -6,15 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rotbench.annotations.records import Collector, NotLabels, Part, Settings
+from rotbench.annotations.records import Collector, NotLabels, Part, ReadSettings
 from rotbench.errors import InputError
 
-# Each format has one of these keys. A broken file with none of them is taken for a log or a settings file.
+# Each format has one of these keys. A broken file with none of them is treated as an unrelated file.
 _KEYS = re.compile(rb'"(annotations|shapes|image_id|original_width|FeatureCollection)"')
 
 
 def _decoded(data: bytes) -> Any:
-    """msgspec is three times as fast. `json` accepts a byte-order mark and NaN, and names a broken line."""
+    """Decode JSON with msgspec, which is three times as fast as the standard library.
+
+    If that fails, use `json`, which accepts a byte-order mark and NaN, and reports the line of an error.
+    """
     import msgspec
 
     try:
@@ -24,9 +27,9 @@ def _decoded(data: bytes) -> Any:
 
 
 class JsonFile:
-    """The `root` of a newline-delimited JSON (NDJSON) file is the list of its lines' values."""
+    """A parsed JSON file. For newline-delimited JSON (NDJSON), `root` is the list of the lines' values."""
 
-    def __init__(self, path: Path, data: bytes, settings: Settings) -> None:
+    def __init__(self, path: Path, data: bytes, settings: ReadSettings) -> None:
         self.path, self.settings = path, settings
         self._refusal = InputError if _KEYS.search(data) else NotLabels
         if path.suffix.lower() == ".ndjson":
@@ -62,17 +65,17 @@ class JsonFile:
 
     def collect(self, fill: Callable[[Any, Collector], None]) -> Part:
         """Build a part with `fill`. A missing key or a wrong type in it becomes an error message."""
-        found = Collector(self.path, self.settings)
+        collector = Collector(self.path, self.settings)
         try:
-            fill(self.root, found)
-            part = found.part()
+            fill(self.root, collector)
+            part = collector.part()
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             if isinstance(error, TypeError | AttributeError):
                 problem = "a value has the wrong type, such as text or null in place of a number"
-            raise InputError(f"{self.path}, box {len(found) + 1}: {problem[:200]}") from None
+            raise InputError(f"{self.path}, box {len(collector) + 1}: {problem[:200]}") from None
         return part
 
 

@@ -1,4 +1,4 @@
-"""GeoJSON whose coordinates are pixels."""
+"""Read GeoJSON files whose coordinates are pixels."""
 
 from typing import Any
 
@@ -26,15 +26,15 @@ def read_geojson(file: JsonFile) -> Part:
             " if they are pixels of the image, give --format geojson"
         )
 
-    def fill(root: Any, found: Collector) -> None:
+    def fill(root: Any, collector: Collector) -> None:
         images: dict[str, int] = {}
         for feature in root["features"] if root["type"] == "FeatureCollection" else [root]:
             properties = {key.lower(): value for key, value in (feature.get("properties") or {}).items()}
             if (image := str(_first(properties, _IMAGE, file.path.stem))) not in images:
-                images[image] = found.image(image)
+                images[image] = collector.image(image)
             geometry = feature["geometry"] or {"type": "empty"}
             if geometry["type"] not in ("Polygon", "MultiPolygon"):
-                found.skipped[f"{geometry['type']} feature"] += 1
+                collector.skipped[f"{geometry['type']} feature"] += 1
                 continue
             polygons = [geometry["coordinates"]] if geometry["type"] == "Polygon" else geometry["coordinates"]
             # A polygon's first ring is its outline. A point may have a height as its third number.
@@ -43,8 +43,8 @@ def read_geojson(file: JsonFile) -> Part:
             name = name["name"] if isinstance(name, dict) else name  # QuPath's classification
             name = int(name) if isinstance(name, float) and name.is_integer() else name
             score = _first(properties, _SCORE, None)
-            found.add(images[image], str(name), numbers, properties.get("difficult"), score)
+            collector.add(images[image], str(name), numbers, properties.get("difficult"), score)
         if not images:
-            found.image(file.path.stem)
+            collector.image(file.path.stem)
 
     return file.collect(fill)

@@ -1,4 +1,4 @@
-"""Label Studio's full export, and its JSON-MIN export."""
+"""Read Label Studio's full export and its JSON-MIN export."""
 
 import math
 from collections import Counter
@@ -31,13 +31,13 @@ def fits_label_studio(file: JsonFile) -> bool:
     return file.lists() and any(isinstance(task, dict) and _listed_regions(task) for task in file.root[:100])
 
 
-def _regions(task: dict[str, Any], found: Collector) -> list[dict[str, Any]]:
+def _regions(task: dict[str, Any], collector: Collector) -> list[dict[str, Any]]:
     if "data" not in task or "annotations" not in task:
         return _listed_regions(task)
     done = [each for each in task["annotations"] if not each.get("was_cancelled")]
     done.sort(key=lambda each: not each.get("ground_truth"))
     if len(done) > 1:
-        found.skipped["repeated annotation"] += len(done) - 1
+        collector.skipped["repeated annotation"] += len(done) - 1
     regions: dict[object, dict[str, Any]] = {}
     for index, result in enumerate(done[0]["result"] if done else ()):
         if "original_width" in result:  # a region's shape and its labels may be two results with one id
@@ -46,7 +46,7 @@ def _regions(task: dict[str, Any], found: Collector) -> list[dict[str, Any]]:
 
 
 def _label_studio_shape(region: dict[str, Any]) -> list[float] | None:
-    """Numbers are percentages of the image. A rectangle is turned clockwise about its first corner."""
+    """Convert a region from percentages to pixels. A rectangle rotates clockwise about its first corner."""
     across, down = region["original_width"] / 100, region["original_height"] / 100
     if "points" in region:
         return [number for x, y in region["points"] for number in (x * across, y * down)]
@@ -60,7 +60,7 @@ def _label_studio_shape(region: dict[str, Any]) -> list[float] | None:
 
 
 def _image_of(task: dict[str, Any]) -> str:
-    """A project names its data's keys as it likes, and gives the image as a URL."""
+    """Return the name of a task's image, which is given as a URL under a key of the project's choice."""
     data = task["data"] if "data" in task and "annotations" in task else task
     texts = [text for text in (data.get("image"), *data.values()) if isinstance(text, str)]
     for text in texts:
@@ -72,26 +72,26 @@ def _image_of(task: dict[str, Any]) -> str:
 
 
 def read_label_studio(file: JsonFile) -> Part:
-    def fill(root: Any, found: Collector) -> None:
+    def fill(root: Any, collector: Collector) -> None:
         named = set()
         for task in root:
             name = _image_of(task)
             if name in named:  # JSON-MIN repeats a task for each person who labelled it
-                found.skipped["repeated annotation"] += 1
+                collector.skipped["repeated annotation"] += 1
                 continue
             named.add(name)
-            regions = _regions(task, found)
+            regions = _regions(task, collector)
             size = (regions[0]["original_width"], regions[0]["original_height"]) if regions else (0, 0)
-            image = found.image(name, *size)
+            image = collector.image(name, *size)
             for region in regions:
                 if (numbers := _label_studio_shape(region)) is None:
-                    found.skipped["key point or mask region"] += 1
+                    collector.skipped["key point or mask region"] += 1
                     continue
                 labels = (
                     region.get("rectanglelabels")
                     or region.get("polygonlabels")
                     or region.get("ellipselabels")
                 )
-                found.add(image, (labels or region.get("labels") or [UNNAMED])[0], numbers)
+                collector.add(image, (labels or region.get("labels") or [UNNAMED])[0], numbers)
 
     return file.collect(fill)

@@ -1,4 +1,4 @@
-"""labelme's files. X-AnyLabeling writes the same, and adds the shape "rotation" with four corners."""
+"""Read labelme's files, and those of X-AnyLabeling, which adds the shape "rotation" with four corners."""
 
 import math
 from collections import defaultdict
@@ -24,26 +24,26 @@ def _outline(shape: dict[str, Any]) -> list[float]:
     return upright_corners(*numbers) if _kind(shape) == "rectangle" and len(numbers) == 4 else numbers
 
 
-def _add_other_shape(found: Collector, shape: dict[str, Any]) -> None:
+def _add_other_shape(collector: Collector, shape: dict[str, Any]) -> None:
     kind, numbers = _kind(shape), flat_points(shape["points"])
     if kind not in ("circle", "mask") or len(numbers) != 4:
-        found.skipped[f"{kind} shape"] += 1
+        collector.skipped[f"{kind} shape"] += 1
         return
     if kind == "circle":  # its centre, and a point on its edge
         x, y, radius = numbers[0], numbers[1], math.dist(numbers[:2], numbers[2:])
         numbers = [x - radius, y - radius, x + radius, y + radius]
-    found.add_upright(f"{kind} shape", 0, shape["label"], lambda: numbers)
+    collector.add_upright(f"{kind} shape", 0, shape["label"], lambda: numbers)
 
 
 def read_labelme(file: JsonFile) -> Part:
-    """Shapes with the same label and group_id are the parts of one object."""
+    """Read a labelme file. Shapes with the same label and group_id are the parts of one object."""
 
-    def fill(root: Any, found: Collector) -> None:
-        found.image(file.path.stem, root.get("imageWidth"), root.get("imageHeight"))
+    def fill(root: Any, collector: Collector) -> None:
+        collector.image(file.path.stem, root.get("imageWidth"), root.get("imageHeight"))
         objects: dict[object, list[dict[str, Any]]] = defaultdict(list)
         for index, shape in enumerate(root["shapes"]):
             if _kind(shape) not in _OUTLINES:
-                _add_other_shape(found, shape)
+                _add_other_shape(collector, shape)
             elif shape.get("group_id") in (None, "") or file.settings.rules == 1:
                 objects[index].append(shape)
             else:
@@ -51,6 +51,8 @@ def read_labelme(file: JsonFile) -> Part:
         for parts in objects.values():
             numbers = [number for shape in parts for number in _outline(shape)]
             flags = (shape.get("difficult") or (shape.get("flags") or {}).get("difficult") for shape in parts)
-            found.add(0, parts[0]["label"], numbers, next(filter(None, flags), False), parts[0].get("score"))
+            collector.add(
+                0, parts[0]["label"], numbers, next(filter(None, flags), False), parts[0].get("score")
+            )
 
     return file.collect(fill)

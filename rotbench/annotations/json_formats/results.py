@@ -1,4 +1,4 @@
-"""Detectors' results in COCO's style: a list with one record per detection."""
+"""Read detection results in COCO's style: a list with one record per detection."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,20 +13,20 @@ from rotbench.errors import InputError
 
 
 def _read_results(file: JsonFile, shape: Callable[[Any], Shape], first_class: int | None) -> Part:
-    """`first_class` is the number that the writer gives its first class, or None if that is unknown."""
+    """Read the detections. `first_class` is the number of the tool's first class, or None if unknown."""
 
-    def fill(root: Any, found: Collector) -> None:
+    def fill(root: Any, collector: Collector) -> None:
         images: dict[object, int] = {}
         for item in root:
             name = item.get("file_name") or item["image_id"]
             if (image := images.get(name)) is None:
-                image = images[name] = found.image(str(name), id=name if isinstance(name, int) else None)
+                image = images[name] = collector.image(str(name), id=name if isinstance(name, int) else None)
             if isinstance(numbers := shape(item), str):
-                found.skipped[numbers] += 1
+                collector.skipped[numbers] += 1
             else:
                 category = item["category_id"]
                 kind = category if isinstance(category, str) else int(category)
-                found.add(image, kind, numbers, False, item["score"])
+                collector.add(image, kind, numbers, False, item["score"])
 
     part = file.collect(fill)
     part.first_class = first_class
@@ -67,14 +67,14 @@ def read_yolov5_obb(file: JsonFile) -> Part:
 
 
 def fits_mmrotate(file: JsonFile) -> bool:
-    """An empty list is a detector that found nothing."""
+    """Accept COCO-style results of no other known tool, and an empty list, which means no detections."""
     if fits_ultralytics(file) or fits_yolov5_obb(file):
         return False
     return file.root == [] or file.lists("image_id", "category_id", "score")
 
 
 def _is_from_dota_metric(file: JsonFile) -> bool:
-    """DOTAMetric names its images and writes only a bbox. RotatedCocoMetric numbers the images."""
+    """Recognise DOTAMetric, which writes image names and only a bbox. RotatedCocoMetric writes image ids."""
     if not file.lists("bbox") or file.lists("poly") or file.lists("segmentation"):
         return False
     return isinstance(file.root[0]["image_id"], str)

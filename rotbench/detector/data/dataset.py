@@ -20,7 +20,7 @@ from rotbench.annotations.images import (
     twin,
 )
 from rotbench.annotations.reader import no_boxes, read_path, read_splits
-from rotbench.annotations.recognise import Settings, read_file
+from rotbench.annotations.recognise import ReadSettings, read_file
 from rotbench.annotations.records import RULES, Annotations, Image, class_key, is_ignore_class
 from rotbench.annotations.report import object_notes, option_notes
 from rotbench.detector.data.images import ImageFile, check_images, result_names
@@ -136,7 +136,7 @@ class _Reader:
     """Reads the parts of one data set, and keeps what the report should say of them."""
 
     def __init__(self, format: str | None, rules: int) -> None:
-        self.settings = Settings(format, "dota", rules=rules)
+        self.settings = ReadSettings(format, "dota", rules=rules)
         self.notes: list[str] = []
 
     def _paired(self, found: Annotations, files: list[Path], where: Path) -> list[_Entry]:

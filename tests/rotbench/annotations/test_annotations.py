@@ -138,7 +138,7 @@ def test_bad_npy(tmp_path, stored, message):
         (CSV, ":1: five numbers with no header .* give --format radians or --format degrees"),
         ("cx,cy,w,h,theta\n" + lines(DEGREES, ","), ":3: the angle 36.8699 .* --format degrees"),
         (lines(QUADS, after=" -80 500 600 3 4"), ":1: the last five numbers do not describe"),
-        ("10 50 52 11 200 201 230 900 ship 0\n" * 4, " has the layout of dota, but read so, 4 of its 4"),
+        ("10 50 52 11 200 201 230 900 ship 0\n" * 4, " has the layout of dota, but 4 of its 4"),
         (DOTA * 150 + "1 2 3 4 5 6 7 inf ship 0\n", ":301: inf is not a number"),
         (DOTA * 150 + "\n1 2 3 4 5 6 7 inf ship 0\n", ":302: inf is not a number"),
         (ROLABELIMG.replace(">0.0<", ">45<"), ":2: <robndbox> has the angle 45"),

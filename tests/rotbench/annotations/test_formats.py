@@ -205,7 +205,7 @@ COCO = '{"images": [{"id": 1, "file_name": "a"}], "annotations": [{"image_id": 1
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", COCO % '"segmentation": [[1, 2, 3, 4, 5]]', "box 1: 5 numbers are no list of points"),
+        ("a.json", COCO % '"segmentation": [[1, 2, 3, 4, 5]]', "box 1: 5 numbers are not a list of points"),
         ("a.json", COCO % '"segmentation": [[1, 2, 3, 4, 5, "x"]]', "box 1: a value has the wrong type"),
         ("a.json", COCO % '"segmentation": [[1, 2, 3, 4, 5, NaN]]', "box 1: nan is not a number"),
         ("a.json", (COCO % '"bbox": [1, 2, 3, 4]').replace('"id": 1', '"id": 2'), "image 1 or its category"),

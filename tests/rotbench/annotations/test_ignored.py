@@ -7,7 +7,7 @@ import pytest
 
 from rotbench.annotations import profile, read_boxes
 from rotbench.annotations.reader import read_path
-from rotbench.annotations.records import NO_ROTATED_BOX, RULES, Settings
+from rotbench.annotations.records import NO_ROTATED_BOX, RULES, ReadSettings
 from rotbench.errors import InputError
 from tests.rotbench.annotations.test_annotations import BOXES, FRACTIONS, QUADS, SIZE, lines, write
 
@@ -50,7 +50,7 @@ def test_coco_crowds_are_ignored_and_a_mask_gives_its_bbox(tmp_path):
 
 def scored_labels(path, rules=RULES):
     """Read as `score` and `train` do."""
-    return read_path(path, Settings(rules=rules))
+    return read_path(path, ReadSettings(rules=rules))
 
 
 def voc(*objects):

@@ -156,7 +156,7 @@ def test_fractions_against_pixels_are_scaled_or_refused(run):
     files = {f"f/{p.parent.name}/{p.name}": p.read_text() for p in CASES.glob("fractions/*/*.txt")}
     assert "fractions of the image, but the labels are in pixels" in run(files, "f/results f/labels").output
     assert report(run, {}, "f/results f/labels --image-size 640x480")["map50"] == 1
-    assert "No detection hit a label" in run({}, "f/results f/labels --image-size 64").output
+    assert "No detection matches a label" in run({}, "f/results f/labels --image-size 64").output
     Path("f/images").mkdir()
     Image.new("L", (640, 480)).save("f/images/bay.jpg")
     data = report(run, {}, "f/results f/labels --image-size 64")

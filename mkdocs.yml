@@ -58,6 +58,9 @@ validation:
 
 nav:
   - Home: index.md
+  - Tutorials:
+      - tutorials/use-a-loss.md
+      - tutorials/your-own-loss.md
   - How-to guides:
       - how-to/pytorch.md
       - how-to/mmrotate.md
@@ -89,6 +92,7 @@ nav:
       - reference/formats.md
       - reference/score-files.md
       - reference/score-rules.md
+      - reference/glossary.md
   - Explanation:
       - explanation/choosing.md
       - explanation/eel-gradient.md

@@ -1,6 +1,7 @@
 """rotbench fit"""
 
 import shlex
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,10 +82,15 @@ def command(plot: Path | None, annotations: "Annotations | None", **settings: An
     learning rates, and each figure is reported at the rate that is best for it.
     """
     from rotbench.fitting import report, run
+    from rotbench.losses.ablation import find_ablations
+    from rotbench.losses.under_test import resolve
 
     settings["device"] = options.pick_device(settings["device"])
+    load = cache(partial(resolve, tsize=settings["tsize"]))
+    ablations = find_ablations(settings["losses"], load)
     with progress() as update:
-        fits = run.fit(boxes=annotations.boxes if annotations else None, progress=update, **settings)
+        boxes = annotations.boxes if annotations else None
+        fits = run.fit(boxes=boxes, progress=update, load=load, **settings)
 
     def draw() -> "Figure":
         from rotbench.fitting.plot import draw_convergence
@@ -92,6 +98,6 @@ def command(plot: Path | None, annotations: "Annotations | None", **settings: An
         return draw_convergence(fits)
 
     settings |= boxes_given()
-    document = report.document(fits, settings, _repeat(settings))
+    document = report.document(fits, settings, _repeat(settings), ablations)
     document.blocks[1:1] = drawn(plot, "fit", "IoU during gradient descent", draw)
     return with_profile(document, annotations), True

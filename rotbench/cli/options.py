@@ -56,9 +56,10 @@ loss_option = click.option(
     "losses",
     multiple=True,
     metavar="LOSS",
-    help="One of ours (kld, kld:tau=1,sqrt=false), or your own function or class (file.py:fn, "
-    "package.module:fn, file.py:fn:alpha=2). NAME= before it sets its name in the report. Repeatable.  "
-    "[default: all of ours]",
+    help="A built-in loss (kld or kld:tau=1,sqrt=false), or your own function or class (file.py:fn, "
+    "package.module:fn or file.py:fn:alpha=2). Write NAME=LOSS to name it in the results. Separate values "
+    "with | to run every combination, as in 'eel:k=10|100'. Repeat the option for more losses.  "
+    "[default: all built-in losses]",
 )
 tsize_option = click.option(
     "--tsize", type=click.IntRange(8, 512), default=50, help="Grid size of eel and piou."

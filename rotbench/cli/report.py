@@ -61,6 +61,7 @@ def command(
     from rotbench.checks.records import Settings
     from rotbench.checks.run import waived_families
     from rotbench.comparison import report, run
+    from rotbench.losses.sweeps import expand_sweeps
     from rotbench.losses.under_test import resolve_all
     from rotbench.losses.weighted import split_weight
     from rotbench.output import canvas, environment
@@ -79,7 +80,7 @@ def command(
     device, waived = options.pick_device(given["device"]), waived_families(given["waive"])
     where = environment.describe(device, given["seed"])  # before a user's file can change the threads
     # A weight, as `train` takes it, matters only beside a class loss.
-    losses = resolve_all([split_weight(text)[0] for text in given["losses"]], given["tsize"])
+    losses = resolve_all([split_weight(text)[0] for text in expand_sweeps(given["losses"])], given["tsize"])
     boxes = annotations.boxes if annotations else None
     settings = Settings(
         seed=given["seed"], device=device, targets=boxes, waived=waived, detached=given["detached"]

@@ -133,6 +133,7 @@ def command(
     import torch
 
     from rotbench.checks.reference import load_reference
+    from rotbench.losses.sweeps import expand_sweeps
     from rotbench.losses.under_test import resolve
     from rotbench.operations import geometry
     from rotbench.output import environment
@@ -152,6 +153,7 @@ def command(
     where = environment.describe(
         device, seed, peers.PACKAGES + geometry.PACKAGES if "peers" in baselines else ()
     )
+    losses = tuple(expand_sweeps(losses))
     missing = _unloadable(losses) if allow_missing else {}
     losses = tuple(loss for loss in losses if loss not in missing)
     cases = make_cases(losses, calls, batches or (), tsizes, missing)

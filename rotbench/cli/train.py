@@ -1,5 +1,6 @@
 """rotbench train"""
 
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,8 @@ def _choice(*choices: Any) -> click.Choice:
     default=["modulated_8p"],
     metavar="LOSS",
     help="A name (kld), a name with parameters (kld:tau=1), or your own function (file.py:fn, "
-    "file.py:fn:alpha=2). End it with a weight of its own as in gwd@5. Repeatable.",
+    "file.py:fn:alpha=2). End it with a weight of its own as in gwd@5. "
+    "Values separated by | are a sweep, as in 'eel:k=10|100' or 'gwd@1|5'. Repeatable.",
 )
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="The first seed.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="How many seeds to run with each loss.")
@@ -137,6 +139,7 @@ def command(
     from rotbench.detector.report import document
     from rotbench.detector.training.distributed import joined
     from rotbench.detector.training.loss_state import resolve_seeded
+    from rotbench.losses.ablation import find_ablations
     from rotbench.losses.weighted import resolve_weighted
     from rotbench.output.tables import Picture
 
@@ -147,8 +150,9 @@ def command(
         for name, value in options.items()
         if name not in own and ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
     }
+    load = cache(resolve_seeded)
     request = Request(
-        resolve_weighted(losses, resolve_seeded),
+        resolve_weighted(losses, load),
         range(seed, seed + seeds),
         out=Path(out) if out else None,
         reports=report_paths(),
@@ -163,7 +167,7 @@ def command(
         raise InputError(f"lower --batch-size or --size ({describe_exception(error)})") from error
     if not experiment:
         ctx.exit()
-    report = document(experiment, request.form)
+    report = document(experiment, request.form, find_ablations(losses, load))
     if experiment.curves and ctx.params["html_path"]:
         report.blocks.append(Picture("train-curves", "Loss curves", experiment.curves))
     return report, all(run.scores for run in experiment.results)

@@ -1,8 +1,8 @@
 """An experiment as a report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import combinations, pairwise, product
 from pathlib import Path
 from statistics import fmean, stdev
@@ -13,9 +13,10 @@ from rotbench.detector.differences import CONFIDENCE, FIGURES, Difference, Measu
 from rotbench.detector.rankings import CLAIMS
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.results import Experiment, Result, read_experiment
+from rotbench.losses.ablation import Ablation, ablation_tables
 from rotbench.losses.names import loss_names
 from rotbench.output.environment import headline
-from rotbench.output.tables import Block, Cell, Document, Mark, Name, Table
+from rotbench.output.tables import Block, Cell, Document, Mark, Name, Score, Table
 from rotbench.output.wording import counted, some_of
 from rotbench.scoring import Scores
 from rotbench.scoring import report as scoring
@@ -39,7 +40,15 @@ def _percent(runs: list[Result], figure: str) -> list[float]:
 def _mean(values: list[float]) -> Cell:
     if not values:
         return Mark("diverged", "bad")
-    return f"{fmean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
+    spread = f" ± {stdev(values):.2f}" if len(values) > 1 else ""
+    return Score(f"{fmean(values):.2f}{spread}", round(fmean(values), 2))
+
+
+def _method(recipe: Recipe, by_loss: ByLoss) -> str:
+    least, most = (f(map(len, by_loss.values())) for f in (min, max))
+    seeds = f"{least} to {most}" if least < most else most
+    spread = f", mean ± standard deviation of {seeds} seeds" if most > 1 else ""
+    return f"Backbone: {recipe.backbone}{'+refine' if recipe.refine else ''}. AP is in percent{spread}."
 
 
 def _losses(recipe: Recipe, by_loss: ByLoss) -> Table:
@@ -53,12 +62,17 @@ def _losses(recipe: Recipe, by_loss: ByLoss) -> Table:
         ]
         for loss, runs in by_loss.items()
     ]
-    least, most = (f(map(len, by_loss.values())) for f in (min, max))
-    seeds = f"{least} to {most}" if least < most else most
-    spread = f", mean ± standard deviation of {seeds} seeds" if most > 1 else ""
-    note = f"Backbone: {recipe.backbone}{'+refine' if recipe.refine else ''}. AP is in percent{spread}."
+    note = _method(recipe, by_loss)
     columns = ["loss", "regression", *FIGURES.values(), "time", "CPU time"]
     return Table("Losses", columns, rows, f"{note} Times are of one run's training.", 2)
+
+
+def _ablations(ablations: Sequence[Ablation], recipe: Recipe, by_loss: ByLoss) -> list[Table]:
+    def cell(figure: str, loss: str) -> Cell:
+        return _mean(_percent(by_loss[loss], figure)) if loss in by_loss else Mark("not finished", "quiet")
+
+    figures = {heading: partial(cell, figure) for figure, heading in FIGURES.items()}
+    return ablation_tables(ablations, figures, _method(recipe, by_loss))
 
 
 def _by_class(by_loss: ByLoss) -> Iterator[Table]:
@@ -186,7 +200,7 @@ def _setting(experiment: Experiment, form: str) -> Iterator[str]:
         yield f"Not finished, and left out: {some_of(names)}."
 
 
-def document(experiment: Experiment, form: str) -> Document:
+def document(experiment: Experiment, form: str, ablations: Sequence[Ablation] = ()) -> Document:
     shared, results = experiment.shared, experiment.results
     by_loss: ByLoss = {}
     for run in results:
@@ -201,6 +215,7 @@ def document(experiment: Experiment, form: str) -> Document:
     for title, pairs in (("The papers' rankings", claims), ("Your losses against the others", own)):
         if pairs:
             blocks.append(_pairs_table(title, pairs, loss_names(by_loss)))
+    blocks += _ablations(ablations, shared.recipe, by_loss)
     blocks += _troubles(results)
     if experiment.curves:
         blocks.append(_files(experiment))
@@ -223,6 +238,7 @@ def document(experiment: Experiment, form: str) -> Document:
         "claims": list(map(_saved, claims)),
         "comparisons": list(map(_saved, own)),
         "leaders": next(map(_saved, leaders), None),
+        "sweeps": [ablation.as_dict() for ablation in ablations],
     }
     return Document("train", blocks, list(map(_record, results)), data)
 

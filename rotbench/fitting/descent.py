@@ -42,7 +42,9 @@ def decode(deltas: Tensor, anchor: Tensor) -> Tensor:
     return torch.cat([centre, anchor[..., 2:4] * deltas[..., 2:4].exp(), deltas[..., 4:]], -1)
 
 
-def descend(loss: SafeEvaluator, problems: Problems, optimiser: Optimiser, steps: int) -> Iterator[State]:
+def descend(
+    loss: SafeEvaluator, weight: float, problems: Problems, optimiser: Optimiser, steps: int
+) -> Iterator[State]:
     """The state at the anchors and after each step. Only the loss runs on its device."""
     anchor = torch.from_numpy(problems.anchor)
     deltas = [torch.zeros_like(anchor, requires_grad=True) for _ in optimiser.step_sizes]
@@ -62,6 +64,6 @@ def descend(loss: SafeEvaluator, problems: Problems, optimiser: Optimiser, steps
         yield State(np.where(live, rotloss.skew_iou(boxes, target).numpy(), 0), ~live)
         if step < steps:
             stepper.zero_grad()
-            pred.backward(torch.from_numpy(rows[..., 1:]))
+            pred.backward(weight * torch.from_numpy(rows[..., 1:]))
             stepper.step()
             schedule.step()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any
 
@@ -10,6 +11,7 @@ from rotbench.checks.safe import describe_fault
 from rotbench.fitting.cases import CASES
 from rotbench.fitting.descent import OPTIMISERS
 from rotbench.fitting.run import OVERALL, TUNED, Fit
+from rotbench.losses.ablation import Ablation, ablation_tables
 from rotbench.losses.names import loss_names
 from rotbench.output import environment
 from rotbench.output.tables import Cell, Document, Mark, Score, Table
@@ -66,8 +68,14 @@ def _method(fit: Fit) -> str:
     return f"{spread}Each figure is at its own best learning rate (in parentheses) among {listed}."
 
 
+def _setup(fit: Fit, options: dict[str, Any]) -> str:
+    trial = fit.trials[0]
+    boxes = counted(trial.figures[OVERALL].pairs // len(trial.by_seed), "box", "boxes")
+    return f"{boxes} after {counted(options['steps'], 'step')} of {OPTIMISERS[options['optimiser']].name}"
+
+
 def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
-    optimiser, names = OPTIMISERS[options["optimiser"]], loss_names(fit.loss for fit in fits)
+    names = loss_names(fit.loss for fit in fits)
     trial, method = fits[0].trials[0], _method(fits[0])
     first = next(iter(trial.by_seed.values()))
     cases = [case for case in first if case != OVERALL]
@@ -86,8 +94,7 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
     source = "the given labels" if options.get("boxes") else "aerial labels"
     return [
         Table(
-            f"{counted(first[OVERALL].pairs, 'box', 'boxes')} after"
-            f" {counted(options['steps'], 'step')} of {optimiser.name}",
+            _setup(fits[0], options),
             ["loss", *_COLUMNS.values()],
             [[names[fit.loss], *(_cell(fit, figure) for figure in _COLUMNS)] for fit in fits],
             f"{method} The weighted IoU counts each case as often as it occurs in {source}: {shares}. "
@@ -108,6 +115,20 @@ def _tables(fits: list[Fit], options: dict[str, Any]) -> list[Table]:
         ),
         by_case("Boxes that end below IoU 0.5", "failures"),
     ]
+
+
+def _ablations(fits: list[Fit], ablations: Sequence[Ablation], options: dict[str, Any]) -> list[Table]:
+    by_label = {fit.loss: fit for fit in fits}
+
+    def cell(figure: str, label: str) -> Cell:
+        return _cell(by_label[label], figure)
+
+    figures = {_COLUMNS[figure]: partial(cell, figure) for figure in ("mean_iou", _WEIGHTED, "steps_to_90")}
+    note = f"{_setup(fits[0], options)}. {_method(fits[0])}"
+    has_weights = any(axis.is_weight for ablation in ablations for axis in ablation.sweep.axes)
+    if has_weights and options["optimiser"] == "adam":
+        note += " Adam ignores the scale of a loss, so a weight has almost no effect, unlike with SGD."
+    return ablation_tables(ablations, figures, note)
 
 
 def _remarks(fits: list[Fit]) -> list[Cell]:
@@ -173,7 +194,9 @@ def _entry(fit: Fit) -> dict[str, Any]:
     }
 
 
-def document(fits: list[Fit], options: dict[str, Any], repeat: str) -> Document:
+def document(
+    fits: list[Fit], options: dict[str, Any], repeat: str, ablations: Sequence[Ablation] = ()
+) -> Document:
     """`repeat` is the command that gives these results again."""
     where = environment.describe(options["device"], options["seed"])
     fits = sorted(fits, key=lambda fit: -fit.figures[OVERALL].mean_iou) if not options["losses"] else fits
@@ -186,4 +209,10 @@ def document(fits: list[Fit], options: dict[str, Any], repeat: str) -> Document:
     seeds = f"seeds {first} to {more[-1]}" if more else f"seed {first}"
     heading = f"{repeat}\n{environment.headline(where)}; {seeds}"
     data = {**where, "repeat": repeat, "options": options, "losses": list(map(_entry, fits))}
-    return Document("fit", [heading, *_tables(fits, options), *_remarks(fits)], records, data)
+    data["sweeps"] = [ablation.as_dict() for ablation in ablations]
+    return Document(
+        "fit",
+        [heading, *_tables(fits, options), *_ablations(fits, ablations, options), *_remarks(fits)],
+        records,
+        data,
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,10 @@ from rotbench.checks.safe import SafeEvaluator, safe_evaluator
 from rotbench.errors import unknown
 from rotbench.fitting.cases import DEGENERATE, Problems, case_shares, problems
 from rotbench.fitting.descent import OPTIMISERS, Optimiser, descend
-from rotbench.losses.under_test import resolve_all
+from rotbench.losses.catalogue import RECORDS
+from rotbench.losses.loss import Loss
+from rotbench.losses.under_test import resolve
+from rotbench.losses.weighted import Weighted, resolve_weighted
 from rotbench.output.progress import Progress, silent
 
 OVERALL = "overall"
@@ -109,12 +112,17 @@ def _groups(case: NDArray) -> dict[str, NDArray]:
 
 
 def _descent(
-    evaluate: SafeEvaluator, tasks: Problems, optimiser: Optimiser, steps: int, tell: Callable[[int], None]
+    evaluate: SafeEvaluator,
+    weight: float,
+    tasks: Problems,
+    optimiser: Optimiser,
+    steps: int,
+    tell: Callable[[int], None],
 ) -> _Descent:
     groups = _groups(tasks.case)
     means = np.empty((len(optimiser.step_sizes), len(groups), steps + 1))
     reached = np.full((len(means), len(tasks.case)), np.inf)
-    for step, state in enumerate(descend(evaluate, tasks, optimiser, steps)):
+    for step, state in enumerate(descend(evaluate, weight, tasks, optimiser, steps)):
         if step % 20 == 0:
             tell(step)
         means[..., step] = np.transpose([state.iou[:, rows].mean(1) for rows in groups.values()])
@@ -161,7 +169,7 @@ def _trial(
 
 
 def fit(
-    losses: Iterable[str | Callable[..., Tensor]] = (),
+    losses: Iterable[str | Loss | Callable[..., Tensor]] = (),
     boxes: Boxes | None = None,
     optimiser: str = "adam",
     steps: int = 200,
@@ -172,6 +180,7 @@ def fit(
     progress: Progress = silent,
     seeds: int = 1,
     lr: Sequence[float] = (),
+    load: Callable[[Any], Loss] | None = None,
 ) -> list[Fit]:
     """Fit the same boxes with each loss, or with every built-in loss if none is named.
 
@@ -180,7 +189,8 @@ def fit(
     if optimiser not in OPTIMISERS:
         raise unknown("optimiser", optimiser, OPTIMISERS)
     tasks = {number: problems(pairs, number, boxes) for number in range(seed, seed + seeds)}
-    runnable = [safe_evaluator(loss, device, gradient=True) for loss in resolve_all(losses, tsize)]
+    entries = resolve_weighted(list(losses) or RECORDS, load or partial(resolve, tsize=tsize))
+    runnable = [safe_evaluator(entry.loss, device, gradient=True) for entry in entries]
     method, runs = OPTIMISERS[optimiser], count()
     method = replace(method, step_sizes=tuple(lr) or method.step_sizes)
     case, shares = tasks[seed].case, case_shares(boxes)  # all seeds have the same cases
@@ -188,14 +198,16 @@ def fit(
     def tell(label: str, run: int, step: int) -> None:
         progress(label, run * steps + step, len(runnable) * seeds * steps)
 
-    def search(evaluate: SafeEvaluator) -> Fit:
+    def search(entry: Weighted, evaluate: SafeEvaluator) -> Fit:
         descents = {
-            number: _descent(evaluate, drawn, method, steps, partial(tell, evaluate.loss.label, next(runs)))
+            number: _descent(
+                evaluate, entry.weight, drawn, method, steps, partial(tell, entry.label, next(runs))
+            )
             for number, drawn in tasks.items()
         }
         trials = [_trial(descents, i, rate, case, shares) for i, rate in enumerate(method.step_sizes)]
         trials.sort(key=lambda trial: -trial.convergence[OVERALL].mean())
         degenerate = int((case == DEGENERATE).sum()) * seeds
-        return Fit(evaluate.loss.label, trials, shares, degenerate, evaluate.fault)
+        return Fit(entry.label, trials, shares, degenerate, evaluate.fault)
 
-    return list(map(search, runnable))
+    return list(map(search, entries, runnable))

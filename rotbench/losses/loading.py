@@ -23,6 +23,7 @@ from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.parameters import parse, spelled_all
 
 _ADDRESS = re.compile(r"(?P<place>.+?\.py|[^:]+):(?P<name>[^:=]*)(:(?P<settings>.*))?")
+_DISPLAY_NAME = re.compile(r"(?P<name>[^:=]+)=(?P<rest>.+)")
 _importing: list[tuple[str, str]] = []  # the modules being imported, and the name wanted from each
 
 
@@ -46,6 +47,14 @@ class _Defined(BaseException):
 def split_address(text: str) -> Address | None:
     found = _ADDRESS.fullmatch(text)
     return found and Address(found["place"], found["name"].strip(), found["settings"] or "")
+
+
+def split_display_name(text: str) -> tuple[str, str]:
+    """Split `NAME=LOSS` into its two parts. The name is empty if the text has none."""
+    named, address = _DISPLAY_NAME.fullmatch(text.strip()), split_address(text.strip())
+    if not named or (address and os.path.isfile(address.place)):  # noqa: PTH113 (a path may hold a =)
+        return "", text.strip()
+    return named["name"].strip(), named["rest"].strip()
 
 
 def _attribute(module: ModuleType, name: str) -> Any:

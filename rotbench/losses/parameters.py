@@ -10,7 +10,22 @@ from typing import Any
 from rotbench.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None}
-_SEPARATOR = re.compile(r",(?![^(\[]*[)\]])")  # a comma, unless it is inside a tuple or a list
+_TOKEN = re.compile(r"""(?<!\w)'[^']*'|(?<!\w)"[^"]*"|.""", re.S)  # a quoted string, or one character
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    """Split at a character, except where it is inside brackets or quotes."""
+    parts, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        if token in "([{":
+            depth += 1
+        elif token in ")]}":
+            depth = max(depth - 1, 0)
+        if token == separator and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return parts
 
 
 def spelled(value: object) -> str:
@@ -49,7 +64,7 @@ def _value(text: str, default: object) -> object:
 def parse(owner: str, text: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Parse parameters from their text. `owner` is the name of the loss, for error messages."""
     parameters = {}
-    for setting in filter(str.strip, _SEPARATOR.split(text)):
+    for setting in filter(str.strip, split_outside_brackets(text, ",")):
         key, equals, value = map(str.strip, setting.partition("="))
         if not equals:
             names = f"; the names are {', '.join(defaults)}" if defaults else ""

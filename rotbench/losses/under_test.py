@@ -2,8 +2,6 @@
 
 import copyreg
 import inspect
-import os
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, get_args
@@ -14,11 +12,10 @@ from torch import Tensor
 import rotloss
 from rotbench.errors import InputError, unknown
 from rotbench.losses.catalogue import RECORDS
-from rotbench.losses.loading import Address, address_of, construct, load, split_address
+from rotbench.losses.loading import Address, address_of, construct, load, split_address, split_display_name
 from rotbench.losses.loss import BuiltInLoss, FusedLoss, Loss, UserLoss, defaults, fused_loss, user_loss
 from rotbench.losses.parameters import parse
-
-_DISPLAY_NAME = re.compile(r"(?P<name>[^:=]+)=(?P<rest>.+)")
+from rotbench.losses.sweeps import expand_sweeps
 
 
 def choices(name: str, key: str) -> tuple[str, ...]:
@@ -28,7 +25,9 @@ def choices(name: str, key: str) -> tuple[str, ...]:
 
 def built_in(name: str, **parameters: Any) -> Loss:
     if "@" in name:
-        raise InputError(f"cannot read {name!r}: a weight is for train, and comes last, as in kld:tau=1@5.5")
+        raise InputError(
+            f"cannot read {name!r}: a weight is for fit and train, and comes last, as in kld:tau=1@5.5"
+        )
     if name not in RECORDS:
         raise unknown("loss", name, [*RECORDS, "or FILE.py:FUNCTION"])
     usual, function = defaults(name), getattr(rotloss, f"{name}_loss")
@@ -76,11 +75,9 @@ def resolve(loss: str | Callable[..., Tensor], tsize: int | None = None) -> Loss
             return resolve(name.removesuffix("_loss"), tsize)
         function = construct(loss, Address(loss.__module__, name), {}) if isinstance(loss, type) else loss
         return _users(name, function, {}, address_of(loss))
-    named, address = _DISPLAY_NAME.fullmatch(loss.strip()), split_address(loss.strip())
-    if not named or (address and os.path.isfile(address.place)):  # noqa: PTH113 (a path may hold a =)
-        return _from_text(loss.strip(), tsize)
-    name = named["name"].strip()
-    return replace(_from_text(named["rest"].strip(), tsize), label=name, display_name=name)
+    name, text = split_display_name(loss)
+    loaded = _from_text(text, tsize)
+    return replace(loaded, label=name, display_name=name) if name else loaded
 
 
 def _reloaded(spec: str, label: str) -> Loss:
@@ -93,8 +90,8 @@ for _kind in (BuiltInLoss, FusedLoss, UserLoss):
 
 
 def resolve_all(losses: Iterable[str | Callable[..., Tensor]], tsize: int | None = None) -> list[Loss]:
-    """Load each named loss once. If none is named, load every built-in loss with its defaults."""
-    resolved = [resolve(loss, tsize) for loss in list(losses) or RECORDS]
+    """Expand the sweeps and load each loss once. If none is named, load every built-in loss."""
+    resolved = [resolve(loss, tsize) for loss in expand_sweeps(losses) or RECORDS]
     unique = {(loss.label, loss.spec or id(loss.function)): loss for loss in resolved}.values()
     labelled: dict[str, Loss] = {}
     for i, loss in enumerate(unique, 1):

@@ -1,11 +1,12 @@
 """A loss with a weight of its own, written `gwd@5`."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from rotbench.errors import InputError
 from rotbench.losses.loss import Loss
+from rotbench.losses.sweeps import expand_sweeps
 
 MAX_WEIGHT = 1e6
 _WEIGHTED = re.compile(r"(.+?)\s*@\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.I)
@@ -28,15 +29,22 @@ class Weighted(NamedTuple):
         return with_weight(self.loss.label, self.weight)
 
 
-def resolve_weighted(texts: Sequence[str], load: Callable[[str], Loss]) -> list[Weighted]:
-    """Load each loss and weight once. The same loss may come with several weights."""
-    found: dict[str, Weighted] = {}
-    for text, weight in map(split_weight, texts):
+def resolve_weighted(losses: Iterable[Any], load: Callable[[Any], Loss]) -> list[Weighted]:
+    """Expand the sweeps, and load each combination of a loss and a weight once.
+
+    Args:
+        losses: Values of `--loss`, which may end in a weight, or anything else that `load` takes.
+        load: Loads a single loss that has no weight.
+    """
+    by_label: dict[str, Weighted] = {}
+    for item in expand_sweeps(losses):
+        loss, weight = split_weight(item) if isinstance(item, str) else (item, 1.0)
         if not 0 < weight <= MAX_WEIGHT:
             raise InputError(
-                f"the weight of {text} must be above 0 and at most {MAX_WEIGHT:,.0f}, not {weight:g}"
+                f"the weight of {loss} must be above 0 and at most {MAX_WEIGHT:,.0f}, not {weight:g}"
             )
-        new = Weighted(load(text), weight)
-        if found.setdefault(new.label, new).loss.spec != new.loss.spec:
-            raise InputError(f"two losses are named {new.label}")
-    return list(found.values())
+        new = Weighted(load(loss), weight)
+        earlier = by_label.setdefault(new.label, new).loss
+        if (earlier.spec or id(earlier.function)) != (new.loss.spec or id(new.loss.function)):
+            raise InputError(f"two losses are named {new.label}; give one another name with NAME=LOSS")
+    return list(by_label.values())

@@ -139,7 +139,7 @@ def _floats(table: Table, label: str) -> Iterator[str]:
     headings = list(map(_heading, table.columns, widths))
     width = sum(2 + max(widest, *map(len, lines)) for widest, lines in zip(widths, headings, strict=True))
     kind = "table*" if width > _ONE_COLUMN else "table"
-    title, notes = table.title.removesuffix("."), displayed(table.note).splitlines()
+    title, notes = displayed(table.title).removesuffix("."), displayed(table.note).splitlines()
     # A note of one line belongs in the caption, and a list of them under the table.
     caption, notes = (f"{title}. {notes[0]}", []) if len(notes) == 1 else (f"{title}.", notes)
     footnotes = [r"\par\smallskip\footnotesize\raggedright", *(escaped(note) + r"\par" for note in notes)]

@@ -46,12 +46,13 @@ Cell = str | Mark | Name | Score
 
 @dataclass
 class Table:
-    title: str
+    title: str | Name
     columns: Sequence[Cell]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
     labels: int = 1  # this many leading columns are aligned left, the others right
     compare: Literal["column", "row", "table"] = "column"  # where each Score's rivals are
+    name: str = ""  # what --table calls it; by default, its number
 
     def __post_init__(self) -> None:
         """Mark the best scores. Where all are tied, none is marked."""

@@ -151,6 +151,9 @@ def test_each_loss_has_its_own_weight_and_a_folder_is_read_without_training():
         run["loss"]: run["map50"] for run in saved["runs"]
     }
     assert "Not finished, and left out: kld/seed0." in document.blocks
+    ablation = train(*TINY, "--loss", "gwd@1|5", "--out", "run").partition("Ablation of weight in gwd")[2]
+    for weight, loss in (("1", "gwd"), ("5", "Wide@5")):  # both were trained above
+        assert re.search(rf"(?m)^{weight} .* {100 * by_loss[loss]:.2f}$", ablation)
 
 
 def test_commands_share_a_folder_and_each_run_is_done_once(monkeypatch):

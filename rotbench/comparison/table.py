@@ -20,18 +20,11 @@ _COLUMNS = {
     "rank\ncorrelation\nwith\n1 − IoU": "1 if the loss puts pairs in the same order as 1 − IoU does.",
     "spread\nabout\n1 − IoU": "the typical error when 1 − IoU is estimated from the loss. 0 is best, and "
     "the table is sorted by it.",
-<<<<<<< HEAD
-    "IoU\nreached,\nordinary\nboxes": "the mean IoU after gradient descent from upright anchors.",
-    "IoU\nreached,\nall\nboxes": "the same, with squares, thin boxes, boxes at an angle boundary, and "
-    "anchors that do not touch their target.",
-    "time\na pair": "for value and gradient, in the largest batch in which every loss was timed.",
-=======
     "IoU\nreached,\nordinary\nboxes": "the mean IoU after gradient descent from upright anchors, at the "
     "best learning rate (in parentheses).",
     "IoU\nreached,\nweighted": "the same over ordinary boxes, squares, thin boxes and boxes at an angle "
     "boundary, each weighted by how often it occurs in the labels.",
-    "time\na pair": "for value and gradient, in the largest batch that was timed for that loss.",
->>>>>>> b2eace7 (Report each figure of fit at its own best learning rate, and weight the cases in report)
+    "time\na pair": "for value and gradient, in the largest batch in which every loss was timed.",
 }
 _MISSING = Mark("n/a", "quiet")
 
@@ -50,14 +43,11 @@ class Row(NamedTuple):
     ordinary_iou: float | None
     overall_iou: float | None
     seconds_per_pair: float | None
-<<<<<<< HEAD
-    batch: int | None = None  # at which that was measured; it is the same in every row
-=======
+    batch: int | None = None  # the batch size of the timing, which is the same in every row
     weighted_iou: float | None = None
     ordinary_lr: float | None = None  # this and the next two are the learning rates of the three IoUs
     overall_lr: float | None = None
     weighted_lr: float | None = None
->>>>>>> b2eace7 (Report each figure of fit at its own best learning rate, and weight the cases in report)
 
 
 def _number(value: float | str | None) -> float | None:
@@ -86,26 +76,16 @@ def rows(losses: Iterable[str], verify: Json, fit: Json, speed: Json) -> list[Ro
     def row(loss: str) -> Row:
         traits, figures = (behaviour.get(loss, {}).get(part, {}) for part in ("traits", "figures"))
         numbers: Json = {name: _number(figures.get(name)) for name in ("jump", "rank_correlation", "spread")}
-<<<<<<< HEAD
-        cases = fitted[loss]["cases"] | {"overall": fitted[loss]["overall"]} if loss in fitted else {}
-=======
         entry = fitted.get(loss, {})
         for case in ("ordinary", "overall", "weighted"):
             reached = entry.get(case) or entry.get("cases", {}).get(case, {})
             numbers |= {f"{case}_iou": reached.get("mean_iou"), f"{case}_lr": reached.get("mean_iou_lr")}
-        batch = max(times.get(loss, ()), default=0)
->>>>>>> b2eace7 (Report each figure of fit at its own best learning rate, and weight the cases in report)
         return Row(
             loss,
             **{name: traits.get(name) for name in ("continuous", "smooth", "squares", "pulls")},
             **numbers,
-<<<<<<< HEAD
-            **{f"{case}_iou": cases.get(case, {}).get("mean_iou") for case in ("ordinary", "overall")},
             seconds_per_pair=times[loss][batch] / batch if batch and loss in times else None,
             batch=batch,
-=======
-            seconds_per_pair=times[loss][batch] / batch if batch else None,
->>>>>>> b2eace7 (Report each figure of fit at its own best learning rate, and weight the cases in report)
         )
 
     return sorted(map(row, losses), key=lambda row: math.inf if row.spread is None else row.spread)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, copy_of_the_source, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page):

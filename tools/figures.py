@@ -15,7 +15,7 @@ from rotbench.timing.report import duration, provider_name
 from rotbench.timing.workload import OURS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 # The README's rows: their words, their file in results/, and their case in it.
 _HEADLINES = [

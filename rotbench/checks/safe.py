@@ -53,7 +53,7 @@ def safe_evaluator(loss: Loss, device: str, gradient: bool) -> SafeEvaluator:
     """
     loss = replace(adapt(loss, device), state=None)  # as in training, a running mean carries on
     if gradient and loss.no_gradient:
-        raise InputError(f"cannot descend on {loss.label}: {loss.no_gradient}")
+        raise InputError(f"this needs the gradient of {loss.label}, but {loss.no_gradient}")
     reasons = []
     for dtype in ("float32", "float64") if gradient else ("float64", "float32"):
         trial = SafeEvaluator(loss, dtype, gradient)

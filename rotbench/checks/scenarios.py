@@ -243,7 +243,7 @@ _TABLE = (
         applies=lambda loss: loss.reduces,
         may_raise=True,
         waiver=REDUCTION,
-        cure='With reduction="sum", return the sum of the values, or raise an error if that is not supported.',
+        cure='With reduction="sum", return the sum of the values, or raise an error if it is unsupported.',
     ),
     _weighted(
         "scaled mean",

@@ -35,12 +35,13 @@ image_size_option = click.option(
     "--image-size",
     metavar="N|WxH",
     callback=lambda ctx, param, text: parse_image_size(text),
-    help="The size in pixels of images that are not found, for corners in fractions such as YOLO-OBB's.",
+    help="Image size in pixels, for labels whose coordinates are fractions of the image, as in YOLO-OBB. "
+    "It applies to images that cannot be found.  [default: read from each image]",
 )
 
 
 def protect_data_set(path: Path, name: str) -> None:
-    """A data set's YAML leads to label files outside the path that was given."""
+    """Protect the label folders that a data set's YAML refers to, which may lie outside the given path."""
     from rotbench.annotations.ultralytics import find_data_set
 
     if path.is_file() and (data_set := find_data_set(path)):
@@ -49,20 +50,21 @@ def protect_data_set(path: Path, name: str) -> None:
 
 
 def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
-    """Hand `run` the keyword `annotations`. Put it below `@reports`, which checks the outputs first."""
+    """Add --boxes, and pass its labels as `annotations`. Put this below `@reports`, which must run first."""
 
     @click.option(
         "--boxes",
         "boxes_path",
         type=click.Path(exists=True, path_type=Path),
-        help="Draw the targets from this annotation file, folder, zip or data set YAML.",
+        help="Take the target boxes from this annotation file, folder, zip archive or data set YAML.  "
+        "[default: random boxes]",
     )
     @click.option(
         "--format",
         "boxes_format",
         metavar="NAME",
-        help="The format of --boxes, where its content is ambiguous, such as dota, yolo-obb or coco;"
-        " for a table of five numbers, radians or degrees.",
+        help="Format of --boxes, such as dota, yolo-obb or coco. For a table of five numbers, give radians "
+        "or degrees.  [default: recognised from the content]",
     )
     @image_size_option
     @wraps(run)
@@ -85,7 +87,7 @@ def boxes_options(run: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def boxes_given() -> dict[str, str | None]:
-    """The running command's box options, as it would be given them again."""
+    """Return the running command's box options, spelled as they would be typed."""
     params = click.get_current_context().params
     path, size = params["boxes_path"], params["image_size"]
     return {
@@ -96,7 +98,7 @@ def boxes_given() -> dict[str, str | None]:
 
 
 def with_profile(document: "Document", annotations: "Annotations | None", at: int = 1) -> "Document":
-    """The document, with a profile of the user's boxes, by default below its first line."""
+    """Insert a profile of the user's boxes into the document, by default below its first line."""
     if annotations is not None:
         from rotbench.annotations import as_dict, profile, table
 

@@ -12,7 +12,7 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
 from rotbench.cli.output import progress, report_paths, reports
-from rotbench.cli.pictures import PicturePath, drawn
+from rotbench.cli.pictures import PicturePath, drawn, figure_width_option
 from rotbench.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,23 +44,36 @@ def _free_names() -> list[Path]:
     return next(paths for paths in sets if not any(map(os.path.lexists, paths)))
 
 
-@click.command("curves", short_help="Draw each loss against angle, offset, size, aspect and IoU.")
+@click.command(
+    "curves",
+    short_help="Plot each loss and its gradient against angle, offset, size and IoU.",
+    epilog="\b\nExample:\n  rotbench curves --loss kld --loss eel --plot curves.pdf --gradients slopes.pdf",
+)
 @options.loss_option
-@click.option("--plot", type=PicturePath(), help="Draw loss against angle, offset, size and aspect.")
-@click.option("--scatter", type=PicturePath(), help="Draw loss against IoU.")
-@click.option("--masks", type=PicturePath(), help="Draw the eel masks of --pred and --target.")
-@click.option("--raw", is_flag=True, help="Draw the losses' own values, not scaled to 1 − IoU.")
+@click.option(
+    "--plot", type=PicturePath(), help="Plot the losses against angle, offset, size and aspect in this file."
+)
+@click.option(
+    "--gradients", type=PicturePath(), help="Plot the losses' gradients along the same curves in this file."
+)
+@click.option("--scatter", type=PicturePath(), help="Plot the losses against IoU in this file.")
+@click.option(
+    "--masks", type=PicturePath(), help="Draw the masks that eel makes of --pred and --target in this file."
+)
+@figure_width_option
+@click.option("--raw", is_flag=True, help="Plot the losses' own values, without scaling them to 1 − IoU.")
 @click.option(
     "--target",
     metavar="CX,CY,W,H,RAD",
     callback=_box,
-    help="The target of the curves and the masks.  [default: 0,0,80,20,0.3, or a typical one of --boxes]",
+    help="Target box of the curves and the masks, in pixels and radians.  "
+    "[default: 0,0,80,20,0.3, or a typical box from --boxes]",
 )
 @click.option(
     "--pred",
     metavar="CX,CY,W,H,RAD",
     callback=_box,
-    help="The prediction of the masks.  [default: a near miss]",
+    help="Predicted box of the masks, in pixels and radians.  [default: a box close to the target]",
 )
 @options.tsize_option
 @options.seed_option
@@ -70,6 +83,7 @@ def _free_names() -> list[Path]:
 def command(
     losses: tuple[str, ...],
     plot: Path | None,
+    gradients: Path | None,
     scatter: Path | None,
     masks: Path | None,
     raw: bool,
@@ -78,9 +92,11 @@ def command(
     annotations: "Annotations | None",
     **settings: Any,
 ) -> tuple["Document", bool]:
-    """Draw how each loss is shaped, beside 1 − IoU, as PNG, SVG or PDF. --csv and --json hold every point.
+    """Plot how each loss responds to errors in a box, beside 1 − IoU.
 
-    With no file named, it draws curves.png, curves-scatter.png and curves-masks.png, and replaces nothing.
+    A figure is written as PNG, SVG or PDF, according to its file name. --csv and --json hold every point. If
+    you name no file, the command writes curves.png, curves-scatter.png and curves-masks.png. It adds a number
+    to those names if they already exist.
     """
     import numpy as np
 
@@ -90,7 +106,7 @@ def command(
     from rotbench.curves.plots.sweeps import draw_sweeps
     from rotbench.losses.under_test import resolve, resolve_all
 
-    everything = not (plot or scatter or masks)
+    everything = not (plot or gradients or scatter or masks)
     if everything and not report_paths():
         plot, scatter, masks = _free_names()
     if pred and not (masks or everything):
@@ -100,10 +116,10 @@ def command(
     true = np.array(target or (pairs.DEFAULT_TARGET if boxes is None else pairs.typical(boxes)))
     guess = np.array(pred or pairs.near_miss(true))
 
-    sweeps = pairs.sweeps(true) if plot or everything else []
+    sweeps = pairs.sweeps(true) if plot or gradients or everything else []
     series = [*sweeps, pairs.scattered(settings["seed"], boxes)] if scatter or everything else sweeps
     with progress() as update:
-        curves = measure.measure(resolved, series, device, update)
+        curves = measure.measure(resolved, series, device, update, bool(gradients))
     eels = [loss for loss in resolved if loss.name == "eel"]
     eel = eels[0] if eels else resolve("eel", settings["tsize"])
     seen = measure.masks(eel, guess, true) if masks or everything else None
@@ -111,9 +127,12 @@ def command(
     settings |= {"losses": losses, "target": true.tolist(), "pred": guess.tolist(), **boxes_given()}
     document = report.document(series, curves, seen, settings)
     pictures = []
-    if sweeps:
-        title = "Each loss against one kind of error"
-        pictures += drawn(plot, "curves", title, partial(draw_sweeps, sweeps, curves, true, raw))
+    draw = partial(draw_sweeps, sweeps, curves, true, raw)
+    if plot or everything:
+        pictures += drawn(plot, "curves", "Each loss against one kind of error", draw)
+    if gradients:
+        title = "Each loss's gradient against one kind of error"
+        pictures += drawn(gradients, "gradients", title, partial(draw, gradients=True))
     if scatter or everything:
         pictures += drawn(
             scatter, "scatter", "Each loss against IoU", partial(draw_scatter, series[-1], curves, raw)
@@ -121,8 +140,8 @@ def command(
     if seen:
         pictures += drawn(masks, "masks", "The masks of one pair", partial(draw_masks, seen))
     document.blocks += pictures
-    if files := ", ".join(str(path) for path in (plot, scatter, masks) if path):
+    if files := ", ".join(str(path) for path in (plot, gradients, scatter, masks) if path):
         document.blocks.append(f"\nDrew {files}")
     elif not pictures:
-        document.blocks.append("\nFor pictures, add --plot, --scatter or --masks.")
+        document.blocks.append("\nFor figures, add --plot, --gradients, --scatter or --masks.")
     return with_profile(document, annotations), True

@@ -1,4 +1,4 @@
-"""rotbench fit"""
+"""The command `rotbench fit`."""
 
 import shlex
 from functools import cache, partial
@@ -10,7 +10,7 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
 from rotbench.cli.output import progress, reports
-from rotbench.cli.pictures import PicturePath, drawn
+from rotbench.cli.pictures import PicturePath, drawn, figure_width_option
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +36,7 @@ def _rates(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
 
 
 def _repeat(settings: dict[str, Any]) -> str:
-    """The command line, less its outputs and what it leaves at the default."""
+    """Return the command line, without its output files and the options that have their default values."""
     usual = {param.name: param.default for param in command.params} | {"device": "cpu"}
     settings = settings | {"lr": ",".join(map(str, settings["lr"])) or None}
     given = [("loss", loss) for loss in settings["losses"]]
@@ -45,17 +45,26 @@ def _repeat(settings: dict[str, Any]) -> str:
     return shlex.join(["rotbench", "fit", *(word for option in changed for word in option)])
 
 
-@click.command("fit", short_help="Regress boxes onto targets with each loss, and see where it leads.")
+@click.command(
+    "fit",
+    short_help="Fit boxes to targets by gradient descent with each loss.",
+    epilog="\b\nExamples:\n  rotbench fit --loss my_losses.py:my_loss --loss kld --plot fit.png\n"
+    "  rotbench fit --loss 'eel:k=10|100,lam=1/500|1/1000'",
+)
 @options.loss_option
-@click.option("--plot", type=PicturePath(), help="Draw mean IoU against steps, as PNG, SVG or PDF.")
-@click.option("--pairs", type=click.IntRange(1, 10_000), default=200, help="Boxes in each case.")
-@click.option("--steps", type=click.IntRange(1, 10_000), default=200, help="Steps of descent.")
+@click.option(
+    "--plot", type=PicturePath(), help="Plot the mean IoU against the step in this PNG, SVG or PDF file."
+)
+@figure_width_option
+@click.option("--pairs", type=click.IntRange(1, 10_000), default=200, help="Number of boxes in each case.")
+@click.option("--steps", type=click.IntRange(1, 10_000), default=200, help="Number of optimiser steps.")
 @click.option(
     "--optimiser",
     "--optimizer",
     type=click.Choice(["adam", "sgd"], case_sensitive=False),
     default="adam",
-    help="Adam ignores the size of a gradient; SGD, with momentum 0.9, feels it.",
+    help="Optimiser that moves the boxes. Adam ignores the scale of a gradient, whereas SGD (with momentum "
+    "0.9) depends on it.",
 )
 @click.option(
     "--lr",
@@ -70,16 +79,18 @@ def _repeat(settings: dict[str, Any]) -> str:
     "--seeds",
     type=click.IntRange(1, 100),
     default=1,
-    help="How many seeds to run, from --seed on. Tables and the plot then show the spread.",
+    help="Number of seeds to run, starting at --seed. With several, the tables and the plot show the spread.",
 )
 @options.device_option
 @reports
 @boxes_options
 def command(plot: Path | None, annotations: "Annotations | None", **settings: Any) -> tuple["Document", bool]:
-    """Regress boxes onto targets from upright anchors with each loss, and report the IoU that they reach.
+    """Compare losses without a data set, by fitting boxes to targets with gradient descent.
 
-    The cases are ordinary, boundary, square, thin and disjoint. Every loss gets the same search over
-    learning rates, and each figure is reported at the rate that is best for it.
+    Each box starts as an upright anchor, and the report shows the IoU that it reaches. There are five cases:
+    ordinary targets, targets at an angle boundary, squares, thin targets, and anchors that do not touch their
+    target. Every loss gets the same search over learning rates, and each figure is reported at the rate that
+    is best for it.
     """
     from rotbench.fitting import report, run
     from rotbench.losses.ablation import find_ablations

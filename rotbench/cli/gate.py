@@ -1,3 +1,5 @@
+"""The command `rotbench gate`."""
+
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +31,7 @@ _PARTS = ("values", "time", "gpu-code")
 
 
 def _share(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
-    """25%, 25 and 0.25 are the same; a bare 1 could be either 1% or 100%."""
+    """Parse 25%, 25 or 0.25 as the same share. A bare 1 is refused, because it could be 1% or 100%."""
     if text is None:
         return None
     try:
@@ -117,7 +119,12 @@ def _against_revision(
     return document, _finish([*verdicts, *code], junit)
 
 
-@click.command("gate")
+@click.command(
+    "gate",
+    short_help="Fail if a change has made a loss wrong or slower.",
+    epilog="\b\nExamples:\n  rotbench gate --base main --loss my_losses.py:my_loss\n"
+    "  rotbench gate baseline.json",
+)
 @click.argument(
     "path",
     metavar="[BASELINE.json]",
@@ -131,12 +138,12 @@ def _against_revision(
     "--threshold",
     callback=_share,
     metavar="PERCENT",
-    help="How much slower a case may get.  [default: 10% with --base, 25% with a baseline]",
+    help="Largest slowdown that still passes.  [default: 10% with --base, 25% with a baseline]",
 )
 @click.option(
     "--accept-values",
     is_flag=True,
-    help="Pass your loss although its values or gradients have changed. All else is still checked.",
+    help="Let your loss pass although its values or gradients have changed. The other checks still apply.",
 )
 @options.loss_option
 @click.option(
@@ -150,7 +157,7 @@ def _against_revision(
     "--batch",
     "batches",
     type=options.WholeNumbers(1, MOST_ROWS),
-    help="Pairs per call.  [default: two sizes]",
+    help="Batch sizes to time, in pairs of boxes per call.  [default: two sizes that suit each loss]",
 )
 @options.tsize_option
 @click.option(
@@ -170,9 +177,9 @@ def _against_revision(
 @click.option(
     "--device",
     metavar="DEVICE",
-    help="cpu, cuda or cuda:N.  [default: the baseline's, or a GPU if there is one]",
+    help="Device to run on: cpu, cuda or cuda:N.  [default: the baseline's, or else a GPU if there is one]",
 )
-@click.option("--junit", type=OutputPath(), help="Write the verdicts as JUnit XML.")
+@click.option("--junit", type=OutputPath(), help="Write the verdicts to this file as JUnit XML.")
 @reports
 @boxes_options
 def command(
@@ -182,10 +189,13 @@ def command(
     batches: tuple[int, ...] | None,
     **given: Any,
 ) -> tuple["Document", bool]:
-    """Fail if a loss has become wrong or slower than at a git revision, or than in a saved `speed --json`.
+    """Fail if a change has made a loss wrong or slower.
 
-    Exits with 0 if no case has, 1 if one has, and 2 if the revision or the baseline cannot be used.
-    It runs the code of that revision, or the losses that the baseline names, so use only ones that you trust.
+    With --base, the working tree is compared with a git revision. Otherwise it is compared with
+    BASELINE.json, a file that `rotbench speed --json` wrote. The command runs the code of that revision, or
+    the losses that the file names, so use only revisions and files that you trust.
+
+    The exit status is 0 if every case passes, 1 if one fails, and 2 if the revision or file cannot be used.
     """
     if (path is None) == (base is None):
         raise InputError(

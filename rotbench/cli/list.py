@@ -1,3 +1,5 @@
+"""The command `rotbench list`."""
+
 from typing import TYPE_CHECKING
 
 import click
@@ -8,10 +10,10 @@ if TYPE_CHECKING:
     from rotbench.output.tables import Document
 
 
-@click.command("list")
+@click.command("list", epilog="\b\nExample:\n  rotbench list --markdown losses.md")
 @reports
 def command() -> tuple["Document", bool]:
-    """Show the losses, their parameters and their sources."""
+    """List the built-in losses, with their parameters and sources."""
     from rotbench.losses.catalogue import RECORDS
     from rotbench.losses.parameters import spelled
     from rotbench.losses.under_test import choices, defaults
@@ -30,6 +32,6 @@ def command() -> tuple["Document", bool]:
         rows = [[record[key] for key in columns] for record in records]
         return Table(title, columns, rows, note, labels=len(columns))
 
-    note = "Of several choices, the first is the default. Set parameters as in --loss kld:tau=1,sqrt=false."
+    note = "The first of several choices is the default. Set parameters as in --loss kld:tau=1,sqrt=false."
     tables = table("Losses", ["loss", "summary", "source"]), table("Parameters", ["loss", "parameters"], note)
     return Document("list", [*tables], records, {"losses": losses}), True

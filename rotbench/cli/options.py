@@ -26,12 +26,14 @@ class WholeNumbers(click.ParamType):
             if not (part.isdecimal() and len(part) < 20 and self.low <= int(part) <= self.high):
                 self.fail(f"{part!r} is not a whole number from {self.low} to {self.high}", param, ctx)
             if part.startswith("0"):
-                self.fail(f"write {value!r} without a thousands separator: commas part the list", param, ctx)
+                self.fail(
+                    f"write {value!r} without a thousands separator: commas separate values", param, ctx
+                )
         return tuple(map(int, parts))
 
 
 class Names(click.ParamType):
-    """One of some names, or a list of them."""
+    """One name or a list of names, from a fixed set."""
 
     name = "NAME[,NAME...]"
 
@@ -62,16 +64,23 @@ loss_option = click.option(
     "[default: all built-in losses]",
 )
 tsize_option = click.option(
-    "--tsize", type=click.IntRange(8, 512), default=50, help="Grid size of eel and piou."
+    "--tsize",
+    type=click.IntRange(8, 512),
+    default=50,
+    help="Side, in pixels, of the square grid on which the losses eel and piou draw each pair of boxes.",
 )
-seed_option = click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Seed for the boxes.")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="N", help="Seed for the random boxes."
+)
 device_option = click.option(
-    "--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"
+    "--device",
+    metavar="DEVICE",
+    help="Device to run on: cpu, cuda or cuda:N.  [default: a GPU if there is one, otherwise cpu]",
 )
 backend_option = click.option(
     "--backend",
     type=click.Choice(["cpu", "triton"], case_sensitive=False),
-    help="Only this backend's kernels.",
+    help="Use only the kernels of this backend.  [default: both in verify, and the device's own in speed]",
 )
 
 

@@ -1,6 +1,7 @@
-"""What all commands share on the way out: progress, printing, and the files of --json and the like."""
+"""The output that all commands share: progress, printing, and the files that --json and its like write."""
 
 import os
+import re
 import shlex
 import time
 from collections.abc import Callable, Container, Iterator
@@ -20,16 +21,16 @@ if TYPE_CHECKING:
     from rotbench.output.tables import Document
 
 _KINDS = {
-    "json": "Write the results as JSON.",
-    "html": "Write one web page, which needs no other file.",
-    "markdown": "Write the tables as Markdown.",
-    "latex": "Write the tables as LaTeX (booktabs).",
-    "csv": "Write the numbers as CSV.",
+    "json": "Write the results to this file as JSON.",
+    "html": "Write the report to this file as a self-contained web page.",
+    "markdown": "Write the report to this file as Markdown.",
+    "latex": "Write the tables to this file as LaTeX (booktabs).",
+    "csv": "Write the unrounded numbers to this file as CSV.",
 }
 
 
 class OutputPath(click.Path):
-    """A file to be written. It is checked at once, so that a long run does not fail at its end."""
+    """A file to write. It is checked before the work starts, so that a long run does not fail at its end."""
 
     def __init__(self) -> None:
         super().__init__(dir_okay=False, writable=True, readable=False, path_type=Path)
@@ -70,13 +71,13 @@ def protect(path: Path, name: str, given_as: click.Parameter | None = None) -> N
 
 
 def report_paths() -> list[Path]:
-    """The files that the running command's --json, --html, --markdown, --latex and --csv name."""
+    """Return the files that the running command's --json, --html, --markdown, --latex and --csv name."""
     params = click.get_current_context().params
     return [path for kind in _KINDS if (path := params[f"{kind}_path"])]
 
 
 def command_line() -> str:
-    """The running command, with the options that were typed."""
+    """Return the running command, with the options that the user typed."""
     ctx = click.get_current_context()
     words = ["rotbench", ctx.command.name or ""]
     for param in ctx.command.params:
@@ -92,22 +93,43 @@ def _typed(param: click.Parameter, value: Any) -> str:
     return separator.join(f"{part:.15g}" for part in value) if isinstance(value, tuple) else str(value)
 
 
-def save(document: "Document", only: Container[Path] | None = None) -> None:
+def _named_paths() -> list[str]:
+    """Return the files and folders that the running command was given, including those of its losses."""
+    from rotbench.losses.loading import split_address, split_display_name
+
+    params = click.get_current_context().params
+    paths = [str(value) for value in params.values() if isinstance(value, Path)]
+    for loss in filter(None, [*params.get("losses", ()), params.get("like")]):
+        if address := split_address(split_display_name(loss)[1]):
+            paths.append(address.place)
+    return paths
+
+
+def save(document: "Document", only: Container[Path] | None = None, is_final: bool = False) -> None:
+    """Write the running command's report files. An unfinished report may lack the tables of --table."""
     from rotbench.output.formats import as_csv, as_json, as_markdown
     from rotbench.output.html import as_html
     from rotbench.output.latex import as_latex
+    from rotbench.output.paper import for_paper
 
     params = click.get_current_context().params
-    for kind, render in zip(_KINDS, (as_json, as_html, as_markdown, as_latex, as_csv), strict=True):
+
+    def latex(document: "Document") -> str:
+        return as_latex(for_paper(document, params["tables"], params["label"], _named_paths()))
+
+    renderers = {"json": as_json, "html": as_html, "markdown": as_markdown, "csv": as_csv}
+    if is_final or not params["tables"]:
+        renderers["latex"] = latex  # last, so that a wrong --table does not cost the other files
+    for kind, render in renderers.items():
         if (path := params[f"{kind}_path"]) and (only is None or path in only):
             write_atomically(path, render(document))
 
 
 @contextmanager
 def placeholder_report(document: "Document") -> Iterator[None]:
-    """While the block runs, this replaces an earlier run's reports, which a crash would leave behind.
+    """Replace an earlier run's reports while the block runs, so that a crash does not leave them behind.
 
-    Bad input starts no run, so then they are put back.
+    If the block rejects its input, no run has started, and the earlier reports are restored.
     """
     paths = [path for path in report_paths() if path.is_file() and not is_stream(path)]
     earlier = {path: (path.read_bytes(), path.stat()) for path in paths}
@@ -121,6 +143,31 @@ def placeholder_report(document: "Document") -> Iterator[None]:
         raise
 
 
+def _check_label(ctx: click.Context, param: click.Parameter, label: str | None) -> str | None:
+    if label is not None and not re.fullmatch(r"[\w:.-]+", label, re.ASCII):
+        raise click.BadParameter(f"{label!r} may hold only letters, digits and _ : . -, as in tab:ablation")
+    return label
+
+
+_PAPER_OPTIONS = (
+    click.option(
+        "--table",
+        "tables",
+        multiple=True,
+        metavar="N|WORDS",
+        help="Write only this table to the --latex file. Give its position in the report, counted from 1, or "
+        "words from its title. Repeat the option for more tables.  [default: all tables]",
+    ),
+    click.option(
+        "--label",
+        metavar="LABEL",
+        callback=_check_label,
+        help="LaTeX label of the table in the --latex file. Several tables get the suffixes -1, -2 and so "
+        "on.  [default: tab:COMMAND-N]",
+    ),
+)
+
+
 def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
     """Turn a function that returns (document, passed) into a command that prints, saves and exits."""
 
@@ -128,6 +175,9 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
     def command(**options: Any) -> None:
         from rotbench.output import tables
 
+        for name in ("tables", "label"):
+            if options.pop(name) and not options["latex_path"]:
+                raise InputError("--table and --label apply to the LaTeX file; add --latex FILE")
         for kind in _KINDS:
             del options[f"{kind}_path"]
         ctx = click.get_current_context()
@@ -135,11 +185,13 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
             protect(given, param.get_error_hint(ctx), param)
         document, passed = run(**options)
         try:  # files first: a closed pipe must not lose them
-            save(document)
+            save(document, is_final=True)
         finally:
             tables.show(document)
         ctx.exit(0 if passed else 1)
 
+    for option in reversed(_PAPER_OPTIONS):
+        option(command)
     for kind, purpose in reversed(_KINDS.items()):
         click.option(f"--{kind}", f"{kind}_path", type=OutputPath(), help=purpose)(command)
     return command
@@ -147,7 +199,7 @@ def reports(run: Callable[..., tuple["Document", bool]]) -> Callable[..., None]:
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """A bar on a terminal, or a line every few seconds in a log. It has no thread, to spare the timings."""
+    """Show a bar on a terminal, or a line every few seconds in a log. A thread would disturb the timings."""
     from rich import progress as bars
     from rich.console import Console
 

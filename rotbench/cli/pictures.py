@@ -1,4 +1,4 @@
-"""Where a command's pictures go: to a file, and into the page of --html."""
+"""Save a command's figures to files, and add them to the page that --html writes."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from rotbench.output.tables import Picture
 
+_NARROWEST, _WIDEST = 2, 20  # inches
+
 
 class PicturePath(OutputPath):
     """A PNG, SVG or PDF file. Any other suffix is refused before the work starts."""
@@ -24,12 +26,38 @@ class PicturePath(OutputPath):
         return path
 
 
+def _remember_width(ctx: click.Context, param: click.Parameter, inches: float | None) -> None:
+    if inches is not None and not _NARROWEST <= inches <= _WIDEST:
+        raise click.BadParameter(f"give a width from {_NARROWEST} to {_WIDEST} inches, such as 3.3")
+    ctx.meta["figure_width"] = inches
+
+
+figure_width_option = click.option(
+    "--figure-width",
+    type=float,
+    metavar="INCHES",
+    callback=_remember_width,
+    expose_value=False,
+    help="Lay the saved figures out for printing at this width, such as 3.3 for one column of a paper.  "
+    "[default: a size for the screen]",
+)
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    """Save a figure at the running command's --figure-width."""
+    from rotbench.output import canvas  # this imports Matplotlib, which is slow
+    from rotbench.output.narrow import for_print
+
+    if width := click.get_current_context().meta.get("figure_width"):
+        canvas.save(for_print(figure, width), path, dpi=300)
+    else:
+        canvas.save(figure, path)
+
+
 def drawn(path: Path | None, name: str, title: str, draw: Callable[[], "Figure"]) -> list["Picture"]:
-    """Save the picture if it has a path, and return its block if there is a page to show it."""
+    """Save the figure if it has a path, and return its block if there is a page to show it."""
     from rotbench.output.tables import Picture
 
     if path:
-        from rotbench.output.canvas import save  # it loads Matplotlib
-
-        save(draw(), path)
+        save_figure(draw(), path)
     return [Picture(name, title, draw())] if click.get_current_context().params["html_path"] else []

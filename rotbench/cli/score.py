@@ -72,8 +72,16 @@ if TYPE_CHECKING:
     "  [default: the one that holds the results' images]",
 )
 @image_size_option
-@click.option("--format", metavar="NAME", help="Format of LABELS, such as dota or coco.  [default: recognised from the content]")
-@click.option("--results-format", metavar="NAME", help="Format of RESULTS, such as task1.  [default: recognised from the content]")
+@click.option(
+    "--format",
+    metavar="NAME",
+    help="Format of LABELS, such as dota or coco.  [default: recognised from the content]",
+)
+@click.option(
+    "--results-format",
+    metavar="NAME",
+    help="Format of RESULTS, such as task1.  [default: recognised from the content]",
+)
 @reports
 def command(
     results: Path,

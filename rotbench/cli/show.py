@@ -1,3 +1,5 @@
+"""The command `rotbench show`."""
+
 from importlib.util import find_spec
 
 import click
@@ -5,23 +7,23 @@ import click
 from rotbench.errors import InputError
 
 
-@click.command("show")
+@click.command("show", epilog="\b\nExample:\n  rotbench show kld:sqrt=false")
 @click.argument("loss")
 @click.option(
-    "--dtype", type=click.Choice(["float32", "float64"]), default="float32", help="The boxes' type."
+    "--dtype", type=click.Choice(["float32", "float64"]), default="float32", help="Data type of the boxes."
 )
 def command(loss: str, dtype: str) -> None:
     """Print the Triton source of a loss's kernel, stage by stage.
 
-    LOSS is one of ours (eel, kld:sqrt=false) or a fused one (file.py:fn). The kernel is the one for the mean
-    and its gradient. No GPU is needed.
+    LOSS is a built-in loss (eel or kld:sqrt=false), or your own function decorated with @rotloss.fuse
+    (file.py:fn). The command prints the kernel that computes the mean and its gradient. It needs no GPU.
     """
     import torch
 
     from rotbench.losses.under_test import resolve
 
     if not find_spec("triton"):
-        raise InputError("show needs the triton package, which is not installed")
+        raise InputError("show needs the triton package; install rotbench's triton extra")
     from rotloss.gpu import calls
     from rotloss.gpu.listing import listing
 

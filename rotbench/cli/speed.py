@@ -1,3 +1,5 @@
+"""The command `rotbench speed`."""
+
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,7 +9,7 @@ import click
 from rotbench.cli import options
 from rotbench.cli.boxes import boxes_given, boxes_options, with_profile
 from rotbench.cli.output import progress, reports
-from rotbench.cli.pictures import PicturePath, drawn
+from rotbench.cli.pictures import PicturePath, drawn, figure_width_option
 from rotbench.errors import InputError
 from rotbench.timing.cases import (
     BASELINES,
@@ -66,31 +68,40 @@ def _measure_all(
     return measurements
 
 
-@click.command("speed")
+@click.command(
+    "speed",
+    short_help="Time each loss, and compare it with other implementations.",
+    epilog="\b\nExamples:\n  rotbench speed --tsize 50\n"
+    "  rotbench speed --loss kld --batch 512,16384 --against eager,compile",
+)
 @options.loss_option
 @click.option(
     "--like",
     metavar="REFERENCE",
-    help="Check your loss against this, and time the two: your own reference in PyTorch or NumPy "
-    "(file.py:fn), or one of ours.",
+    help="Check your loss against this reference, and time both. The reference is a built-in loss, or your "
+    "own function in PyTorch or NumPy (file.py:fn).",
 )
 @options.backend_option
 @options.device_option
 @click.option(
-    "--tsize", "tsizes", type=options.WholeNumbers(8, 512), default="50", help="Grid sizes of eel and piou."
+    "--tsize",
+    "tsizes",
+    type=options.WholeNumbers(8, 512),
+    default="50",
+    help="Sides, in pixels, of the square grid on which the losses eel and piou draw each pair of boxes.",
 )
 @click.option(
     "--batch",
     "batches",
     type=options.WholeNumbers(1, MOST_ROWS),
-    help="Pairs in a call.  [default: three sizes]",
+    help="Batch sizes to time, in pairs of boxes per call.  [default: three sizes that suit each loss]",
 )
 @click.option(
     "--call",
     "calls",
     type=options.Names((*CALLS, *GEOMETRY)),
     default="gradient",
-    help="How to call each loss, or which work on boxes to time instead.",
+    help="What to time: a way of calling each loss, or another operation such as pairwise IoU or NMS.",
 )
 @click.option(
     "--against",
@@ -103,12 +114,15 @@ def _measure_all(
 @click.option(
     "--allow-missing",
     is_flag=True,
-    help="Do not fail on a loss that cannot be loaded or is wrong. The gate then takes it for a new loss.",
+    help="Do not fail if a loss cannot be loaded or is wrong. `rotbench gate` then treats it as a new loss.",
 )
 @options.seed_option
 @click.option(
-    "--plot", type=PicturePath(), help="Draw throughput against batch size and tsize, as PNG, SVG or PDF."
+    "--plot",
+    type=PicturePath(),
+    help="Plot the throughput against the batch size and tsize in this PNG, SVG or PDF file.",
 )
+@figure_width_option
 @reports
 @boxes_options
 def command(
@@ -125,9 +139,10 @@ def command(
     plot: Path | None,
     annotations: "Annotations | None",
 ) -> tuple["Document", bool]:
-    """Time each loss beside its baselines, after checking its result.
+    """Time each loss, and compare it with other implementations of the same formula.
 
-    Exits with 1 if a result is wrong. The --json file is a baseline for `rotbench gate`.
+    Each result is checked before it is timed, and the exit status is 1 if one is wrong. The file that --json
+    writes can be used as a baseline by `rotbench gate` and by pytest-benchmark.
     """
     check_batches(calls, batches or ())
     import torch
@@ -185,7 +200,7 @@ def command(
         document.blocks.append(
             "Other work was using some of the cores, so PyTorch and rotloss ran on one thread."
         )
-    document.blocks[1:1] = drawn(plot, "speed", "Pairs a second", draw)
+    document.blocks[1:1] = drawn(plot, "speed", "Pairs per second", draw)
     return with_profile(document, annotations), allow_missing or not any(
         found.problem for found in measurements
     )

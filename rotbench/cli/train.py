@@ -1,4 +1,4 @@
-"""rotbench train"""
+"""The command `rotbench train`."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -27,105 +27,156 @@ def _choice(*choices: Any) -> click.Choice:
     return click.Choice(choices, case_sensitive=False)
 
 
-@click.command("train", short_help="Train the RSDet detector with each loss, and compare them.")
+@click.command(
+    "train",
+    short_help="Train a detector with each loss, and compare their accuracy.",
+    epilog="\b\nExamples:\n  rotbench train --loss smooth_l1 --loss modulated_5p --seeds 3\n"
+    "  rotbench train --data ships --backbone small --loss 'gwd@1|5' --loss my_losses.py:my_loss\n"
+    "  torchrun --standalone --nproc-per-node 4 -m rotbench train --data DOTA --out runs/dota",
+)
 @click.option(
     "--loss",
     "losses",
     multiple=True,
     default=["modulated_8p"],
     metavar="LOSS",
-    help="A name (kld), a name with parameters (kld:tau=1), or your own function (file.py:fn, "
-    "file.py:fn:alpha=2). End it with a weight of its own as in gwd@5. "
-    "Values separated by | are a sweep, as in 'eel:k=10|100' or 'gwd@1|5'. Repeatable.",
+    help="Box loss to train with: a built-in loss (kld or kld:tau=1), or your own function (file.py:fn or "
+    "file.py:fn:alpha=2). Append a weight as in gwd@5. Separate values with | to run every combination, as "
+    "in 'eel:k=10|100' or 'gwd@1|5'. Repeat the option for more losses.",
 )
-@click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="The first seed.")
-@click.option("--seeds", type=click.IntRange(1, 100), default=1, help="How many seeds to run with each loss.")
+@click.option("--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="Seed of the first run.")
+@click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Number of seeds to run for each loss.")
 @click.option(
     "--out",
     type=click.Path(file_okay=False),
-    help="The folder for the runs.  [default: runs/NAME, after the data and settings]",
+    help="Folder for checkpoints and results.  [default: runs/NAME, named after the data and settings]",
 )
 @click.option(
     "--data",
     type=_DATA,
-    help="A data set's folder or YAML, or a label file beside its images.  [default: synthetic scenes]",
+    help="Data set to train on: a folder, a YAML file, or a label file beside its images.  "
+    "[default: synthetic scenes]",
 )
 @click.option(
-    "--val", type=_DATA, help="Score on this data.  [default: DATA's val split, else a fifth of DATA]"
+    "--val",
+    type=_DATA,
+    help="Data set to score on.  [default: the held-out split of --data, or else a fifth of its images]",
 )
-@click.option("--format", metavar="NAME", help="The format of the labels, where their content is ambiguous.")
-@click.option("--test", type=_FOLDER, help="Also write Task1 files for the unlabelled images in this folder.")
 @click.option(
-    "--scenes", type=click.IntRange(1, 100_000), help="How many scenes to train on.  [default: 4096]"
+    "--format",
+    metavar="NAME",
+    help="Format of the labels, such as dota or coco.  [default: recognised from the content]",
+)
+@click.option(
+    "--test", type=_FOLDER, help="Also write DOTA Task 1 results for the unlabelled images in this folder."
+)
+@click.option(
+    "--scenes",
+    type=click.IntRange(1, 100_000),
+    help="Number of synthetic scenes to train on.  [default: 4096]",
 )
 @click.option(
     "--backbone",
     type=_choice("small", "resnet18", "resnet50", "resnet101", "resnet152"),
-    help="[default: small; resnet50 with --data]",
+    help="Network that computes the image features. Choose small or resnet18 on a CPU.  "
+    "[default: small; resnet50 with --data]",
 )
 @click.option(
-    "--weights", metavar="imagenet|none|FILE", help="What a ResNet starts from.  [default: imagenet]"
+    "--weights",
+    metavar="imagenet|none|FILE",
+    help="Initial weights of a ResNet: torchvision's ImageNet weights, random weights, or a PyTorch or "
+    "safetensors file.  [default: imagenet]",
 )
-@click.option("--head", type=_choice(5, 8), help="Parameters a box.  [default: 8 for the _8p losses, else 5]")
-@click.option("--refine", is_flag=True, help="Add the refinement stage.")
+@click.option(
+    "--head",
+    type=_choice(5, 8),
+    help="Number of parameters that the network predicts per box: 5 for the centre, sides and angle, or 8 "
+    "for the corners.  [default: 8 for modulated_8p and smooth_l1_8p, otherwise 5]",
+)
+@click.option("--refine", is_flag=True, help="Add a second head that refines the boxes, as in R3Det.")
 @click.option(
     "--convention",
     type=_choice("oc", "le90", "le135"),
     default="oc",
-    help="How five-parameter targets are written.",
+    help="Angle convention of the five-parameter targets. The range of oc is 90°, and the others have 180°.",
 )
-@click.option("--box-weight", type=_POSITIVE, default=1.0, help="Of every box loss against the focal loss.")
-@click.option("--epochs", type=click.IntRange(1, 10_000), help="[default: 12; 30 with --data]*")
+@click.option(
+    "--box-weight",
+    type=_POSITIVE,
+    default=1.0,
+    help="Weight of every box loss, relative to the classification loss.",
+)
+@click.option(
+    "--epochs",
+    type=click.IntRange(1, 10_000),
+    help="Number of passes over the training data.  [default: 12; 30 with --data]*",
+)
 @click.option(
     "--batch-size",
     type=click.IntRange(1, 1024),
-    help="Of all processes together.  [default: 16; one a process with --data]*",
+    help="Number of images per step, over all processes.  [default: 16; one per process with --data]*",
 )
 @click.option(
-    "--lr", type=_POSITIVE, help="Peak learning rate.  [default: 0.004; ResNets 0.0005 × batch size]*"
-)
-@click.option("--tile", type=click.IntRange(64, 4096), help="Side of a tile in pixels.  [default: 600]*")
-@click.option("--overlap", type=click.IntRange(0, 4096), help="Of tiles.  [default: a quarter of --tile]*")
-@click.option("--size", type=click.IntRange(64, 8192), help="Scale tiles to this.  [default: 4/3 of --tile]*")
-@click.option(
-    "--augment/--no-augment", default=None, help="Flip; with --data also rotate.  [default: augment]*"
+    "--lr", type=_POSITIVE, help="Peak learning rate.  [default: 0.004; 0.0005 × batch size for a ResNet]*"
 )
 @click.option(
-    "--balance/--no-balance", default=None, help="Repeat tiles of rare classes.  [default: balance]"
+    "--tile",
+    type=click.IntRange(64, 4096),
+    help="Side, in pixels, of the square tiles that the images are cut into.  [default: 600]*",
+)
+@click.option(
+    "--overlap",
+    type=click.IntRange(0, 4096),
+    help="Overlap of neighbouring tiles, in pixels.  [default: a quarter of --tile]*",
+)
+@click.option(
+    "--size",
+    type=click.IntRange(64, 8192),
+    help="Side, in pixels, to which each tile is resized for the network.  [default: 4/3 of --tile]*",
+)
+@click.option(
+    "--augment/--no-augment",
+    default=None,
+    help="Flip the images at random, and with --data also rotate them.  [default: augment]*",
+)
+@click.option(
+    "--balance/--no-balance",
+    default=None,
+    help="Show objects of rare classes more often during training.  [default: balance]",
 )
 @click.option(
     "--form",
     type=_choice("11-point", "101-point", "area"),
     default="11-point",
-    help="Of AP, as in rotbench score.",
+    help="Average the precision at 11 or 101 recall levels, or take the area under the whole curve.",
 )
 @device_option
-@click.option("--workers", type=click.IntRange(0, 64), help="That load images.  [default: 0; 4 on a GPU]")
+@click.option(
+    "--workers",
+    type=click.IntRange(0, 64),
+    help="Number of workers that load images.  [default: 0; 4 on a GPU]",
+)
 @click.option(
     "--checkpoint-seconds",
     type=click.IntRange(0, 10**6),
-    help="Time between checkpoints.  [default: 10; ResNets 300]",
+    help="Time between checkpoints, in seconds.  [default: 10; 60 for resnet18; 300 for a larger ResNet]",
 )
 @reports
 def command(
     losses: tuple[str, ...], seed: int, seeds: int, out: str | None, device: str | None, **options: Any
 ) -> tuple["Document", bool]:
-    """Train RSDet with each loss and seed, score it on held-out images, and print one table.
+    """Train the RSDet detector with each loss and seed, and compare their accuracy on held-out images.
 
-    Run the same command again to resume: runs that are done are kept. Started twice, it trains two runs at a
-    time. With --data and --backbone small, the options marked * are set to suit the labels.
+    To resume, run the same command again; finished runs are kept. If you start the command twice, the two
+    processes share the runs.
 
-    \b
-    rotbench train --loss eel
-    rotbench train --loss smooth_l1 --loss modulated_5p --seeds 3
-    rotbench train --data ships --backbone small --loss gwd@5 --loss mine.py:fn
-    torchrun --standalone --nproc-per-node 4 -m rotbench train --data DOTA --out runs/dota
+    With --data and --backbone small or resnet18, the defaults marked * are instead computed from the labels.
     """
     for name in _NEED_DATA:
         if options[name] is not None and not options["data"]:
             raise InputError(f"--{name} needs --data")
     if options["scenes"] and options["data"]:
-        raise InputError("--scenes is for the synthetic scenes; leave out it or --data")
+        raise InputError("--scenes applies only to the synthetic scenes; remove either --scenes or --data")
     if not find_spec("torchvision"):
         raise InputError("training needs torchvision: install the release that matches your torch")
     for name in ("data", "val"):
@@ -133,7 +184,7 @@ def command(
             protect_data_set(options[name], f"'--{name}'")
     import torch
 
-    from rotbench.detector.experiment import conduct
+    from rotbench.detector.experiment import run_experiment
     from rotbench.detector.model.weights import identify_weights
     from rotbench.detector.preparation import Request
     from rotbench.detector.report import document
@@ -162,7 +213,7 @@ def command(
     )
     try:
         with joined(device) as distributed, progress() as update:
-            experiment = conduct(request, distributed, update if distributed.is_main else silent)
+            experiment = run_experiment(request, distributed, update if distributed.is_main else silent)
     except torch.OutOfMemoryError as error:
         raise InputError(f"lower --batch-size or --size ({describe_exception(error)})") from error
     if not experiment:

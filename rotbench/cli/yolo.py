@@ -1,4 +1,4 @@
-"""`rotbench yolo`: Ultralytics' own command, with our losses and faster assignment and NMS."""
+"""The command `rotbench yolo`, which runs Ultralytics with another loss and faster assignment and NMS."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from rotbench.errors import InputError
 
 
 def _loss(text: str) -> tuple[Any, dict[str, Any]]:
-    """What `use_loss` takes: a name or a fused loss, and only the parameters that were given."""
+    """Return the arguments of `use_loss`: a name or a fused loss, and the parameters that the user gave."""
     import rotloss
     from rotbench.losses.loading import load, split_address
     from rotbench.losses.parameters import parse
@@ -30,25 +30,36 @@ def _loss(text: str) -> tuple[Any, dict[str, Any]]:
     return rotloss.fuse(loss.function), loss.parameters
 
 
-@click.command("yolo", context_settings={"ignore_unknown_options": True}, no_args_is_help=True)
+@click.command(
+    "yolo",
+    context_settings={"ignore_unknown_options": True},
+    no_args_is_help=True,
+    short_help="Run Ultralytics' yolo command, faster and with any box loss.",
+    epilog="\b\nExamples:\n  rotbench yolo --loss kld train model=yolo11n-obb.pt data=DOTAv1.yaml\n"
+    "  rotbench yolo train resume model=runs/obb/train/weights/last.pt",
+)
 @click.option(
-    "--loss", metavar="LOSS", help="The box loss: kld, kld:tau=2, or FILE.py:FUNCTION, which is fused."
+    "--loss",
+    metavar="LOSS",
+    help="Box loss to train with: a built-in loss (kld or kld:tau=2), or your own function (file.py:fn), "
+    "which is compiled with rotloss.fuse.  [default: the checkpoint's loss, or else Ultralytics' own]",
 )
 @click.option(
     "--exact-iou/--no-exact-iou",
     default=None,
-    help="Validate by exact IoU, or by ProbIoU.  [default: as the checkpoint records, else ProbIoU]",
+    help="Validate with exact IoU instead of Ultralytics' approximation, ProbIoU.  "
+    "[default: the checkpoint's setting, or else ProbIoU]",
 )
 @click.option(
-    "--accelerate/--no-accelerate", default=True, help="Faster assignment and NMS, with the same results."
+    "--accelerate/--no-accelerate",
+    default=True,
+    help="Use faster label assignment and NMS, which give the same results.",
 )
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="MODE [KEY=VALUE]...")
 def command(loss: str | None, exact_iou: bool | None, accelerate: bool, words: tuple[str, ...]) -> None:
-    """Run Ultralytics' yolo command on an OBB model, faster and with any loss.
+    """Run Ultralytics' yolo command on an oriented-box (OBB) model, faster and with any box loss.
 
-    \b
-    rotbench yolo --loss kld train model=yolo11n-obb.pt data=DOTAv1.yaml
-    rotbench yolo train resume model=runs/obb/train/weights/last.pt
+    MODE and the KEY=VALUE settings are passed to Ultralytics unchanged.
     """
     try:
         from rotloss.integrations import ultralytics as ours

@@ -1,6 +1,6 @@
 """Each loss along each series of pairs, and the masks of the Elliptic Energy Loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ class Curves:
     loss: str
     values: dict[str, NDArray]  # by series; NaN where the loss raised
     fault: Finding | None
+    gradients: dict[str, NDArray] = field(default_factory=dict)  # by series, along its `direction`
 
     def agreement(self, series: Series) -> float:
         """The rank correlation with 1 − IoU, where the boxes overlap and the loss is finite."""
@@ -30,16 +31,32 @@ class Curves:
 
 
 def measure(
-    losses: list[Loss], series: list[Series], device: str = "cpu", progress: Progress = silent
+    losses: list[Loss],
+    series: list[Series],
+    device: str = "cpu",
+    progress: Progress = silent,
+    gradients: bool = False,
 ) -> list[Curves]:
-    found = []
-    for i, evaluate in enumerate([safe_evaluator(loss, device, gradient=False) for loss in losses]):
-        progress(evaluate.loss.label, i, len(losses))
+    """Evaluate each loss on each series. Gradients are the loss's own, and not the slopes of its values."""
+    evaluators = [safe_evaluator(loss, device, gradient=False) for loss in losses]
+    differentiators = [safe_evaluator(loss, device, gradient=True) if gradients else None for loss in losses]
+    curves = []
+    for done, (evaluate, differentiate) in enumerate(zip(evaluators, differentiators, strict=True)):
+        progress(evaluate.loss.label, done, len(losses))
         values = {one.name: evaluate(one.pred, one.target)[:, 0] for one in series}
         for row in values.values():  # an axis that long would overflow
             row[abs(row) > 1e300] *= np.inf
-        found.append(Curves(evaluate.loss.label, values, evaluate.fault))
-    return found
+        fault, slopes = evaluate.fault, {}
+        if differentiate:
+            with np.errstate(invalid="ignore"):  # an infinite gradient times 0
+                slopes = {
+                    one.name: (differentiate(one.pred, one.target)[:, 1:] * one.direction).sum(1)
+                    for one in series
+                    if one.direction is not None
+                }
+            fault = fault or differentiate.fault
+        curves.append(Curves(evaluate.loss.label, values, fault, slopes))
+    return curves
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,16 @@ class Series(NamedTuple):
     target: Boxes
     iou: NDArray
     logarithmic: bool = False
+    # A gradient is drawn as the loss's derivative when the prediction changes in this direction.
+    direction: Boxes | None = None
+    derivative: str = ""  # the name of that derivative
+
+    def iou_slope(self) -> NDArray:
+        """Return the derivative of 1 − IoU along `direction`, by central differences."""
+        assert self.direction is not None
+        step = 1e-6 * self.direction
+        behind, ahead = (rotref.skew_iou(self.pred + sign * step, self.target) for sign in (-1, 1))
+        return (behind - ahead) / 2e-6
 
 
 def typical(boxes: Boxes) -> Boxes:
@@ -43,19 +53,15 @@ def typical(boxes: Boxes) -> Boxes:
 
 def near_miss(target: Boxes) -> Boxes:
     """A prediction that is a little wrong in every number."""
-    return shifted(target[None], 0.1 * target[2], 0.2 * target[3])[0] * [1, 1, 0.85, 1.25, 1] + [
-        0,
-        0,
-        0,
-        0,
-        0.4,
-    ]
+    moved = shifted(target[None], 0.1 * target[2], 0.2 * target[3])[0]
+    return moved * [1, 1, 0.85, 1.25, 1] + [0, 0, 0, 0, 0.4]
 
 
 def sweeps(box: Boxes) -> list[Series]:
-    """One thing changes at a time."""
+    """Return one series for each kind of error. In each series, only that error changes."""
     target = np.tile(box, (_POINTS, 1))
     tall, ramp = int(box[3] > box[2]), np.linspace(-1, 1, _POINTS)
+    long = box[2 + tall]
 
     def changed(boxes: Boxes, columns: Sequence[int], values: NDArray) -> Boxes:
         boxes = boxes.copy()
@@ -65,26 +71,33 @@ def sweeps(box: Boxes) -> list[Series]:
     def series(
         name: str, axis: str, x: NDArray, pred: Boxes, true: Boxes = target, log: bool = False
     ) -> Series:
-        return Series(name, axis, x, pred, true, rotref.skew_iou(pred, true), log)
+        rotation = (np.tile([0.0, 0, 0, 0, 1], (_POINTS, 1)), "∂/∂θ")
+        derivatives = {
+            "offset": (shifted(target, long * (1 - tall), long * tall) - target, "∂/∂ shift"),
+            "size": (pred * [0, 0, 1, 1, 0], "∂/∂ log factor"),
+            "length": (pred * [0, 0, 1 - tall, tall, 0], "∂/∂ log factor"),
+        }
+        iou = rotref.skew_iou(pred, true)
+        return Series(name, axis, x, pred, true, iou, log, *derivatives.get(name, rotation))
 
     turned = changed(target, [4], box[4] + ramp * math.pi)
-    reach = 1.5 * ramp * box[2 + tall]
+    reach = 1.5 * ramp * long
     moved = shifted(target, reach * (1 - tall), reach * tall)
     factor, aspect = 4**ramp, 32 ** ((ramp + 1) / 2)
     scaled = changed(target, [2, 3], np.outer(factor, box[2:4]))
-    stretched = changed(target, [2 + tall], factor * box[2 + tall])
+    stretched = changed(target, [2 + tall], factor * long)
     shaped = changed(target, [2 + tall, 3 - tall], np.sqrt(box[2] * box[3] * aspect[:, None] ** [1, -1]))
     behind = np.array([0, 0, 0, 0, _LAG])
     degrees = 90 + 30 * ramp
     crossing = changed(target, [4], np.radians(degrees - 90 * tall))
     trailing, leading = (convert(boxes, "radians", "le90") for boxes in (crossing - behind, crossing))
     return [
-        series("angle", "prediction turned (degrees)", 180 * ramp, turned),
-        series("offset", "centre moved (long sides)", 1.5 * ramp, moved),
-        series("size", "both sides × factor", factor, scaled, log=True),
-        series("length", "long side × factor", factor, stretched, log=True),
-        series("aspect", "aspect of both, 10° apart", aspect, shaped - behind, shaped, log=True),
-        series("boundary", "target's angle, 10° ahead (le90)", degrees, trailing, leading),
+        series("angle", "rotation (degrees)", 180 * ramp, turned),
+        series("offset", "shift (long sides)", 1.5 * ramp, moved),
+        series("size", "factor on both sides", factor, scaled, log=True),
+        series("length", "factor on the long side", factor, stretched, log=True),
+        series("aspect", "aspect ratio (10° apart)", aspect, shaped - behind, shaped, log=True),
+        series("boundary", "target angle (10° ahead)", degrees, trailing, leading),
     ]
 
 

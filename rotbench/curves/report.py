@@ -1,6 +1,7 @@
 """The numbers of `curves`: a short table for people, and every point for CSV and JSON."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rotbench.curves.measure import Curves, Masks
 from rotbench.curves.pairs import SCATTER, Series
 from rotbench.losses.names import loss_names
 from rotbench.output import environment
-from rotbench.output.tables import Block, Cell, Document, Mark, Table
+from rotbench.output.tables import Block, Cell, Document, Mark, Score, Table
 
 
 def _peak(values: NDArray) -> Cell:
@@ -25,7 +26,10 @@ def _table(series: list[Series], curves: list[Curves]) -> Table:
     names = loss_names(found.loss for found in curves)
 
     def row(found: Curves) -> list[Cell]:
-        ranks = ("n/a" if math.isnan(rank) else f"{rank:.3f}" for rank in map(found.agreement, scatter))
+        ranks = (
+            "n/a" if math.isnan(rank) else Score(f"{rank:.3f}", round(rank, 3))
+            for rank in map(found.agreement, scatter)
+        )
         return [names[found.loss], *(_peak(found.values[one.name]) for one in series), *ranks]
 
     note = (
@@ -34,16 +38,17 @@ def _table(series: list[Series], curves: list[Curves]) -> Table:
         else ""
     )
     columns = ["loss", *(one.name for one in series), *["rank correlation\nwith 1 − IoU"] * len(scatter)]
-    return Table("The largest value of each loss in each picture", columns, list(map(row, curves)), note)
+    return Table("The largest value of each loss in each panel", columns, list(map(row, curves)), note)
 
 
 def _records(series: list[Series], curves: list[Curves], masks: Masks | None) -> list[dict[str, Any]]:
-    records = [
-        {"series": one.name, "loss": found.loss, "x": x, "iou": iou, "value": value}
-        for one in series
-        for found in curves
-        for x, iou, value in np.column_stack([one.x, one.iou, found.values[one.name]]).tolist()
-    ]
+    records = []
+    for one, found in product(series, curves):
+        columns = {"x": one.x, "iou": one.iou, "value": found.values[one.name]}
+        if one.name in found.gradients:
+            columns["gradient"] = found.gradients[one.name]
+        for point in np.column_stack(list(columns.values())).tolist():
+            records.append({"series": one.name, "loss": found.loss, **dict(zip(columns, point, strict=True))})
     if masks:
         records += [
             {"series": f"{name} mask", "loss": masks.eel.label, "x": x + 0.5, "y": y + 0.5, "value": value}
@@ -70,6 +75,9 @@ def document(
         }
         for one in series
     }
+    for found in curves:
+        for name, slopes in found.gradients.items():
+            data["series"][name].setdefault("gradients", {})[found.loss] = slopes.tolist()
     if series:
         blocks.append(_table(series, curves))
     blocks += [Mark("\n" + describe_fault(found.loss, found.fault), "bad") for found in curves if found.fault]

@@ -144,7 +144,9 @@ def _check_nothing_is_left(label: str, state: LossState, leftovers: Mapping[str,
         )
 
 
-def conduct(request: Request, distributed: Distributed, progress: Progress = silent) -> Experiment | None:
+def run_experiment(
+    request: Request, distributed: Distributed, progress: Progress = silent
+) -> Experiment | None:
     """Does what is not yet done. Only the main process gets the results."""
     stored = distributed.from_main(partial(_stored, request.out))
     head = request.settings.get("head", stored and stored.recipe.head)

@@ -99,6 +99,4 @@ def ablation_tables(ablations: Iterable[Ablation], figures: Figures, note: str) 
             tables += [_grid(ablation, figure, cell, note) for figure, cell in figures.items()]
         else:
             tables.append(_listing(ablation, figures, note))
-    for number, table in enumerate(tables, 1):
-        table.name = f"ablation-{number}"
     return tables

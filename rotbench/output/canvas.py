@@ -54,8 +54,8 @@ def literal(text: str) -> str:
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def add_legend(figure: Figure) -> None:
-    """One legend below all the panels, with each label once."""
+def add_legend(figure: Figure, font_size: float = 9) -> None:
+    """Add one legend below all the panels, with each label once."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
@@ -63,30 +63,31 @@ def add_legend(figure: Figure) -> None:
     if not entries:
         return
     lines = [line for label in entries for line in label.split("\n")]
-    most = max(1, int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, lines)))))
+    scale = font_size / 9
+    most = max(1, int(figure.get_figwidth() / scale / (0.7 + 0.075 * max(map(len, lines)))))
     rows = -(-len(entries) // most)
-    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(lines) // most))
+    figure.set_figheight(figure.get_figheight() + 0.2 * scale * -(-len(lines) // most))
     figure.legend(
         entries.values(),
         entries,
         loc="outside lower center",
         ncols=-(-len(entries) // rows),
         frameon=False,
-        fontsize=9,
+        fontsize=font_size,
         handlelength=3,
     )
 
 
-def render(figure: Figure, kind: str) -> bytes:
-    """As "png", "svg" or "pdf". The same figure gives the same bytes."""
+def render(figure: Figure, kind: str, **options: Any) -> bytes:
+    """Render a figure as "png", "svg" or "pdf". The same figure always gives the same bytes."""
     content = io.BytesIO()
     # Publishers refuse Matplotlib's usual Type 3 fonts; 42 is TrueType.
     settings: Any = {"svg.hashsalt": "rotbench", "svg.fonttype": "none", "pdf.fonttype": 42}
     with rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(content, format=kind, **_SAVING[kind])
+        figure.savefig(content, format=kind, **_SAVING[kind] | options)
     return content.getvalue()
 
 
-def save(figure: Figure, path: Path) -> None:
-    write_atomically(path, render(figure, path.suffix.lower().removeprefix(".")))
+def save(figure: Figure, path: Path, **options: Any) -> None:
+    write_atomically(path, render(figure, path.suffix.lower().removeprefix("."), **options))

@@ -170,7 +170,8 @@ def as_latex(document: Document) -> str:
     parts, tables, floats = [_OPENING], count(1), count(1)
     for block in document.blocks:
         if isinstance(block, Table):
-            for part in _floats(block, f"tab:{document.command}-{next(tables)}"):
+            default_label = f"tab:{document.command}-{next(tables)}"
+            for part in _floats(block, block.label or default_label):
                 parts.append(part + ("\n\\clearpage" if next(floats) % _MOST_FLOATS == 0 else ""))
         elif isinstance(block, Cell):
             parts.append("\n".join(f"% {line}" for line in displayed(block).strip().splitlines()))

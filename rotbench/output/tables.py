@@ -52,7 +52,7 @@ class Table:
     note: str = ""
     labels: int = 1  # this many leading columns are aligned left, the others right
     compare: Literal["column", "row", "table"] = "column"  # where each Score's rivals are
-    name: str = ""  # what --table calls it; by default, its number
+    label: str = ""  # its label in LaTeX; by default, the command and the table's number
 
     def __post_init__(self) -> None:
         """Mark the best scores. Where all are tied, none is marked."""

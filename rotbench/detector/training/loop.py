@@ -27,7 +27,7 @@ from rotbench.losses.weighted import Weighted
 from rotbench.output.progress import Progress
 
 MAX_GRADIENT_NORM = 10.0
-RESNET_LR_SCALE = float(__import__("os").environ.get("LRS", 0.1))
+RESNET_LR_SCALE = 0.1  # for the ResNet itself when it trains on crops, relative to the rest of the network
 
 
 @dataclass(frozen=True)

@@ -184,3 +184,23 @@ def test_bad_input_is_one_line_and_draws_nothing(words, message):
     assert (result.exit_code, result.output.count("\n")) == (2, 1)
     assert message in result.output
     assert [path.name for path in Path().iterdir()] == ["flat.csv"]
+
+
+@pytest.mark.parametrize("target", [TARGET, (3, 4, 10, 50, -1)])
+def test_gradients_are_the_slopes_of_the_curves(target):
+    series = pairs.sweeps(np.array(target, float))
+    smooth, exact = measure.measure(resolve_all(["kld:sqrt=false", "skew_iou"]), series, gradients=True)
+    for one in series[:4]:
+        along = np.log(one.x) if one.logarithmic else np.radians(one.x) if one.name == "angle" else one.x
+        slope = np.gradient(smooth.values[one.name], along)
+        assert smooth.gradients[one.name][1:-1] == pytest.approx(slope[1:-1], abs=0.01 * abs(slope).max())
+    for one in series[4:]:
+        assert exact.gradients[one.name] == pytest.approx(one.iou_slope(), rel=1e-3)
+
+
+def test_gradients_are_drawn_and_saved():
+    assert run("--loss l1 --gradients g.png --json out.json --csv out.csv").exit_code == 0
+    saved = json.loads(Path("out.json").read_text())["series"]["angle"]["gradients"]["l1"]
+    assert (saved[0], saved[-1]) == (-1, 1)
+    assert next(csv.DictReader(Path("out.csv").read_text().splitlines()))["gradient"] == "-1.0"
+    assert [path.name for path in Path().glob("*.png")] == ["g.png"]

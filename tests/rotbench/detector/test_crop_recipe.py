@@ -104,3 +104,16 @@ def test_muon_moves_a_filter_as_far_along_a_weak_direction_as_along_a_strong_one
     assert weight.count_nonzero() == 2
     assert [weight[0, 0, 0, 1].item(), weight[1, 0, 2, 0].item()] == pytest.approx([-0.06] * 2, rel=0.35)
     assert bias.item() == pytest.approx(-0.1)
+
+
+def test_balancing_aims_more_crops_at_a_rare_class_without_making_the_run_longer(tmp_path):
+    data = ships(300)
+    data.train[0].objects.classes[:] = 1
+    data = replace(data, classes=["ship", "buoy"])
+    balanced, unbalanced = (
+        Cropped(data, crop_recipe(data, 1, balance=balance), tmp_path) for balance in (True, False)
+    )
+    assert (len(balanced), balanced.recipe.epochs) == (len(unbalanced), unbalanced.recipe.epochs)
+    rng = np.random.default_rng(0)
+    share = np.mean([balanced._target(0, rng)[0].image == 0 for _ in range(2000)])
+    assert share == pytest.approx(3**0.5 / (3**0.5 + 897**0.5), rel=0.25)

@@ -511,3 +511,22 @@ def test_a_bad_file_stops_the_run_at_its_start(name, damage, message):
 def test_bad_options_get_one_line(arguments, message):
     Path("mine.py").write_text("def flat(pred, target):\n    return pred.detach()[:, 0]\n")
     assert message in refused(*arguments.split())
+
+
+def test_resnet18_starts_from_a_safetensors_file_and_trains_on_crops():
+    from safetensors.torch import save_file
+    from torchvision.models import resnet18
+
+    dota_folder("data", 2)
+    weights = resnet18().state_dict()
+    save_file(weights, "blob")  # a download cache drops the suffix
+    settings = ("--data", "data", "--epochs", "1", "--batch-size", "2", "--weights", "blob")
+    assert "crops of" in train(*settings, "--backbone", "resnet18", "--refine", "--out", "run")
+    trained = checkpoint("run")["model"]
+    assert torch.equal(trained["backbone.body.conv1.weight"], weights["conv1.weight"])
+    change = trained["backbone.body.layer3.0.conv1.weight"] - weights["layer3.0.conv1.weight"]
+    assert 0 < change.abs().max() < 0.01
+
+    assert "it fits --backbone resnet18" in refused(*settings, "--backbone", "resnet50")
+    Path("blob").write_bytes(Path("blob").read_bytes()[:100_000])
+    assert "damaged safetensors file" in refused(*settings, "--backbone", "resnet18")

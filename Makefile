@@ -7,6 +7,8 @@ CHECKOUT := PYTHONPATH=.:kernels:reference$${PYTHONPATH:+:$$PYTHONPATH} $(if $(w
 OUT ?= results
 GPU_TESTS := tests/rotloss tests/rotbench/checks tests/rotbench/timing
 PARALLEL := -q -n auto --maxprocesses 4
+# pip does not compile the dependencies, because only a small part of them is used. Python caches that part.
+unexport PYTHONDONTWRITEBYTECODE
 saved = --json $(OUT)/$(1).json --markdown $(OUT)/$(1).md
 
 .PHONY: verify test lint docs integrations gate results gpu

@@ -21,7 +21,6 @@ extra_css: [extra.css]
 
 hooks:
   - tools/docs/commands.py
-  - tools/docs/equations.py
   - tools/docs/repository_files.py
 
 plugins:
@@ -41,8 +40,6 @@ plugins:
 markdown_extensions:
   - def_list
   - tables
-  - pymdownx.arithmatex:
-      generic: true
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -82,18 +79,25 @@ nav:
       - reference/assignment.md
       - reference/conventions.md
       - reference/roi-align.md
+      - reference/fuse.md
       - Python API:
           - reference/api/rotloss.md
+          - reference/api/integrations.md
           - reference/api/rotbench.md
   - Command reference:
       - reference/commands.md
+      - reference/loss-option.md
       - reference/verify.md
       - reference/speed.md
+      - reference/gate.md
+      - reference/train.md
       - reference/formats.md
       - reference/score-files.md
       - reference/score-rules.md
       - reference/glossary.md
   - Explanation:
       - explanation/choosing.md
+      - explanation/tolerances.md
+      - explanation/timing.md
       - explanation/eel-gradient.md
       - explanation/architecture.md

@@ -1,4 +1,4 @@
-"""Checking and timing a loss from a test suite."""
+"""Check and time a loss from your own test suite."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,23 @@ from rotbench.timing.saved import benchmark_name
 
 
 def assert_loss(loss: str | Callable[..., Any], **options: Any) -> Report:
-    """Raise an AssertionError with the whole report, unless `rotbench.verify(loss, **options)` passes."""
+    """Check a loss as `rotbench verify` does, and fail the test if a check fails.
+
+    Args:
+        loss: A function, a module, or anything that `--loss` takes.
+        **options: The keyword arguments of `rotbench.verify`.
+
+    Returns:
+        The report, if every check passes.
+
+    Raises:
+        AssertionError: If a check fails. Its message is the whole report.
+
+    Example:
+        >>> def squared_error(pred, target):
+        ...     return (pred - target).square().sum(1)
+        >>> report = assert_loss(squared_error, pairs=20)
+    """
     __tracebackhide__ = True  # pytest then points at the caller
     report = verify(loss, **options)
     if not report:

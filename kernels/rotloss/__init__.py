@@ -1,16 +1,28 @@
-"""Losses for rotated boxes, each one fused kernel for value and gradient, on GPU and CPU.
+"""Losses, IoU and NMS for rotated boxes, as compiled kernels for PyTorch on the CPU and the GPU.
 
-A box is (cx, cy, w, h, θ), with θ in radians and the w side along (cos θ, sin θ). Every loss is
+A box is `(cx, cy, w, h, θ)`. The angle θ is in radians, and the `w` side points along `(cos θ, sin θ)`.
+Lengths may be in any unit, such as pixels. Losses take decoded boxes, and not a detector's offsets.
 
-    <name>_loss(pred, target, *, anchor=None, weight=None, reduction="mean",
-                avg_factor=None, backend=None, ...)
+Every loss is called as `rotloss.<name>_loss(pred, target, ...)`, and has these keyword arguments besides
+its own parameters:
 
-- pred, target: (..., 5) decoded boxes, never deltas. Each gets a gradient if it requires one.
-  `target` and `anchor` may have any shape that broadcasts to `pred`'s.
-- anchor: (..., 5). Its sides become the unit of the centre term, in losses that have one.
-- weight: (...), (..., 1) or `pred`'s shape. A row of weight zero is skipped, whatever it holds.
-- reduction: "mean" divides by `avg_factor`, if given, else by the number of rows; or "sum" or "none".
-- backend: "triton" or "cpu"; by default it follows the device.
+- `anchor`: Boxes of shape (..., 5). In losses that measure errors of the centre or the corners, the anchor's
+  `(w, h)` is the unit of length. Without an anchor, the unit is the square root of the target's area.
+- `weight`: One weight per pair, of shape (...) or (..., 1), or one per column, in the shape of `pred`. A pair
+  with zero weight is skipped, even if it holds NaN.
+- `reduction`: "mean" (the default), "sum" or "none".
+- `avg_factor`: The number or tensor that "mean" divides by. The default is the number of pairs.
+- `backend`: "cpu" or "triton". By default it follows the device of the boxes.
+
+Every tensor that requires a gradient gets one, so detach a target that the model must not learn from.
+
+Example:
+    >>> pred = torch.tensor([[54.0, 49, 70, 24, 0.1], [0, 0, 0, 0, 0]], requires_grad=True)
+    >>> target = torch.tensor([[50.0, 50, 80, 20, 0.3], [0, 0, 0, 0, 0]])
+    >>> loss = rotloss.kld_loss(pred, target, weight=torch.tensor([1.0, 0.0]), avg_factor=1)
+    >>> loss.backward()
+    >>> pred.grad[1]
+    tensor([0., 0., 0., 0., 0.])
 """
 
 from rotloss.formula.tracing.errors import FuseError
@@ -62,7 +74,7 @@ __all__ = [
     "smooth_l1_loss",
 ]
 
-# Last, since `nn` makes its classes from the names above.
+# These come last, because `nn` makes its classes from the names above.
 from rotloss import assignment as assignment
 from rotloss import conventions as conventions
 from rotloss import nn as nn

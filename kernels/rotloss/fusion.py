@@ -1,4 +1,4 @@
-"""`fuse`: a loss in plain PyTorch becomes one kernel for its value and gradient."""
+"""`fuse`, which compiles a loss in plain PyTorch into one kernel for its value and gradient."""
 
 import copy
 import inspect
@@ -143,7 +143,15 @@ def accepted_widths(loss: "FusedLoss") -> tuple[int, int] | None:
 
 
 class FusedLoss:
-    """What `fuse` returns. `__wrapped__` is the original function or module."""
+    """The base class of the functions and modules that `fuse` returns.
+
+    Attributes:
+        __wrapped__: The original function or module.
+
+    Example:
+        >>> isinstance(rotloss.fuse(torch.nn.L1Loss()), rotloss.FusedLoss)
+        True
+    """
 
     __wrapped__: Any
     if TYPE_CHECKING:
@@ -285,7 +293,8 @@ def fuse(function: Callable[..., Any]) -> FusedLoss:
         >>> @rotloss.fuse
         ... def distance(pred, target):
         ...     return (pred[:, :2] - target[:, :2]).norm(dim=1)
-        >>> distance(pred, target, weight=weight).backward()
+        >>> distance(torch.tensor([[3.0, 4, 8, 2, 0]]), torch.tensor([[0.0, 0, 8, 2, 0]]))
+        tensor(5.)
     """
     if not callable(function) or isinstance(function, type):
         raise FuseError(f"fuse takes a function or an instance of a module, not {function!r}")

@@ -1,7 +1,7 @@
-"""A `torch.nn.Module` for every loss: `KLDLoss(tau=1)`, by name `Loss("kld", tau=1)`, or `Loss(fused)`.
+"""A `torch.nn.Module` for every loss.
 
-The classes at the end declare each loss's settings for type checkers. A loss that has no such declaration
-gets a class that is made from its function's signature.
+Each built-in loss has a class, such as `KLDLoss(tau=1)`, whose settings are the keyword arguments of its
+function. `Loss("kld", tau=1)` chooses a loss by name, and `Loss(fused)` wraps a fused function.
 """
 
 import copy
@@ -42,15 +42,25 @@ def function_of(loss: str | FusedLoss) -> Callable[..., Tensor]:
 
 
 def _settings(function: Callable[..., Tensor]) -> dict[str, inspect.Parameter]:
-    """The parameters of a loss that stay the same from call to call."""
+    """Return the parameters of a loss that stay the same from call to call."""
     parameters = inspect.signature(function).parameters
     return {key: parameter for key, parameter in parameters.items() if key not in _PER_CALL}
 
 
 class Loss(torch.nn.Module):
-    """The loss called `name`. Its settings, `reduction` and `backend` among them, become attributes.
+    """A module that computes a built-in or fused loss with fixed settings.
 
-    A fused loss is given as itself, or as "package.module:function".
+    Call it as `loss(pred, target, anchor=None, weight=None, avg_factor=None)`.
+
+    Args:
+        name: The name of a built-in loss, a fused loss, or a fused loss's "package.module:function".
+        **settings: The loss's own parameters, `reduction` and `backend`. They become attributes, which you
+            may change later.
+
+    Example:
+        >>> loss = rotloss.nn.Loss("kld", tau=1, reduction="none")
+        >>> loss(torch.tensor([[54.0, 49, 70, 24, 0.1]]), torch.tensor([[50.0, 50, 80, 20, 0.3]]))
+        tensor([0.2862])
     """
 
     def __init__(self, name: str | FusedLoss, /, **settings: Any) -> None:
@@ -160,9 +170,9 @@ Base = TypeVar("Base", bound=torch.nn.Module)
 
 
 def classes_for_each_loss(base: type[Base]) -> dict[str, type[Base]]:
-    """Subclasses of `base(name, **settings)` that take the settings alone, by class name.
+    """Return a subclass of `base` for each built-in loss, by class name.
 
-    Pickle looks for them in the module of `base`.
+    A subclass fills in the first argument of `base(name, **settings)`. Pickle looks for it in `base`'s module.
     """
     own = inspect.signature(base.__init__).parameters
     keywords = {key: parameter for key, parameter in own.items() if parameter.kind is parameter.KEYWORD_ONLY}

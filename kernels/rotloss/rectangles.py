@@ -78,9 +78,19 @@ def _rectangles(points: Tensor) -> Tensor:
 
 
 def least_area_rectangles(points: Tensor) -> Tensor:
-    """(..., K, 2) points in any order to (..., 5) boxes in float64, with an angle in [−π/4, π/4).
+    """Find the rectangle of least area around each set of points.
 
-    Gradients flow through. Time grows with K², so pass only the hull of a long outline.
+    The time grows with K², so pass only the convex hull of a long outline.
+
+    Args:
+        points: Points of shape (..., K, 2), in any order.
+
+    Returns:
+        Boxes of shape (..., 5) in float64, with angles in [−π/4, π/4). Gradients flow through.
+
+    Example:
+        >>> least_area_rectangles(torch.tensor([[0.0, 0], [4, 0], [4, 2], [0, 2], [1, 1]]))[:4]
+        tensor([2., 1., 4., 2.], dtype=torch.float64)
     """
     count = points.shape[-2]
     shapes = points.reshape(-1, count, 2)

@@ -1,4 +1,4 @@
-"""TorchScript cannot read the public functions, so it is told to call each as an operator."""
+"""Let TorchScript call the public functions, which it cannot compile, by registering each as an operator."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ _LIBRARY = torch.library.Library("rotloss_script", "DEF")
 
 
 def _types(hint: Any) -> list[str]:
-    """The schema's name for a type, or for each of a union."""
+    """Return the name of a type in an operator schema, or the names of the members of a union."""
     if get_origin(hint) is Literal:
         return ["str"]
     if hint in _TYPES:
@@ -27,7 +27,7 @@ def _types(hint: Any) -> list[str]:
 
 
 def _schemas(function: Callable[..., Tensor]) -> list[str]:
-    """An overload for each choice of types."""
+    """Return the schema of one overload for each combination of argument types."""
     hints = get_type_hints(function)
     choices: list[list[str]] = []
     for name, parameter in inspect.signature(function).parameters.items():

@@ -1,8 +1,16 @@
-"""The losses as their papers write them, in float64 NumPy, and exact SkewIoU.
+"""Reference implementations of the losses in float64 NumPy, and exact IoU on Shapely.
 
-Every loss returns one value per pair. With ``xp=torch`` the same lines run on tensors, in their
-own dtype, under autograd. ``held`` is the prediction at which a loss's constants are taken (the
-least side, the frame of a pixel grid); fix it to compare with finite differences.
+The references follow their papers' equations, except that the Gaussian losses are rearranged to avoid
+cancellation. Each takes the parameters of the `rotloss` function of the same name, and returns one value per
+pair. All have these further arguments:
+
+- `xp`: The array library. With `xp=torch`, the same code runs on tensors, in their own dtype, under autograd.
+- `held`: The prediction at which the loss's constants are computed, such as the position of a pixel grid. Fix
+  it to compare the gradient with finite differences.
+
+Example:
+    >>> rotref.kld_loss(np.array([[54.0, 49, 70, 24, 0.1]]), np.array([[50.0, 50, 80, 20, 0.3]])).round(4)
+    array([0.401])
 """
 
 from rotref.corners import box_corners, order_corners

@@ -97,9 +97,19 @@ def _ratio(shared: NDArray, first: NDArray, second: NDArray, mode: str, finite: 
 
 
 def skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float64]:
-    """The IoU of (..., 5) boxes or (..., 8) corners, row by row. Sides count by their size, and 0/0 is 0.
+    """Compute the exact IoU of each box of `a` with the box in the same row of `b`.
 
-    With mode="iof" the overlap is divided by the area of `a`.
+    Args:
+        a: Boxes of shape (..., 5), or corners of shape (..., 8). A negative side counts as its absolute value.
+        b: Boxes or corners with the same leading shape.
+        mode: With "iof", the overlap is divided by the area of `a`, and not by the union.
+
+    Returns:
+        One float64 value per row. Two shapes with no area have an IoU of 0.
+
+    Example:
+        >>> rotref.skew_iou([[0, 0, 4, 2, 0]], [[0, 0, 2, 2, 0]])
+        array([0.5])
     """
     a, b, shape = _rows(a, b, (5, 8))
     shared, first, second = _areas(a, b)
@@ -107,7 +117,7 @@ def skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float6
 
 
 def skew_iou_3d(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
-    """The IoU of (..., 7) boxes (cx, cy, cz, w, h, depth, θ), row by row."""
+    """Compute the IoU of (..., 7) boxes (cx, cy, cz, w, h, depth, θ) row by row, as `rotloss` does."""
     a, b, shape = _rows(a, b, (7,))
     shared, first, second = _areas(a[:, [0, 1, 3, 4, 6]], b[:, [0, 1, 3, 4, 6]])
     with np.errstate(invalid="ignore"):
@@ -117,19 +127,20 @@ def skew_iou_3d(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
 
 
 def pairwise_skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float64]:
-    """The IoU of each of N boxes with each of M."""
+    """Compute the (N, M) IoUs of N boxes with M boxes. The arguments are those of `skew_iou`."""
     first, second = (np.asarray(as_rows(boxes)) for boxes in (a, b))
     return skew_iou(first[..., :, None, :], second[..., None, :, :], mode)
 
 
 def pairwise_skew_iou_3d(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
+    """Compute the (N, M) IoUs of (N, 7) boxes with (M, 7) boxes."""
     return skew_iou_3d(np.asarray(a)[..., :, None, :], np.asarray(b)[..., None, :, :])
 
 
 def nms(
     boxes: ArrayLike, scores: ArrayLike, threshold: float, groups: ArrayLike | None = None
 ) -> NDArray[np.int64]:
-    """Greedy suppression: keep the best box, drop those of its group that overlap it too much, and repeat."""
+    """Return the indices that greedy suppression keeps. The arguments are those of `rotloss.nms`."""
     boxes = np.asarray(as_rows(boxes))
     groups = np.zeros(len(boxes)) if groups is None else np.asarray(groups)
     waiting, kept = np.argsort(-np.asarray(scores, dtype=np.float64), kind="stable"), []

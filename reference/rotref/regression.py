@@ -69,6 +69,7 @@ def l1_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
+    """Compute the L1 loss on the five parameters. `column_weight` has shape (..., 5)."""
     return smooth_l1_loss(
         pred, target, anchor=anchor, beta=0, relative=relative, column_weight=column_weight, held=held, xp=xp
     )

@@ -15,7 +15,7 @@ from rotbench.checks.inputs import Inputs, all_rows
 from rotbench.checks.observing import Observed, divisor, observe, observe_afresh
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import Tolerance, Typical, allowances, errors, finite, written
-from rotbench.checks.scenarios import GLOBAL_STATE, PLAIN, SCENARIOS, VARYING_RESULTS, Scenario, Sequence
+from rotbench.checks.scenarios import GLOBAL_STATE, PLAIN, REDUCTION, SCENARIOS, VARYING_RESULTS, Scenario, Sequence
 from rotbench.losses.loss import Loss
 
 # PyTorch's vectorised loops round their last few rows differently, and a loss may magnify that.
@@ -184,7 +184,7 @@ def check_scenarios(
     check.pairs += PLAIN.rows
     for scenario in comparison.scenarios(topics):
         failed = {failure.waiver for failure in check.failures}
-        if "" in failed:
+        if failed & {"", REDUCTION}:  # the later scenarios build on the plain mean
             return
         if scenario.waiver not in failed:
             check.failures += [x for x in comparison.findings(scenario) if x.waiver not in failed]

@@ -72,17 +72,21 @@ def _text(failure: Finding, others: list[str], again: str) -> str:
     return "\n".join([*_extent(failure), fields(families | pair | outcome | rest)])
 
 
+def _cause(check: Check, failure: Finding) -> tuple[Any, ...]:
+    """Return what tells this fault from others. Failures at the same line of code are one fault."""
+    if failure.is_exception:
+        return failure.cause
+    if failure.where:
+        return check.topic, failure.where
+    return check.topic, *(name for name in DEGENERATE if set(failure.families) == {name})
+
+
 def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
     """Describe each fault once, although it may fail several checks, backends and dtypes."""
     groups: dict[tuple[Any, ...], list[tuple[Check, Finding]]] = {}
     for check in failed:
         for failure in check.failures:
-            cause = (
-                failure.cause
-                if failure.is_exception
-                else (check.topic, *(name for name in DEGENERATE if set(failure.families) == {name}))
-            )
-            groups.setdefault((check.loss, failure.what, *cause), []).append((check, failure))
+            groups.setdefault((check.loss, failure.what, *_cause(check, failure)), []).append((check, failure))
     lines: list[Cell] = []
     said: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""A whole run of `verify`: which checks there are, where each runs, and in what order."""
+"""Run `verify`: decide which checks there are, where each one runs, and in what order."""
 
 import re
 from collections import defaultdict
@@ -217,11 +217,35 @@ def verify(
     verbose: bool = False,
     progress: Progress = silent,
 ) -> Report:
-    """Check losses, as `rotbench verify` does; with none named, all built-in losses.
+    """Check losses as the command `rotbench verify` does.
 
-    A loss, and `like`, is a function of (pred, target) that returns one value per pair, a module, or anything
-    that --loss takes. `boxes` is an (N, 5) array of targets, or the path of annotations. The other arguments
-    are the command's options.
+    Args:
+        *losses: Functions of `(pred, target)` that return one value per pair, modules, or anything that
+            `--loss` takes. By default, all built-in losses.
+        like: A reference to compare the losses with, in any of those forms.
+        expect: Traits that the losses must have, such as "continuous", or must lack, such as "not-zero".
+        waive: Families of pairs and scenarios to skip, such as "zero-sided" or "autocast".
+        detached: Whether the loss calls `detach()` on purpose. Its gradient then only has to raise the IoU.
+        boxes: Target boxes of shape (N, 5), or the path of annotation files. By default they are random.
+        backend: "cpu" or "triton", to check only that backend's kernels.
+        device: "cpu" or a CUDA device.
+        tsize: Side of the grid of `eel` and `piou`, in pixels.
+        pairs: Number of pairs in each family of boxes.
+        seed: Seed for the random boxes.
+        thorough: Whether to compile for more GPUs, and to check other parameters than the defaults.
+        verbose: Whether the printed report lists every check.
+        progress: A function that is called with the current activity, the tasks done and their total.
+
+    Returns:
+        A report. It is true if every check passed, and printing it shows the command's tables. Its `failed`
+        attribute lists the checks that failed.
+
+    Example:
+        >>> def distance(pred, target):
+        ...     return (pred - target).square().sum(1).sqrt()  # its gradient is NaN at a perfect match
+        >>> report = rotbench.verify(distance, pairs=20)
+        >>> report.passed, report.failed[0].name
+        (False, 'finite')
     """
     stop_if_being_loaded()
     _check_options(losses, like, backend, pairs)

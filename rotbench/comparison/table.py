@@ -43,11 +43,11 @@ class Row(NamedTuple):
     ordinary_iou: float | None
     overall_iou: float | None
     seconds_per_pair: float | None
-    batch: int | None = None  # the batch size of the timing, which is the same in every row
     weighted_iou: float | None = None
     ordinary_lr: float | None = None  # this and the next two are the learning rates of the three IoUs
     overall_lr: float | None = None
     weighted_lr: float | None = None
+    batch: int | None = None  # the batch size of the timing, which is the same in every row
 
 
 def _number(value: float | str | None) -> float | None:

@@ -205,7 +205,9 @@ def test_squeezing_a_single_pair_is_refused_only_where_it_matters():
 )
 def test_a_label_out_of_range_gives_nan(function):
     pred, labels = nearby_pairs(4)[0], torch.tensor([0, 4, 5, -1])
-    values = fuse(function)(pred, labels, reduction="none")
+    fused = fuse(function)
+    fused(pred[:2], labels[:2])  # The first call also runs in PyTorch, which would raise an error.
+    values = fused(pred, labels, reduction="none")
     assert_close(values[:2], function(pred[:2], labels[:2]))
     assert values[2:].isnan().all()
 
@@ -337,7 +339,7 @@ REFUSED = [
     ("Passed.*backward", lambda p, t: Passed.apply(p, t)[:, 0]),
     ("register_hook", lambda p, t: p.register_hook(print)),
     ("unsqueeze.*shape or the requires_grad", lambda p, t: t.unsqueeze_(1)),
-    ("validate_args=False", lambda p, t: torch.distributions.Normal(p, t).log_prob(t)),
+    ("validate_args=False", lambda p, t: torch.distributions.Normal(p, t, validate_args=True).log_prob(t)),
     ("half.*float16", lambda p, t: p[:, 0].half()),
     ("over 512 numbers", lambda p, t: (p[:, :1] * torch.ones(2500)).sum(-1)),
     ("could be 0", lambda p, t: p[:, 0].long() // t[:, 2].long()),

@@ -1,4 +1,4 @@
-"""What label assignment and Fast-NMS need, with no N×M matrix: lists of pairs, and choices among them."""
+"""Building blocks for label assignment and Fast-NMS, which work on lists of pairs instead of N×M matrices."""
 
 from rotloss.assignment.groups import best_in_groups, rank_in_groups
 from rotloss.assignment.pairs import overlapping_pairs, points_in_boxes

@@ -1,4 +1,4 @@
-"""Choices within the groups of a list, such as each object's pairs. Nothing here waits for a GPU."""
+"""Rank and select values within groups, such as the pairs of each object. Nothing here waits for a GPU."""
 
 import math
 
@@ -36,9 +36,20 @@ def _ranks_on_host(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 @accepts_arrays
 def rank_in_groups(values: Tensor, groups: Tensor) -> Tensor:
-    """Each value's place among those of its group, from 0 for the largest. `rank < k` is a top-k.
+    """Rank each value within its group, starting at 0 for the largest.
 
-    Of equal values the earlier comes first, and NaN counts as −∞.
+    `rank < k` selects the top k of every group. Of equal values, the earlier comes first. NaN counts as −∞.
+
+    Args:
+        values: Numbers of shape (N,).
+        groups: The group of each value, as int64 of shape (N,).
+
+    Returns:
+        The int64 ranks, of shape (N,).
+
+    Example:
+        >>> rotloss.assignment.rank_in_groups(torch.tensor([0.2, 0.9, 0.5]), torch.tensor([0, 0, 1]))
+        tensor([1, 0, 0])
     """
     values = _checked(values, groups)
     if is_on_host(values):
@@ -54,9 +65,20 @@ def rank_in_groups(values: Tensor, groups: Tensor) -> Tensor:
 
 @accepts_arrays
 def best_in_groups(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For each of the groups 0 to count − 1, its largest value and the first index that holds it.
+    """Find the largest value of each group. NaN counts as −∞.
 
-    An empty group gives −∞ and −1. NaN counts as −∞.
+    Args:
+        values: Numbers of shape (N,).
+        groups: The group of each value, as int64 of shape (N,), from 0 to `count` − 1.
+        count: Number of groups.
+
+    Returns:
+        Each group's largest value and the first index that holds it, both of shape (count,). An empty group
+        gives −∞ and −1.
+
+    Example:
+        >>> rotloss.assignment.best_in_groups(torch.tensor([0.2, 0.9, 0.5]), torch.tensor([0, 0, 2]), 3)
+        (tensor([0.9000,   -inf, 0.5000]), tensor([ 1, -1,  2]))
     """
     values = _checked(values, groups)
     best = values.new_full((count,), -math.inf).scatter_reduce_(0, groups, values, "amax")

@@ -1,4 +1,4 @@
-"""Lists of the pairs that matter: boxes that overlap, and points inside boxes."""
+"""List the boxes that overlap, and the points that lie inside boxes."""
 
 import math
 from functools import cache
@@ -103,12 +103,26 @@ def _list_pairs(
 def overlapping_pairs(
     a: Tensor, b: Tensor, threshold: float = 0.0, mode: Mode = "iou", *, backend: Backend | None = None
 ) -> tuple[Tensor, ...]:
-    """(i, j, IoU) of each a[i] and b[j] whose exact IoU is above `threshold`, sorted by i and then j.
+    """List the pairs of boxes whose exact IoU is above a threshold, without computing the whole matrix.
 
-    Each set is (N, 5) boxes, or corners of shape (N, 8) or (N, 4, 2). Or both sets are (N, 4) upright boxes,
-    as (x1, y1, x2, y2).
-    `mode` is as in `pairwise_skew_iou`. A box that holds NaN or infinity overlaps nothing.
-    It is fastest if `b` is the larger set and has neighbours together, as a grid of anchors has.
+    A box that holds NaN or infinity overlaps nothing. The search is fastest if `b` is the larger set and its
+    neighbouring rows are close together in the image, as in a grid of anchors.
+
+    Args:
+        a: Boxes of shape (N, 5), corners of shape (N, 8) or (N, 4, 2), or upright boxes of shape (N, 4) as
+            (x1, y1, x2, y2).
+        b: M boxes in one of those forms. If one set holds upright boxes, both must.
+        threshold: The IoU that a pair must exceed.
+        mode: With "iof", the overlap is divided by the area of the box of `a`, and not by the union.
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        The indices into `a`, the indices into `b`, and the IoUs. They are sorted by the two indices.
+
+    Example:
+        >>> anchors = torch.tensor([[50.0, 0, 4, 2, 0], [0, 0, 2, 2, 0]])
+        >>> rotloss.assignment.overlapping_pairs(torch.tensor([[0.0, 0, 4, 2, 0]]), anchors)
+        (tensor([0]), tensor([1]), tensor([0.5000]))
     """
     a = shapes.as_list("a", a, (_UPRIGHT, *FLAT))
     b = shapes.as_list("b", b, (_UPRIGHT,) if a.shape[1] == _UPRIGHT else FLAT)
@@ -118,10 +132,22 @@ def overlapping_pairs(
 
 @accepts_arrays
 def points_in_boxes(boxes: Tensor, points: Tensor, *, backend: Backend | None = None) -> tuple[Tensor, ...]:
-    """(i, j) of each points[j] inside boxes[i] or on its edge, sorted by i and then j.
+    """List the points that lie inside each box or on its edge.
 
-    `boxes` is (N, 5), or (N, 8) or (N, 4, 2) for the corners of any quadrilaterals. `points` is (M, 2).
     A box or point that holds NaN or infinity is in no pair.
+
+    Args:
+        boxes: Boxes of shape (N, 5), or the corners of any quadrilaterals, of shape (N, 8) or (N, 4, 2).
+        points: Points of shape (M, 2), as (x, y).
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        The indices into `boxes` and the indices into `points`, sorted by box and then by point.
+
+    Example:
+        >>> points = torch.tensor([[1.0, 0], [9, 9], [-1, 0.5]])
+        >>> rotloss.assignment.points_in_boxes(torch.tensor([[0.0, 0, 4, 2, 0]]), points)
+        (tensor([0, 0]), tensor([0, 2]))
     """
     boxes = shapes.as_list("boxes", boxes, FLAT)
     points = shapes.as_list("points", points, (2,))

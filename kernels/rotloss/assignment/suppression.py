@@ -109,9 +109,27 @@ def fast_nms(
     metric: Metric = "iou",
     backend: Backend | None = None,
 ) -> Tensor:
-    """Do what `rotloss.nms` does, but let any box of a higher score drop a box, whether it is kept or not.
+    """Suppress boxes by Fast-NMS (Bolya et al., 2019).
 
-    `metric` is "iou", which is exact, or "probiou", which takes (N, 5) boxes only.
+    A box is dropped if it overlaps any box of a higher score, even one that is itself dropped. Fast-NMS
+    therefore keeps fewer boxes than the greedy `rotloss.nms`.
+
+    Args:
+        boxes: Boxes of shape (N, 5), or corners of shape (N, 8) or (N, 4, 2).
+        scores: Scores of shape (N,).
+        threshold: An IoU from 0 to 1.
+        groups: Numbers of shape (N,), such as classes. Boxes of different groups never drop each other.
+        metric: "iou" for the exact IoU, or "probiou" for Ultralytics' approximation, which needs (N, 5) boxes.
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        The int64 indices of the kept boxes, by falling score.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 8, 4, 0], [2, 0, 8, 4, 0], [4, 0, 8, 4, 0]])
+        >>> scores = torch.tensor([0.9, 0.8, 0.7])
+        >>> rotloss.assignment.fast_nms(boxes, scores, 0.5), rotloss.nms(boxes, scores, 0.5)
+        (tensor([0]), tensor([0, 2]))
     """
     boxes = shapes.as_list("boxes", boxes, FLAT if choice("metric", metric, _METRICS) == "iou" else (5,))
     check_column("scores", scores, boxes)

@@ -56,10 +56,21 @@ def corner_order(quad: Row, target: Row, anchor: None) -> Value:
 
 @accepts_arrays
 def order_corners(quads: Tensor, *, backend: Backend | None = None) -> Tensor:
-    """Reorder (..., 8) or (..., 4, 2) corners as RSDet's Algorithm 1 does. Gradients follow the corners.
+    """Reorder the corners of quadrilaterals as RSDet's Algorithm 1 does.
 
-    The leftmost corner comes first (of two, the one with the smaller y), then the rest clockwise
-    with y up. Triangles and non-convex quads get one order too, however they were listed.
+    The leftmost corner comes first; of two, the one with the smaller y. The others follow clockwise, with y
+    pointing up. Triangles and non-convex quadrilaterals also get one fixed order.
+
+    Args:
+        quads: Corners of shape (..., 8) or (..., 4, 2), in any order.
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        The ordered corners, in the shape of `quads`. Gradients follow the corners.
+
+    Example:
+        >>> rotloss.order_corners(torch.tensor([4.0, 4, 0, 0, 4, 0, 0, 4]))
+        tensor([0., 0., 0., 4., 4., 4., 4., 0.])
     """
     points = shapes.as_boxes("quads", quads, (8,)).reshape(-1, 4, 2)
     rows = points.detach().flatten(1)

@@ -83,7 +83,7 @@ def _values(a: Tensor, b: Tensor, backend: str, mode: str) -> Tensor:
 def row_gradients(
     upstream: Tensor, moving: Tensor, fixed: Tensor, backend: str, mode: str, side: int
 ) -> Tensor:
-    """`moving` is a on side 0, and b on side 1."""
+    """Return the gradient of the boxes `moving`, which are `a` if `side` is 0 and `b` if it is 1."""
     grads = evaluate(FORMULAS[mode][side], (), (), moving, fixed, None, upstream, None, backend, True)[1]
     assert grads is not None
     return grads
@@ -130,8 +130,20 @@ def skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Backend | Non
 
 @accepts_arrays
 def skew_iou_3d(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:
-    """The exact IoU of (..., 7) boxes, row by row, differentiable in both.
+    """Compute the exact IoU of each 3D box of `a` with the box in the same row of `b`.
 
-    A box is (cx, cy, cz, w, h, depth, θ): its centre, its sides, and its turn about the z axis.
+    Args:
+        a: Boxes of shape (..., 7), as (cx, cy, cz, w, h, depth, θ). θ is the rotation about the z axis in
+            radians, and `cz` is the middle of the box, not its floor.
+        b: Boxes whose leading axes equal those of `a` or broadcast to them.
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        One value per row, which is differentiable in both boxes. NumPy arrays give an array.
+
+    Example:
+        >>> cube = torch.tensor([[0.0, 0, 0, 2, 2, 2, 0.5]])
+        >>> rotloss.skew_iou_3d(cube, torch.tensor([[0.0, 0, 1, 2, 2, 2, 0.5]]))
+        tensor([0.3333])
     """
     return _row_by_row(a, b, "iou", SOLID, backend)

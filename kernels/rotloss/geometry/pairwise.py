@@ -57,5 +57,18 @@ def pairwise_skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Back
 
 @accepts_arrays
 def pairwise_skew_iou_3d(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:
-    """Do what `pairwise_skew_iou` does, for (..., N, 7) and (..., M, 7) boxes as in `skew_iou_3d`."""
+    """Compute the exact IoU of every 3D box of one set with every box of another.
+
+    Args:
+        a: Boxes of shape (..., N, 7), as in `skew_iou_3d`.
+        b: Boxes of shape (..., M, 7). The batch axes of the two sets are broadcast together.
+        backend: "triton" or "cpu". By default it follows the device.
+
+    Returns:
+        The (..., N, M) values, which are differentiable in both sets. NumPy arrays give an array.
+
+    Example:
+        >>> rotloss.pairwise_skew_iou_3d(torch.rand(100, 7), torch.rand(20, 7)).shape
+        torch.Size([100, 20])
+    """
     return _all_pairs(a, b, "iou", SOLID, backend)

@@ -1,4 +1,4 @@
-"""Every loss as a `loss_bbox` of MMRotate 1.x: `dict(type="rotloss.KLDLoss", loss_weight=5)`."""
+"""Register every loss as a `loss_bbox` of MMRotate 1.x, as in `dict(type="rotloss.KLDLoss")`."""
 
 from typing import Any
 
@@ -62,10 +62,19 @@ def _check_are_deltas(target: Tensor) -> None:
 
 
 class BoxLoss(torch.nn.Module):
-    """The loss called `name`, or a fused one, with MMRotate's call signature.
+    """A built-in or fused loss with the call signature of MMRotate's losses.
 
-    Besides "mean", "sum" and "none", `reduction` may be "positives": the plain mean over the rows whose
-    weight is above zero, whatever `avg_factor` is. That is how training reduces `GDLoss_v1`.
+    Args:
+        name: The name of a built-in loss, a fused loss, or a fused loss's "package.module:function".
+        reduction: "mean", "sum", "none" or "positives". The last is the plain mean over the rows whose weight
+            is above zero, whatever `avg_factor` is. MMRotate's `GDLoss_v1` reduces in that way.
+        loss_weight: Factor on the result.
+        **settings: The loss's own parameters.
+
+    Example:
+        >>> loss = BoxLoss("kld", tau=1, loss_weight=5.5)
+        >>> loss(torch.tensor([[54.0, 49, 70, 24, 0.1]]), torch.tensor([[50.0, 50, 80, 20, 0.3]])).shape
+        torch.Size([])
     """
 
     def __init__(
@@ -92,7 +101,7 @@ class BoxLoss(torch.nn.Module):
         targets_decode: Tensor | None = None,
         **settings: Any,
     ) -> Tensor:
-        """`pred` and `target` are boxes, or deltas if `pred_decode` and `targets_decode` hold the boxes."""
+        """Compute the loss. `pred` and `target` may be offsets if the `*_decode` arguments hold the boxes."""
         if (pred_decode is None) != (targets_decode is None):
             raise ValueError("pred_decode and targets_decode must be given together")
         # Refinement stages and RoI heads make their targets from earlier predictions.

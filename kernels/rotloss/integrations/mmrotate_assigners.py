@@ -1,6 +1,6 @@
-"""The label assigners of RetinaNet and RTMDet on lists of nearby pairs, in place of N×M matrices.
+"""The label assigners of RetinaNet and RTMDet, computed on lists of nearby pairs instead of N×M matrices.
 
-Each takes the settings of its MMDetection namesake, and makes the same assignments.
+Each takes the settings of the MMDetection class of the same name, and makes the same assignments.
 """
 
 from collections.abc import Callable, Iterator
@@ -82,7 +82,13 @@ def _largest(values: Tensor, groups: Tensor, count: int) -> Tensor:
 
 @TASK_UTILS.register_module()
 class MaxIoUAssigner(stock.MaxIoUAssigner):
-    """RetinaNet's: an anchor takes the object that it overlaps most, and each object its best anchors."""
+    """RetinaNet's assigner. An anchor takes the object that it overlaps most, and each object its best anchors.
+
+    It takes the arguments of MMDetection's `MaxIoUAssigner`.
+
+    Example:
+        >>> assigner = dict(type="rotloss.MaxIoUAssigner", pos_iou_thr=0.5, neg_iou_thr=0.4)
+    """
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
@@ -206,9 +212,14 @@ def _inside_any(objects: RotatedBoxes, points: Tensor) -> Tensor:
 
 @TASK_UTILS.register_module()
 class DynamicSoftLabelAssigner(stock.DynamicSoftLabelAssigner):
-    """RTMDet's (Lyu et al. 2022): each object takes its k cheapest priors, and k is a sum of its best IoUs.
+    """RTMDet's assigner (Lyu et al., 2022). Each object takes its k cheapest priors.
 
-    A pair's cost grows tenfold with each stride between their centres, so near pairs settle almost all.
+    The number k is the sum of the object's best IoUs. A pair's cost grows tenfold with each stride between
+    the two centres, so the nearby pairs decide almost every assignment. The class takes the arguments of
+    MMDetection's `DynamicSoftLabelAssigner`.
+
+    Example:
+        >>> assigner = dict(type="rotloss.DynamicSoftLabelAssigner", topk=13)
     """
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:

@@ -1,1 +1,1 @@
-"""Each loss's formula (value and hand-derived gradient), beside its public function."""
+"""The losses. Each module holds a formula for one pair of boxes, and the public function that launches it."""

@@ -133,10 +133,31 @@ def eel_loss(
     lam: float = 1e-3,
     beta: float = 1 / 9,
 ) -> Tensor:
-    """The Elliptic Energy Loss (Zhang, Luo, Meng and Wu): ½·centre + lam·energy.
+    """Compute the Elliptic Energy Loss (Zhang, Luo, Meng and Wu).
 
-    The energy is summed over a `tsize` × `tsize` grid, so it grows as tsize² and `lam` belongs to
-    a `tsize`. `k` is the sharpness of the ellipses' edges.
+    Both boxes are drawn as soft elliptical masks on a grid of `tsize` × `tsize` pixels. The energy `E`
+    measures how much the target's mask varies inside the prediction's mask and outside it. The loss is
+    `½ centre + lam E`, where `centre` is the smooth L1 error of the centre. Only `pred` can get a gradient.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        tsize: Side of the grid in pixels, from 8 to 512.
+        k: Sharpness of the masks' edges.
+        lam: Weight of the energy. The energy grows with `tsize²`, so change the two together.
+        beta: Error at which smooth L1 changes from quadratic to linear. With 0, it is plain L1.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.eel_loss(pred, target)
+        tensor(0.1428)
     """
     numbers = (grid_size(tsize), positive("k", k), number("lam", lam), number("beta", beta))
     return run_loss(eel, numbers, (), pred, target, anchor, weight, reduction, avg_factor, backend)

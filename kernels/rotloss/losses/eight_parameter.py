@@ -57,9 +57,31 @@ def smooth_l1_8p_loss(
     beta: float = 1 / 9,
     relative: bool = True,
 ) -> Tensor:
-    """Smooth-L1 between corners of the same rank. Takes (..., 5) boxes or (..., 8) corners.
+    """Compute the smooth L1 loss between corresponding corners, which is a baseline of RSDet.
 
-    If `pred` holds corners, a `weight` of shape (..., 8) applies to each coordinate's term.
+    The loss is `Σ s((xᵢ − x*ᵢ)/ux) + s((yᵢ − y*ᵢ)/uy)`, where a star marks the target, `s` is smooth L1 and
+    `(ux, uy)` is the unit of length. Boxes are first turned into ordered corners, whereas corners are taken
+    in the given order. The loss jumps when another corner becomes the first. If `pred` holds corners, a
+    `weight` of shape (..., 8) weights each coordinate's term.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians, or corners of shape
+            (..., 8) or (..., 4, 2).
+        target: Target boxes or corners, whose leading axes equal those of `pred` or broadcast to them.
+        beta: Error at which smooth L1 changes from quadratic to linear. With 0, it is plain L1.
+        relative: If true, errors are divided by the unit of length. If false, they are in pixels.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.smooth_l1_8p_loss(pred, target)
+        tensor(0.8882)
     """
     numbers, options = (number("beta", beta),), (flag("relative", relative),)
     return run_loss(
@@ -89,7 +111,31 @@ def modulated_8p_loss(
     beta: float = 0.0,
     relative: bool = True,
 ) -> Tensor:
-    """RSDet's eight-parameter modulated loss (Eq. 6). Takes (..., 5) boxes or (..., 8) corners."""
+    """Compute RSDet's eight-parameter modulated loss (Qian et al., 2021, Eq. 6).
+
+    The loss is the smallest value of `Σ s((xᵢ − x*ᵢ)/ux) + s((yᵢ − y*ᵢ)/uy)` over three pairings of the
+    corners: as given, and shifted by one place in either direction. A star marks the target, `s` is smooth
+    L1 and `(ux, uy)` is the unit of length. Boxes are first turned into ordered corners.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians, or corners of shape
+            (..., 8) or (..., 4, 2).
+        target: Target boxes or corners, whose leading axes equal those of `pred` or broadcast to them.
+        beta: Error at which smooth L1 changes from quadratic to linear. With 0, it is plain L1.
+        relative: If true, errors are divided by the unit of length. If false, they are in pixels.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.modulated_8p_loss(pred, target)
+        tensor(1.2899)
+    """
     numbers, options = (number("beta", beta),), (flag("relative", relative),)
     return run_loss(
         modulated_8p,

@@ -80,9 +80,29 @@ def l1_loss(
     backend: Backend | None = None,
     relative: bool = True,
 ) -> Tensor:
-    """L1 on the five numbers. It jumps where an angle convention wraps.
+    """Compute the L1 loss on the five parameters of a box.
 
-    A `weight` of shape (..., 5) applies to each number's term, as in MMDetection.
+    The loss is `|x − x*|/ux + |y − y*|/uy + |ln(w/w*)| + |ln(h/h*)| + |θ − θ*|`, where a star marks the
+    target and `(ux, uy)` is the unit of length. It jumps where an angle convention wraps around. A `weight`
+    of shape (..., 5) weights each of the five terms, as in MMDetection.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        relative: If true, errors are relative to the size of the box, and angles are in radians. If false,
+            they are plain differences in pixels and degrees.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.l1_loss(pred, target)
+        tensor(0.6409)
     """
     options = (flag("relative", relative),)
     return run_loss(
@@ -112,9 +132,31 @@ def smooth_l1_loss(
     relative: bool = True,
     angle: Literal["plain", "tan"] = "plain",
 ) -> Tensor:
-    """Smooth-L1 on the five numbers, both papers' baseline. `angle="tan"` compares tangents.
+    """Compute the smooth L1 loss on the five parameters of a box.
 
-    A `weight` of shape (..., 5) applies to each number's term, as in MMDetection.
+    This is the baseline of both the RSDet and the Elliptic Energy paper. It is `l1_loss` with smooth L1 in
+    place of each absolute value, and it also jumps where an angle convention wraps around. A `weight` of
+    shape (..., 5) weights each of the five terms, as in MMDetection.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        beta: Error at which smooth L1 changes from quadratic to linear. With 0, it is plain L1.
+        relative: If true, errors are relative to the size of the box, and angles are in radians. If false,
+            they are plain differences in pixels and degrees.
+        angle: With "tan", the angle term compares `tan θ` instead of θ.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.smooth_l1_loss(pred, target)
+        tensor(0.3970)
     """
     numbers, options = (
         (number("beta", beta),),
@@ -146,7 +188,32 @@ def modulated_5p_loss(
     beta: float = 0.0,
     relative: bool = True,
 ) -> Tensor:
-    """RSDet's five-parameter modulated loss (Qian et al. 2021): Eq. 4, or Eq. 2 if not `relative`."""
+    """Compute RSDet's five-parameter modulated loss (Qian et al., 2021, Eq. 2 and 4).
+
+    A box can be written in two ways, with `w` and `h` swapped and the angle changed by 90°. The loss is
+    `centre + min(s(ln w/w*) + s(ln h/h*) + s(d), s(ln w/h*) + s(ln h/w*) + s(π/2 − d))`, so it does not
+    jump at an angle boundary. A star marks the target, `s` is smooth L1, `centre` is the smooth L1 error of
+    the centre, and `d` is the angle between the boxes, from 0 to π/2.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        beta: Error at which smooth L1 changes from quadratic to linear. With 0, it is plain L1.
+        relative: If true, errors are relative to the size of the box, and angles are in radians. If false,
+            they are plain differences in pixels and degrees.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.modulated_5p_loss(pred, target)
+        tensor(0.6409)
+    """
     numbers, options = (number("beta", beta),), (flag("relative", relative),)
     return run_loss(
         modulated_5p,

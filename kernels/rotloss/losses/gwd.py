@@ -39,7 +39,32 @@ def gwd_loss(
     alpha: float = 1.0,
     normalize: bool = True,
 ) -> Tensor:
-    """The Gaussian Wasserstein distance (Yang et al. 2021), with the parameters of MMRotate's GDLoss."""
+    """Compute the Gaussian Wasserstein distance loss (Yang et al., 2021).
+
+    Each box is a Gaussian with covariance `Σ = R diag(w², h²) Rᵀ / 4`. With `d` the offset between the
+    centres, the distance is `D = √(‖d‖² + alpha² tr(Σp + Σt − 2 (Σp^½ Σt Σp^½)^½))`. The parameters and
+    their defaults are those of MMRotate's `GDLoss`.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        fun: Function `f` that is applied to the distance `D`: `ln(1 + D)`, `√D` or `D` itself.
+        tau: If this is at least 1, the loss is `1 − 1/(tau + f(D))`. Otherwise it is `f(D)`.
+        alpha: Weight of the shape term relative to the centre term.
+        normalize: Whether to divide `D` by the geometric mean of the four sides, which removes its scale.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.gwd_loss(pred, target)
+        tensor(0.2088)
+    """
     numbers = (number("tau", tau), number("alpha", alpha))
     options = (choice("fun", fun, SQUASHES), flag("normalize", normalize))
     return run_loss(gwd, numbers, options, pred, target, None, weight, reduction, avg_factor, backend)

@@ -62,9 +62,28 @@ def skew_iou_loss(
     backend: Backend | None = None,
     mode: Literal["linear", "square", "log", "giou", "diou"] = "linear",
 ) -> Tensor:
-    """1 − IoU, 1 − IoU², −ln IoU, GIoU or DIoU, on the exact overlap and with its exact gradient.
+    """Compute a loss from the exact IoU of rotated boxes (SkewIoU), with its exact gradient.
 
-    The first three also take (..., 8) corners, as prediction, target or both.
+    The modes "linear", "square" and "log" also accept corners of shape (..., 8) or (..., 4, 2). They give no
+    gradient to boxes that do not overlap, whereas "giou" and "diou" pull such boxes together.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        mode: "linear" for `1 − IoU`, "square" for `1 − IoU²`, "log" for `−ln max(IoU, 1e-6)`, "giou" for
+            `1 − GIoU` (Rezatofighi et al., 2019), or "diou" for `1 − DIoU` (Zheng et al., 2020).
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.skew_iou_loss(pred, target)
+        tensor(0.3711)
     """
     options = (choice("mode", mode, ("linear", "square", "log", "giou", "diou")),)
     if mode in _ON_RECTANGLES and any(isinstance(x, Tensor) and x.shape[-1:] == (8,) for x in (pred, target)):
@@ -83,6 +102,27 @@ def iou_smooth_l1_loss(
     backend: Backend | None = None,
     beta: float = 1 / 9,
 ) -> Tensor:
-    """SCRDet's loss (Yang et al. 2019): the value is −ln IoU, the gradient has smooth-L1's direction."""
+    """Compute the IoU-smooth L1 loss of SCRDet (Yang et al., 2019).
+
+    The value is `F = −ln max(IoU, 1e-6)`. The gradient is `F ∇u / max(u, 1e-6)`, where `u` is
+    `smooth_l1_loss`. By design, this gradient is not the derivative of the value.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        beta: Error at which smooth L1 changes from quadratic to linear. With 0, it is plain L1.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.iou_smooth_l1_loss(pred, target)
+        tensor(0.4637)
+    """
     numbers = (number("beta", beta),)
     return run_loss(iou_smooth_l1, numbers, (), pred, target, anchor, weight, reduction, avg_factor, backend)

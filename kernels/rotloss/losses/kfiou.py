@@ -36,6 +36,29 @@ def kfiou_loss(
     fun: Literal["none", "ln", "exp"] = "none",
     beta: float = 1 / 9,
 ) -> Tensor:
-    """The Kalman-filter IoU loss (Yang et al. 2023), as in MMRotate's KFLoss. A perfect match costs 2/3."""
+    """Compute the Kalman-filter IoU loss (Yang et al., 2023), as MMRotate's `KFLoss` does.
+
+    Each box is a Gaussian, and their overlap is the Gaussian with covariance `Σp − Σp (Σp + Σt)⁻¹ Σp`. The
+    loss is `centre + φ(K)`, where `K` is the IoU with that overlap and `centre` is the smooth L1 error of the
+    centre. `K` is at most 1/3, so a perfect match costs 2/3 by default.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        fun: Function `φ`: "none" for `1 − K`, "ln" for `−ln(K + 1e-6)`, or "exp" for `e^(1 − K) − 1`.
+        beta: Error at which smooth L1 changes from quadratic to linear. With 0, it is plain L1.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.kfiou_loss(pred, target)
+        tensor(0.7388)
+    """
     numbers, options = (number("beta", beta),), (choice("fun", fun, ("none", "ln", "exp")),)
     return run_loss(kfiou, numbers, options, pred, target, anchor, weight, reduction, avg_factor, backend)

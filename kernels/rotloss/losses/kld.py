@@ -80,9 +80,34 @@ def kld_loss(
     direction: Literal["target_pred", "pred_target", "mean", "max", "min"] = "target_pred",
     scale: float = 1.0,
 ) -> Tensor:
-    """The Kullback-Leibler divergence (Yang et al. 2021), with the parameters of MMRotate's GDLoss.
+    """Compute the Kullback-Leibler divergence loss (Yang et al., 2021).
 
-    `direction="target_pred"` is KL(target ‖ pred). `scale` multiplies it before any root.
+    Each box is a Gaussian with covariance `Σ = R diag(w², h²) Rᵀ / 4`. With `d` the offset between the
+    centres, `KL(target ‖ pred) = ½ (dᵀΣp⁻¹d + tr(Σp⁻¹Σt) + ln(det Σp / det Σt)) − 1`, and the distance is
+    `D = scale KL`. The defaults are those of MMRotate's `GDLoss`.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        fun: Function `f` that is applied to the distance `D`: `ln(1 + D)`, `√D` or `D` itself.
+        tau: If this is at least 1, the loss is `1 − 1/(tau + f(D))`. Otherwise it is `f(D)`.
+        alpha: The term of the centres is divided by `alpha²`.
+        sqrt: Whether to take the square root of `D` before applying `fun`.
+        direction: "target_pred" for KL(target ‖ pred), "pred_target" for the reverse, or the "mean", "max"
+            or "min" of the two.
+        scale: Factor on the divergence, which is applied before any root.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.kld_loss(pred, target, tau=1)
+        tensor(0.2862)
     """
     numbers = (number("tau", tau), positive("alpha", alpha), positive("scale", scale))
     options = (choice("fun", fun, SQUASHES), flag("sqrt", sqrt), choice("direction", direction, _DIRECTIONS))

@@ -58,5 +58,26 @@ def mgiou_loss(
     avg_factor: float | Tensor | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
-    """The 2D marginalised GIoU loss, as in the mgiou package. Takes (..., 5) boxes or (..., 8) corners."""
+    """Compute the marginalised GIoU loss (Le et al., 2025).
+
+    Both boxes are projected onto the normals of their sides, which gives four pairs of intervals. The loss
+    is `(1 − the mean GIoU of those pairs)/2`, and lies between 0 and 1.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians, or corners of shape
+            (..., 8) or (..., 4, 2).
+        target: Target boxes or corners, whose leading axes equal those of `pred` or broadcast to them.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.mgiou_loss(pred, target)
+        tensor(0.1285)
+    """
     return run_loss(mgiou, (), (), pred, target, None, weight, reduction, avg_factor, backend, (5, 8))

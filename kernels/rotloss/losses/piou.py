@@ -85,6 +85,28 @@ def piou_loss(
     tsize: int = 50,
     k: float = 10.0,
 ) -> Tensor:
-    """−ln of Pixels-IoU (Chen et al. 2020) on a `tsize` × `tsize` grid; `k` is the edges' sharpness."""
+    """Compute the Pixels-IoU loss (Chen et al., 2020).
+
+    Both boxes are drawn as soft rectangular masks `P` and `T` on a grid of `tsize` × `tsize` pixels. The
+    loss is `−ln max(ΣPT / Σ(P + T − PT), 1e-6)`. Only `pred` can get a gradient.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        tsize: Side of the grid in pixels, from 8 to 512.
+        k: Sharpness of the masks' edges, per pixel of the grid.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.piou_loss(pred, target)
+        tensor(0.4657)
+    """
     numbers = (grid_size(tsize), positive("k", k))
     return run_loss(piou, numbers, (), pred, target, None, weight, reduction, avg_factor, backend)

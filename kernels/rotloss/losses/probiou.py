@@ -31,6 +31,27 @@ def probiou_loss(
     backend: Backend | None = None,
     floor: float = 0.0,
 ) -> Tensor:
-    """1 − ProbIoU (Llerena et al. 2021). `floor` is added to both variances; Ultralytics trains with 0.01."""
+    """Compute the ProbIoU loss (Llerena et al., 2021), which Ultralytics uses for rotated boxes.
+
+    Each box is a Gaussian with variances `w²/12` and `h²/12`. The loss is their Hellinger distance
+    `√(1 − e^(−B))`, where `B` is the Bhattacharyya distance.
+
+    `anchor`, `weight`, `reduction`, `avg_factor` and `backend` are the same for every loss, and are described
+    in `help(rotloss)`.
+
+    Args:
+        pred: Predicted boxes of shape (..., 5), as (cx, cy, w, h, θ) with θ in radians.
+        target: Target boxes, of the same shape or of one that broadcasts to it.
+        floor: Constant that is added to both variances, in squared pixels. Ultralytics trains with 0.01.
+
+    Returns:
+        A scalar, or one value per pair with `reduction="none"`.
+
+    Example:
+        >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
+        >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
+        >>> rotloss.probiou_loss(pred, target)
+        tensor(0.2603)
+    """
     numbers = (number("floor", floor),)
     return run_loss(probiou, numbers, (), pred, target, None, weight, reduction, avg_factor, backend)

@@ -98,6 +98,12 @@ def test_nothing_is_said_twice():
     assert str(rotbench.verify(raises, pairs=5, expect="zero")).count("out of bounds") == 1
 
 
+def test_one_line_that_fails_on_several_families_is_one_fault():
+    report = str(rotbench.verify(lambda p, t: (p - t)[:, :2].square().sum(1).sqrt(), pairs=20))
+    assert report.count("first produced by") == 1
+    assert "A square root" in report
+
+
 def test_assert_loss_fails_with_the_whole_report():
     assert assert_loss(root_at_zero, pairs=5, waive="identical,collinear edges")
     with pytest.raises(AssertionError) as caught:

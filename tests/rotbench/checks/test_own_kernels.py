@@ -135,7 +135,7 @@ def logarithm(pred, target):
     [
         (relative, lambda p, t, anchor=None: relative(p, t, anchor, 1.01), "wrong value"),
         (relative, lambda p, t, anchor=None: relative(p, t), "wrong value"),
-        (logarithm, lambda p, t: (p[:, 2] - t[:, 2]).abs().log(), "the function gives NaN"),
+        (logarithm, lambda p, t: (p[:, 2] - t[:, 2]).abs().log(), "the function returns NaN"),
     ],
 )
 def test_a_kernel_that_differs_from_its_function_is_our_fault(function, miscompiled, finding):

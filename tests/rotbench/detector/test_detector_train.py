@@ -93,7 +93,7 @@ def test_it_learns_a_dota_folder_and_score_reads_what_it_writes():
     dota_folder("data/train", 24, across=3)
     dota_folder("data/val", 3, across=3, first=24)
     arguments = "--data data --test data/val/images --backbone small "
-    output = train(*arguments.split(), "--epochs", "16", "--out", "run", "--json", "train.json")
+    output = train(*arguments.split(), "--epochs", "48", "--out", "run", "--json", "train.json")
     (run,) = read("train.json")["runs"]
     assert run["head"] == 8
     assert run["map50"] > 0.5

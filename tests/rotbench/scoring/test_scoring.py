@@ -158,7 +158,7 @@ def test_classes_as_numbers_far_apart_as_names_or_as_indices():
 
     assert aps(2**62, -(2**62)) == [(-(2**62), 0), (2**62, 1)]
     assert aps("ship", "car") == aps(0, 2, names=["ship", "unused", "car"]) == [("car", 0), ("ship", 1)]
-    with pytest.raises(InputError, match="class 2 is no index"):
+    with pytest.raises(InputError, match="class 2 is not an index"):
         aps(0, 2, names=["ship"])
 
 

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 import rotloss
 from tests.pairs import nearby_pairs, value_and_gradient
 from tests.rotloss.integrations.frameworks import prepare_mmrotate
+from tests.test_docstrings import modules_with_examples, run_examples
 
 prepare_mmrotate()
 
@@ -382,3 +383,8 @@ def test_the_example():
     assert example.read_text() in (ROOT / "docs/how-to/mmrotate.md").read_text()
     (loss,) = our_losses(run_detector(Config.fromfile(example))[0])
     assert (loss.name, loss.sqrt) == ("kld", False)
+
+
+@pytest.mark.parametrize("name", [x for x in modules_with_examples(integrations=True) if "mmrotate" in x])
+def test_the_examples_in_the_docstrings_run(name):
+    run_examples(name)

@@ -17,6 +17,7 @@ from rotloss.fusing import kernels
 from tests.pairs import nearby_pairs
 from tests.rotloss.integrations.frameworks import prepare_ultralytics
 from tests.support import cli, python
+from tests.test_docstrings import run_examples
 
 HOME = prepare_ultralytics()
 
@@ -362,3 +363,7 @@ def test_the_example(data, tmp_path, monkeypatch, launches):
     example = runpy.run_path(str(ROOT / "examples/ultralytics_training.py"), run_name="__main__")
     assert ("skew_iou", True) in launches
     assert example["model"].trainer.best.is_relative_to(tmp_path)
+
+
+def test_the_examples_in_the_docstrings_run():
+    run_examples("rotloss.integrations.ultralytics")

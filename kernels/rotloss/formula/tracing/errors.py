@@ -16,7 +16,17 @@ USES_BATCH_SIZE = (
 
 
 class FuseError(ValueError):  # PyTorch's arithmetic operators would swallow a TypeError.
-    """`rotloss.fuse` cannot turn a function into a kernel."""
+    """The error that is raised if `rotloss.fuse` cannot turn a function into a kernel.
+
+    Its message names the operation, the line of your code, and what to write instead.
+
+    Example:
+        >>> def centred(pred, target):
+        ...     return (pred - pred.mean(0) - target).abs().sum(1)  # this mixes the pairs
+        >>> rotloss.fuse(centred)(torch.rand(3, 5), torch.rand(3, 5))  # doctest: +IGNORE_EXCEPTION_DETAIL
+        Traceback (most recent call last):
+        FuseError: cannot fuse ...
+    """
 
 
 class Place(NamedTuple):

@@ -1,8 +1,8 @@
-"""MMRotate where mmcv has no compiled operators: call `install()` before importing it.
+"""Run MMRotate with an mmcv that has no compiled operators.
+
+Call `install()` before importing MMRotate, or start one of its scripts through this module:
 
     python -m rotloss.integrations.mmcv tools/train.py CONFIG
-
-runs one of its scripts so.
 """
 
 import multiprocessing.spawn
@@ -81,9 +81,15 @@ def _imported_too_early() -> bool:
 
 
 def install() -> bool:
-    """Serve mmcv's operators from rotloss and torchvision, in this process and the workers that it starts.
+    """Provide mmcv's operators from rotloss and torchvision, in this process and the workers that it starts.
 
-    If mmcv has compiled operators that load, they stay, and this returns False.
+    Returns:
+        False if mmcv has compiled operators that load, which are then kept. Otherwise True.
+
+    Example:
+        >>> from rotloss.integrations import mmcv
+        >>> installed = mmcv.install()
+        >>> import mmrotate.models
     """
     if find_spec("mmcv") is None:
         raise ModuleNotFoundError(f"{__name__} needs mmcv: install rotbench's mmrotate extra")

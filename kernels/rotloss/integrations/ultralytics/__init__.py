@@ -1,6 +1,7 @@
-"""Ultralytics' OBB models with any box loss (`use_loss`), and with faster assignment and NMS (`accelerate`).
+"""Train Ultralytics' oriented-box (OBB) models with any box loss, and with faster label assignment and NMS.
 
-Once this is imported, resumed runs and validation follow the loss and the metric that a checkpoint records.
+Once this module is imported, resumed runs and validation use the loss and the metric that a checkpoint
+records.
 """
 
 from typing import Any
@@ -33,10 +34,20 @@ def _check_model(model: Model) -> None:
 
 
 def accelerate(model: Model) -> Model:
-    """Speed up label assignment and NMS in `train`, `tune`, `val` and `predict`. Returns `model`.
+    """Speed up label assignment and NMS in a model's `train`, `tune`, `val` and `predict`.
 
-    The results are the stock ones. That is checked on a small scene at the start of each run: if it fails,
-    there is a warning and Ultralytics' own code runs.
+    The results are the same as Ultralytics' own. Each run checks that on a small scene first. If the check
+    fails, it warns and uses Ultralytics' code.
+
+    Args:
+        model: An `ultralytics.YOLO` for the OBB task.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> from ultralytics import YOLO
+        >>> model = accelerate(YOLO("yolo11n-obb.yaml"))
     """
     _check_model(model)
     choose(model.callbacks, accelerated=True)
@@ -44,7 +55,19 @@ def accelerate(model: Model) -> Model:
 
 
 def use_exact_iou(model: Model, enabled: bool = True) -> Model:
-    """Make validation match detections to labels by exact IoU, not by ProbIoU. Returns `model`."""
+    """Make validation match detections to labels by exact IoU, instead of Ultralytics' ProbIoU.
+
+    Args:
+        model: An `ultralytics.YOLO` for the OBB task.
+        enabled: Pass False to return to ProbIoU.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> from ultralytics import YOLO
+        >>> model = use_exact_iou(YOLO("yolo11n-obb.yaml"))
+    """
     _check_model(model)
     choose(model.callbacks, exact_iou=flag("enabled", enabled))
     return model
@@ -53,10 +76,21 @@ def use_exact_iou(model: Model, enabled: bool = True) -> Model:
 def use_loss(
     model: Model, name: str | FusedLoss | None = None, *, exact_iou: bool | None = None, **settings: Any
 ) -> Model:
-    """Make `train` and `tune` use the loss called `name`, or a fused one, also to validate. Returns `model`.
+    """Make a model's `train` and `tune` use another box loss, in training and in validation.
 
-    Without a name, it takes the loss and the settings that the model's checkpoint was trained with.
-    `exact_iou=True` also calls `use_exact_iou`.
+    Args:
+        model: An `ultralytics.YOLO` for the OBB task.
+        name: The name of a built-in loss, or a fused loss. By default, the loss and the settings that the
+            model's checkpoint was trained with.
+        exact_iou: If given, it is passed on to `use_exact_iou`.
+        **settings: The loss's own parameters.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> from ultralytics import YOLO
+        >>> model = use_loss(YOLO("yolo11n-obb.yaml"), "kld", tau=1)
     """
     _check_model(model)
     if name is None:

@@ -17,7 +17,6 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-extra_css: [extra.css]
 
 hooks:
   - tools/docs/commands.py

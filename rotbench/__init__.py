@@ -10,7 +10,7 @@ __all__ = ["verify"]
 
 
 def __getattr__(name: str) -> Any:
-    """`verify` needs torch, which `rotbench --help` must not wait for."""
+    """Import `verify` on first use. It needs PyTorch, which `rotbench --help` should not wait for."""
     if name != "verify":
         raise AttributeError(f"module 'rotbench' has no attribute {name!r}")
     from rotbench.checks.run import verify

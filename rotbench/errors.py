@@ -12,17 +12,17 @@ def unknown(kind: str, name: object, choices: Iterable[object]) -> InputError:
 
 
 def describe_exception(error: BaseException) -> str:
-    """An exception from someone else's code, on one line."""
+    """Describe an exception from other code in one line."""
     message = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {message[:300]}" if message else type(error).__name__
 
 
 def shorten_path(path: object) -> str:
-    """A path that is too long for the system is too long for a message."""
+    """Shorten a very long path for use in a message."""
     text = str(path)
     return text if len(text) <= 200 else f"{text[:40]}...{text[-20:]}"
 
 
 def needs_gpu_driver(message: str) -> bool:
-    """Whether this is what launching a Triton kernel says on a machine with no GPU."""
+    """Return whether this is the error of launching a Triton kernel on a machine with no GPU."""
     return "active drivers" in message or "TRITON_INTERPRET" in message

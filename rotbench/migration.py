@@ -19,7 +19,7 @@ _FIRST_RULES = 1  # Releases 0.1.0 and 0.2.0 read annotations by these rules, an
 
 
 def _first_fingerprint(saved: dict[str, Any]) -> dict[str, Any]:
-    """Version 0.1.0 saved up to 16 ordinary pairs as lists, with no allowed errors."""
+    """Convert a recording of version 0.1.0, which saved up to 16 ordinary pairs and no allowed errors."""
     count = len(saved["value"])
     arrays = {name: np.array(saved[name], float) for name in {"pred", "target", "value", *saved}}
     for name, numbers in arrays.items():
@@ -41,7 +41,10 @@ def _first_fingerprint(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _migrate_recording(recording: dict[str, Any]) -> None:
-    """Version 0.2.0 watched only the generators. What a baseline did not watch cannot be shown to be new."""
+    """Convert a recording of version 0.2.0, which watched only the random generators.
+
+    A change of any other global state cannot be shown to be new, so it is allowed.
+    """
     unchanged = [] if recording.get("moves_generator", True) else [process.GENERATORS]
     recording.setdefault("global_changes", [name for name in process.NAMES if name not in unchanged])
 

@@ -62,8 +62,8 @@ def pages():
     for page in figures.PAGES:
         # test_docs.py puts the three parts of the new loss in architecture.md where they belong.
         if page.name != "architecture.md" and (found := list(examples(page))):
-            slow = any(SLOW.search(code) for _, code in found)
-            yield pytest.param(found, id=str(page.relative_to(ROOT)), marks=[pytest.mark.thorough] * slow)
+            marks = [pytest.mark.thorough] if any(SLOW.search(code) for _, code in found) else []
+            yield pytest.param(found, id=str(page.relative_to(ROOT)), marks=marks)
 
 
 @pytest.mark.parametrize("found", list(pages()))

@@ -16,7 +16,11 @@ from tests.support import ROOT
 
 
 def modules_with_examples(integrations):
-    for source, package in ((ROOT, "rotbench"), (ROOT / "kernels", "rotloss"), (ROOT / "reference", "rotref")):
+    for source, package in (
+        (ROOT, "rotbench"),
+        (ROOT / "kernels", "rotloss"),
+        (ROOT / "reference", "rotref"),
+    ):
         for path in sorted((source / package).rglob("*.py")):
             if ">>> " in path.read_text() and ("integrations" in path.parts) == integrations:
                 yield ".".join(path.relative_to(source).with_suffix("").parts).removesuffix(".__init__")

@@ -60,7 +60,10 @@ def selection(changed: set[str]) -> list[str]:
     graph, parts = _graph(), set()
 
     def is_affected(module: str, launchers: Iterable[str]) -> bool:
-        """Backends are imported by name, so the graph does not show which ones a function uses."""
+        """Return whether a change can affect a module.
+
+        Backends are imported by name, so the import graph does not show which ones it uses.
+        """
         affected = set()
         for part, backend in _BACKENDS.items():
             roots = {module, "rotloss.scripting", *(f"{backend}.{launcher}" for launcher in launchers)}

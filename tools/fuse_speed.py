@@ -22,7 +22,7 @@ TAU = 1.0
 
 
 def kld(pred: Tensor, target: Tensor, tau: float = 1.0) -> Tensor:
-    """A closed-form Kullback-Leibler loss with no guards."""
+    """Compute a closed-form Kullback-Leibler loss with no guards."""
     x, y, w, h, angle = pred.unbind(1)
     x0, y0, w0, h0, angle0 = target.unbind(1)
     cos, sin = torch.cos(angle0), torch.sin(angle0)
@@ -49,7 +49,7 @@ class KLD(torch.nn.Module):
 
 
 def angle_bins(pred: Tensor, target: Tensor, bins: int = 180) -> Tensor:
-    """The cross-entropy of a circular smooth label."""
+    """Compute the cross-entropy of a circular smooth label."""
     centres = torch.arange(bins) * math.pi / bins
     own, goal = (20 * torch.cos(2 * (boxes[:, 4:] - centres)) for boxes in (pred, target))
     return -(own.log_softmax(1) * goal.softmax(1)).sum(1)

@@ -1,4 +1,4 @@
-"""What can be read from the GPU kernels without a GPU: launches, registers, spills and instructions."""
+"""Report what the GPU kernels show without a GPU: their launches, registers, spills and instructions."""
 
 import re
 
@@ -14,7 +14,7 @@ from rotloss.gpu.calls import recording
 
 
 def _arithmetic_loop(sass: str) -> list[str]:
-    """The shortest loop that holds a multiply-add: one pair's work for a thread, or one pixel's."""
+    """Return the shortest loop with a multiply-add, which is a thread's work on one pair or one pixel."""
     code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4})\*/\s+(.*?);", sass)]
     jumps = [(int(back[1], 16), at) for at, text in code if (back := re.search(r"BRA.* 0x([0-9a-f]+)", text))]
     loops = [[text for at, text in code if start <= at <= end] for start, end in jumps]

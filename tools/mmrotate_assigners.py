@@ -1,4 +1,4 @@
-"""Time our label assigners against MMDetection's, on what MMRotate's shipped heads pass to them.
+"""Time rotloss's label assigners against MMDetection's, on what MMRotate's shipped heads pass to them.
 
 .venv-integrations/bin/python tools/mmrotate_assigners.py [PART OF A DETECTOR'S NAME]
 
@@ -43,7 +43,7 @@ Call = tuple[InstanceData, InstanceData]
 
 
 def objects(count: int) -> InstanceData:
-    """Of the sizes of DOTA's vehicles and ships: a median of 20 by 52 pixels."""
+    """Make objects of the sizes of DOTA's vehicles and ships, with a median of 20 by 52 pixels."""
     short = 20 * (0.35 * torch.randn(count)).exp()
     long = short * (1.2 + 2.8 * torch.rand(count))
     x, y, turn = torch.rand(3, count)
@@ -52,7 +52,10 @@ def objects(count: int) -> InstanceData:
 
 
 def calls_of_head(model: Any, labels: list[InstanceData]) -> list[Call]:
-    """The head's own arguments to its assigner. Its maps are narrow, since their width plays no part."""
+    """Record the arguments that the head passes to its assigner.
+
+    The feature maps have few channels, because their number does not matter.
+    """
     head = MODELS.build(
         model.bbox_head | {"in_channels": 8, "feat_channels": 8, "train_cfg": model.train_cfg}
     )
@@ -89,7 +92,7 @@ def _status_mib(field: str) -> float:
 
 
 def _peak_mib(assigner: Any, call: Call) -> float:
-    """The growth of resident memory, on Linux."""
+    """Return the growth of resident memory during a call, on Linux."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _status_mib("VmRSS")
@@ -130,10 +133,10 @@ def main(part: str = "") -> None:
         "detector",
         "objects",
         "stock",
-        "ours",
+        "rotloss",
         "speed-up",
         "stock memory",
-        "ours",
+        "rotloss",
         "positives that differ",
     ]
     note = f"Times are the best of {ROUNDS} for {IMAGES} images. Memory is the peak for one image."

@@ -44,7 +44,7 @@ def compare(functions: list[Callable[..., Tensor]], *inputs: Tensor) -> list[str
 
 
 def compare_pooling(count: int, stride: int, sampling_ratio: int) -> list[str]:
-    """Regions lie anywhere on two images, with sides of 4 to 28 cells, as on a level of a feature pyramid."""
+    """Compare RoIAlign on regions with sides of 4 to 28 cells, as on one level of a feature pyramid."""
     image, x, y, w, h, angle = torch.rand(6, count)
     sides = [stride * (4 + 24 * side) for side in (w, h)]
     regions = torch.stack([image.round(), IMAGE_SIZE * x, IMAGE_SIZE * y, *sides, 2 * torch.pi * angle], 1)
@@ -59,7 +59,7 @@ def compare_pooling(count: int, stride: int, sampling_ratio: int) -> list[str]:
 
 
 def compare_convolution() -> list[str]:
-    """As in S2ANet, the offsets need no gradient."""
+    """Compare deformable convolution. As in S2ANet, the offsets need no gradient."""
     offset, weight = 3 * uniform(2, 18, 16, 16), uniform(CHANNELS, CHANNELS, 3, 3) / 48
 
     def convolve(function: Callable[..., Tensor], features: Tensor) -> Tensor:

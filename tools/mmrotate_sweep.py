@@ -48,7 +48,7 @@ OBJECTS = [[36.0, 40, 44, 24, 0.1], [62, 60, 40, 30, -0.6]]
 
 
 def _batch(config: Config) -> dict[str, list]:
-    """Labels are corners, unless the config's pipeline converts them."""
+    """Make a batch whose labels are corners, unless the config's pipeline converts them."""
     converts = "'rbox'" in str(config.train_dataloader)
     boxes = RotatedBoxes(torch.tensor(OBJECTS)).convert_to("rbox" if converts else "qbox")
     shapes = dict.fromkeys(("img_shape", "ori_shape"), (SIZE, SIZE))

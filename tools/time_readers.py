@@ -26,7 +26,7 @@ BOXES = OBJECTS[OBJECT] + RNG.normal(0, [2, 2, 2, 1, 0.05], (len(IMAGE), 5))
 
 
 def rows() -> Iterable[tuple[int, int, float, list[float], list[float]]]:
-    """Image, class, score, box and corners."""
+    """Yield the image, class, score, box and corners of each generated detection."""
     scores = np.random.default_rng(1).random(len(IMAGE)).round(5)
     columns = IMAGE, OBJECT % CLASSES, scores, BOXES.round(3), box_corners(BOXES).round(2)
     return zip(*(column.tolist() for column in columns), strict=True)

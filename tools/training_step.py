@@ -32,7 +32,10 @@ tensor = partial(torch.tensor, dtype=torch.float32)
 
 
 def compare(stock: Work, ours: Work, rounds: int, repeats: int = 1) -> tuple[float, float]:
-    """The median seconds of each, taken in turn. Ours runs `repeats` times a round."""
+    """Time both functions in turn, and return their median seconds.
+
+    The accelerated one runs `repeats` times per round.
+    """
 
     def seconds(work: Work) -> float:
         start = time.process_time()
@@ -52,7 +55,10 @@ def cell(before: float, after: float) -> str:
 
 
 def labels(count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Boxes, classes, and which are not padding. An image has `count` objects, give or take a quarter."""
+    """Return boxes, classes, and a mask of the rows that are not padding.
+
+    An image has `count` objects, give or take a quarter.
+    """
     rng, counts = generator(0, "crowd"), (count * torch.linspace(0.75, 1.25, IMAGES)).round().long()
     present = torch.arange(int(counts[-1])) < counts[:, None]
     boxes = tensor(np.stack([crowds.objects(rng, present.shape[1]) for _ in range(IMAGES)]))
@@ -60,7 +66,7 @@ def labels(count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 
 def step(name: str, count: int, shares: list[float]) -> str:
-    """Forward, loss, backward and SGD, with the criterion that `accelerate`'s own callback prepares."""
+    """Time the forward pass, the loss, the backward pass and SGD, with and without `accelerate`."""
     from ultralytics import YOLO
     from ultralytics.cfg import get_cfg
     from ultralytics.models.yolo.obb import OBBTrainer
@@ -117,7 +123,7 @@ def assigner(count: int) -> str:
 
 
 def nms(count: int) -> str:
-    """All that a validator does with the network's output, in which ten anchors have found each object."""
+    """Time a validator's work on a network output in which ten anchors have found each object."""
     from ultralytics.utils import nms as library
 
     from rotloss.integrations.ultralytics.nms import accelerate_nms
@@ -149,10 +155,10 @@ def main(parts: list[str]) -> None:
         ("step", "Whole training step, YOLO11n", partial(step, "yolo11n", shares=shares)),
         ("step", "Whole training step, YOLO26n", partial(step, "yolo26n", shares=shares)),
         ("assigner", "Label assignment", assigner),
-        ("nms", "NMS, 10 candidates an object", nms),
+        ("nms", "NMS, 10 candidates per object", nms),
     ]
     lines = [
-        f"| Ultralytics, stock → accelerated | {COUNTS[0]} objects an image | {COUNTS[1]} |",
+        f"| Ultralytics, stock → accelerated | {COUNTS[0]} objects per image | {COUNTS[1]} |",
         "| --- | --- | --- |",
     ]
     for part, title, measure in rows:

@@ -14,7 +14,7 @@ _USUAL = {np.dtype(name) for name in ("float32", "float64", "int64")}
 
 
 class AcceptsArrays(Protocol[P, R_co]):
-    """What a type checker knows about a function that `accepts_arrays` has wrapped."""
+    """The type of a function that `accepts_arrays` has wrapped, for type checkers."""
 
     __name__: str
 

@@ -1,4 +1,4 @@
-"""Which backend serves a tensor. Each is imported on first use."""
+"""Choose the backend for a tensor. Each backend is imported on first use."""
 
 import gc
 import os

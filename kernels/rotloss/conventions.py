@@ -45,7 +45,7 @@ NAMES = (*_CONVENTIONS, "corners")
 
 
 class _Operations(NamedTuple):
-    """What the functions below need besides arithmetic, so that they serve both PyTorch and a formula."""
+    """The operations, besides arithmetic, that let the functions below run on tensors and in formulas."""
 
     where: Callable[..., Column]
     floor: Callable[..., Column]
@@ -106,7 +106,7 @@ def _turns_into_range(xp: _Operations, box: tuple[Column, ...], quarter: float, 
 
 
 def _clamped(xp: _Operations, angle: Column, to: _Convention, dtype: torch.dtype) -> Column:
-    """Rounding can leave an angle on the open end of its range, or just outside."""
+    """Clamp an angle that rounding has left on the open end of its range, or just outside it."""
     assert to.start is not None
     low, high = to.start * to.quarter, (to.start + (2 if to.long_edge else 1)) * to.quarter
     limits, angle = torch.finfo(dtype), xp.cast(angle, dtype)
@@ -152,7 +152,7 @@ def _rectangle_written(
 
 
 def from_corners(corners: Row, target: str) -> Row:
-    """The formula of `convert` from corners."""
+    """Convert corners to a box. This is the formula of `convert`'s kernel."""
     box, first_edge = tuple(enclosing_rectangle(corners)), [op.wide(number) for number in corners[:4]]
     return _rectangle_written(_FORMULA, box, first_edge, target, getattr(torch, corners[0].dtype))
 
@@ -171,7 +171,7 @@ def _corners(x: Tensor, y: Tensor, w: Tensor, h: Tensor, theta: Tensor) -> Tenso
 
 
 def _few_turns(angle: Tensor, quarter: float) -> Tensor:
-    """Sums and products lose the last digits of a large angle. Its sine, cosine and remainder do not."""
+    """Remove whole turns from a large angle, whose last digits would be lost in sums and products."""
     reduced = angle.fmod(360) if abs(quarter) == _DEGREES else torch.atan2(angle.sin(), angle.cos())
     return torch.where(angle.abs() > 16 * abs(quarter), reduced, angle)
 

@@ -108,7 +108,10 @@ def run_loss(
     widths: tuple[int, ...] = (5,),
     names: tuple[str, str] = ("pred", "target"),
 ) -> Tensor:
-    """`numbers` reach the kernel as arguments; each set of `options` is compiled apart."""
+    """Check a built-in loss's arguments, and launch its formula.
+
+    `numbers` reach the kernel as arguments, whereas each set of `options` is compiled separately.
+    """
     if recorder := active():
         loss = BuiltIn(formula, options, widths, names)
         return _record(recorder, loss, (pred, target, anchor, *numbers), weight, reduction, avg_factor)

@@ -14,7 +14,10 @@ _GPU_CELLS = 2**24
 
 
 def _as_either_dtype_holds_them(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounded to float32, so that both dtypes choose one edge; but not where that would deform the shape."""
+    """Round the points to float32, so that both dtypes choose the same edge.
+
+    Points are left as they are if rounding would deform their shape.
+    """
     dx, dy = x - x.mean(0), y - y.mean(0)
     xx, yy, xy = (dx * dx).mean(0), (dy * dy).mean(0), (dx * dy).mean(0)
     thickness = ((xx * yy - xy * xy) / (xx + yy)).sqrt()
@@ -28,7 +31,7 @@ def _span(values: Tensor) -> Tensor:
 
 
 def _best_edge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The two ends of the hull's edge along which the rectangle lies, as indices of shape (1, shapes)."""
+    """Return the ends of the hull's edge along which the rectangle lies, as indices of shape (1, shapes)."""
     x, y = _as_either_dtype_holds_them(x, y)
     # Once they are sorted, nothing depends on the order that the points came in.
     order = torch.argsort(x + y * SLOPE, dim=0, stable=True)
@@ -51,7 +54,7 @@ def _best_edge(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _set(value: Tensor, where: Tensor, to: Tensor | float) -> Tensor:
-    """Changes the value, and keeps its gradient."""
+    """Change the value where the mask is true, and keep its gradient."""
     return torch.where(where, value - value.detach() + to, value)
 
 

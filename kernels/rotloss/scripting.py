@@ -42,7 +42,7 @@ def _schemas(function: Callable[..., Tensor]) -> list[str]:
 
 
 def make_scriptable(functions: Iterable[Any]) -> None:
-    """The operator is the Python function itself, so checks and gradients are those of an eager call."""
+    """Register each function as an operator that calls it, so that it checks and differentiates as usual."""
     for function in functions:
         if inspect.isfunction(function) and function.__annotations__.get("return") is Tensor:
             for schema in _schemas(function):

@@ -82,7 +82,7 @@ def needs_gradient(*values: object) -> bool:
 
 
 def refuse_tangents(*inputs: object) -> None:
-    """Forward mode must raise, and not lose its tangent."""
+    """Raise an error in forward-mode differentiation, which would otherwise lose its tangents silently."""
     if not forward_mode_is_active():
         return
     if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
@@ -90,7 +90,10 @@ def refuse_tangents(*inputs: object) -> None:
 
 
 def is_traced() -> bool:
-    """Whether something records operators, or fakes tensors. A kernel must then run as an operator too."""
+    """Return whether operators are being recorded or tensors are fake.
+
+    A kernel must then run as an operator.
+    """
     if is_compiling():
         return True
     if functorch_is_active():
@@ -99,7 +102,10 @@ def is_traced() -> bool:
 
 
 def working_dtype(a: Tensor, b: Tensor) -> torch.dtype:
-    """Half precision is too coarse for coordinates, so all but float64 is computed in float32."""
+    """Return float64 if either tensor has it, and otherwise float32.
+
+    Half precision is too coarse for coordinates.
+    """
     return torch.float64 if a.dtype is torch.float64 or b.dtype is torch.float64 else torch.float32
 
 

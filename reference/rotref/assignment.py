@@ -9,13 +9,16 @@ Array = Any
 
 
 def cost_matrix(loss: Callable[..., Array], pred: Array, target: Array, **parameters: Any) -> Array:
-    """`loss` of every prediction with every target."""
+    """Compute `loss` for every prediction with every target."""
     rows, columns = np.indices((len(pred), len(target))).reshape(2, -1)
     return loss(pred[rows], target[columns], **parameters).reshape(len(pred), len(target))
 
 
 def depth_in_boxes(boxes: Array, points: Array) -> Array:
-    """(N, M): each point's distance from the nearest edge, positive inside a box and negative outside."""
+    """Return each point's distance from each box's nearest edge, as (N, M).
+
+    It is negative outside the box.
+    """
     centre, turn = boxes[:, 0] + 1j * boxes[:, 1], np.exp(1j * boxes[:, 4])
     local = (points[:, 0] + 1j * points[:, 1] - centre[:, None]) / turn[:, None]
     return np.minimum(abs(boxes[:, 2:3]) / 2 - abs(local.real), abs(boxes[:, 3:4]) / 2 - abs(local.imag))
@@ -26,7 +29,7 @@ def points_in_boxes(boxes: Array, points: Array) -> tuple[Array, ...]:
 
 
 def rank_in_groups(values: Array, groups: Array) -> Array:
-    """How many entries of its group come before each: the larger ones, and the earlier of equal ones."""
+    """Count, for each value, the larger values and the earlier equal values in its group."""
     earlier = np.tri(len(values), k=-1, dtype=bool)
     before = (values > values[:, None]) | ((values == values[:, None]) & earlier)
     return (before & (groups == groups[:, None])).sum(1)
@@ -41,7 +44,10 @@ def best_in_groups(values: Array, groups: Array, count: int) -> tuple[Array, Arr
 
 
 def fast_nms(likeness: Array, scores: Array, threshold: float, groups: Array | None = None) -> Array:
-    """The kept indices by falling score, from the (N, N) IoU or ProbIoU (Bolya et al. 2019, section 5)."""
+    """Return the kept indices by falling score, given the (N, N) IoU or ProbIoU.
+
+    See Bolya et al. (2019), section 5.
+    """
     order = np.argsort(-scores, kind="stable")
     clashes = likeness > threshold if groups is None else (likeness > threshold) & (groups == groups[:, None])
     return order[~np.triu(clashes[np.ix_(order, order)], 1).any(0)]

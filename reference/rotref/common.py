@@ -1,4 +1,4 @@
-"""What the losses share: the rule for degenerate boxes, smooth-L1 and the centre term."""
+"""The parts that the references share: the rule for degenerate boxes, smooth L1 and the centre term."""
 
 import math
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def columns(rows: Array, xp: Namespace) -> tuple[Array, ...]:
 
 
 def rolled(x: Array, shift: int, xp: Namespace) -> Array:
-    """Along the first axis. Namespaces disagree on how `roll` is told an axis."""
+    """Roll an array along its first axis. NumPy and PyTorch name the axis argument of `roll` differently."""
     return xp.concat([x[-shift:], x[:-shift]])
 
 
@@ -62,7 +62,10 @@ class Pair(NamedTuple):
 
 
 def make_pair(pred: Array, target: Array, held: Array, xp: Namespace, floor: float = SIDE_FLOOR) -> Pair:
-    """Sides are raised to `floor` times the pair's size. float64 has the range to need no scaling by it."""
+    """Move the target to the origin, and raise the sides to at least `floor` times the pair's size.
+
+    Unlike the kernels, this needs no rescaling, because float64 has enough range.
+    """
     x, y, w, h, theta = columns(pred, xp)
     X, Y, W, H, Theta = columns(target, xp)
     x0, y0, w0, h0, _ = columns(constant(pred) if held is None else held, xp)
@@ -83,7 +86,7 @@ def into_axes(x: Array, y: Array, cos: Array, sin: Array) -> tuple[Array, Array]
 
 
 def root(x: Array, xp: Namespace) -> Array:
-    """The square root; it and its gradient are 0 where x ≤ 0."""
+    """Compute a square root whose value and gradient are 0 where x ≤ 0."""
     return xp.where(x <= 0, 0.0, xp.sqrt(xp.where(x <= 0, 1.0, x)))
 
 

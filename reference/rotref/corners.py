@@ -14,7 +14,7 @@ UPRIGHT = 1e-13
 def ordered_corners(
     x: Array, y: Array, w: Array, h: Array, theta: Array, xp: Namespace
 ) -> tuple[Array, Array]:
-    """The x and the y of a box's corners in Algorithm 1's order, each on a new first axis."""
+    """Return the x and y of a box's corners in the order of RSDet's Algorithm 1, on a new first axis."""
     # With the angle rewritten into (0, π/2], the corner at (-w/2, +h/2) is the leftmost.
     turns = xp.floor((theta - UPRIGHT) / (math.pi / 2))
     odd = turns % 2 == 1
@@ -27,7 +27,7 @@ def ordered_corners(
 
 
 def as_corners(rows: Array, xp: Namespace) -> tuple[Array, Array]:
-    """The x and the y of (..., 8) corners, or of the corners of (..., 5) boxes."""
+    """Return the x and y of (..., 8) corners, or of the corners of (..., 5) boxes."""
     numbers = columns(rows, xp)
     if len(numbers) == 8:
         return xp.stack(numbers[0::2]), xp.stack(numbers[1::2])
@@ -36,7 +36,7 @@ def as_corners(rows: Array, xp: Namespace) -> tuple[Array, Array]:
 
 
 def box_corners(boxes: Array, xp: Namespace = numpy) -> Array:
-    """(..., 5) boxes as (..., 8) ordered corners."""
+    """Convert boxes of shape (..., 5) to ordered corners of shape (..., 8)."""
     x, y, w, h, theta = columns(boxes, xp)
     xs, ys = ordered_corners(x, y, abs(w), abs(h), theta, xp)
     return xp.stack([axis[i] for i in range(4) for axis in (xs, ys)], -1)
@@ -59,10 +59,10 @@ def _ordered(quad: list[list[float]]) -> list[list[float]]:
 
 
 def order_corners(quads: Array) -> Array:
-    """RSDet's Algorithm 1 on (..., 8) or (..., 4, 2): the leftmost corner, then clockwise with y up.
+    """Order (..., 8) or (..., 4, 2) corners by RSDet's Algorithm 1: leftmost first, then clockwise.
 
-    The algorithm looks for the diagonal, which a triangle lacks. Sorting by direction from the
-    first corner gives the same on convex quadrilaterals, and one fixed order on all others.
+    The y axis points up. The algorithm looks for the diagonal, which a triangle lacks. Sorting by direction
+    from the first corner gives the same order on convex quadrilaterals, and one fixed order on all others.
     """
     quads = numpy.array(quads, dtype=numpy.float64, order="C")
     for quad in quads.reshape(-1, 4, 2):

@@ -10,7 +10,7 @@ from rotref.common import Array, Namespace, Pair, centre, choose, into_axes, mak
 
 
 def _turn(p: Pair, xp: Namespace) -> tuple[Array, Array]:
-    """cos² and sin² of the angle between the boxes."""
+    """Return cos² and sin² of the angle between the boxes."""
     turn = p.theta - p.Theta
     return xp.cos(turn) ** 2, xp.sin(turn) ** 2
 
@@ -32,7 +32,10 @@ def gwd_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """The Wasserstein distance (Yang et al. 2021): W² = |d|² + α² tr(Σp + Σt − 2 (Σp^½ Σt Σp^½)^½)."""
+    """Compute the Wasserstein loss (Yang et al., 2021).
+
+    The squared distance is |d|² + α² tr(Σp + Σt − 2 (Σp^½ Σt Σp^½)^½).
+    """
     p = make_pair(pred, target, held, xp)
     cos2, sin2 = _turn(p, xp)
     trace = p.w**2 + p.h**2 + p.W**2 + p.H**2
@@ -48,7 +51,7 @@ def gwd_loss(
 
 
 def _phi(r: Array, xp: Namespace) -> Array:
-    """r² − 1 − 2 ln r, by its series near 1."""
+    """Compute r² − 1 − 2 ln r, by its series if r is near 1."""
     e = r - 1
     return xp.where(abs(e) < 1e-4, e * e * (2 - e * (2 / 3 - e / 2)), e * (r + 1) - 2 * xp.log(r))
 
@@ -56,7 +59,7 @@ def _phi(r: Array, xp: Namespace) -> Array:
 def _divergence(
     p: Pair, of: tuple[Array, Array], to: tuple[Array, Array, Array], alpha: float, xp: Namespace
 ) -> Array:
-    """KL(of ‖ to), given the sides of both and the angle of `to`."""
+    """Compute KL(of ‖ to) from the sides of both boxes and the angle of `to`."""
     (W, H), (w, h, theta) = of, to
     cos2, sin2 = _turn(p, xp)
     u, v = into_axes(p.x, p.y, xp.cos(theta), xp.sin(theta))
@@ -78,7 +81,7 @@ def kld_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """The Kullback-Leibler divergence (Yang et al. 2021)."""
+    """Compute the Kullback-Leibler divergence loss (Yang et al., 2021)."""
     p = make_pair(pred, target, held, xp)
 
     def target_pred() -> Array:
@@ -108,7 +111,10 @@ def kfiou_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """The Kalman-filter IoU (Yang et al. 2023): the overlap is the box of Σp − Σp (Σp + Σt)⁻¹ Σp."""
+    """Compute the Kalman-filter IoU loss (Yang et al., 2023).
+
+    The overlap is the box whose covariance is Σp − Σp (Σp + Σt)⁻¹ Σp.
+    """
     p = make_pair(pred, target, held, xp)
     cos2, sin2 = _turn(p, xp)
     w2, h2, W2, H2 = p.w**2, p.h**2, p.W**2, p.H**2
@@ -119,7 +125,10 @@ def kfiou_loss(
 
 
 def _bhattacharyya(p: Pair, divisor: float, floor: float, xp: Namespace) -> Array:
-    """dᵀS⁻¹d/8 + ½ ln(det S / √(det Σp det Σt)), for S = (Σp + Σt)/2 and variances w²/divisor + floor."""
+    """Compute dᵀS⁻¹d/8 + ½ ln(det S / √(det Σp det Σt)), where S = (Σp + Σt)/2.
+
+    A box's variances are w²/divisor + floor and h²/divisor + floor.
+    """
     cos2, sin2 = _turn(p, xp)
     w, h, W, H = p.w, p.h, p.W, p.H
     if floor:
@@ -141,7 +150,7 @@ def probiou_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """1 − ProbIoU (Llerena et al. 2021): the Hellinger distance, with Σ = R diag(w²/12 + floor, …) Rᵀ."""
+    """Compute 1 − ProbIoU (Llerena et al., 2021), which is the Hellinger distance of the Gaussians."""
     return root(-xp.expm1(-_bhattacharyya(make_pair(pred, target, held, xp), 12, floor, xp)), xp)
 
 
@@ -155,5 +164,5 @@ def bcd_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """The Bhattacharyya distance, as in MMRotate's GDLoss_v1."""
+    """Compute the Bhattacharyya distance loss, as MMRotate's GDLoss_v1 does."""
     return 1 - 1 / (tau + _squash(_bhattacharyya(make_pair(pred, target, held, xp), 4, 0, xp), fun, 0, xp))

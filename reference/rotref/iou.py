@@ -49,7 +49,7 @@ def _span(points: Array, side: Array, xp: Namespace) -> Array:
 
 
 def _areas(a: Array, b: Array, held: Array, xp: Namespace) -> tuple[Array, Array, Array]:
-    """Of the overlap, of a and of b. For 3D boxes they are volumes."""
+    """Return the areas of the overlap, of a and of b. For 3D boxes, they are volumes."""
     first, second = columns(a, xp), columns(b, xp)
     if len(first) == 7:
         footprints = (xp.stack([box[i] for i in (0, 1, 3, 4, 6)], -1) for box in (first, second))
@@ -64,7 +64,7 @@ def _areas(a: Array, b: Array, held: Array, xp: Namespace) -> tuple[Array, Array
 
 
 def clipped_iou(a: Array, b: Array, mode: str = "iou", *, xp: Namespace = numpy) -> Array:
-    """What the oracle gives for rectangles, corners or 3D boxes, in a form that autograd can follow."""
+    """Compute the IoU of rectangles, corners or 3D boxes in a form that autograd can differentiate."""
     shared, own, other = _areas(a, b, None, xp)
     return _ratio(shared, choose("mode", mode, {"iou": own + other - shared, "iof": own}), xp)
 
@@ -78,7 +78,10 @@ def skew_iou_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """1 − IoU and its relatives. The rectangle around both boxes is aligned with the target."""
+    """Compute 1 − IoU or a related loss.
+
+    The rectangle that encloses both boxes is aligned with the target.
+    """
     overlap, own, other = _areas(pred, target, held, xp)
     union = own + other - overlap
     iou = _ratio(overlap, union, xp)
@@ -117,7 +120,10 @@ def iou_smooth_l1_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """SCRDet (Yang et al. 2019): the value is −ln IoU, and the gradient has smooth-L1's direction."""
+    """Compute SCRDet's loss (Yang et al., 2019).
+
+    Its value is −ln IoU, and its gradient has the direction of smooth L1's.
+    """
     u = smooth_l1_loss(pred, target, anchor=anchor, beta=beta, held=held, xp=xp)
     u0 = u if held is None else smooth_l1_loss(held, target, anchor=anchor, beta=beta, xp=xp)
     F = skew_iou_loss(pred if held is None else held, target, mode="log", xp=xp)

@@ -19,7 +19,7 @@ def _rotated(points: NDArray, angle: NDArray) -> NDArray:
 
 
 def _rings(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:
-    """The corners of both, from a point of b and in axes along b."""
+    """Return the corners of both shapes, relative to a point of b and in axes along b."""
     if a.shape[1] == b.shape[1] == 5:
         centre = _rotated(a[:, None, :2] - b[:, None, :2], -b[:, 4])
         return centre + _rotated(_SQUARE * a[:, None, 2:4], a[:, 4] - b[:, 4]), _SQUARE * b[:, None, 2:4]
@@ -34,7 +34,7 @@ def _rings(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:
 
 
 def _polygons(box: NDArray, ring: NDArray) -> NDArray:
-    """Corners that Shapely finds invalid as they were given, such as a bow tie, stand for their hull."""
+    """Make Shapely polygons. Corners that form an invalid one, such as a bow tie, give their convex hull."""
     polygons = np.asarray(shapely.convex_hull(shapely.linestrings(ring)))
     if box.shape[1] == 8:
         valid = shapely.is_valid(shapely.polygons(box.reshape(-1, 4, 2)))
@@ -59,7 +59,10 @@ def _bounds(box: NDArray) -> tuple[NDArray, NDArray]:
 
 
 def _areas(a: NDArray, b: NDArray) -> NDArray:
-    """(3, N): of the overlap, of a and of b, each pair in a unit of its own. All are 0 with no overlap."""
+    """Return the areas of the overlap, of a and of b, as (3, N).
+
+    Each pair has its own unit. All three areas are 0 if the shapes do not overlap.
+    """
     with np.errstate(invalid="ignore"):
         (low, high), (other_low, other_high) = _bounds(a), _bounds(b)
     live = np.flatnonzero(_finite(a, b) & ((low <= other_high) & (other_low <= high)).all(1))
@@ -80,7 +83,7 @@ def _finite(a: NDArray, b: NDArray) -> NDArray[np.bool_]:
 
 
 def _rows(a: ArrayLike, b: ArrayLike, widths: tuple[int, ...]) -> tuple[NDArray, NDArray, tuple[int, ...]]:
-    """Both as matrices, after broadcasting; and the shape of the result."""
+    """Broadcast both arguments, and return them as matrices together with the shape of the result."""
     boxes = [np.asarray(as_rows(box), dtype=np.float64) for box in (a, b)]
     for box in boxes:
         if box.ndim == 0 or box.shape[-1] not in widths:

@@ -18,7 +18,7 @@ def _upright_half_sides(w: Array, h: Array, theta: Array, xp: Namespace) -> tupl
 
 
 def place(pred: Array, target: Array, held: Array, tsize: int, xp: Namespace) -> tuple[Pair, Placed, Placed]:
-    """Fig. 3 of the Elliptic Energy paper: fit the upright rectangle around both boxes to the grid."""
+    """Fit the upright rectangle around both boxes to the grid, as in Fig. 3 of the Elliptic Energy paper."""
     p = make_pair(pred, target, held, xp)
     q = Pair(*map(constant, p)) if held is None else make_pair(held, target, None, xp)
     rx, ry = _upright_half_sides(q.w, q.h, q.theta, xp)
@@ -33,14 +33,14 @@ def place(pred: Array, target: Array, held: Array, tsize: int, xp: Namespace) ->
 
 
 def _pixels_from_centre(box: Placed, tsize: int, xp: Namespace) -> tuple[Array, ...]:
-    """x as a row and y as a column, so that only their sums are as large as the grid."""
+    """Return the pixels' x as a row and their y as a column, so that only their sums fill the grid."""
     cx, cy, a, b, theta = (number[..., None, None] for number in box)
     pixels = xp.arange(tsize, dtype=cx.dtype, device=getattr(cx, "device", None)) + 0.5
     return pixels - cx, pixels[:, None] - cy, a, b, xp.cos(theta), xp.sin(theta)
 
 
 def ellipse_mask(box: Placed, tsize: int, k: float, xp: Namespace) -> Array:
-    """Eq. 1, 4 and 5."""
+    """Compute a box's soft elliptical mask by Eq. 1, 4 and 5 of the Elliptic Energy paper."""
     x, y, a, b, cos, sin = _pixels_from_centre(box, tsize, xp)
     f = (x * (cos / a) + y * (sin / a)) ** 2 + (y * (cos / b) - x * (sin / b)) ** 2
     return _sigmoid(-k * (f - 1), xp)
@@ -68,7 +68,7 @@ def eel_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """The Elliptic Energy Loss (Zhang, Luo, Meng and Wu), Eq. 6 to 11."""
+    """Compute the Elliptic Energy Loss (Zhang, Luo, Meng and Wu) by Eq. 6 to 11."""
     p, pred_box, target_box = place(pred, target, held, tsize, xp)
     C, T = ellipse_mask(pred_box, tsize, k, xp), ellipse_mask(target_box, tsize, k, xp)
     inside, both = _total(C), _total(C * T)
@@ -88,7 +88,7 @@ def piou_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """Pixels-IoU (Chen et al. 2020), on the grid of `eel_loss`."""
+    """Compute the Pixels-IoU loss (Chen et al., 2020) on the grid of `eel_loss`."""
     _, pred_box, target_box = place(pred, target, held, tsize, xp)
     P, T = _box_mask(pred_box, tsize, k, xp), _box_mask(target_box, tsize, k, xp)
     both = _total(P * T)

@@ -9,7 +9,10 @@ from rotref.corners import as_corners, ordered_corners
 
 
 def _giou(own: Array, goal: Array, xp: Namespace) -> Array:
-    """Of the intervals that two sets of points span. Two points in one place are a match."""
+    """Compute the GIoU of the intervals that two sets of points span.
+
+    Two coinciding points count as a match.
+    """
     (low, high), (Low, High) = ((reduce(xp.minimum, x), reduce(xp.maximum, x)) for x in (own, goal))
     # The overlap, or minus the gap: overlap/union − (hull − union)/hull is this over the hull in both cases.
     shared = xp.minimum(high, High) - xp.maximum(low, Low)
@@ -20,7 +23,7 @@ def _giou(own: Array, goal: Array, xp: Namespace) -> Array:
 def mgiou_loss(
     pred: Array, target: Array, *, anchor: Array = None, held: Array = None, xp: Namespace = numpy
 ) -> Array:
-    """(1 − the mean GIoU)/2. The normals are those of the two edges at each box's first corner."""
+    """Compute (1 − the mean GIoU)/2 along the normals of the two edges at each box's first corner."""
     if numpy.shape(pred)[-1] == numpy.shape(target)[-1] == 5:
         p = make_pair(pred, target, held, xp)
         own, goal = (

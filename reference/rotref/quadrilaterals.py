@@ -10,7 +10,7 @@ from rotref.corners import ordered_corners
 
 
 def _area(xs: Array, ys: Array, xp: Namespace) -> Array:
-    """Positive if the polygon runs anticlockwise."""
+    """Return a polygon's signed area, which is positive if it runs anticlockwise."""
     xs, ys = xs - xs[0], ys - ys[0]
     return (xs * rolled(ys, -1, xp) - ys * rolled(xs, -1, xp)).sum(0) / 2
 
@@ -18,7 +18,7 @@ def _area(xs: Array, ys: Array, xp: Namespace) -> Array:
 def _triangles(
     box: tuple[Array, ...], origin: tuple[Array, ...], xp: Namespace
 ) -> tuple[Array, Array, Array]:
-    """The x and y of the triangles, as (3, 4, ...), and the factor of each one's signed area."""
+    """Return the x and y of the triangles, as (3, 4, ...), and the factor on each one's signed area."""
     if len(box) == 5:
         xs, ys = ordered_corners(box[0] - origin[0], box[1] - origin[1], abs(box[2]), abs(box[3]), box[4], xp)
         own_xs, own_ys = xs, ys
@@ -40,9 +40,10 @@ def _triangles(
 
 
 def _clipped(xs: Array, ys: Array, edge_xs: Array, edge_ys: Array, sense: Array, xp: Namespace) -> Array:
-    """The part of a polygon to the left of an edge, or to its right if `sense` is −1.
+    """Return the part of a polygon to the left of an edge, or to its right if `sense` is −1.
 
-    A vertex that is cut off moves onto the edge, where it adds no area. So the vertex count always doubles.
+    A vertex that is cut off moves onto the edge, where it adds no area. The number of vertices therefore
+    always doubles.
     """
     (x0, x1), (y0, y1) = edge_xs, edge_ys
     side = sense * ((x1 - x0) * (ys - y0) - (y1 - y0) * (xs - x0))
@@ -59,7 +60,10 @@ def _clipped(xs: Array, ys: Array, edge_xs: Array, edge_ys: Array, sense: Array,
 
 
 def areas(a: tuple[Array, ...], b: tuple[Array, ...], xp: Namespace) -> tuple[Array, Array, Array]:
-    """Of the overlap, of a and of b. Each is given as its eight columns, or as a rectangle's five."""
+    """Return the areas of the overlap, of a and of b.
+
+    Each shape is given as eight columns, or as a rectangle's five.
+    """
     origin = constant(b[0]), constant(b[1])
     (xs, ys, factors), (Xs, Ys, Factors) = _triangles(a, origin, xp), _triangles(b, origin, xp)
     own, other = (factors * _area(xs, ys, xp)).sum(0), (Factors * _area(Xs, Ys, xp)).sum(0)

@@ -48,7 +48,10 @@ def smooth_l1_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """Smooth-L1 on the five numbers, with no wrap of the angle. `column_weight` has shape (..., 5)."""
+    """Compute smooth L1 on the five parameters, without wrapping the angle.
+
+    `column_weight` has the shape (..., 5).
+    """
     p = make_pair(pred, target, held, xp)
     code = choose("angle", angle, {"plain": lambda theta: theta, "tan": xp.tan})
     ux, uy = length_unit(p, anchor, relative, xp)
@@ -85,7 +88,10 @@ def modulated_5p_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """Eq. 4, or Eq. 2 if not relative: the cheaper of the two ways to write the target."""
+    """Compute RSDet's Eq. 4, or Eq. 2 if not `relative`.
+
+    It takes the cheaper of the two ways to write the target.
+    """
     p = make_pair(pred, target, held, xp)
     turn = p.theta - p.Theta
     d = abs(turn - math.pi * xp.round(turn / math.pi))
@@ -127,7 +133,7 @@ def smooth_l1_8p_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """Smooth-L1 between corners of the same rank. `column_weight` has shape (..., 8)."""
+    """Compute smooth L1 between corresponding corners. `column_weight` has the shape (..., 8)."""
     xs, ys, Xs, Ys = _corners_in_units(pred, target, anchor, relative, held, xp)
     x_terms, y_terms = smooth(xs - Xs, beta, xp), smooth(ys - Ys, beta, xp)
     if column_weight is not None:
@@ -146,7 +152,7 @@ def modulated_8p_loss(
     held: Array = None,
     xp: Namespace = numpy,
 ) -> Array:
-    """Eq. 6: the cheapest of three ways to pair the corners."""
+    """Compute RSDet's Eq. 6, which takes the cheapest of three ways to pair the corners."""
     xs, ys, Xs, Ys = _corners_in_units(pred, target, anchor, relative, held, xp)
     pairings = [(Xs, Ys)] + [(rolled(Xs, shift, xp), rolled(Ys, shift, xp)) for shift in (1, -1)]
     costs = [(smooth(xs - X, beta, xp) + smooth(ys - Y, beta, xp)).sum(0) for X, Y in pairings]

@@ -25,7 +25,10 @@ def class_of(path: Path) -> str:
 
 def fits_task1(file: LineFile) -> bool:
     def numbered(row: list[str]) -> bool:
-        """If the image's name is a number, only the score and the pixels distinguish the line from labels."""
+        """Recognise a line whose image name is a number.
+
+        Only its score and its pixel coordinates distinguish such a line from a label.
+        """
         return is_whole(row[0]) and 0 <= number(row[1]) <= 1 and not in_fractions(row[2:])
 
     return bool(TASK1_NAME.match(file.path.name)) or file.mostly("t+n{9}") or file.mostly("n{10}", numbered)

@@ -18,7 +18,7 @@ class Pairs(NamedTuple):
 
 
 def generator(seed: int, purpose: str) -> Generator:
-    """Each purpose has its own stream, so that a run of one loss sees the pairs that a full run does."""
+    """Return a separate generator for each purpose, so that a loss gets the same pairs in every run."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode())])
 
 
@@ -76,7 +76,7 @@ def _often_upright(rng: Generator, count: int) -> Boxes:
 
 
 def _dota_like(rng: Generator, count: int) -> Pairs:
-    """Sizes follow the quantiles of 2,753 boxes of DOTA (Xia et al. 2018), 22% of them near upright."""
+    """Draw sizes from the quantiles of 2,753 boxes of DOTA (Xia et al., 2018), 22% of them near upright."""
     levels = (0.01, 0.1, 0.5, 0.9, 0.99)
     short = np.interp(rng.random(count), levels, (8, 11, 20, 30, 124))
     aspect = np.interp(rng.random(count), levels, (1, 1.2, 2.9, 7, 12))
@@ -169,14 +169,14 @@ def _zero_sided(rng: Generator, count: int) -> Pairs:
 
 
 def _negative_side(rng: Generator, count: int) -> Pairs:
-    """A head that regresses the sides directly can predict one below 0."""
+    """Make predictions with a negative side, as a head that regresses the sides directly can give."""
     pred, target = _near(rng, boxes(rng, count))
     pred[:, 2:4] *= np.resize([[-1, 1], [1, -1], [-1, -1]], (count, 2))
     return Pairs(pred, target)
 
 
 def _nearly_right(rng: Generator, count: int) -> Pairs:
-    """Errors of every size down to the last digits, which is where a series takes the place of a formula."""
+    """Make errors of every size down to the last digits, where a series takes the place of a formula."""
     target = boxes(rng, count, (1, 30))
     target[:, :4] *= log_uniform(rng, 1e-3, 1e3, count)[:, None]
     return Pairs(jittered(rng, target, log_uniform(rng, 1e-5, 0.3, count)), target)
@@ -193,7 +193,7 @@ def _badly_predicted(rng: Generator, count: int) -> Pairs:
 
 
 def _any_numbers(rng: Generator, count: int) -> Pairs:
-    """Each number has any sign and size, so it is sometimes the largest and sometimes below a floor."""
+    """Give each number any sign and size, so that it is sometimes the largest and sometimes negligible."""
     numbers = rng.choice([-1, 1], (2, count, 5)) * 10 ** (
         rng.uniform(-1, 1, (2, count, 5)) * rng.uniform(2, 15, (count, 1))
     )

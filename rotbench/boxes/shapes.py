@@ -77,7 +77,7 @@ def _shared_edge(rng: Generator, count: int) -> Both:
 
 
 def _collinear(rng: Generator, count: int) -> Both:
-    """One side slides along the two that it joins."""
+    """Make pairs in which one side is shifted along the two sides that it joins."""
     target = _convex(rng, count)
     pred = target.copy()
     pred[:, [0, 3]] += (target[:, [1, 2]] - target[:, [0, 3]]) * rng.choice(
@@ -87,7 +87,7 @@ def _collinear(rng: Generator, count: int) -> Both:
 
 
 def _small_and_large(rng: Generator, count: int) -> Both:
-    """The small one lies on the large one's edge, or inside it."""
+    """Make pairs in which a small shape lies on the edge of a large one, or inside it."""
     large = _convex(rng, count)
     place = (large[:, :1] + large[:, 1:2]) / 2 * rng.choice([1, 1, 0.3], (count, 1))
     small = place + _any(rng, count) * log_uniform(rng, 1e-3, 0.3, count)[:, None]
@@ -101,13 +101,13 @@ def _disjoint(rng: Generator, count: int) -> Both:
 
 
 def _lattice(rng: Generator, count: int) -> Both:
-    """Among 16 points, corners coincide, edges double back, and an edge runs along a diagonal."""
+    """Choose corners among 16 points, so that corners coincide and edges overlap or follow a diagonal."""
     pred, target = rng.integers(0, 4, (2, count, 8)).astype(float).view(complex)
     return pred, target
 
 
 def _lines(rng: Generator, count: int) -> Both:
-    """The prediction, the target or both have no area."""
+    """Make pairs in which the prediction, the target or both have no area."""
     pred, target = _lattice(rng, count)
     for start, quads in enumerate((pred, target)):
         rows = np.arange(count) % 3 != start

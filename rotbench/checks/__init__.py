@@ -1,1 +1,1 @@
-"""What `rotbench verify` measures. These modules return plain records and print nothing."""
+"""The checks of `rotbench verify`. These modules return plain records and print nothing."""

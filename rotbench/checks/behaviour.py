@@ -149,7 +149,7 @@ def measure(probe: Probe) -> Behaviour:
 
 
 def check_traits(found: Behaviour, expected: Traits) -> Check:
-    """A mismatch fails in either direction: a loss that is declared to jump must be seen to."""
+    """Compare the measured traits with the expected ones. A mismatch in either direction fails."""
     check = Check(found.loss, Topic.TRAITS)
     for trait, wanted in expected.items():
         if wanted is None or found.traits[trait] == wanted:

@@ -113,7 +113,7 @@ class Child:
 
 
 def _receive(pipe: BinaryIO, requests: SimpleQueue[Any]) -> None:
-    """This runs in a thread, so that the parent's end is noticed during a job too."""
+    """Read requests in a thread, so that the child notices during a job too when its parent has ended."""
     try:
         while True:
             requests.put(pickle.load(pipe))

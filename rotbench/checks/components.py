@@ -1,4 +1,4 @@
-"""Which components of a wrong gradient are wrong, and whether each is off by a constant factor."""
+"""Find which components of a gradient are wrong, and whether each is off by a constant factor."""
 
 import numpy as np
 from numpy.typing import NDArray

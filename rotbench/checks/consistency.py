@@ -15,7 +15,15 @@ from rotbench.checks.inputs import Inputs, all_rows
 from rotbench.checks.observing import Observed, divisor, observe, observe_afresh
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.rule import Tolerance, Typical, allowances, errors, finite, written
-from rotbench.checks.scenarios import GLOBAL_STATE, PLAIN, REDUCTION, SCENARIOS, VARYING_RESULTS, Scenario, Sequence
+from rotbench.checks.scenarios import (
+    GLOBAL_STATE,
+    PLAIN,
+    REDUCTION,
+    SCENARIOS,
+    VARYING_RESULTS,
+    Scenario,
+    Sequence,
+)
 from rotbench.losses.loss import Loss
 
 # PyTorch's vectorised loops round their last few rows differently, and a loss may magnify that.

@@ -101,7 +101,7 @@ def measure_continuity(probe: Probe, found: Behaviour) -> None:
     )
 
     def witness(trait: str, sizes: NDArray, expected: str, got: str) -> None:
-        """`sizes` is 0 wherever the trait holds."""
+        """Record a pair that lacks the trait, if there is one. `sizes` is 0 wherever the trait holds."""
         worst = largest(sizes.ravel())
         found.traits[trait] = not sizes.flat[worst]
         if not found.traits[trait]:

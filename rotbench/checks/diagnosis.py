@@ -106,7 +106,7 @@ class _Watcher(TorchDispatchMode):
     def _note_output(
         self, operation: str, inputs: list[Tensor], out: Tensor, origin: _Site | None, forward: bool
     ) -> None:
-        """`origin` is where a NaN or infinity among the inputs began."""
+        """Record the history of an output. `origin` is where a NaN or infinity among the inputs arose."""
         cancelled = next(filter(None, (self.history(x).cancelled for x in inputs)), None)
         if forward and not cancelled and inputs and self._cancels(operation, inputs, out):
             cancelled = _site(operation)

@@ -27,7 +27,7 @@ def _traits(loss: Loss, settings: Settings, has_failed: bool) -> tuple[list[Chec
 
 
 def examine(given: Loss, settings: Settings) -> list[Check | Behaviour]:
-    """Examine the function that defines the loss, so that its faults are told from those of its kernels."""
+    """Check the function that defines a loss, so that its faults can be told from those of its kernels."""
     loss = given.source or given
     checks: list[Check] = []
     if given.source:

@@ -86,7 +86,9 @@ def describe(failed: list[Check], repeat: Callable[[Check], str]) -> list[Cell]:
     groups: dict[tuple[Any, ...], list[tuple[Check, Finding]]] = {}
     for check in failed:
         for failure in check.failures:
-            groups.setdefault((check.loss, failure.what, *_cause(check, failure)), []).append((check, failure))
+            groups.setdefault((check.loss, failure.what, *_cause(check, failure)), []).append(
+                (check, failure)
+            )
     lines: list[Cell] = []
     said: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""What a check can find. Code tests a finding's `kind` and fields, and never its wording."""
+"""The faults that a check can find. Code tests a finding's `kind` and fields, and never its wording."""
 
 from dataclasses import asdict, dataclass, field
 from enum import Enum, IntEnum, unique
@@ -19,7 +19,7 @@ class Quantity(IntEnum):
 
 @unique
 class Kind(Enum):
-    """Each value is the heading that reports show, with the finding's fields filled in."""
+    """A kind of fault. Its value is the heading that reports show, with the finding's fields filled in."""
 
     RAISED = "it raised an exception"
     NEEDS_GPU = "it launched a Triton kernel, which needs a GPU"

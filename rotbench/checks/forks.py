@@ -21,7 +21,7 @@ def _import_all(modules: Iterable[str]) -> None:
 
 
 def _fork(channel: int) -> int:
-    """In the server, start a copy that serves the three streams which were sent through a socket."""
+    """Fork the server. The copy uses the three streams that were sent through a socket."""
     with socket.socket(fileno=os.dup(channel)) as receiver:
         _, streams, _, _ = socket.recv_fds(receiver, 1, 3)
     if not (process := os.fork()):

@@ -27,7 +27,7 @@ def _perturbed(batch: Batch, dtype: str, samples: int) -> Batch:
 
 
 def own_rounding(reference: Reference, dtype: str) -> Noise:
-    """A kernel may be off by 4 times the error that the function itself makes in this dtype."""
+    """Allow a kernel four times the rounding error that the function itself makes in this dtype."""
     dtype = min(dtype, reference.dtype)
     eager = reference.truth if dtype == reference.dtype else implementation(reference.loss)
 
@@ -43,7 +43,10 @@ def own_rounding(reference: Reference, dtype: str) -> Noise:
         return 4 * np.where(usable, errors(got, exact, perturbed), np.inf).reshape(samples, count, 2).max(0)
 
     def noise(batch: Batch, excess: NDArray[np.float64]) -> NDArray[np.float64]:
-        """A rounding that hurts may be rare, so the pairs that a few copies do not explain get many."""
+        """Estimate that error from perturbed copies of each pair.
+
+        A large error may be rare, so a pair gets many copies if a few do not explain its error.
+        """
         found = sampled(batch, _FEW)
         unexplained = np.flatnonzero((found < excess).any(1))
         for start in range(0, len(unexplained), _CHUNK):
@@ -57,7 +60,7 @@ def own_rounding(reference: Reference, dtype: str) -> Noise:
 
 
 def check_keeps_nan(check: Check, tested: Evaluate, reference: Reference, batch: Batch) -> None:
-    """Where the function's value is NaN whatever the rounding, a number from the kernel hides a fault."""
+    """Fail if the kernel returns a number where the function returns NaN regardless of rounding."""
     got = tested(batch).value
     hidden = np.isnan(reference.truth(batch).value) & np.isfinite(got)
     if hidden.any():

@@ -47,13 +47,13 @@ class Inputs(NamedTuple):
         return self.weight if self.weight.ndim == 1 else self.weight.mean(1)
 
     def per_row(self, per_pair: NDArray) -> Tensor:
-        """Spread numbers over the live rows as the pairs are spread. Other rows get 0."""
+        """Spread one number per pair over the rows that hold those pairs. The other rows get 0."""
         spread = self.target.new_zeros((len(self.target), *per_pair.shape[1:]))
         spread[self.live] = self.target.new_tensor(np.resize(per_pair, (len(self.live), *per_pair.shape[1:])))
         return spread
 
     def batch(self, rows: NDArray | slice = slice(None)) -> Batch:
-        """Return the boxes of these live rows."""
+        """Return the boxes of these rows, which are among those with non-zero weight."""
 
         def numbers(boxes: Tensor) -> Boxes:
             return boxes.detach()[self.live[rows]].to("cpu", self.target.dtype).numpy()
@@ -131,7 +131,7 @@ def _filled(boxes: Tensor, live: Tensor, number: float) -> Tensor:
 
 
 def zeros_in_dead_targets(inputs: Inputs) -> Inputs:
-    """RetinaNet leaves the targets of its negative anchors so."""
+    """Fill the targets of rows with zero weight with zeros, as RetinaNet does for negative anchors."""
     return inputs._replace(target=_filled(inputs.target, inputs.live, 0))
 
 
@@ -157,7 +157,7 @@ def float16_pred(inputs: Inputs) -> Inputs:
 
 
 def upstream(*factors: float) -> Step:
-    """Give the live rows these upstream gradients in turn. Powers of two can be divided out exactly."""
+    """Give the pairs these upstream gradients in turn. Powers of two can be divided out exactly."""
     return lambda inputs: inputs._replace(upstream=inputs.per_row(np.array(factors)))
 
 

@@ -79,7 +79,7 @@ def _check_target_gradient(check: Check, loss: Loss, batch: Batch) -> None:
 
 
 def _check_extremes(check: Check, tested: Evaluate, settings: Settings) -> None:
-    """Any finite numbers must give finite results. NaN or infinity must give NaN, for a GradScaler to see."""
+    """Check that finite numbers give finite results, and that NaN or infinity gives NaN for a GradScaler."""
     rng, largest = generator(settings.seed, "extremes"), np.log10(np.finfo(check.dtype).max)
     numbers = rng.choice([-1, 1], (2, 90, 5)) * 10 ** rng.uniform(-largest, largest - 0.01, (2, 90, 5))
     numbers[:, 60:] = family("ordinary", 30, settings.seed)

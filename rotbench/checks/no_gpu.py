@@ -60,7 +60,7 @@ def stand_in_driver(target: str = "sm_90") -> Iterator[None]:
 
 @contextmanager
 def compiling_launches(target: str) -> Iterator[list[Any]]:
-    """Within the block, compile each launched kernel for the target and list it, without running it."""
+    """Compile and list each kernel that the block launches, without running it."""
     compiled: list[Any] = []
 
     def compile_only(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:

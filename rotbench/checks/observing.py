@@ -20,7 +20,7 @@ from rotbench.output.environment import threads
 
 
 class Observed(NamedTuple):
-    """What the live rows gave, with their weights and upstream gradients divided out."""
+    """The results of the rows with non-zero weight, divided by their weights and upstream gradients."""
 
     values: Tensor
     gradient: Tensor | None  # None also in float16, which underflows without a GradScaler

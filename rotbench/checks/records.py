@@ -34,7 +34,7 @@ class Settings:
 
 
 class Topic(Enum):
-    """What a check is about. Each value is the name that reports and their JSON use."""
+    """The subject of a check. Its value is the name that reports and their JSON use."""
 
     REFERENCE = "reference"
     KERNEL = "kernel"

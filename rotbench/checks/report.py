@@ -51,7 +51,7 @@ _TRAITS_ARE_NOT_FAILURES = 'A trait marked "no" below is a property of that loss
 
 @dataclass(repr=False)
 class Report:
-    """All that `verify` found. It is true if nothing failed, and prints as the command does."""
+    """The results of `verify`. A report is true if nothing failed, and prints as the command does."""
 
     checks: list[Check]
     behaviour: list[Behaviour]
@@ -176,7 +176,7 @@ def _kernel_notes(report: Report, checks: list[Check]) -> str:
 
 
 def _kernel_table(report: Report, checks: list[Check]) -> Table:
-    """The settings that --thorough adds are folded into their loss's row."""
+    """Build the table of kernels. The settings that --thorough adds are merged into their loss's row."""
     rows: dict[str, dict[object, list[Check]]] = defaultdict(lambda: defaultdict(list))
     for check in checks:
         label = check.loss if report.named else check.loss.partition(":")[0]

@@ -136,9 +136,10 @@ def movement(truth: Evaluate, batch: Batch, nudge: float, centre: bool = True) -
 
 
 def exemption(loss: Loss, own_reference: bool = False) -> Exempt:
-    """Zero sides, aspects past the limit, and the logarithm of next to no overlap need only be finite.
+    """Return a function that marks the pairs that only have to be finite.
 
-    A built-in kernel and its `own_reference` follow the same rules for these, so more are compared.
+    They have a side of 0, an extreme aspect ratio, or the logarithm of almost no overlap. A built-in kernel
+    and its `own_reference` follow the same rules for these pairs, so more of them are compared.
     """
 
     def exempt(batch: Batch, value: NDArray) -> NDArray[np.bool_]:

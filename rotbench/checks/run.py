@@ -105,7 +105,7 @@ def _columns(backend: str | None, on_cpu: Place, offline: bool) -> dict[Task, Pl
 
 
 def _has_own_kernel(loss: Loss, backend: str | None) -> bool:
-    """Whether a user's function launches Triton kernels, as they have said or as a first call shows."""
+    """Return whether a user's function launches Triton kernels, according to the user or a first call."""
     if loss.has_kernels:
         return False
     if backend == "triton" and loss.spec:
@@ -185,7 +185,10 @@ def _check_options(
 def _load(
     losses: tuple[LossLike, ...], like: LossLike | None, tsize: int, stand_in: bool
 ) -> tuple[list[Loss], Loss | None]:
-    """A user's file may ask for the GPU as it is imported. With `stand_in`, a pretend driver answers."""
+    """Load the losses and the reference.
+
+    A user's file may ask for the GPU when it is imported, so `stand_in` provides a mock driver.
+    """
     with ExitStack() as stack:
         if stand_in:
             from rotbench.checks.no_gpu import stand_in_driver  # it needs Triton

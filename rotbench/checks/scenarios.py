@@ -27,7 +27,7 @@ NO_GRADIENT = "no gradient"  # this is checked once, outside the scenarios
 
 
 class Sequence(Enum):
-    """What happens around the call that is judged."""
+    """The calls that are made before or after the one that is checked."""
 
     ALONE = auto()
     REPEATED = auto()  # the same call is made first

@@ -106,7 +106,10 @@ class _Scheduler:
                 job = self._take(place) or self._take(Place.ANY_CHILD)
 
     def work_in_children(self, number: int) -> None:
-        """Half of the cores begin with the compiler and half with the interpreter. They then swap."""
+        """Run the tasks in child processes.
+
+        Half of them start with Triton's compiler and half with its interpreter, and then they swap.
+        """
         first, second = Place.INTERPRETER, Place.COMPILER
         for place in (second, first, Place.ANY_CHILD) if number % 2 else (first, second, Place.ANY_CHILD):
             self._serve(place)

@@ -23,7 +23,7 @@ Box = tuple[float, ...]
 
 
 def _box(ctx: click.Context, param: click.Parameter, text: str | None) -> Box | None:
-    """Brackets are allowed, so that a pair can be pasted from a report."""
+    """Parse a box. Brackets are allowed, so that a pair can be pasted from a report."""
     if text is None:
         return None
     try:
@@ -38,7 +38,7 @@ def _box(ctx: click.Context, param: click.Parameter, text: str | None) -> Box | 
 
 
 def _free_names() -> list[Path]:
-    """Names that nobody chose must not replace a file."""
+    """Return default file names that are not in use, so that no file is replaced without being named."""
     stems = ("curves" if number == 1 else f"curves-{number}" for number in count(1))
     sets = ([Path(f"{stem}{kind}.png") for kind in ("", "-scatter", "-masks")] for stem in stems)
     return next(paths for paths in sets if not any(map(os.path.lexists, paths)))

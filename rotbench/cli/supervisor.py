@@ -51,7 +51,10 @@ def _wait_for(child: int) -> NoReturn:
 
 
 def _follow_parent(lifeline: int) -> None:
-    """A parent that is killed outright can forward nothing, but its end of the pipe closes."""
+    """End this process when its parent ends.
+
+    A killed parent cannot forward a signal, but its end of the pipe closes.
+    """
 
     def watch() -> None:
         with suppress(OSError):
@@ -62,7 +65,10 @@ def _follow_parent(lifeline: int) -> None:
     last = -1.0
 
     def interrupt(*_: Any) -> None:
-        """Ctrl-C arrives twice, from the terminal and from the parent. The second would stop the cleanup."""
+        """Handle only the first Ctrl-C.
+
+        It arrives from both the terminal and the parent, and the second one would stop the cleanup.
+        """
         nonlocal last
         if time.monotonic() - last > 0.5:
             last = time.monotonic()
@@ -74,7 +80,11 @@ def _follow_parent(lifeline: int) -> None:
 
 @contextmanager
 def supervised() -> Iterator[None]:
-    """Only the child enters the block. Windows has no fork, and PyTorch's threads would not survive one."""
+    """Run the block in a child process, while the parent reports its exit status.
+
+    There is no child on Windows, which cannot fork, or once PyTorch is loaded, because its threads would not
+    survive a fork.
+    """
     if not hasattr(os, "fork") or "torch" in sys.modules:
         yield
         return

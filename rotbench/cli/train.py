@@ -186,7 +186,7 @@ def command(
 
     from rotbench.detector.experiment import run_experiment
     from rotbench.detector.model.weights import identify_weights
-    from rotbench.detector.preparation import Request
+    from rotbench.detector.preparation import ExperimentRequest
     from rotbench.detector.report import document
     from rotbench.detector.training.distributed import joined
     from rotbench.detector.training.loss_state import resolve_seeded
@@ -202,7 +202,7 @@ def command(
         if name not in own and ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
     }
     load = cache(resolve_seeded)
-    request = Request(
+    request = ExperimentRequest(
         resolve_weighted(losses, load),
         range(seed, seed + seeds),
         out=Path(out) if out else None,

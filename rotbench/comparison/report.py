@@ -9,7 +9,7 @@ from rotbench.checks.failures import fields
 from rotbench.checks.records import Topic
 from rotbench.checks.safe import describe_fault
 from rotbench.comparison import table
-from rotbench.comparison.run import FIT, Comparison, Gap
+from rotbench.comparison.run import FIT, Gap, LossComparison
 from rotbench.comparison.summary import Evidence, summary
 from rotbench.curves.plots.scatter import draw_scatter
 from rotbench.curves.plots.sweeps import draw_sweeps
@@ -25,8 +25,8 @@ _OF_VERIFY = ("tsize", "seed", "device", "detached", "waive", "boxes", "format",
 _OF_EVERY_STEP = ("seed", "boxes", "format", "image-size")
 
 
-def _gaps(comparison: Comparison) -> list[Gap]:
-    """With the losses that `speed` refused to time, and those that broke a descent."""
+def _gaps(comparison: LossComparison) -> list[Gap]:
+    """List the missing results, including losses that `speed` refused to time or that broke a descent."""
     gaps = comparison.gaps + [
         Gap(found.case.shown, "speed", found.problem) for found in comparison.timings if found.problem
     ]
@@ -63,7 +63,7 @@ def _failures(verified: checks.Report, gaps: list[Gap], options: dict[str, Any])
     return lines
 
 
-def _curves(comparison: Comparison) -> list[Block]:
+def _curves(comparison: LossComparison) -> list[Block]:
     if not comparison.curves:
         return []
     *sweeps, scatter = comparison.series
@@ -85,32 +85,35 @@ def _curves(comparison: Comparison) -> list[Block]:
     ]
 
 
-def _fit(comparison: Comparison, fitted: Document) -> list[Block]:
+def _fit(comparison: LossComparison, fitted: Document) -> list[Block]:
     overall, by_case, *_ = (block for block in fitted.blocks if isinstance(block, Table))
     note = "Each box starts at an upright anchor, and moves on its own. Higher and earlier is better."
     picture = Picture("fit", "IoU during gradient descent", draw_convergence(comparison.fits), note)
     return [Heading("Fit"), picture, overall, by_case]
 
 
-def _speed(comparison: Comparison, where: dict[str, Any]) -> list[Block]:
+def _speed(comparison: LossComparison, where: dict[str, Any]) -> list[Block]:
     if not (timed := [found for found in comparison.timings if not found.problem]):
         return []
     note = "Higher is faster. In a small batch, most of the time is PyTorch's own overhead."
     if not all(loss.has_kernels for loss in comparison.losses):
         note += " rotloss.fuse can turn a loss in plain PyTorch into one kernel."
-    picture = Picture("speed", "Pairs a second", plot.draw(timed, environment.headline(where)), note)
+    picture = Picture("speed", "Pairs per second", plot.draw(timed, environment.headline(where)), note)
     _, *blocks = timing.document(timed, where).blocks
     return [Heading("Speed"), picture, *blocks]
 
 
 def document(
-    comparison: Comparison,
+    comparison: LossComparison,
     trained: Document | None,
     options: dict[str, Any],
     where: dict[str, Any],
     repeat: str,
 ) -> Document:
-    """`trained` is a `train` folder's document, and `repeat` the command that gives this one again."""
+    """Build the report.
+
+    `trained` is the document of a `train` folder, and `repeat` is the command that reproduces this report.
+    """
     where = where | ({"threads": 1} if comparison.busy else {})
     specs = {loss.label: loss.spec for loss in comparison.losses}
     asked: dict[str, Any] = {name: options[name] for name in _OF_VERIFY} | {"expect": []}

@@ -45,7 +45,7 @@ class Gap(NamedTuple):
 
 
 @dataclass
-class Comparison:
+class LossComparison:
     losses: list[Loss]
     target: Boxes  # of the sweeps
     series: list[pairs.Series]  # the sweeps, and then the scatter
@@ -59,7 +59,7 @@ class Comparison:
 
 
 def _verify(loss: Loss, settings: Settings) -> tasks.Results:
-    """Of a loss's kernels, only the one that training on this device would run."""
+    """Verify a loss. Among its kernels, only the one that training on this device would use is checked."""
     on_cpu = settings.device == "cpu"
     if on_cpu and adapt(loss, "cpu").needs_gpu:
         raise InputError("its Triton kernel needs a GPU; without one, only `rotbench verify` can run it")
@@ -83,7 +83,7 @@ def _attempt(label: str, step: str, job: Callable[[], Any]) -> Any:
 def _in_child(
     loss: Loss, jobs: dict[str, Callable[[], Any]], timeout: float, tell: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Each step's result, or its gap."""
+    """Run a loss's steps in a child process, and return each step's result or the reason why it has none."""
     found = {}
     # Losses run side by side, and threads that wait for a busy core would slow them all.
     with Child(ONE_THREAD) as child:
@@ -103,7 +103,7 @@ def _fatal(label: str, step: str, died: Died) -> Gap:
 def _time(
     cases: list[Case], setup: timing.Setup, busy: bool, timeout: float, tell: Callable[[str], None]
 ) -> Iterator[timing.Measurement | Gap]:
-    """One process times them all, and a new one follows a crash."""
+    """Time all cases in one child process, and start a new one after a crash."""
     while cases:
         with Child(ONE_THREAD if busy else {}) as child:
             while cases:
@@ -117,8 +117,8 @@ def _time(
                     break
 
 
-def _agree_on_own_boxes(comparison: Comparison) -> None:
-    """`verify` measures agreement with IoU on built-in pairs. The scatter has such pairs of the user's."""
+def _agree_on_own_boxes(comparison: LossComparison) -> None:
+    """Measure agreement with IoU on the user's boxes, from the pairs of the scatter plot."""
     scatter = comparison.series[-1]
     values = {found.loss: found.values[scatter.name] for found in comparison.curves}
     for found in comparison.behaviour:
@@ -135,11 +135,14 @@ def compare(
     batches: tuple[int, ...] = (),
     timeout: float = 300,
     progress: Progress = silent,
-) -> Comparison:
-    """`seeds` is that of `fit`, `batches` are those of `speed`, and `timeout` limits each step of a loss."""
+) -> LossComparison:
+    """Check, plot, fit and time the losses.
+
+    `seeds` applies to fitting and `batches` to timing. `timeout` limits each step of a loss, in seconds.
+    """
     boxes, seed, device = settings.targets, settings.seed, settings.device
     target = np.array(pairs.DEFAULT_TARGET if boxes is None else pairs.typical(boxes))
-    comparison = Comparison(losses, target, [*pairs.sweeps(target), pairs.scattered(seed, boxes)])
+    comparison = LossComparison(losses, target, [*pairs.sweeps(target), pairs.scattered(seed, boxes)])
     cases = [
         Case(loss.spec, case.call, case.batch, display_name=loss.label)  # the spec holds the tsize
         for loss in losses

@@ -41,7 +41,10 @@ def _measured(rows: list[Row]) -> list[Row]:
 
 
 def _shortlist(rows: list[Row]) -> tuple[list[Row], list[str]]:
-    """The losses to choose among, and the conditions that ruled others out. None may rule out all."""
+    """Return the losses to choose among, and the conditions that excluded others.
+
+    A condition that would exclude every loss is skipped.
+    """
     wishes: dict[str, Callable[[Row], bool]] = {
         f"reach a weighted IoU of {FITS}": lambda row: (row.weighted_iou or 0) >= FITS,
         "have no jump": lambda row: not _jumps(row),
@@ -55,7 +58,7 @@ def _shortlist(rows: list[Row]) -> tuple[list[Row], list[str]]:
 
 
 def _finalists(shortlist: list[Row]) -> list[Row]:
-    """Those that reach the best IoU, the closest to IoU first."""
+    """Return the losses that reach the best IoU, starting with the one that follows IoU most closely."""
     best = max((row.weighted_iou or 0 for row in shortlist), default=0)
     tied = [row for row in shortlist if (row.weighted_iou or 0) >= best - TIE]
     return sorted(tied, key=lambda row: row.spread or 0)
@@ -100,7 +103,7 @@ def _choice(evidence: Evidence, name: Namer, opening: str) -> str:
 
 
 def _standings(evidence: Evidence, name: Namer) -> Iterator[str]:
-    """Where each of the user's losses stands. Figures that the table shows as equal share a place."""
+    """Describe how each of the user's losses ranks. Figures that look equal in the table share a rank."""
     known = _measured(evidence.rows)
     ious = [round(row.weighted_iou or 0, 3) for row in known]
     spreads = [round(row.spread or 0, 3) for row in known]
@@ -110,7 +113,7 @@ def _standings(evidence: Evidence, name: Namer) -> Iterator[str]:
             yield (
                 f"Your loss {name(row.loss)} ranks {by_iou} of {len(known)} by weighted IoU "
                 f"({_reached(row)}), and {by_spread} of {len(known)} by closeness to IoU "
-                f"(spread {spread:.3f})."
+                f"(error {spread:.3f})."
             )
 
 
@@ -134,7 +137,7 @@ def _findings(evidence: Evidence, name: Namer) -> Iterator[str]:
         if weak := [name(row.loss) for row in rows if holds(row)]:
             yield f"{words}: {_listed(weak)}."
     if len(close := [row for row in rows if row.spread is not None]) > 1:
-        first, second = (f"{name(row.loss)} (spread {row.spread:.3f})" for row in close[:2])
+        first, second = (f"{name(row.loss)} (error {row.spread:.3f})" for row in close[:2])
         yield f"Closest to IoU: {first}, then {second}."
     times = evidence.call_seconds
     if len(times) > 1 and (shared := set.intersection(*map(set, times.values()))):

@@ -13,24 +13,24 @@ Json = dict[str, Any]
 
 # Each column after the loss's name, in lines that fit a terminal, and what it means.
 _COLUMNS = {
-    "jump at\nan angle\nboundary": "how far the loss steps when a box turns past the end of its angle range, "
-    "although the box hardly moves. None is best.",
-    "sees a\nsquare's\nangle": "whether the loss turns a square towards its target.",
-    "pulls\ndisjoint\nboxes": "whether it moves a box towards a target that the box does not touch.",
+    "jump at\nan angle\nboundary": "whether the loss jumps, and by how much, when a box turns past the end "
+    'of its angle range. "gradient" means that only the gradient jumps.',
+    "angle\ngradient\nfor squares": "whether the loss turns a square towards its target.",
+    "gradient\nwhen\ndisjoint": "whether it moves a box towards a target that the box does not touch.",
     "rank\ncorrelation\nwith\n1 − IoU": "1 if the loss puts pairs in the same order as 1 − IoU does.",
-    "spread\nabout\n1 − IoU": "the typical error when 1 − IoU is estimated from the loss. 0 is best, and "
+    "error of\nestimated\nIoU": "the typical error when 1 − IoU is estimated from the loss. 0 is best, and "
     "the table is sorted by it.",
     "IoU\nreached,\nordinary\nboxes": "the mean IoU after gradient descent from upright anchors, at the "
     "best learning rate (in parentheses).",
     "IoU\nreached,\nweighted": "the same over ordinary boxes, squares, thin boxes and boxes at an angle "
     "boundary, each weighted by how often it occurs in the labels.",
-    "time\na pair": "for value and gradient, in the largest batch in which every loss was timed.",
+    "time\nper pair": "for value and gradient, in the largest batch in which every loss was timed.",
 }
 _MISSING = Mark("n/a", "quiet")
 
 
 class Row(NamedTuple):
-    """None stands for what could not be measured."""
+    """One loss's row of the table. A figure that could not be measured is None."""
 
     loss: str
     continuous: bool | None
@@ -51,12 +51,12 @@ class Row(NamedTuple):
 
 
 def _number(value: float | str | None) -> float | None:
-    """Saved JSON spells NaN as text."""
+    """Read a figure from JSON, in which NaN is written as text."""
     return None if value is None or math.isnan(float(value)) else float(value)
 
 
 def call_seconds(speed: Json) -> dict[str, dict[int, float]]:
-    """The time of a call, by loss and batch."""
+    """Return the time of one call, by loss and batch size."""
     times: dict[str, dict[int, float]] = {}
     for found in (entry["extra_info"] for entry in speed["benchmarks"]):
         if found["provider"] == OURS:
@@ -66,7 +66,7 @@ def call_seconds(speed: Json) -> dict[str, dict[int, float]]:
 
 
 def rows(losses: Iterable[str], verify: Json, fit: Json, speed: Json) -> list[Row]:
-    """The loss that is closest to IoU comes first."""
+    """Return a row for each loss, starting with the one that follows IoU most closely."""
     behaviour = {found["loss"]: found for found in verify["behaviour"]}
     migrate_fit(fit)
     fitted = {found["loss"]: found for found in fit["losses"]}
@@ -95,12 +95,12 @@ def _jump(row: Row) -> Cell:
     if row.continuous is None:
         return _MISSING
     if not row.continuous:
-        return f"of {row.jump:{'.1f' if row.jump and 0.1 <= row.jump < 1e4 else '.1g'}}"
-    return "in its gradient" if row.smooth is False else "none"
+        return f"yes ({row.jump:{'.1f' if row.jump and 0.1 <= row.jump < 1e4 else '.1g'}})"
+    return "gradient" if row.smooth is False else "no"
 
 
 def _score(number: float | None, sign: int = 1, lr: float | None = None) -> Cell:
-    """`sign` is -1 if a smaller number is better."""
+    """Make a cell for a figure. `sign` is -1 if a smaller number is better."""
     if number is None:
         return _MISSING
     return Score(f"{number:.3f}", sign * round(number, 3), "" if lr is None else f"{lr:g}")
@@ -121,7 +121,7 @@ def _cells(row: Row) -> list[Cell]:
 
 
 def table(found: list[Row], failing: Collection[str] = ()) -> Table:
-    """A column of verdicts appears if any loss is failing."""
+    """Build the table. It has a column of verdicts if any loss is failing."""
     names = loss_names(row.loss for row in found)
     columns = {"checks": "FAIL if a check failed or a step could not finish."} if failing else {}
     columns |= _COLUMNS

@@ -1,4 +1,4 @@
-"""Each loss along each series of pairs, and the masks of the Elliptic Energy Loss."""
+"""Evaluate each loss along each series of pairs, and compute the masks of the Elliptic Energy Loss."""
 
 from dataclasses import dataclass, field
 
@@ -24,7 +24,7 @@ class Curves:
     gradients: dict[str, NDArray] = field(default_factory=dict)  # by series, along its `direction`
 
     def agreement(self, series: Series) -> float:
-        """The rank correlation with 1 − IoU, where the boxes overlap and the loss is finite."""
+        """Return the rank correlation with 1 − IoU, over the pairs that overlap and have a finite loss."""
         values = self.values[series.name]
         fine = np.isfinite(values) & (series.iou > 0)
         return rank_correlation(values[fine], 1 - series.iou[fine]) if fine.sum() > 1 else np.nan

@@ -43,7 +43,7 @@ class Series(NamedTuple):
 
 
 def typical(boxes: Boxes) -> Boxes:
-    """The box whose sides are nearest the medians, moved to the origin."""
+    """Return the box whose sides are closest to the medians, moved to the origin."""
     boxes = boxes[~is_degenerate(np.asarray(boxes, float))]
     if not len(boxes):
         raise InputError("every box is degenerate (a side of about 0, or less), so there is no curve to draw")
@@ -52,7 +52,7 @@ def typical(boxes: Boxes) -> Boxes:
 
 
 def near_miss(target: Boxes) -> Boxes:
-    """A prediction that is a little wrong in every number."""
+    """Return a prediction that is slightly wrong in every parameter."""
     moved = shifted(target[None], 0.1 * target[2], 0.2 * target[3])[0]
     return moved * [1, 1, 0.85, 1.25, 1] + [0, 0, 0, 0, 0.4]
 
@@ -102,7 +102,10 @@ def sweeps(box: Boxes) -> list[Series]:
 
 
 def scattered(seed: int, boxes: Boxes | None = None) -> Series:
-    """From a perfect match to barely touching: the pairs of `verify`'s rank, or a user's targets."""
+    """Return pairs that range from a perfect match to barely touching.
+
+    They are the pairs of `verify`'s rank correlation, unless the user gives target boxes.
+    """
     if boxes is None:
         pred, target, iou = overlapping(seed, _SCATTERED)
     else:

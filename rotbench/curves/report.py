@@ -37,7 +37,9 @@ def _table(series: list[Series], curves: list[Curves]) -> Table:
         if any(not np.isfinite(row).all() for found in curves for row in found.values.values())
         else ""
     )
-    columns = ["loss", *(one.name for one in series), *["rank correlation\nwith 1 − IoU"] * len(scatter)]
+    columns = ["loss", *(one.name for one in series)]
+    if scatter:
+        columns.append("rank correlation\nwith 1 − IoU")
     return Table("The largest value of each loss in each panel", columns, list(map(row, curves)), note)
 
 

@@ -1,4 +1,4 @@
-"""The small backbone's recipe for real data, worked out from the training labels."""
+"""The recipe that trains on crops of real images, whose settings are computed from the training labels."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from rotbench.detector.data.tiled import class_counts, epoch_of, plan_tiles, tra
 from rotbench.detector.recipe import Recipe
 from rotloss.conventions import convert
 
-PIXELS_A_RUN, CROPS_A_RUN = 360_000_000, 24_000  # whichever comes first; they set a run's time
+PIXELS_PER_RUN, CROPS_PER_RUN = 360_000_000, 24_000  # whichever comes first; they set a run's time
 # In the network's pixels.
 _MEDIAN_SIZE, _MEDIAN_WIDTH = 28, 12  # the median object has at least this size, and this short side
 _SMALL_SIZE = 10  # nine objects in ten have at least this
@@ -26,7 +26,7 @@ _MAX_REPEATS = 100
 
 
 def _anchors(bounds: np.ndarray) -> dict[str, Any]:
-    """From the (N, 2) sides of the objects' upright bounds: two sizes a level, and three shapes."""
+    """Choose two anchor sizes per level and three shapes, from the (N, 2) sides of the objects' bounds."""
     least, most = np.percentile(np.sqrt(bounds.prod(1)), (2, 99))
     least, most = min(least, _ANCHOR_SPAN[0]), max(most, _ANCHOR_SPAN[1])
     sizes = np.geomspace(max(least, 4), most, 8 if most > _FOURTH_LEVEL_FROM else 6).round(1)
@@ -43,7 +43,7 @@ def _class_shares(objects: np.ndarray) -> list[float]:
 
 
 def crop_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
-    """What is given holds, and the rest follows from it."""
+    """Compute a recipe from the labels. The given settings take precedence, and the others adapt to them."""
     quads = np.concatenate([objects.without_regions().quads for objects in trainable(dataset)])
     bounds, widths = np.ptp(quads, axis=1), convert(quads.reshape(-1, 8), "corners", "le90")[:, 3]
     small, median = np.percentile(np.sqrt(bounds.prod(1)), (10, 50))
@@ -72,6 +72,6 @@ def crop_recipe(dataset: Dataset, processes: int, **given: Any) -> Recipe:
         recipe = replace(recipe, class_shares=_class_shares(counts.sum(0)))
     epoch = len(epoch_of(counts, recipe))
     epoch = recipe.batch_size * math.ceil(epoch / recipe.batch_size)
-    epochs = given.get("epochs", max(round(min(PIXELS_A_RUN / crop**2, CROPS_A_RUN) / epoch), 1))
+    epochs = given.get("epochs", max(round(min(PIXELS_PER_RUN / crop**2, CROPS_PER_RUN) / epoch), 1))
     augment = given.get("augment", epochs * epoch > _MAX_REPEATS * len(quads))
     return replace(recipe, epochs=epochs, augment=augment)

@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import mpmath
 import numpy as np
 
 from rotbench.annotations.records import Floats
 from rotbench.scoring.precision import Matches
+from rotbench.timing.ratios import student_quantile
 
 FIGURES = {"map50": "AP50", "map75": "AP75", "map50_95": "mAP50:95"}
-CONFIDENCE = 0.95
 SAMPLES = 500
 
 
@@ -22,7 +21,7 @@ class Measured(NamedTuple):
     resampled: Floats  # (SAMPLES, figures): the mean of the seeds, on each bootstrap sample of the images
 
 
-class Difference(NamedTuple):
+class Gain(NamedTuple):
     gain: float
     margin: float | None  # half the confidence interval; None with one seed
 
@@ -34,7 +33,7 @@ class Difference(NamedTuple):
 
 
 def measure(runs: Sequence[Matches], images: int, form: str) -> Measured:
-    """Every loss gets the same samples of the images, which are numbered from 0."""
+    """Score each seed, and bootstrap samples of the images. Every loss gets the same samples."""
 
     def figures(matches: Matches) -> list[float]:
         scores = matches.scores(form)
@@ -52,26 +51,19 @@ def measure(runs: Sequence[Matches], images: int, form: str) -> Measured:
     return Measured(np.array(list(map(figures, runs))), np.array(resampled))
 
 
-def t_quantile(freedom: float) -> float:
-    """Student's t lies within ± this with a probability of CONFIDENCE."""
-
-    def excess(t: float) -> float:
-        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), True) - (1 - CONFIDENCE)
-
-    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-8))
-
-
 def _margin(terms: list[tuple[float, int]]) -> float:
-    """Welch's, from independent variances and their degrees of freedom."""
+    """Return Welch's margin of error, from independent variances and their degrees of freedom."""
     if not (variance := sum(term for term, _ in terms)):
         return 0.0
-    return t_quantile(1 / sum((term / variance) ** 2 / freedom for term, freedom in terms)) * math.sqrt(
-        variance
-    )
+    degrees = 1 / sum((term / variance) ** 2 / freedom for term, freedom in terms)
+    return student_quantile(degrees) * math.sqrt(variance)
 
 
-def differences(first: Measured, second: Measured) -> dict[str, Difference]:
-    """The samples of images are paired, so what a hard image does to both losses cancels."""
+def differences(first: Measured, second: Measured) -> dict[str, Gain]:
+    """Return the gain in each figure, with its margin.
+
+    The samples of images are paired, so a hard image's effect on both losses cancels.
+    """
     found = {}
     for i, figure in enumerate(FIGURES):
         seeds, margin = (first.by_seed[:, i], second.by_seed[:, i]), None
@@ -79,5 +71,5 @@ def differences(first: Measured, second: Measured) -> dict[str, Difference]:
             terms = [(float(np.var(each, ddof=1)) / len(each), len(each) - 1) for each in seeds]
             gaps = first.resampled[:, i] - second.resampled[:, i]
             margin = _margin([*terms, (float(np.var(gaps, ddof=1)), len(gaps) - 1)])
-        found[figure] = Difference(float(seeds[0].mean() - seeds[1].mean()), margin)
+        found[figure] = Gain(float(seeds[0].mean() - seeds[1].mean()), margin)
     return found

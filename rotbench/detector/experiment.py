@@ -19,11 +19,11 @@ from rotbench.detector.data.tiled import Tiled
 from rotbench.detector.layout import Layout, LossFolder, Shared, locked, loss_folder
 from rotbench.detector.model.inference import Found, detect
 from rotbench.detector.model.weights import load_weights
-from rotbench.detector.preparation import Prepared, Request, prepare
+from rotbench.detector.preparation import ExperimentRequest, Prepared, prepare
 from rotbench.detector.results import Experiment, read_run
 from rotbench.detector.storage import digest, file_digest, save_record
 from rotbench.detector.training.distributed import Distributed
-from rotbench.detector.training.loop import Run, Setup
+from rotbench.detector.training.loop import Run, RunSetup
 from rotbench.detector.training.loss_files import forget_modules
 from rotbench.detector.training.loss_state import LossState, resolve_seeded
 from rotbench.detector.training.objective import try_out
@@ -37,7 +37,7 @@ from rotbench.output.wording import some_of
 
 
 def _detect_all(run: Run, count: int, pixels: Callable[[int], Pixels], progress: Progress) -> list[Found]:
-    """The processes share the images, and the main process gets all the detections."""
+    """Detect objects in all images. The processes share the work, and the main one gets the results."""
     distributed, own = run.setup.distributed, {}
     run.model.eval()
     for index in range(distributed.rank, count, distributed.size):
@@ -48,7 +48,10 @@ def _detect_all(run: Run, count: int, pixels: Callable[[int], Pixels], progress:
 
 
 def _finish(run: Run, folder: Path, code: LossFolder, progress: Progress) -> None:
-    """The record is written last: it marks the run as done."""
+    """Train a run to its end and write its results.
+
+    The record is written last, because it marks the run as done.
+    """
     distributed, source = run.setup.distributed, run.setup.source
     run.train(progress)
     found = (
@@ -95,7 +98,10 @@ def _write_held_out_labels(folder: Path, source: Source) -> None:
 
 
 def _in_turn(folders: Sequence[Path], distributed: Distributed, progress: Progress) -> Generator[Path]:
-    """Each folder, locked. Those that another command is at work in come last, so commands share the runs."""
+    """Lock and yield each folder.
+
+    Folders that another command has locked come last, so that several commands share the runs.
+    """
     queue = deque((folder, False) for folder in folders)
     while queue:
         folder, wait = queue.popleft()
@@ -145,9 +151,9 @@ def _check_nothing_is_left(label: str, state: LossState, leftovers: Mapping[str,
 
 
 def run_experiment(
-    request: Request, distributed: Distributed, progress: Progress = silent
+    request: ExperimentRequest, distributed: Distributed, progress: Progress = silent
 ) -> Experiment | None:
-    """Does what is not yet done. Only the main process gets the results."""
+    """Train and score the runs that are not yet done. Only the main process gets the results."""
     stored = distributed.from_main(partial(_stored, request.out))
     head = request.settings.get("head", stored and stored.recipe.head)
     losses = {loss.label: loss for loss, _ in request.losses}
@@ -176,7 +182,7 @@ def run_experiment(
     seconds = request.checkpoint_seconds
     if seconds is None:
         seconds = {"small": 10, "resnet18": 60}.get(shared.recipe.backbone, 300)
-    setup = Setup(shared.recipe, source, pretrained, distributed, request.workers, seconds)
+    setup = RunSetup(shared.recipe, source, pretrained, distributed, request.workers, seconds)
     runs = {
         layout.run(folders[each.loss.label].name, each.weight, seed): (each, seed)
         for seed, each in product(request.seeds, request.losses)

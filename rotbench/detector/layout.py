@@ -24,7 +24,7 @@ _DRAFT = re.compile(r"\..+\.\d+\.tmp")  # what a kill leaves of an atomic write
 
 @dataclass(frozen=True)
 class Shared:
-    """What the runs of a folder have in common."""
+    """The data and the settings that all runs in a folder share."""
 
     data: str  # "4096 scenes", or "folder" and a digest
     recipe: Recipe
@@ -105,7 +105,7 @@ class Layout:
             rename_loss_folders(self.root, folder.name, folder.shorter_names)
 
     def owns(self, path: Path) -> bool:
-        """A report may be saved at the top of the folder, beside the experiment's own files."""
+        """Return whether a path belongs to the runs. A report may be saved at the top level of the folder."""
         path, root = path.resolve(), self.root.resolve()
         if path.parent == root:
             return path.name in (
@@ -116,7 +116,7 @@ class Layout:
         return path.is_relative_to(root)
 
     def check_free(self) -> None:
-        """It must be new, empty, or an experiment's."""
+        """Refuse a folder unless it is new, is empty, or holds an experiment."""
         with reading(self.root):
             names = {path.name for path in self.root.iterdir()} if self.root.exists() else set()
         if _SETTINGS not in names and any(name != _LOCK and not _DRAFT.fullmatch(name) for name in names):
@@ -138,7 +138,7 @@ class Layout:
 
     @contextmanager
     def opened(self, shared: Shared) -> Iterator[None]:
-        """For writing what the runs share. Another command waits meanwhile."""
+        """Lock the folder while the files that the runs share are written. Other commands wait."""
         self.check_free()
         with locked(self.root, wait=True):
             if stored := self.stored():
@@ -151,7 +151,7 @@ class Layout:
 
 @contextmanager
 def locked(folder: Path, wait: bool) -> Iterator[bool]:
-    """Gives False if another command is at work in the folder."""
+    """Lock a folder for the block. Yield False if another command holds the lock."""
     from filelock import FileLock, Timeout  # of the train extra, which reading a folder does not need
 
     lock = FileLock(folder / _LOCK, timeout=-1 if wait else 0)

@@ -18,7 +18,10 @@ _SHOWN_IMAGES, _SHOWN_SIDE, _SHOWN_SCORE = 8, 800, 0.3
 
 
 def draw_curves(runs: Sequence[tuple[str, int, np.ndarray]]) -> Figure:
-    """RSDet's Fig. 7, from each run's loss, head size and (steps, 2) curve."""
+    """Plot the training losses as in RSDet's Fig. 7.
+
+    Each run is its loss's label, its head size and a curve of shape (steps, 2).
+    """
     heads, looks = sorted({head for _, head, _ in runs}), labelled_styles(loss for loss, _, _ in runs)
     figure, panels = new_figure(1, len(heads) + 1)
     for loss, head, curve in runs:
@@ -44,7 +47,10 @@ def draw_curves(runs: Sequence[tuple[str, int, np.ndarray]]) -> Figure:
 
 
 def draw_detections(path: Path, source: Source, found: list[Found], title: str) -> None:
-    """The first images that hold an object; of a large one, the part around its first."""
+    """Draw the detections on the first images that hold an object.
+
+    Of a large image, only the part around its first object is shown.
+    """
     shown = [i for i in range(len(found)) if len(source.held_out_objects(i).classes)][:_SHOWN_IMAGES]
     figure, panels = new_grid(len(shown), 4, (3, 3) if len(shown) > 2 else (7, 7))
     figure.suptitle(f"{literal(title)}\nlabels in white, detections scoring {_SHOWN_SCORE} or more in green")

@@ -1,4 +1,7 @@
-"""From a request to a recipe, a folder and images to train on. It checks everything and writes nothing."""
+"""Turn a request into a recipe, a folder and a source of images.
+
+This checks everything and writes nothing.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +25,7 @@ from rotbench.output.wording import counted, some_of
 
 
 @dataclass(frozen=True)
-class Request:
+class ExperimentRequest:
     losses: Sequence[Weighted]
     seeds: Sequence[int] = (0,)
     settings: dict[str, Any] = field(default_factory=dict)  # the fields of Recipe that were given
@@ -50,7 +53,7 @@ def _identity(dataset: Dataset) -> str:
 
 
 def _without_copies(dataset: Dataset, stored: Shared | None) -> Dataset:
-    """A held-out image is not trained on, unless the folder's runs have begun with it."""
+    """Remove copies of held-out images from training, unless the folder's runs already use them."""
     if not (copies := dataset.copies()):
         return dataset
     if stored and stored.data == _identity(dataset):
@@ -67,7 +70,7 @@ def _without_copies(dataset: Dataset, stored: Shared | None) -> Dataset:
     return replace(dataset, notes=[*dataset.notes, note])
 
 
-def _layout(request: Request, name: str, shared: Shared) -> Layout:
+def _layout(request: ExperimentRequest, name: str, shared: Shared) -> Layout:
     layout = Layout(request.out or Path("runs", f"{name}-{digest(shared.settings)[:8]}"))
     for path in filter(layout.owns, request.reports):
         raise InputError(f"{path} lies among the files of the runs; save the report elsewhere")
@@ -75,7 +78,11 @@ def _layout(request: Request, name: str, shared: Shared) -> Layout:
 
 
 def _real(
-    request: Request, recipe: Recipe | None, stored: Shared | None, processes: int, progress: Progress
+    request: ExperimentRequest,
+    recipe: Recipe | None,
+    stored: Shared | None,
+    processes: int,
+    progress: Progress,
 ) -> Prepared:
     assert request.data
     rules = stored.rules if stored else RULES
@@ -90,13 +97,15 @@ def _real(
         if layout.root.resolve().is_relative_to(image.path.parent.resolve()):
             raise InputError(f"{layout.root} lies among the images; give another --out")
     source = (Cropped if recipe.crop else Tiled)(dataset, recipe, layout.tiles)
-    tiles = f"{counted(len(source.tiles), 'tile')}, {len(source):,} an epoch"
+    tiles = f"{counted(len(source.tiles), 'tile')}, {len(source):,} per epoch"
     words = f"{counted(len(dataset.train), 'image')} ({tiles}), {len(dataset.held_out):,} held out"
     return Prepared(layout, replace(shared, in_words=words), source)
 
 
-def prepare(request: Request, stored: Shared | None, processes: int, progress: Progress) -> Prepared:
-    """What a folder has stored holds for all that the request leaves open."""
+def prepare(
+    request: ExperimentRequest, stored: Shared | None, processes: int, progress: Progress
+) -> Prepared:
+    """Prepare an experiment. A folder's stored settings apply wherever the request gives none."""
     recipe = None
     if stored:
         stored.check_agrees(request.settings, request.out)

@@ -1,4 +1,4 @@
-"""What the papers claim about pairs of losses."""
+"""The papers' claims about which loss is better than which."""
 
 from typing import NamedTuple
 

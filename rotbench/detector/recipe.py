@@ -57,7 +57,10 @@ class Recipe:
         return {name: value for name, value in asdict(self).items() if value or name not in _FROM_LABELS}
 
     def lr_at(self, fraction: float) -> float:
-        """The learning rate once `fraction` of the epochs are done. The steps on wide crops come after 1."""
+        """Return the learning rate after `fraction` of the epochs.
+
+        The steps on wide crops have a fraction above 1.
+        """
         if fraction >= 1:
             return self.lr * WIDE_LR * (1 + math.cos(math.pi * (fraction - 1) / WIDE_SHARE)) / 2
         if self.optimiser != "sgd":
@@ -75,7 +78,10 @@ PAPER = Recipe(
 
 
 def choose_recipe(real_data: bool, processes: int, **given: Any) -> Recipe:
-    """Sizes default by the data and the optimiser by the backbone."""
+    """Return the recipe for whole tiles or scenes.
+
+    The data sets the default sizes, and the backbone sets the optimiser.
+    """
     usual = PAPER if real_data else SYNTHETIC
     small = given.get("backbone", usual.backbone) == "small"
     batch_size = given.get("batch_size", max(usual.batch_size, processes))

@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from rotbench.annotations.records import RULES
-from rotbench.detector.differences import CONFIDENCE, FIGURES, Difference, Measured, differences, measure
+from rotbench.detector.differences import FIGURES, Gain, Measured, differences, measure
 from rotbench.detector.rankings import CLAIMS
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.results import Experiment, Result, read_experiment
@@ -20,15 +20,16 @@ from rotbench.output.tables import Block, Cell, Document, Mark, Name, Score, Tab
 from rotbench.output.wording import counted, some_of
 from rotbench.scoring import Scores
 from rotbench.scoring import report as scoring
+from rotbench.timing.ratios import CONFIDENCE
 
 _TALLY = ("step", "skipped", "seconds", "cpu_seconds")
 
 ByLoss = dict[str, list[Result]]
-Pair = dict[str, Any]  # "better", "worse", a Difference for each figure, and what a paper says of them
+Pair = dict[str, Any]  # "better", "worse", a Gain for each figure, and what a paper says of them
 
 
 def _scores(runs: list[Result]) -> list[Scores]:
-    """None at all if a seed diverged: the mean of the others would flatter the loss."""
+    """Return each seed's scores, or none if a seed diverged, because the others would flatter the loss."""
     scores = [run.scores for run in runs if run.scores]
     return scores if len(scores) == len(runs) else []
 
@@ -64,7 +65,7 @@ def _losses(recipe: Recipe, by_loss: ByLoss) -> Table:
     ]
     note = _method(recipe, by_loss)
     columns = ["loss", "regression", *FIGURES.values(), "time", "CPU time"]
-    return Table("Losses", columns, rows, f"{note} Times are of one run's training.", 2)
+    return Table("Losses", columns, rows, f"{note} Times are for training one run.", 2)
 
 
 def _ablations(ablations: Sequence[Ablation], recipe: Recipe, by_loss: ByLoss) -> list[Table]:
@@ -75,19 +76,17 @@ def _ablations(ablations: Sequence[Ablation], recipe: Recipe, by_loss: ByLoss) -
     return ablation_tables(ablations, figures, _method(recipe, by_loss))
 
 
+def _class_score(name: Any, seeds: list[Scores]) -> Score:
+    percent = 100 * fmean(fmean(scores.classes[name].ap.values()) for scores in seeds)
+    return Score(f"{percent:.1f}", round(percent, 1))
+
+
 def _by_class(by_loss: ByLoss) -> Iterator[Table]:
     scored = {loss: scores for loss, runs in by_loss.items() if (scores := _scores(runs))}
     classes = [name for each in list(scored.values())[:1] for name, own in each[0].classes.items() if own.ap]
     if len(classes) > 1:
-        rows = [
-            [str(name)]
-            + [
-                f"{100 * fmean(fmean(s.classes[name].ap.values()) for s in each):.1f}"
-                for each in scored.values()
-            ]
-            for name in classes
-        ]
-        yield Table("AP50:95 by class", ["class", *loss_names(scored).values()], rows)
+        rows = [[str(name)] + [_class_score(name, each) for each in scored.values()] for name in classes]
+        yield Table("AP50:95 by class", ["class", *loss_names(scored).values()], rows, compare="row")
 
 
 class _Comparisons(NamedTuple):
@@ -120,7 +119,7 @@ def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> _Compari
 
 
 def _pairs_table(title: str, pairs: list[Pair], names: dict[str, Name]) -> Table:
-    def cell(difference: Difference) -> Cell:
+    def cell(difference: Gain) -> Cell:
         gain, margin, verdict = *difference, difference.verdict
         text = f"{gain:+.1f}" + ("" if margin is None else f" ± {margin:.1f} {verdict}")
         return Mark(text, "good" if verdict == "holds" else "bad" if verdict == "reversed" else "quiet")
@@ -188,7 +187,7 @@ def _setting(experiment: Experiment, form: str) -> Iterator[str]:
         yield (
             f"Tiles of {recipe.tile} pixels scaled to {recipe.size}, crops of {recipe.crop},"
             f" anchors of {sizes[0][0]:.0f} to {sizes[-1][-1]:.0f},"
-            f" {'' if recipe.augment else 'no '}flips or turns."
+            f" {'with' if recipe.augment else 'without'} flips and rotations."
         )
     yield from shared.notes
     if shared.rules < RULES and not shared.scenes:
@@ -244,5 +243,5 @@ def document(experiment: Experiment, form: str, ablations: Sequence[Ablation] = 
 
 
 def folder_document(folder: Path, form: str = "11-point") -> Document:
-    """Of every finished run in it. Nothing is written."""
+    """Return the report of all finished runs in a folder, without writing anything."""
     return document(read_experiment(folder, form), form)

@@ -32,7 +32,7 @@ class Result:
 
     @property
     def built_in(self) -> str | None:
-        """Which of our losses it is, whatever its name, parameters and weight. Its folder tells."""
+        """The name of the built-in loss, without its label, parameters and weight, or None."""
         folder = split_weight(self.folder.parent.name)[0]
         names = [name for name in RECORDS if re.fullmatch(rf"{name}(_\w+=.*)?", folder)]
         return max(names, key=len, default=None)
@@ -60,7 +60,7 @@ class Experiment:
 def read_run(
     layout: Layout, folder: Path, loss: str, seed: int, head: int, form: str, rules: int
 ) -> tuple[Result, Task1 | None]:
-    """Scored from its files, so that `rotbench score` gives the same."""
+    """Read a run and score it from its files, so that `rotbench score` gives the same result."""
     record = load_run(folder)
     if missing := {"environment", *asdict(Tally())} - record.keys():
         raise InputError(f"{folder / 'run.json'} is damaged: it has no {min(missing)!r}")
@@ -74,7 +74,7 @@ def read_run(
 
 
 def read_experiment(root: Path, form: str) -> Experiment:
-    """Every finished run of a folder, in the order in which the losses were first trained."""
+    """Read every finished run in a folder, in the order in which the losses were first trained."""
     layout = Layout(root)
     if not (stored := layout.stored()):
         raise InputError(f"{root} is not a folder that rotbench train wrote: it has no experiment.json")

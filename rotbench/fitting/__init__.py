@@ -1,1 +1,1 @@
-"""Where a loss leads: boxes regressed onto targets by gradient descent, with no model and no images."""
+"""Fit boxes to targets by gradient descent with each loss, without a model or images."""

@@ -30,7 +30,10 @@ class Problems(NamedTuple):
 
 
 def classify(target: Boxes) -> NDArray[np.str_]:
-    """A boundary target is nearly upright, but written a quarter turn or more from its anchor's 0."""
+    """Return the case of each target.
+
+    A boundary target is nearly upright, but its angle is at least a quarter turn from its anchor's 0.
+    """
     short, long = np.sort(target[:, 2:4], axis=1).T
     turns = np.round(target[:, 4] / (math.pi / 2))
     boundary = (turns != 0) & (abs(target[:, 4] - turns * (math.pi / 2)) <= BOUNDARY)
@@ -73,7 +76,7 @@ def _sampled(rng: Generator, targets: Boxes, count: int) -> Boxes:
 
 
 def _anchors(rng: Generator, target: Boxes) -> Boxes:
-    """Roughly the upright rectangle around each target, as a detector's assigner would match."""
+    """Return roughly the upright rectangle around each target, as a detector's assigner would match."""
     cos, sin, sides = abs(np.cos(target[:, 4:])), abs(np.sin(target[:, 4:])), abs(target[:, 2:4])
     around = sides * cos + sides[:, ::-1] * sin
     longest = around.max(1, keepdims=True)
@@ -83,7 +86,7 @@ def _anchors(rng: Generator, target: Boxes) -> Boxes:
 
 
 def problems(count: int, seed: int = 0, targets: Boxes | None = None) -> Problems:
-    """`count` of each case; from a user's `targets`, as many of each as they hold, up to `count`."""
+    """Make `count` problems of each case. With the user's `targets`, a case may have fewer."""
     pools = {}
     if targets is not None:
         kinds = classify(targets)

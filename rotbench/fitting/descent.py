@@ -30,14 +30,14 @@ OPTIMISERS = {
 
 
 class State(NamedTuple):
-    """Each is (step sizes, problems)."""
+    """The state of a descent. Each array has the shape (learning rates, problems)."""
 
     iou: NDArray[np.float64]  # 0 once broken
     broken: NDArray[np.bool_]  # the loss raised, or it, its gradient or the box stopped being finite
 
 
 def decode(deltas: Tensor, anchor: Tensor) -> Tensor:
-    """A detector's usual coding: offsets in anchor sides, logarithms of the sides, and radians."""
+    """Decode a detector's usual deltas: offsets in anchor sides, logarithms of the sides, and radians."""
     centre = anchor[..., :2] + deltas[..., :2] * anchor[..., 2:4]
     return torch.cat([centre, anchor[..., 2:4] * deltas[..., 2:4].exp(), deltas[..., 4:]], -1)
 
@@ -45,7 +45,7 @@ def decode(deltas: Tensor, anchor: Tensor) -> Tensor:
 def descend(
     loss: SafeEvaluator, weight: float, problems: Problems, optimiser: Optimiser, steps: int
 ) -> Iterator[State]:
-    """The state at the anchors and after each step. Only the loss runs on its device."""
+    """Yield the state at the anchors and after each step. Only the loss runs on the loss's device."""
     anchor = torch.from_numpy(problems.anchor)
     deltas = [torch.zeros_like(anchor, requires_grad=True) for _ in optimiser.step_sizes]
     target = torch.from_numpy(problems.target).repeat(len(deltas), 1, 1)

@@ -12,7 +12,7 @@ _LEVELS = (0, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999)
 
 
 def _missing(iou: NDArray) -> NDArray:
-    """The axis is logarithmic in this. On a linear one every good loss would lie on the line at 1."""
+    """Return 1 − IoU, for a logarithmic axis. On a linear axis, all good losses would lie on one line."""
     return np.maximum(1 - iou, 1 - _LEVELS[-1])
 
 

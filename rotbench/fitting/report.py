@@ -197,7 +197,7 @@ def _entry(fit: Fit) -> dict[str, Any]:
 def document(
     fits: list[Fit], options: dict[str, Any], repeat: str, ablations: Sequence[Ablation] = ()
 ) -> Document:
-    """`repeat` is the command that gives these results again."""
+    """Build the report. `repeat` is the command that reproduces these results."""
     where = environment.describe(options["device"], options["seed"])
     fits = sorted(fits, key=lambda fit: -fit.figures[OVERALL].mean_iou) if not options["losses"] else fits
     records = [

@@ -43,7 +43,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Trial:
+class RateTrial:
     """One loss at one learning rate. Each dictionary of cases has OVERALL, and then each case with boxes."""
 
     lr: float
@@ -63,22 +63,22 @@ class Fit:
     """One loss at every learning rate. A rate is chosen on all seeds together, never for a single seed."""
 
     loss: str
-    trials: list[Trial]  # by the mean IoU over all steps, highest first; this order settles ties
+    trials: list[RateTrial]  # by the mean IoU over all steps, highest first; this order settles ties
     shares: dict[str, float]  # the weights of the cases in `weighted_iou`
     degenerate: int  # targets that are left out of the figures
     fault: Finding | None  # at any learning rate
 
-    def best(self, figure: str, case: str = OVERALL) -> Trial:
+    def best(self, figure: str, case: str = OVERALL) -> RateTrial:
         """Return the trial whose learning rate is best for one of the TUNED figures in one case."""
 
-        def merit(trial: Trial) -> tuple[int, float]:
+        def merit(trial: RateTrial) -> tuple[int, float]:
             reached = [value for value in trial.values(case, figure) if value is not None]
             return len(reached), TUNED[figure] * math.fsum(reached)
 
         return max(self.trials, key=merit)
 
     @property
-    def best_weighted(self) -> Trial:
+    def best_weighted(self) -> RateTrial:
         return max(self.trials, key=lambda trial: fmean(trial.weighted_iou))
 
     @property
@@ -86,7 +86,7 @@ class Fit:
         """The figures of all seeds' boxes by case, each at its own best learning rate."""
         return self.tuned(lambda trial: trial.figures)
 
-    def tuned(self, cases_of: Callable[[Trial], dict[str, Figures]]) -> dict[str, Figures]:
+    def tuned(self, cases_of: Callable[[RateTrial], dict[str, Figures]]) -> dict[str, Figures]:
         """Take each figure from its best trial. `broken` is a part of `failures`, so it shares that trial."""
 
         def combined(case: str) -> Figures:
@@ -147,7 +147,7 @@ def _figures(start: NDArray, iou: NDArray, reached: NDArray, broken: NDArray) ->
 
 def _trial(
     descents: dict[int, _Descent], index: int, lr: float, case: NDArray, shares: dict[str, float]
-) -> Trial:
+) -> RateTrial:
     groups = _groups(case)
     # Each of these has a row for each seed.
     curves, *ends = (
@@ -158,7 +158,7 @@ def _trial(
         return {name: _figures(*(end[seeds, rows] for end in ends)) for name, rows in groups.items()}
 
     by_seed = {seed: figures(i) for i, seed in enumerate(descents)}
-    return Trial(
+    return RateTrial(
         lr,
         figures(slice(None)),
         by_seed,

@@ -1,1 +1,1 @@
-"""What is under test: the catalogue, traits, and loading and calling a user's loss."""
+"""The losses under test: the catalogue, the traits, and loading and calling a user's loss."""

@@ -48,7 +48,7 @@ def find_ablations(texts: Iterable[str], load: Callable[[str], Loss]) -> list[Ab
 
 
 def _heading(axis: Setting, value: str = "") -> Name:
-    """Papers write parameters such as `lam` as Greek letters."""
+    """Return a parameter's heading. For publication, names such as `lam` become Greek letters."""
     suffix = f" = {value}" if value else ""
     return Name(axis.name + suffix, _GREEK.get(axis.name, axis.name) + suffix)
 

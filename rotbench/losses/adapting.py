@@ -85,7 +85,10 @@ class _NumPyWatcher(TorchFunctionMode):
 
 
 def _why_no_gradient(loss: Loss, attempt: _Attempt) -> str:
-    """The result may be detached or computed in NumPy. A backward that raises is a fault, and no reason."""
+    """Return why a loss has no gradient, if its result is detached or computed in NumPy.
+
+    A backward pass that raises an error is a different fault.
+    """
     if not attempt.error:
         return "it has no gradient" if attempt.gradient is None else ""
     with _NumPyWatcher() as watcher:

@@ -24,7 +24,7 @@ class LossExited(RuntimeError):
 
 
 class UserCall:
-    """What the signature offers is read once, since these calls are timed."""
+    """A way to call a user's loss. Its signature is read only once, because these calls are timed."""
 
     def __init__(self, label: str, function: Callable[..., Any], parameters: dict[str, Any]) -> None:
         arguments = signature_of(function)

@@ -34,7 +34,7 @@ def _tangent(parameters: Parameters) -> Traits:
 
 
 def _on_a_grid(parameters: Parameters) -> Traits:
-    """What a sum over pixels does is known only for masks that the grid resolves."""
+    """Return the traits of a sum over pixels, which are known only for masks that the grid resolves."""
     resolved = (
         80 / parameters["tsize"] <= parameters["k"]
         and 2 <= parameters["k"] <= 100

@@ -62,7 +62,7 @@ def _attribute(module: ModuleType, name: str) -> Any:
 
 
 def stop_if_being_loaded() -> None:
-    """A script that defines a loss and then calls `verify` is imported only up to that call."""
+    """Stop importing a script that defines a loss and then calls `verify`, when it reaches that call."""
     if _importing and hasattr(sys.modules.get(_importing[-1][0]), _importing[-1][1].partition(".")[0]):
         raise _Defined
 
@@ -140,7 +140,7 @@ def _parameters(address: Address, arguments: Iterable[inspect.Parameter]) -> dic
 def _with_attributes(
     function: Callable[..., Any], address: Address, arguments: list[inspect.Parameter]
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """A parameter that is an attribute of a module, and no argument of its call, is set on a copy of it."""
+    """Set the parameters that are attributes of a module, and not arguments of its call, on a copy of it."""
     if not isinstance(function, torch.nn.Module):
         return function, _parameters(address, arguments)
     values = {name: getattr(type(function), name) for name in dir(type(function))} | vars(function)
@@ -192,7 +192,10 @@ def _place(namespace: dict[str, Any]) -> str:
 
 
 def _set_on_import(file: str, name: str) -> bool:
-    """A script's global may be a loop's variable, or be set only under `if __name__ == "__main__"`."""
+    """Return whether importing the file sets this global for certain.
+
+    A script's global may be a loop variable, or may be set only under `if __name__ == "__main__"`.
+    """
 
     def binds(node: ast.AST) -> bool:
         stored = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name

@@ -31,14 +31,17 @@ def _candidates(label: str) -> list[str]:
 
 
 def loss_names(labels: Iterable[str]) -> dict[str, Name]:
-    """`kld:tau=1` is "KLD (tau=1)", and `losses/mine.py:fn` is "fn". No two get the same name."""
+    """Return a unique display name for each label.
+
+    For example, `kld:tau=1` becomes "KLD (tau=1)", and `losses/mine.py:fn` becomes "fn".
+    """
     left = {label: _candidates(label) for label in labels}
     while True:
         uses = Counter(names[0] for names in left.values())
         alike = [names for names in left.values() if uses[names[0]] > 1 and len(names) > 1]
         if not alike:
             return {label: Name(label, names[0]) for label, names in left.items()}
-        most = max(map(len, alike))  # so a user's class KLD gives way to our KLD
+        most = max(map(len, alike))  # so a user's class KLD gives way to the built-in KLD
         for names in alike:
             if len(names) == most:
                 del names[0]

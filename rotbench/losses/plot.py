@@ -71,7 +71,10 @@ def _rows(losses: Sequence[str]) -> list[list[str]]:
 def compare(
     losses: Sequence[str], titles: Sequence[str], draw: DrawPanel, same_scale: bool = False
 ) -> Figure:
-    """A few losses share large panels; many are split into rows, each with its legend."""
+    """Draw panels that compare losses.
+
+    A few losses share large panels, and many are split into rows with one legend each.
+    """
     style, groups = labelled_styles(losses), _rows(losses)
     rows, columns = len(groups), len(titles)
     if rows == 1:

@@ -32,7 +32,7 @@ def _rewinder(generator: Any) -> Callable[[], object]:
 
 
 class SavedState:
-    """What calling a loss can change: its variables, modules and tensors, and the process's state."""
+    """A copy of all that calling a loss can change: variables, modules, tensors and the process's state."""
 
     def __init__(self, code: object, device: str) -> None:
         things = reachable(code)
@@ -66,5 +66,5 @@ class SavedState:
 
 
 def preserved(code: Iterable[object], device: str) -> AbstractContextManager[None]:
-    """After the block, these functions and the process have the state that they have now."""
+    """Restore the present state of these functions and of the process after the block."""
     return SavedState(list(code), device).restored_afterwards()

@@ -74,7 +74,10 @@ class _Settings:
 
 @contextmanager
 def settings_restored() -> Iterator[None]:
-    """A setting that a loss has changed must not stay, or the next change of it would go unnoticed."""
+    """Restore the global settings after the block.
+
+    Otherwise the same change by the next loss would go unnoticed.
+    """
     settings = _Settings()
     try:
         yield

@@ -35,7 +35,10 @@ def _cells(pairs: Listed, columns: int) -> NDArray[np.intp]:
 
 
 def _compare_list(pairs: Listed, rows: NDArray, margin: NDArray, tolerance: float) -> Iterator[Comparison]:
-    """`margin` has the chosen rows of the matrix, and is positive for the pairs that must be listed."""
+    """Compare a list of pairs with some rows of the matrix.
+
+    `margin` has those rows, and is positive for the pairs that must be listed.
+    """
     columns = margin.shape[1]
     cells = _cells(pairs, columns)
     yield decided_by(margin, np.isin(rows[:, None] * columns + np.arange(columns), cells), tolerance)

@@ -88,7 +88,10 @@ def _nms_peers(boxes: Tensor, scores: Tensor, threshold: float) -> Works:
 def _suppression(
     boxes: Tensor, scores: Tensor, threshold: float, likeness: Callable[..., NDArray], greedy: bool
 ) -> Callable[[Tensor, float, bool], Iterator[Comparison]]:
-    """A box is kept unless a better one is too like it. In greedy suppression, only kept boxes count."""
+    """Return a check that a box is kept unless it is too similar to a better one.
+
+    In greedy suppression, only kept boxes can drop others.
+    """
 
     def compare(result: Tensor, tolerance: float, sample: bool) -> Iterator[Comparison]:
         shapes, indices = array(boxes), array(result)
@@ -118,7 +121,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float, backend: Backend | None
 def fast_nms(
     boxes: Tensor, scores: Tensor, threshold: float, metric: Any, backend: Backend | None
 ) -> Operation:
-    """Its baseline is for ProbIoU, and for boxes that come best first."""
+    """Describe Fast-NMS as an operation. Its baseline assumes ProbIoU, and boxes that are sorted by score."""
 
     def whole_matrix() -> Tensor:
         matrix = 1 - rotloss.cost_matrix("probiou", boxes, boxes, backend=backend)

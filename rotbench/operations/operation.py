@@ -76,7 +76,10 @@ def close(expected: NDArray, got: Any, tolerance: float) -> Comparison:
 
 
 def decided_by(margin: NDArray, got: NDArray[np.bool_], tolerance: float) -> Comparison:
-    """`got` must be true where `margin` is positive. Rounding decides a margin within the tolerance of 0."""
+    """Require `got` to be true exactly where `margin` is positive.
+
+    A margin within the tolerance of 0 may go either way.
+    """
     return Comparison((got == (margin > 0)) | (abs(margin) <= tolerance), margin > 0, got)
 
 

@@ -58,7 +58,7 @@ def _compare(scene: _Scene, result: Scores) -> Comparison:
 
 
 def _hotcoco(library: Any, scene: _Scene) -> dict[str, Callable[[], Any]]:
-    """Loading the boxes into it is not timed."""
+    """Return hotcoco's evaluation of the scene. Loading the boxes into it is not timed."""
 
     def records(rows: NDArray, shapes: Boxes) -> list[dict[str, Any]]:
         columns = zip(scene.images[rows].tolist(), scene.classes[rows].tolist(), shapes.tolist(), strict=True)
@@ -80,7 +80,7 @@ def _hotcoco(library: Any, scene: _Scene) -> dict[str, Callable[[], Any]]:
 
     def evaluate(by_size: bool) -> Any:
         evaluation = library.COCOeval(*loaded(), "obb")
-        if not by_size:  # the least that gives our figures: no AP of small, medium and large, and no AR
+        if not by_size:  # the least that gives the same figures: no AP of small, medium and large, and no AR
             evaluation.params.area_rng, evaluation.params.area_rng_lbl = [[0, 1e10]], ["all"]
         # Its default of 100 detections per image would leave out most of those in a dense image.
         limit = max(100, len(scene.found))
@@ -93,7 +93,7 @@ def _hotcoco(library: Any, scene: _Scene) -> dict[str, Callable[[], Any]]:
 
 
 def _agrees(ours: Scores, theirs: Any) -> bool:
-    """COCO samples the curve at 101 recalls."""
+    """Compare with hotcoco's AP, allowing for its sampling of the curve at 101 recall levels."""
     return abs(np.asarray(theirs.eval["precision"])[..., 0, -1].mean() - ours.map50_95) <= 0.01
 
 

@@ -1,4 +1,4 @@
-"""What all pictures share: a figure that needs no display, legends, and saving."""
+"""The helpers that all figures share: creating them without a display, adding legends, and saving them."""
 
 import io
 import textwrap
@@ -23,7 +23,10 @@ _SAVING: dict[str, dict[str, Any]] = {
 def new_figure(
     rows: int = 1, columns: int = 1, panel: tuple[float, float] = (4.2, 3.0), **shared: Any
 ) -> tuple[Figure, list[Axes]]:
-    """A grid of panels, each `panel` inches, listed row by row. `shared` is `sharex` or `sharey`."""
+    """Return a figure and its panels, row by row.
+
+    `panel` is the size of each in inches, and `shared` may set `sharex` or `sharey`.
+    """
     figure = Figure(figsize=(columns * panel[0], rows * panel[1] + 0.6), layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for axes in panels:
@@ -37,7 +40,7 @@ def new_figure(
 def new_grid(
     panels: int, most_columns: int, panel: tuple[float, float], **shared: Any
 ) -> tuple[Figure, list[Axes]]:
-    """Just so many panels, in as few rows as hold them."""
+    """Return a figure with exactly this many panels, in as few rows as possible."""
     rows = -(-panels // most_columns)
     figure, grid = new_figure(rows, -(-panels // rows), panel, **shared)
     for spare in grid[panels:]:
@@ -46,7 +49,7 @@ def new_grid(
 
 
 def literal(text: str) -> str:
-    """A user's text, safe from mathtext and from the legend's rule that hides a leading underscore."""
+    """Escape a user's text, so that Matplotlib neither reads it as mathematics nor hides it from legends."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     if len(text) > _LONGEST_LABEL:  # the end of a path says the most
         text = "…" + text[1 - _LONGEST_LABEL :]

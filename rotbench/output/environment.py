@@ -1,4 +1,4 @@
-"""What a result was measured on."""
+"""Describe the hardware and the software versions that a result was measured with."""
 
 import os
 import platform

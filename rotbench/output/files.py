@@ -14,7 +14,7 @@ _LONGEST_NAME = 255  # bytes
 
 
 def is_stream(path: Path) -> bool:
-    """A device or a pipe is written to: there is nothing to replace."""
+    """Return whether a path is a device or a pipe, which is written to and not replaced."""
     return path.exists() and (not path.is_file() or str(path) in _STREAMS)
 
 
@@ -50,7 +50,7 @@ def _replace(final: Path, data: bytes) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """A file that is replaced keeps its permissions."""
+    """Write a file completely or not at all. A file that is replaced keeps its permissions."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
         if not is_stream(path):

@@ -45,7 +45,7 @@ def as_markdown(document: Document) -> str:
 
 def as_csv(document: Document) -> str:
     def inert(value: object) -> object:
-        """A spreadsheet would run text that starts like a formula."""
+        """Escape text that starts like a formula, which a spreadsheet would otherwise run."""
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
     columns = list(dict.fromkeys(key for record in document.records for key in record))
@@ -57,7 +57,7 @@ def as_csv(document: Document) -> str:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as the strings "nan", "inf" and "-inf"."""
+    """Replace NaN and infinity, which JSON lacks, by the strings "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -49,7 +49,7 @@ def _letter(letter: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """One line of text. A letter that pdflatex cannot set without a package is written as its code point."""
+    """Escape one line of text. A letter that pdflatex cannot set without a package becomes its code point."""
     letters = unicodedata.normalize("NFC", " ".join(text.split()))
     return re.sub(r"([-',])(?=\1)", r"\1{}", "".join(map(_letter, letters)))  # no ligatures, such as --
 
@@ -60,7 +60,7 @@ def _lines(cell: Cell, width: int = _LONGEST_LINE) -> list[str]:
 
 
 def _heading(cell: Cell, widest: int) -> list[str]:
-    """In about two lines, if it would otherwise widen its column."""
+    """Wrap a heading into about two lines, if it would otherwise widen its column."""
     text = displayed(cell)
     longest_word = max(map(len, text.split()), default=0)
     return _lines(cell, min(max(widest, longest_word, 10, 2 * len(text) // 3), _LONGEST_LINE))
@@ -83,13 +83,13 @@ def _spread(cell: Cell) -> str:
 
 
 def _room_for_spread(column: Sequence[Cell]) -> str:
-    """The longest text after a ±, if they differ in length."""
+    """Return the longest text after a ± in a column, if these texts differ in length."""
     spreads = sorted(filter(None, map(_spread, column)), key=len)
     return spreads[-1] if spreads and len(spreads[0]) < len(spreads[-1]) else ""
 
 
 def _score(cell: Score, side: str, room: str, remark_room: str) -> str:
-    """Remarks are padded to one width, so that the figures before them stay aligned."""
+    """Format a score. Its remark is padded to a common width, so that the figures stay aligned."""
     text = _cell(cell.text, side, room)
     if cell.best:
         text = rf"{{\fontseries{{b}}\selectfont {text}}}"  # as wide as the regular series, unlike \textbf
@@ -118,7 +118,11 @@ def _cell(cell: Cell, side: str, room: str, remark_room: str = "") -> str:
 
 
 def _pages(rows: Sequence[Sequence[Cell]], reserved: int) -> list[list[Sequence[Cell]]]:
-    """An indented row stays with the one above it, as long as there is room. Notes take `reserved` lines."""
+    """Split rows into pages.
+
+    An indented row stays with the row above it if there is room. The notes take `reserved` lines of the first
+    page.
+    """
     pages: list[list[Sequence[Cell]]] = [[]]
     used = reserved
     for row in rows:
@@ -166,7 +170,7 @@ def _floats(table: Table, label: str) -> Iterator[str]:
 
 
 def as_latex(document: Document) -> str:
-    """What is not a table, such as the hardware, is kept as comments."""
+    """Render a document's tables as LaTeX. Other text, such as the hardware, is kept as comments."""
     parts, tables, floats = [_OPENING], count(1), count(1)
     for block in document.blocks:
         if isinstance(block, Table):

@@ -1,4 +1,4 @@
-"""How measuring code says where it is without printing anything itself."""
+"""A callback through which measuring code reports its progress without printing anything itself."""
 
 from collections.abc import Callable
 
@@ -7,4 +7,4 @@ Progress = Callable[[str, int, int], None]
 
 
 def silent(label: str, done: int, total: int) -> None:
-    """The progress callback for callers who want none."""
+    """Ignore the progress. This is the default callback."""

@@ -84,7 +84,7 @@ class Heading:
 
 @dataclass
 class Picture:
-    """Only a web page shows it."""
+    """A figure in a document. Only the web page shows it."""
 
     name: str  # the stem of its file
     title: str
@@ -97,7 +97,7 @@ Block = Table | Picture | Heading | Cell
 
 @dataclass
 class Document:
-    """All that one command has to say."""
+    """The whole report of one command."""
 
     command: str
     blocks: list[Block]  # for people
@@ -110,7 +110,7 @@ _STYLES = {"good": "green", "bad": "bold red", "quiet": "dim"}
 
 
 def plain(cell: Cell) -> str:
-    """Control characters in a user's text must not reach the terminal."""
+    """Return a cell's text without control characters, which must not reach the terminal."""
     text = cell if isinstance(cell, str) else cell.text
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text + remark_of(cell))
 
@@ -121,7 +121,7 @@ def remark_of(cell: Cell) -> str:
 
 
 def displayed(cell: Cell) -> str:
-    """As a paper or a page shows it."""
+    """Return a cell's text as a paper or a web page shows it."""
     return plain(cell.display if isinstance(cell, Name) else cell)
 
 
@@ -132,7 +132,7 @@ def _styled(cell: Cell) -> Text:
 
 
 def wrapped(text: str, indent: str = "  ") -> str:
-    """Prose, in lines no wider than a table. Paths and names stay whole."""
+    """Wrap prose to the width of a table, without breaking paths and names."""
     return textwrap.fill(
         text, WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
@@ -170,7 +170,7 @@ def show(document: Document) -> None:
 
 
 def as_text(document: Document) -> str:
-    """What `show` prints, without colour."""
+    """Return the text that `show` prints, without colour."""
     text = io.StringIO()
     _print(document, Console(file=text, width=WIDTH, highlight=False, color_system=None, force_jupyter=False))
     return text.getvalue().rstrip()

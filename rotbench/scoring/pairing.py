@@ -24,7 +24,7 @@ class LabelSet(NamedTuple):
 
 
 class ImageMatch(NamedTuple):
-    """Where each image of the results belongs. `image` and `tile` have one entry per image."""
+    """The labelled image and tile that each image of the results belongs to."""
 
     image: Indices  # the labelled image that it is, or is a tile of; -1 if it has no detection and no label
     tile: list[tiles.TilePosition | None]

@@ -1,1 +1,4 @@
-"""What `rotbench speed` and `rotbench gate` measure. These modules return plain records and print nothing."""
+"""The measurements of `rotbench speed` and `rotbench gate`.
+
+These modules return records and print nothing.
+"""

@@ -1,4 +1,4 @@
-"""What a loss is timed beside: other ways of doing the same work on the same tensors."""
+"""The baselines that a loss is timed against, which do the same work on the same tensors."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -51,7 +51,7 @@ def _means(
         torch.compiler.reset()  # or the ninth case would pass the limit on recompiling, and run eagerly
         if inputs.weight is None or inputs.weight.ndim == 1:
             means["compile"] = torch.compile(mean_of(eager or loss), dynamic=False)
-        else:  # picking the live rows would break the graph
+        else:  # selecting the rows with non-zero weight would break the graph
             means["compile"] = mean_of(torch.compile(eager or loss, dynamic=False))
     if "peers" in baselines:
         means |= {
@@ -63,7 +63,7 @@ def _means(
 def providers(
     loss: Loss, like: Reference | None, inputs: Inputs, gradient: bool, baselines: Collection[str]
 ) -> dict[str, Callable[[], Result]]:
-    """The baselines run a loss's plain formula or reference, or the function that was fused."""
+    """Return the baselines, which run a loss's plain formula, reference or unfused function."""
     means = _means(loss, like, inputs, baselines)
     if "floor" in baselines and gradient and inputs.weight is None:
         means["floor"] = _Floor.apply

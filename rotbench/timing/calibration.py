@@ -1,8 +1,8 @@
-"""How fast the machine is right now, by a fixed workload that is timed between a loss's rounds.
+"""Measure the machine's current speed with a fixed workload, which is timed between a loss's rounds.
 
-On the CPU that workload has a process of its own. Whatever a user's file switches on, such as autograd's
-anomaly detection, then slows the loss and not the measure that it is compared with. On a GPU it runs in this
-process, because a cluster may allow only one process on each GPU.
+On the CPU, that workload has its own process. A setting in a user's file, such as autograd's anomaly
+detection, then slows only the loss. On a GPU it runs in this process, because a cluster may allow only one
+process per GPU.
 """
 
 import atexit
@@ -31,7 +31,7 @@ class Calibrated(NamedTuple):
     relative_mean: float | None  # the function's mean over the calibration's, where waiting is known
 
     def joined(self, other: "Calibrated") -> "Calibrated":
-        """The bests of both, and the mean of the quieter."""
+        """Combine two measurements, keeping the best times of both and the mean of the quieter one."""
         samples = Samples(self.samples.seconds + other.samples.seconds, self.samples.calls)
         return min(self, other, key=lambda each: each.best)._replace(samples=samples)
 
@@ -44,7 +44,10 @@ def _workload(device: str) -> tuple[Callable[[int], float], int]:
     out = torch.empty_like(large)
 
     def burst(calls: int) -> float:
-        """Like a loss, this is about half the overhead of small operators and half arithmetic."""
+        """Time the workload.
+
+        Like a loss, it is about half the overhead of small operators and half arithmetic.
+        """
         start = perf_counter()
         for _ in range(calls):
             torch.autograd.grad(((small * small + small).sigmoid() * small).sum(), small)
@@ -85,7 +88,10 @@ def _ask(device: str) -> tuple[float, float]:
 
 
 def calibrated(work: Work, seconds: float, device: str) -> Calibrated:
-    """On one thread, which a busy neighbour disturbs least. On Linux, waiting for a core does not count."""
+    """Time a function and the calibration on one thread, which other work disturbs least.
+
+    On Linux, the time spent waiting for a core is left out.
+    """
     answers = []
     _ask(device)  # its process may still be starting
     with threads(1):
@@ -97,7 +103,7 @@ def calibrated(work: Work, seconds: float, device: str) -> Calibrated:
 
 
 def cores_are_free() -> bool:
-    """Whether every one of torch's threads gets a core to itself."""
+    """Return whether each of PyTorch's threads gets a core to itself."""
     large = torch.ones(2**16 * torch.get_num_threads())
     large.sigmoid_()
     begun, used = perf_counter(), process_time()
@@ -107,7 +113,7 @@ def cores_are_free() -> bool:
 
 
 def machine_is_busy() -> bool:
-    """Whether other work holds a core for longer than a moment."""
+    """Return whether other work holds a core for longer than a moment."""
     return not any(cores_are_free() for _ in range(3))
 
 
@@ -123,7 +129,10 @@ class AllThreads:
         self._limit, self._alone = limit, math.inf
 
     def best(self, work: Work, seconds: float) -> float | None:
-        """None if the loop took over `limit` times as long as one thread's share does alone."""
+        """Return the best time, or None if the cores were shared.
+
+        They were shared if the loop took over `limit` times as long as one thread's part takes alone.
+        """
         if not cores_are_free():
             return None
         large = torch.ones(self._SHARE * torch.get_num_threads()).sigmoid_()

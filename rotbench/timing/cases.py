@@ -1,4 +1,4 @@
-"""What can be timed. The command line, the gate and the pytest benchmarks share this list."""
+"""The cases that can be timed. The command line, the gate and the pytest benchmarks share them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -76,7 +76,10 @@ def make_cases(
     tsizes: Sequence[int] = (50,),
     missing: Iterable[str] = (),
 ) -> list[Case]:
-    """Those that are `missing` cannot be loaded, and get the cases of a user's loss."""
+    """List the cases to time.
+
+    The losses in `missing` cannot be loaded, and get the cases of a user's loss.
+    """
     from rotbench.losses.under_test import defaults, resolve_all
 
     losses, missing = list(losses), list(missing)

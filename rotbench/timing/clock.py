@@ -52,9 +52,10 @@ class Samples(NamedTuple):
 
 
 def keep_freed_memory() -> None:
-    """glibc keeps freed memory only up to the largest block that it has seen.
+    """Make glibc keep freed memory, as it does in training.
 
-    Training has seen large ones. Without this, page faults would depend on which case came before.
+    glibc keeps blocks only up to the largest size that it has seen. Without this, page faults would depend on
+    which case came before.
     """
     np.empty(2**25 - 2**16, np.uint8)
 
@@ -122,7 +123,7 @@ def _waiting_clock(device: str) -> Iterator[Callable[[], float]]:
 
 
 def move_to_this_core(*processes: int) -> None:
-    """On Linux, keep other processes on this thread's core. Cores differ, and so do their neighbours."""
+    """Pin other processes to this thread's core on Linux, because cores can differ in speed."""
     with suppress(OSError):
         core = Path("/proc/thread-self/stat").read_bytes().rpartition(b")")[2].split()[36]
         for process in processes:
@@ -150,7 +151,10 @@ def alternate(
 
 
 def _are_settled(samples: dict[str, Samples]) -> bool:
-    """Whether the ratio of each function to the first is precise, or else the time of the only one."""
+    """Return whether each function's ratio to the first is precise.
+
+    With a single function, its own time must be precise.
+    """
     first, *others = samples.values()
     if (rounds := len(first.by_round)) < _FEWEST_ROUNDS:
         return False

@@ -1,6 +1,6 @@
-"""What a user's loss gave when a baseline was made. It has no reference, so the gate compares it with this.
+"""Record a user's loss's results, which the gate compares with because the loss has no reference.
 
-The errors that are allowed are measured then too, so a later version cannot excuse itself by being noisy.
+The allowed errors are recorded too, so that a later version cannot widen them by being noisy.
 """
 
 import base64
@@ -62,7 +62,10 @@ def _families(seed: int, targets: Boxes | None) -> dict[str, Pairs]:
 
 
 def _other_calls(loss: Loss, seed: int, targets: Boxes | None) -> Iterator[tuple[Scenario, Pairs]]:
-    """Each family is a call of its own, since a loss may branch on what a whole batch holds."""
+    """Yield the calls besides the timed one.
+
+    Each family has its own call, because a loss may branch on the contents of a whole batch.
+    """
     for name, pairs in _families(seed, targets).items():
         yield replace(SCENARIOS["gradient"], name=f'the "{name}" pairs', rows=_FAMILY), pairs
     pred, target = scenario_pairs(seed)

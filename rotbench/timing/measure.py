@@ -52,7 +52,7 @@ class Setup:
 class Timing:
     samples: Samples
     peak_bytes: int | None = None
-    agrees: bool = True  # with our result
+    agrees: bool = True  # with the result of the loss under test
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Trial:
         withhold_weights: bool = False,
         loss: Loss | None = None,
     ) -> None:
-        """`loss` is for a function that the case's name cannot load, such as a lambda."""
+        """Prepare a case. Pass `loss` for a function that cannot be loaded by name, such as a lambda."""
         self.case, self.setup = case, setup
         self.loss = adapt(loss or resolve(case.loss, case.tsize), setup.device)
         if withhold_weights and not self.loss.has_kernels:  # they are applied outside, as in the baseline
@@ -133,7 +133,7 @@ def prepare(case: Case, setup: Setup, against: Collection[str] = ()) -> Workload
 
 
 def _too_large(case: Case, setup: Setup, against: Collection[str]) -> dict[str, str]:
-    """The providers that would not fit, judged from a small batch."""
+    """Return the providers that would not fit into memory, as estimated from a small batch."""
     pilot = case._replace(batch=8 if case.tsize else _PILOT)
     if case.batch <= pilot.batch or case.call == "sparse":
         return {}
@@ -239,7 +239,10 @@ def measure(case: Case, setup: Setup, against: Collection[str]) -> Measurement:
 
 
 def look_again(measurements: Sequence[Measurement], setup: Setup, progress: Progress = silent) -> None:
-    """A baseline from a slow spell would let slowdowns pass, so each case is also timed after the others."""
+    """Time each case a second time, after the others.
+
+    A baseline from a slow moment would let slowdowns pass.
+    """
     for done, found in enumerate(measurements):
         if found.calibration:
             progress(f"{found.case.name}, again", done, len(measurements))

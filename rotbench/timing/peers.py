@@ -1,4 +1,4 @@
-"""Other libraries' versions of our losses, where they are installed."""
+"""Other libraries' versions of the built-in losses, if those libraries are installed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +35,7 @@ def _mmrotate(name: str, parameters: dict[str, Any]) -> Callable[..., Tensor] | 
 
 
 def losses(loss: Loss) -> dict[str, Callable[..., Tensor]]:
-    """Functions of (pred, target, anchor) with one value per pair."""
+    """Return each library's version as a function of (pred, target, anchor) with one value per pair."""
     name = loss.name
     if name in ("gwd", "kld", "kfiou") and (theirs := _mmrotate(name, dict(loss.parameters))):
         return {"mmrotate": theirs}
@@ -57,7 +57,10 @@ class _JaxFunctions:
 
 
 def in_jax(loss: Loss, inputs: Inputs, gradient: bool) -> dict[str, Callable[[], Result]]:
-    """The mean and its gradient as one function under `jax.jit`. Converting the inputs is not timed."""
+    """Return the mean and its gradient as one function under `jax.jit`.
+
+    Converting the inputs is not timed.
+    """
     formula = plain.formula_of(loss)
     is_plain_call = inputs.weight is None and inputs.pred.dtype == inputs.target.dtype
     if not (loss.has_reference and inputs.pred.is_cpu and is_plain_call and (jax := installed("jax"))):

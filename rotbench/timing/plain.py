@@ -78,7 +78,10 @@ def kfiou(pred: Array, target: Array, xp: Namespace) -> Array:
 
 
 def _bhattacharyya(p: Pair, divisor: float, xp: Namespace) -> Array:
-    """The sum of the two covariances, times `divisor`, is [[a, c], [c, b]] in the target's axes."""
+    """Compute the Bhattacharyya distance.
+
+    The sum of the two covariances, times `divisor`, is [[a, c], [c, b]] in the target's axes.
+    """
     u, v = into_axes(p.x, p.y, xp.cos(p.Theta), xp.sin(p.Theta))
     w2, h2, turn = p.w**2, p.h**2, 2 * (p.theta - p.Theta)
     mean, half = (w2 + h2) / 2, (w2 - h2) / 2

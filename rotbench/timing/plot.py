@@ -19,7 +19,7 @@ Lines = dict[Line, list[tuple[int, float]]]
 
 
 def _styles(cases: list[Case]) -> dict[Line, Style]:
-    """A loss has its usual line, and the markers tell the calls apart."""
+    """Give each loss its usual line, and each call its own marker."""
     looks = labelled_styles(case.shown for case in cases)
     markers = dict(zip(dict.fromkeys(case.call for case in cases), cycle(_MARKERS), strict=False))
     return {
@@ -67,7 +67,10 @@ def _views(timed: list[Measurement]) -> list[tuple[str, str, list[Measurement]]]
 
 
 def draw(measurements: list[Measurement], heading: str) -> Figure:
-    """Ours beside eager PyTorch, on one scale. A second row appears if several tsizes were timed."""
+    """Plot the losses beside eager PyTorch, on one scale.
+
+    A second row appears if several tsizes were timed.
+    """
     timed = [found for found in measurements if found.timings]
     views = _views(timed)
     providers = [name for name in _PROVIDERS if name == OURS or any(name in found.timings for found in timed)]

@@ -92,7 +92,7 @@ def unsteady(loss: Loss, scenario: Scenario, inputs: Inputs, backend: str | None
 
 
 def agrees(scenario: Scenario, inputs: Inputs, ours: Result, theirs: Result) -> bool:
-    """Whether a baseline did the same work: the same mean, and on nine rows in ten the same gradient."""
+    """Return whether a baseline gives the same mean, and the same gradient on nine rows in ten."""
     sample = _spaced(len(inputs.live), 64)
     rows, factors = inputs.live[sample], shares(scenario, inputs)
 

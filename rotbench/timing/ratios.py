@@ -24,7 +24,7 @@ class Ratio(NamedTuple):
 
 
 @cache
-def student_quantile(degrees: int) -> float:
+def student_quantile(degrees: float) -> float:
     """Return the t that Student's distribution stays within, in absolute value, with `CONFIDENCE`.
 
     With t = √degrees · tan θ, the density of θ is proportional to cos θ to the power of degrees − 1.

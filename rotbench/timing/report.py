@@ -50,7 +50,7 @@ def factor(ratio: float) -> str:
 
 
 def comparison(speedup: Ratio) -> str:
-    """As in "4.2× faster (4.0–4.4)"."""
+    """Describe a ratio in words, as in "4.2× faster (4.0–4.4)"."""
     if speedup.includes(1):
         return "no clear difference"
     shown, word = (speedup, "faster") if speedup.estimate > 1 else (speedup.inverted(), "slower")
@@ -58,7 +58,7 @@ def comparison(speedup: Ratio) -> str:
 
 
 def _names(cases: list[Case]) -> dict[str, Name]:
-    """By each case's label."""
+    """Return the display name of each case, by its label."""
     losses = loss_names(case.shown for case in cases)
     return {
         case.label: Name(case.label, losses[case.shown].display + case.label.removeprefix(case.shown))
@@ -123,7 +123,7 @@ def _table(call: str, group: list[Measurement]) -> Table:
 
 
 def _remarks(measurements: list[Measurement]) -> list[Cell]:
-    """Each is said once, however many batch sizes it holds for."""
+    """List the remarks. Each is given once, however many batch sizes it applies to."""
     remarks: list[Cell] = []
     for found in measurements:
         case = found.case

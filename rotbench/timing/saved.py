@@ -1,4 +1,4 @@
-"""The JSON of `speed`: pytest-benchmark's layout, for its tools, with our fields under extra_info."""
+"""The JSON of `speed`. It has pytest-benchmark's layout, with rotbench's own fields under extra_info."""
 
 import json
 import math
@@ -52,12 +52,12 @@ def _ratio_fields(found: Measurement, provider: str) -> dict[str, float | None]:
 
 
 def benchmark_name(case: Case, provider: str = OURS) -> str:
-    """pytest-benchmark compares the benchmarks that have the same name."""
+    """Return a case's name. pytest-benchmark compares the benchmarks that have the same name."""
     return f"{case.name} [{provider}]"
 
 
 def rows(found: Measurement) -> list[dict[str, Any]]:
-    """One flat record for each provider."""
+    """Return one flat record for each provider."""
     case = found.case._asdict()
     status = "missing" if found.excused else "wrong"
     records = [case | {"provider": OURS, "status": status, "reason": found.problem}] if found.problem else []

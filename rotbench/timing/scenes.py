@@ -21,7 +21,7 @@ ASSIGNMENT = {
     "points": _CROWD._replace(title="The anchor points inside each object"),
     "overlaps": _CROWD._replace(title="The predictions that overlap each object"),
     "top-k": _CROWD._replace(title="Each object's best predictions, and each prediction's best object"),
-    "fast-nms": _CROWD._replace(title="Fast-NMS by ProbIoU, 10 boxes an object", largest_batch=1000),
+    "fast-nms": _CROWD._replace(title="Fast-NMS by ProbIoU, 10 boxes per object", largest_batch=1000),
     "cost-matrix": Geometry("N×N cost matrix", ("kld", "probiou"), (500,), 2000),
 }
 

@@ -88,5 +88,8 @@ def _point_bounds(point: Row, threshold: Value) -> list[Interval]:
 
 @cache
 def point_search(dtype: op.DType, width: int, mode: str) -> Search:
-    """`mode` is "inside", or "projected" for the corners of rectangles."""
+    """Describe the search for points in boxes.
+
+    `mode` is "inside", or "projected" for the corners of rectangles.
+    """
     return Search(Kernel(_inside, dtype, (width, 2), options=(mode,)), _rectangle_bounds, _point_bounds)

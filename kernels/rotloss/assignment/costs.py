@@ -21,7 +21,10 @@ from rotloss.geometry.iou import FLAT
 
 @cache
 def _as_row_by_row(kernel: Kernel) -> Kernel | None:
-    """Built-in losses turn an overflow into the largest number. A sum over pixels has no N×M kernel."""
+    """Return an N×M kernel that gives the loss's usual values, or None for a sum over pixels.
+
+    Like the loss itself, it turns an overflow into the largest finite number.
+    """
     first, second, parameters = (op.inputs(n, kernel.dtype) for n in (*kernel.widths, kernel.parameters))
     if any(value.name == "sum" for value in ancestry([kernel(first, second, None, parameters)])):
         return None

@@ -13,7 +13,7 @@ from rotloss.ordering import host_order, is_on_host
 
 
 def _checked(values: Tensor, groups: Tensor) -> Tensor:
-    """The values, with NaN as the least of them."""
+    """Check the arguments, and return the values with NaN replaced by the lowest value."""
     for name, column in (("values", values), ("groups", groups)):
         if not isinstance(column, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(column).__name__}")

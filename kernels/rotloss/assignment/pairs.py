@@ -37,7 +37,10 @@ def box_bounds(box: Row, threshold: Value) -> list[Interval]:
 
 
 def _upright_overlap(a: Row, b: Row, anchor: None, mode: str) -> Value:
-    """Rounded as PyTorch rounds, since assigners treat the many anchors of exactly equal IoU alike."""
+    """Compute the IoU of upright boxes, rounded exactly as PyTorch rounds it.
+
+    Assigners treat anchors of exactly equal IoU alike, so ties must be preserved.
+    """
     w, h = (op.maximum(op.minimum(a[i + 2], b[i + 2]) - op.maximum(a[i], b[i]), 0) for i in (0, 1))
     own, other = (op.rounded((box[2] - box[0]) * (box[3] - box[1])) for box in (a, b))
     shared = op.rounded(w * h)

@@ -23,7 +23,7 @@ _FIELDS = ("values", "total", "gradient", "rows")  # These follow the inputs tha
 
 
 class _Sizes(NamedTuple):
-    """How a launch is divided, in rows."""
+    """The sizes, in rows, of the parts into which a launch is divided."""
 
     min_chunk: int
     serial: int  # Up to this many rows, one thread is faster than several.

@@ -43,7 +43,10 @@ def _engine() -> Any:
 
 
 def _object_code(source: ir.Module) -> bytes:
-    """The code is vectorised already, so it needs only a few of LLVM's passes. The rest gain no speed."""
+    """Compile LLVM IR to object code.
+
+    The IR is already vectorised, so only a few of LLVM's passes make it faster.
+    """
     target = _target()
     source.triple, source.data_layout = target.triple, str(target.target_data)
     module = llvm.parse_assembly(str(source))

@@ -128,7 +128,7 @@ class Bundles:
         )
 
     def __setitem__(self, index: Number, bundle: Bundle) -> None:
-        """A shorter bundle sets only the first columns."""
+        """Store a bundle. A shorter bundle sets only the first columns."""
         for i, vector in enumerate(bundle):
             self.code.store(self.code.sext(vector, self._stored[i]), self.column(index, i).pointer, align=4)
 

@@ -17,7 +17,10 @@ def _either(test: Value, g: Value) -> tuple[Value, Value]:
 
 
 def _quotient(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
-    """Division is slow. A reciprocal can be shared, and need not wait for the upstream gradient."""
+    """Differentiate a division.
+
+    Division is slow, so this uses a reciprocal, which can be shared and computed early.
+    """
     share = g * (y if a.name == "constant" and a.literal == 1 else 1 / b)
     return share, -(share * y)
 

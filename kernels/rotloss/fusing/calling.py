@@ -1,4 +1,4 @@
-"""Which arguments of a call go to the function, and which are left for rotloss to apply."""
+"""Decide which arguments of a call go to the function, and which ones rotloss applies itself."""
 
 import dis
 import inspect
@@ -19,7 +19,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Usage(NamedTuple):
-    """How a function uses the arguments that all losses share."""
+    """A description of how a function uses the arguments that all losses share."""
 
     ignored: frozenset[str] = frozenset()  # The parameters that it has, but never reads.
     averages_terms: bool = False  # Whether it reads `reduction`. Its mean is then over all the terms.
@@ -27,7 +27,7 @@ class Usage(NamedTuple):
 
 
 class Rest(NamedTuple):
-    """What is left for rotloss to do with per-pair results."""
+    """The weighting and reduction that rotloss still has to apply to per-pair results."""
 
     weight: Tensor | None
     avg_factor: float | Tensor | None
@@ -87,7 +87,7 @@ def name_of(function: Any) -> str:
 
 
 class Caller:
-    """What the signature of a function says about how to call it."""
+    """The way to call a function, as read from its signature."""
 
     def __init__(self, function: Callable[..., Any], name: str, is_module: bool) -> None:
         try:

@@ -1,4 +1,4 @@
-"""What the recorder needs to know about PyTorch's functions, by name."""
+"""The properties of PyTorch's functions that the recorder needs, by function name."""
 
 import re
 import sys

@@ -84,7 +84,7 @@ def _address_range(tensor: Tensor) -> tuple[int, int]:
 
 
 def _check_no_alias(inputs: list[Tensor], changed: int, place: Place) -> None:
-    """The tape takes its inputs for separate tensors, so a change to one must not reach another."""
+    """Refuse a change to an input that shares memory with another, which the tape cannot represent."""
     first, last = _address_range(inputs[changed])
     for other in inputs[:changed] + inputs[changed + 1 :]:
         start, stop = _address_range(other)
@@ -189,7 +189,7 @@ class Fused:
         return Recording(program, leaves, structure, args[0] is batch.boxes[0] and args[1] is batch.boxes[1])
 
     def _check_merged_axes(self, recorder: Recorder, program: Program, rest: Rest, batch: Batch) -> None:
-        """A function that reduces may mean something else once the axes that number the pairs are merged."""
+        """Refuse a reduction whose meaning changes when the axes that number the pairs are merged."""
         reductions = [step for step in program.split.steps if step.action is Action.REDUCE]
         if not reductions:
             return

@@ -40,7 +40,7 @@ _fixed = cache(_Fixed)  # Equal plans share one compiled kernel.
 
 
 class Launch(NamedTuple):
-    """What a launch needs besides the program."""
+    """The arguments of a launch, apart from the program."""
 
     run: Run
     weight: Tensor | None  # With one row per pair.
@@ -129,7 +129,7 @@ class Program:
         return tuple(numbers)
 
     def _check_integers(self, run: Run) -> None:
-        """The kernel reads integer tensors as floats, so refuse values that would be rounded."""
+        """Refuse integers that the kernel would round, because it reads them as floats."""
         limit = LARGEST_WHOLE_FLOAT if self._dtype == "float32" else 2**53
         reason = (
             f"it is given an integer above {limit:,}, which {self._dtype} would round. "

@@ -28,7 +28,10 @@ def _size_positions(call: Call, name: str) -> list[int]:
 
 
 def _readings_of_input(call: Call, counts: Counts) -> list[Call]:
-    """A tensor with as many rows as there are pairs may or may not have one row per pair."""
+    """List the ways to read an input.
+
+    A tensor whose length equals the batch size may or may not have one row per pair.
+    """
     if call[4] is END or call[4] != counts[None]:
         return [call]
     per_pair = (*call[:4], ROWS, *call[5:])

@@ -73,7 +73,7 @@ class Rehearsal:
     """The steps of one tape, with their results on the samples."""
 
     def __init__(self, inputs: Sequence[Tensor], numbers: Sequence[Any]) -> None:
-        """The two lists are the run's own, and grow with it."""
+        """Start a rehearsal. The two lists belong to the run, and grow with it."""
         self._inputs, self._numbers = inputs, numbers
         self._two, self._three = Samples(2), Samples(3)
         self.steps: list[Step] = []
@@ -145,7 +145,7 @@ class Rehearsal:
         step.action, step.answer, step.read = Action.QUERY, two, ()
 
     def _check_inputs_keep_their_form(self, step: Step) -> None:
-        """Only a change to an argument's values can be passed on to the caller's tensor."""
+        """Refuse a change to an argument's shape or flags, which cannot reach the caller's tensor."""
         if not functions.traits(step.call[0]).in_place or not step.operands:
             return
         index = step.operands[0]

@@ -31,7 +31,7 @@ def _loss(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _cross_entropy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Its mean leaves out the labels that it ignores."""
+    """Rewrite a cross-entropy, whose mean leaves out the labels that it ignores."""
     if kwargs.get("weight") is not None or (values := _unreduced(function, args, kwargs)) is None:
         return NotImplemented
     if kwargs["reduction"] == "sum":
@@ -42,7 +42,10 @@ def _cross_entropy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _one_hot(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """PyTorch's version reads the labels to check their range. Here a label out of range gives NaN."""
+    """Rewrite `one_hot` without PyTorch's check of the labels' range.
+
+    A label that is out of range gives NaN.
+    """
     labels, *classes = *args, *kwargs.values()
     if not classes or classes[0] < 0:
         return NotImplemented

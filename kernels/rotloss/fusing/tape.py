@@ -69,7 +69,7 @@ ROWS = size_token(1, None)
 
 
 class Meta(NamedTuple):
-    """What is known about a tensor on the tape, for any batch size."""
+    """The properties of a tensor on the tape that hold for any batch size."""
 
     shape: tuple[int, ...]  # Along `axis`, this holds `size.factor`.
     axis: int | None  # The axis that grows with the batch.

@@ -1,6 +1,6 @@
-"""From a finished tape to the formula of its kernel.
+"""Turn a finished tape into the formula of its kernel.
 
-The tape is traced on three sample pairs and on two. All five pairs must give the same formula.
+The tape is traced on three sample pairs and on two more. All five pairs must give the same formula.
 """
 
 from collections.abc import Iterable, Sequence
@@ -47,7 +47,7 @@ class Output(NamedTuple):
 
 
 class Split:
-    """Which part of a tape the kernel computes, and which part PyTorch computes afterwards."""
+    """The division of a tape into the part that the kernel computes and the part that PyTorch computes."""
 
     def __init__(self, node: Node, results: tuple[int, ...]) -> None:
         self.steps, self.metas, self.results = node.steps(), node.metas, results

@@ -31,14 +31,14 @@ def _left_of(p: _Corner, q: _Corner) -> Value:
 
 
 def corner_order(quad: Row, target: Row, anchor: None) -> Value:
-    """Which corner goes where, as a number with two bits for each place."""
+    """Return the order of the corners as one number, with two bits for each position."""
     corners = [_Corner(quad[2 * i], quad[2 * i + 1], op.constant(i, quad[0].dtype)) for i in range(4)]
     for i in (1, 2, 3):
         corners[0], corners[i] = _exchanged(_left_of(corners[i], corners[0]), corners[0], corners[i])
     first = corners[0]
 
     def turn(p: _Corner, q: _Corner) -> tuple[Value, Value]:
-        """Whether q lies anticlockwise of p from the first corner, and whether they are in line."""
+        """Return whether q is anticlockwise from p, seen from the first corner, and if they are collinear."""
         px, py, qx, qy = (
             op.wide(a) - op.wide(b) for point in (p, q) for a, b in zip(point[:2], first, strict=False)
         )

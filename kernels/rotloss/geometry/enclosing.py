@@ -18,7 +18,7 @@ def _dot(p: Row, q: Row) -> Value:
 
 
 def _cross(p: Row, q: Row) -> Value:
-    """No product is fused with the difference, so parallel vectors give exactly 0."""
+    """Return a cross product without fused multiply-adds, so that parallel vectors give exactly 0."""
     return ieee.multiply(p[0], q[1]) - ieee.multiply(p[1], q[0])
 
 

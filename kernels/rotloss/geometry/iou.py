@@ -46,9 +46,10 @@ def pairwise_iou(a: Row, b: Row, anchor: None) -> Value:
 
 
 def iou(a: Row, b: Row, anchor: None) -> Value:
-    """Quadrilaterals' own work is in float64 and outweighs the pair's, so one pair at a time all of it is.
+    """Compute the IoU of one pair.
 
-    The gradient of two slivers that cross needs those digits.
+    Quadrilaterals use float64 throughout. Their preparation is in float64 anyway and takes most of the time,
+    and the gradient of two thin shapes that cross needs the precision.
     """
     if 8 in (len(a), len(b)):
         return _in_float64(a, b, "iou")
@@ -57,7 +58,10 @@ def iou(a: Row, b: Row, anchor: None) -> Value:
 
 
 def iof(a: Row, b: Row, anchor: None) -> Value:
-    """Where a small box lies on the edge of a large one, float32 would misplace that edge."""
+    """Compute the IoF of one pair in float64.
+
+    In float32, the edge of a large box would be too imprecise for a small box that lies on it.
+    """
     return _in_float64(a, b, "iof")
 
 

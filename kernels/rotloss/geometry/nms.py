@@ -28,7 +28,7 @@ def check_threshold(threshold: float) -> float:
 
 
 def _kept(ranked: Tensor, threshold: float, backend: str) -> Tensor:
-    """Of boxes in the order of their scores, each with the number of its group as a last column."""
+    """Find the boxes to keep. `ranked` holds the boxes in score order, with the group as a last column."""
     if not len(ranked) or threshold == 1:  # no IoU is above 1
         return ranked.new_ones(len(ranked), dtype=torch.bool)
     width = ranked.shape[1] - 1
@@ -40,7 +40,10 @@ _traceable.register_fake(lambda ranked, *_: ranked.new_empty(ranked.shape[0], dt
 
 
 def _nms_on_host(boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None) -> np.ndarray:
-    """For the boxes of one image, PyTorch's calls would take most of the time, so NumPy makes the order."""
+    """Run NMS on the CPU.
+
+    NumPy sorts the boxes, because PyTorch's overhead would take most of the time for one image.
+    """
     order, rows = host_order(on_host(scores)), on_host(boxes)
     if not len(order) or threshold == 1:
         return order

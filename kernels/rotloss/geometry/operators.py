@@ -84,7 +84,7 @@ def register(name: str, forward: Operator, backward: Backward, pairwise: bool) -
 
 
 def call(function: Operator, a: Tensor, b: Tensor, backend: str | None, mode: str) -> Tensor:
-    """With both boxes in one dtype, and where the backend can read them."""
+    """Call the function with both boxes in one dtype, on a device that the backend can read."""
     chosen, dtype = backends.choose(backend, a), tensors.working_dtype(a, b)
     if a.is_cpu and a.dtype is dtype and b.dtype is dtype and not tensors.is_traced():
         return function(a, b, chosen, mode)  # Even a conversion that changes nothing takes a microsecond.

@@ -8,7 +8,7 @@ from rotloss.formula.op import Value
 
 
 def negligible(like: Value) -> float:
-    """In a pair's units, an area or length that counts as 0, so that dividing by the rest is safe."""
+    """Return the area or length, in a pair's units, that counts as 0. Larger ones are safe divisors."""
     return op.by_dtype(like, 1e-24, 1e-200)
 
 
@@ -34,14 +34,17 @@ class Overlap(NamedTuple):
         return (whole - self.shared <= self.rounding) & (self.shared > negligible(whole))
 
     def at_rest(self, value: Value) -> Value:
-        """`value`, with no gradient at a perfect match."""
+        """Return `value`, with a gradient of 0 at a perfect match."""
         perfect = self._fills(self.union)
         if self.rewritten is not None:
             perfect = perfect | self.rewritten
         return op.with_backward(value, [value], lambda upstream: [op.where(perfect, 0, upstream)])
 
     def share_of(self, whole: Value) -> Value:
-        """Exactly 1 if the overlap fills `whole`, and 0 if that is empty."""
+        """Divide the overlap by `whole`.
+
+        The result is exactly 1 if the overlap fills it, and 0 if it is empty.
+        """
         return op.where(self._fills(whole), 1, self.shared * reciprocal(whole, negligible(whole)))
 
     @property

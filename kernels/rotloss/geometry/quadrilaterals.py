@@ -52,7 +52,7 @@ def _pick(test: Value, first: Ring, second: Ring) -> Ring:
 
 
 def _twice_area(ring: Ring) -> Value:
-    """Of a triangle or a quadrilateral; positive if it runs anticlockwise."""
+    """Return twice the area of a triangle or quadrilateral. It is positive if the ring is anticlockwise."""
     if len(ring) == 3:
         return (ring[1] - ring[0]).cross(ring[2] - ring[0])
     return (ring[2] - ring[0]).cross(ring[3] - ring[1])
@@ -66,7 +66,7 @@ def _longest_edge_first(ring: Ring) -> Ring:
 
 
 def _dented(ring: Ring) -> Value:
-    """Whether it turns one way at three corners and the other way at the fourth."""
+    """Return whether the ring turns one way at three corners and the other way at the fourth."""
     edges = _edges(ring)
     # The products are compared: their fused difference need not be 0 for corners in line.
     products = [(u.x * v.y, u.y * v.x) for u, v in zip(edges, _rolled(edges), strict=True)]
@@ -74,9 +74,10 @@ def _dented(ring: Ring) -> Value:
 
 
 def _untangled(ring: Ring) -> tuple[Ring, Value]:
-    """The corners anticlockwise around the shape that they stand for, and its area.
+    """Return the corners in anticlockwise order, and their area.
 
-    That shape is their hull, unless they make a dent. The hull is the order with the largest area.
+    The shape is the corners' convex hull, unless they form a dented quadrilateral. The hull is the order with
+    the largest area.
     """
     (p, q, r, s), dented = ring, _dented(ring)
     area = _twice_area(ring)
@@ -88,7 +89,10 @@ def _untangled(ring: Ring) -> tuple[Ring, Value]:
 
 
 class Quadrilateral(NamedTuple):
-    """In float64. The corners are offsets from `origin`, times `unit`; the area is in that unit too."""
+    """A quadrilateral in float64.
+
+    Its corners are offsets from `origin`, multiplied by `unit`, and its area uses the same unit.
+    """
 
     origin: Point
     unit: Value
@@ -97,7 +101,7 @@ class Quadrilateral(NamedTuple):
 
     @staticmethod
     def of(box: Row) -> "Quadrilateral":
-        """From eight numbers, or from a rectangle's five."""
+        """Build a quadrilateral from eight numbers, or from the five numbers of a rectangle."""
         numbers = [op.wide(number) for number in box]
         origin = Point(*map(op.detach, numbers[:2]))
         points = [Point(*map(offset, numbers[i : i + 2], origin)) for i in range(0, len(box) - 1, 2)]
@@ -111,7 +115,10 @@ class Quadrilateral(NamedTuple):
         return Quadrilateral(origin, unit, *_untangled([Point(x * unit, y * unit) for x, y in points]))
 
     def halves(self) -> tuple[Ring, Ring]:
-        """Two anticlockwise triangles that make it up. They share the edge from last corner to first."""
+        """Split it into two anticlockwise triangles.
+
+        They share the edge from their last corner to their first.
+        """
 
         def cut(ring: Ring) -> tuple[Ring, Ring]:
             return ring[:3], _rolled(ring, 2)[:3]
@@ -123,7 +130,7 @@ class Quadrilateral(NamedTuple):
 
 
 def outline(box: Row) -> Outline:
-    """The rectangle along the longest edge, which is tight around a thin quadrilateral too."""
+    """Return the enclosing rectangle along the longest edge, which also fits a thin shape tightly."""
     quad, dtype = Quadrilateral.of(box), box[0].dtype
     edge = _edges(_longest_edge_first(quad.corners))[0]
     length = op.sqrt(edge.dot(edge))
@@ -160,16 +167,17 @@ class _View(NamedTuple):
 
 
 def _mean_above_zero(start: Value, end: Value) -> Value:
-    """Twice the mean of max(x, 0), as x runs from start to end."""
+    """Return twice the mean of max(x, 0) as x runs from start to end."""
     above = op.maximum(start, 0) + op.maximum(end, 0)
     return above * (above / (abs(start) + abs(end) + negligible(start)))
 
 
 def _inside_triangle(triangle: Ring, ring: Ring, dtype: DType) -> tuple[Value, Value]:
-    """The area of an anticlockwise ring that lies in a triangle, and the triangle's height.
+    """Return the area of an anticlockwise ring that lies inside a triangle, and the triangle's height.
 
-    With x along the triangle's longest edge and y from its apex (0) to that edge (1), it is the integral
-    around the ring of the triangle's width to the left of x. That is continuous through coincident edges.
+    Let x run along the triangle's longest edge, and y from its apex (0) to that edge (1). The area is the
+    integral, around the ring, of the triangle's width to the left of x. It is continuous where edges
+    coincide.
     """
     start, end, apex = _longest_edge_first(triangle)
     base, twice_area = end - start, _twice_area(triangle)
@@ -194,7 +202,7 @@ def _inside_triangle(triangle: Ring, ring: Ring, dtype: DType) -> tuple[Value, V
 
 
 def _area_grads(quad: Quadrilateral, other: Quadrilateral) -> list[Value]:
-    """The overlap's derivatives along the corners of `quad`, all in its own unit.
+    """Return the derivatives of the overlap with respect to the corners of `quad`, in its own unit.
 
     An edge that moves sweeps the part of it that is inside the other quadrilateral.
     """
@@ -202,7 +210,10 @@ def _area_grads(quad: Quadrilateral, other: Quadrilateral) -> list[Value]:
     zero = op.constant(0, "float64")
 
     def parts(start: Point, end: Point) -> list[tuple[Row, Row]]:
-        """For each edge, the part left of a line and the rest, each as two fractions of the way along it."""
+        """Split each edge into the part to the left of a line and the rest.
+
+        Each part is given by two fractions of the edge's length.
+        """
         sides = [(end - start).cross(corner - start) for corner in view.corners]
         cuts: list[tuple[Row, Row]] = []
         for here, there in zip(sides, [*sides[1:], sides[0]], strict=True):
@@ -230,7 +241,7 @@ def _area_grads(quad: Quadrilateral, other: Quadrilateral) -> list[Value]:
 
 
 def overlap(first: Row, second: Row) -> Overlap:
-    """Each is a quadrilateral's eight numbers or a rectangle's five."""
+    """Compute the overlap of two shapes, each given as eight corners' coordinates or as a rectangle."""
     own, other, dtype = Quadrilateral.of(first), Quadrilateral.of(second), first[0].dtype
     view = _View.of(other, own, dtype)
     (lower, height), (upper, other_height) = (

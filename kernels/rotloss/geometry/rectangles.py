@@ -20,12 +20,12 @@ from rotloss.geometry.overlap import Overlap, epsilon, negligible
 
 
 def _length(side: Value) -> Value:
-    """Its size. A side of 0 still has a gradient, so that it can grow."""
+    """Return the absolute value of a side. A side of 0 still has a gradient, so that it can grow."""
     return op.with_backward(abs(side), [side], lambda upstream: [signed(upstream, side)])
 
 
 class Rectangle(NamedTuple):
-    """What is computed once for each box: its sides, and the long one's direction in float64."""
+    """The quantities that are computed once per box: its sides, and the long side's direction in float64."""
 
     long: Value
     short: Value
@@ -70,13 +70,16 @@ class Pose(NamedTuple):
         return self.a * cos + self.b * sin, self.a * sin + self.b * cos
 
     def apart(self) -> Value:
-        """Whether an edge of the upright box separates the two."""
+        """Return whether an edge of the upright box separates the two boxes."""
         x, y = self.reach()
         return (abs(self.x) >= self.A + x) | (abs(self.y) >= self.B + y)
 
 
 def _area(p: Pose) -> Value:
-    """∮ clamp(x, ±A) d clamp(y, ±B) around the turned box. It is continuous through coincident edges."""
+    """Compute the overlap as ∮ clamp(x, ±A) d clamp(y, ±B) around the rotated box.
+
+    This integral is continuous where edges coincide.
+    """
     ax, ay, bx, by = p.a * p.cos, p.a * p.sin, -p.b * p.sin, p.b * p.cos
     offsets = ((ax - bx, ay - by), (ax + bx, ay + by))
     corners = [(p.x + dx, p.y + dy) for dx, dy in offsets] + [(p.x - dx, p.y - dy) for dx, dy in offsets]
@@ -99,15 +102,16 @@ def _area(p: Pose) -> Value:
 
 
 def _area_grads(p: Pose) -> Row:
-    """The overlap's derivatives along the turned box's own axes, its half sides and its angle.
+    """Return the overlap's derivatives for the rotated box's position, half sides and angle.
 
-    An edge that moves sweeps the part of it that is inside the other box.
+    The position is measured along the box's own axes. An edge that moves sweeps the part of it that is inside
+    the other box.
     """
     least = negligible(p.x) ** 0.5
     per_cos, per_sin = (1 / signed(op.maximum(abs(x), least), x) for x in (p.cos, p.sin))
 
     def inside(x: Value, y: Value, per_x: Value, per_y: Value, half: Value) -> tuple[Value, Value]:
-        """The length of that part, and its moment about the edge's middle at (x, y)."""
+        """Return an edge's length inside the other box, and its moment about the edge's middle."""
         A, B = signed(p.A, per_x), signed(p.B, per_y)
         start = op.maximum((-A - x) * per_x, (-B - y) * per_y, -half)
         end = op.minimum((A - x) * per_x, (B - y) * per_y, half)
@@ -124,19 +128,19 @@ def _area_grads(p: Pose) -> Row:
 
 
 def _refined(rough: Value, exact: Value) -> Value:
-    """The value of `exact`, with the gradient of `rough`."""
+    """Return the value of `exact` with the gradient of `rough`."""
     return op.with_grads(exact, [rough], [1])
 
 
 def _rewritten(first: Row, second: Row, p: Pose) -> Value:
-    """Whether two boxes differ by quarter turns alone. The rounding of those can part thin boxes."""
+    """Return whether two boxes differ only by quarter turns, whose rounding could separate thin boxes."""
     same = op.equal(first[0], second[0]) & op.equal(first[1], second[1])
     same = same & op.equal(p.a, p.A) & op.equal(p.b, p.B)
     return same & (abs(p.sin) <= op.by_dtype(p.sin, 2.0**-22, 1e-14) * abs(first[4] - second[4]))
 
 
 def overlap(first: Row, second: Row) -> tuple[Overlap, Pose]:
-    """Also the pose of the first box, seen from the second."""
+    """Return the overlap of two boxes, and the pose of the first as seen from the second."""
     own, other, dtype = Rectangle.of(first), Rectangle.of(second), first[0].dtype
     dx, dy = offset(first[0], second[0]), offset(first[1], second[1])
     unit, _ = measure((own.long, other.long, dx, dy))
@@ -167,12 +171,12 @@ def overlap(first: Row, second: Row) -> tuple[Overlap, Pose]:
 
 
 def footprint(box: Row) -> Row:
-    """Of a 3D box, (cx, cy, cz, w, h, depth, θ)."""
+    """Return the rectangle under a 3D box (cx, cy, cz, w, h, depth, θ)."""
     return box[0], box[1], box[3], box[4], box[6]
 
 
 def overlap_3d(first: Row, second: Row) -> Overlap:
-    """Boxes that are turned about z alone share the overlap of their footprints, over their common height."""
+    """Compute the overlap of 3D boxes, as that of their footprints times the height that they share."""
     flat, _ = overlap(footprint(first), footprint(second))
     depths = [_length(box[5]) for box in (first, second)]
     unit, _ = measure(depths)

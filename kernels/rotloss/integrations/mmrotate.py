@@ -123,7 +123,7 @@ class BoxLoss(torch.nn.Module):
         )
 
     def _check(self, pred: Tensor, target: Tensor, weight: Tensor | None, deltas: bool) -> None:
-        """This waits for the device, which is why it is done only at the start."""
+        """Check that the inputs are boxes. This waits for the device, so it runs only on the first rows."""
         if isinstance(pred, Tensor) and pred.shape[-1:] == (4,):
             raise ValueError(
                 "this loss needs rotated boxes, but the head passed upright ones of four numbers, "
@@ -141,7 +141,10 @@ class BoxLoss(torch.nn.Module):
     def _with_deltas(
         self, deltas: Tensor, target_deltas: Tensor, pred: Tensor, target: Tensor, settings: dict[str, Any]
     ) -> Tensor:
-        """The anchor cannot be recovered, but the first two deltas are the centre in its units."""
+        """Compute a loss whose centre term is in the anchor's units.
+
+        The anchor cannot be recovered, but the first two deltas are already in its units.
+        """
         share = _CENTRE_SHARE.get(self.loss.name)
         if share is None or not settings.get("relative", True):
             return self.loss.function(pred, target, **settings)

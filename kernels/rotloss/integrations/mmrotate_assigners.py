@@ -24,7 +24,7 @@ _PAIRS_AT_A_TIME = 1 << 16
 
 
 def _rotated(boxes: Tensor) -> Tensor:
-    """Within the limits that MMRotate sets before it takes an IoU."""
+    """Clamp boxes to the limits that MMRotate applies before it computes an IoU."""
     boxes = boxes.float()
     return torch.cat([boxes[:, :2].clamp(-1e7, 1e7), boxes[:, 2:4].clamp(min=1e-3), boxes[:, 4:5]], 1)
 
@@ -76,7 +76,7 @@ class _Result(stock.AssignResult):
 
 
 def _largest(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    """Of each group's values, or 0 if it has none."""
+    """Return the largest value of each group, or 0 for an empty group."""
     return values.new_zeros(count).scatter_reduce_(0, groups, values, "amax")
 
 
@@ -156,7 +156,7 @@ class MaxIoUAssigner(stock.MaxIoUAssigner):
         return _Result(gt_instances, chosen, lambda: largest(*pairs(objects, 0)[1:]))
 
     def _claims(self, obj: Tensor, anchor: Tensor, iou: Tensor, finite: Tensor, usable: Tensor) -> Tensor:
-        """For each anchor, the last object that has no better one, counted from 1."""
+        """For each anchor, return the last object whose best anchor it is. Objects are counted from 1."""
         count = len(finite)
         best = _largest(iou, obj, count)
         top = (iou == best.index_select(0, obj)).nonzero()[:, 0]
@@ -202,7 +202,7 @@ def _quality_focal(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def _inside_any(objects: RotatedBoxes, points: Tensor) -> Tensor:
-    """The indices of the points in some object. MMRotate's own test decides those near an edge."""
+    """Return the indices of the points inside any object. MMRotate's own test decides near an edge."""
     enlarged = objects.tensor.clone()
     enlarged[:, 2:4] *= 1.05
     obj, point = points_in_boxes(enlarged, points)

@@ -19,7 +19,7 @@ class Corners(NamedTuple):
 
 
 def _of_box(x: Value, y: Value, w: Value, h: Value, theta: Value) -> Row:
-    """The leftmost corner first, then clockwise with y up."""
+    """Return a box's corners, starting with the leftmost and going clockwise with y up."""
     angle = split_angle(theta, theta.dtype)
     cos, sin = small_cos_sin(angle.rest)
     # Write the box with an angle in (0, π/2]; its corner at (−a, +b) is then the leftmost.
@@ -38,7 +38,7 @@ def _from_origin(row: Row, origin: Row) -> Row:
 
 
 def make_corners(pred: Row, target: Row) -> Corners:
-    """Each of the two is a box or its corners."""
+    """Return the corners of a pair. The prediction and the target may each be a box or its corners."""
     if len(pred) == len(target) == 5:
         p, zero = make_pair(pred, target), op.constant(0, pred[0].dtype)
         own, goal = _of_box(p.x, p.y, p.w, p.h, pred[4]), _of_box(zero, zero, p.W, p.H, target[4])

@@ -22,7 +22,7 @@ _FAR = 1e15  # pixels; beyond any mask
 
 
 class _Ellipse(NamedTuple):
-    """In the coordinates s and t, the ellipse is a circle, and t is the same all along a row."""
+    """An ellipse, with coordinates s and t in which it is a circle and t is constant along a row."""
 
     box: Placed
     height: Value  # from the centre to the top
@@ -52,7 +52,7 @@ def _ellipse(box: Placed, radius: Value) -> _Ellipse:
 
 
 def _sums(ellipses: Sequence[_Ellipse], tsize: Value, sharpness: Value, guess: Value) -> Row:
-    """Seven sums for the value, then each of five parts times the moments s, t, s², t² and st."""
+    """Return seven sums for the value, and then five parts times each moment: s, t, s², t² and st."""
     cutoff = op.by_dtype(tsize, 24, 53)  # past that power, a mask is below the rounding of 1
 
     def terms(C: Value, T: Value, s: Value) -> Row:

@@ -26,7 +26,7 @@ def _shape_terms(p: Pair, W: Value, H: Value, angle: Value, beta: Value, relativ
 
 
 def _tangent_gap(a: Value, b: Value) -> Value:
-    """tan a − tan b as sin(a − b) / (cos a · cos b), exact near a pole, where its derivative would cancel."""
+    """Compute tan a − tan b as sin(a − b) / (cos a · cos b), which stays accurate near a pole."""
     cos, Cos = cos_sin(a)[0], cos_sin(b)[0]
     sin = cos_sin(op.wide(a) - op.wide(b), cos.dtype)[1]
     gap = saturate(signed(sin / op.maximum(abs(cos * Cos), tiny(cos)), cos * Cos))

@@ -1,7 +1,7 @@
-"""What the Gaussian losses share.
+"""The parts that the Gaussian losses share.
 
-They are worked out in the boxes' own axes, from differences of sides and of angles, as sums of
-terms that are each small near a match. Covariance matrices would cancel to NaN at aspect 1000.
+They are computed in the boxes' own axes, from differences of sides and of angles, as sums of terms that are
+each small near a match. With covariance matrices, cancellation would give NaN at an aspect ratio of 1000.
 """
 
 from typing import Literal
@@ -21,25 +21,25 @@ def compress(distance: Value, fun: str) -> Value:
 
 
 def bounded(f: Value, tau: Value) -> Value:
-    """1 − 1/(tau + f), without cancellation."""
+    """Compute 1 − 1/(tau + f) without cancellation."""
     return (tau - 1 + f) * (1 / (tau + f))
 
 
 def squash(distance: Value, fun: str, tau: Value) -> Value:
-    """MMRotate's map from a distance to a loss."""
+    """Turn a distance into a loss, as MMRotate does."""
     f = compress(distance, fun)
     return op.where(tau >= 1, bounded(f, op.maximum(tau, 1)), f)
 
 
 def _squares_gap(a: Value, b: Value) -> Value:
-    """a² − b², without cancellation."""
+    """Compute a² − b² without cancellation."""
     return op.with_grads((a - b) * (a + b), [square(a), square(b)], [1, -1])
 
 
 def bhattacharyya(p: Pair, cos: Value, sin: Value, divisor: float, blur: Number = 0.0) -> Value:
-    """dᵀS⁻¹d/8 + ½ ln(det S / √(det Σp det Σt)) for S = (Σp + Σt)/2.
+    """Compute dᵀS⁻¹d/8 + ½ ln(det S / √(det Σp det Σt)), where S = (Σp + Σt)/2.
 
-    Σ is R diag(w² + blur, h² + blur) Rᵀ / divisor.
+    A box's covariance Σ is R diag(w² + blur, h² + blur) Rᵀ / divisor.
     """
     w2, h2, W2, H2 = (square(side) + blur for side in (p.w, p.h, p.W, p.H))
     # det(Σp + Σt) is parallel + turned.

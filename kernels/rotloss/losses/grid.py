@@ -24,13 +24,16 @@ class Placed(NamedTuple):
     sin: Value
 
     def reach(self) -> tuple[Value, Value]:
-        """Half the sides of the upright rectangle around this box."""
+        """Return the half sides of the upright rectangle around this box."""
         cos, sin = abs(self.cos), abs(self.sin)
         return self.a * cos + self.b * sin, self.a * sin + self.b * cos
 
 
 def place(p: Pair, tsize: Value) -> tuple[Placed, Placed, Value]:
-    """The prediction and the target on the grid, and the pixels per unit. The frame gets no gradient."""
+    """Return the prediction and the target on the grid, and the pixels per unit of length.
+
+    The position and scale of the grid get no gradient.
+    """
     zero = op.constant(0, tsize.dtype)
     pred = Placed(p.x, p.y, 0.5 * p.w, 0.5 * p.h, *cos_sin(p.pred[4]))
     target = Placed(zero, zero, 0.5 * p.W, 0.5 * p.H, *cos_sin(p.target[4]))
@@ -46,7 +49,7 @@ def place(p: Pair, tsize: Value) -> tuple[Placed, Placed, Value]:
 
 
 def _covering(intervals: Sequence[Interval], tsize: Value) -> tuple[Value, Value]:
-    """The first of the pixels that cover some intervals, and how many there are."""
+    """Return the first of the pixels that cover the intervals, and their number."""
     low = op.minimum(*(middle - half for middle, half in intervals))
     high = op.maximum(*(middle + half for middle, half in intervals))
     # The slack keeps a pixel that a shape thinner than its own rounding passes through.

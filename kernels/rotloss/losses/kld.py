@@ -25,7 +25,7 @@ _DIRECTIONS = ("target_pred", "pred_target", "mean", "max", "min")
 
 
 def _divergence(of: Row, to: Row, offset: Row, cos: Value, sin: Value, alpha: Value) -> Value:
-    """KL(of ‖ to), from the sides of both and the offset in the axes of `to`."""
+    """Compute KL(of ‖ to) from the sides of both boxes and their offset in the axes of `to`."""
     (W, H), (w, h), (u, v) = of, to, offset
     per_w, per_h = 1 / w, 1 / h
     gain_w, gain_h = (W - w) * per_w, (H - h) * per_h

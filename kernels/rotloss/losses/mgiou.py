@@ -12,7 +12,7 @@ from rotloss.losses.corners import make_corners
 
 
 def _interval_loss(offset: Value, a: Value, b: Value) -> Value:
-    """(1 − GIoU)/2 for intervals of lengths a and b, whose centres are `offset` apart."""
+    """Compute (1 − GIoU)/2 for intervals of lengths a and b whose centres are `offset` apart."""
     unshared = op.maximum(abs(a - b), 2 * abs(offset))  # the hull's length less the overlap's
     return unshared * reciprocal(unshared + a + b, tiny(a))
 
@@ -30,7 +30,7 @@ def _of_boxes(pred: Row, target: Row) -> Row:
 
 
 def _of_corners(pred: Row, target: Row) -> Row:
-    """The normals are those of the two edges at each first corner."""
+    """Return the loss along each of four normals, which belong to the two edges at each first corner."""
     quads = make_corners(pred, target)[:2]
 
     def along(dx: Value, dy: Value) -> Value:

@@ -15,7 +15,7 @@ from rotloss.losses.grid import EMPTY, GridRow, Interval, Placed, grid_sums, pla
 
 
 def _chord(box: Placed, y: Value) -> Interval:
-    """Where a row lies between both pairs of a box's edges."""
+    """Return the interval of a row of pixels that lies inside the box."""
     per_cos, per_sin = (1 / signed(op.maximum(abs(x), 1e-12), x) for x in (box.cos, box.sin))
     dy = y - box.y
     strips = (

@@ -7,13 +7,19 @@ from rotloss.formula.pair import Pair
 
 
 def smooth(x: Value, beta: Value) -> Value:
-    """Smooth-L1, or |x| if beta is 0. The value is made from the derivative, so that comes free."""
+    """Compute smooth L1, or |x| if beta is 0.
+
+    The value is computed from the derivative, which therefore costs nothing extra.
+    """
     grad = op.clamp(x * (1 / op.maximum(beta, tiny(beta))), -1, 1)
     return op.with_grads(grad * (x - grad * (0.5 * beta)), [x], [grad])
 
 
 def per_length(unit: Value, side: Value, anchor: Row | None, relative: bool) -> tuple[Value, Value]:
-    """1/ux and 1/uy for lengths that were multiplied by `unit`. `side` is the default, in those units."""
+    """Return 1/ux and 1/uy for lengths that were multiplied by `unit`.
+
+    Without an anchor, both are 1/`side`.
+    """
     if not relative:
         return 1 / unit, 1 / unit
     if anchor is None:

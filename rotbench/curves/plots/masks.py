@@ -1,4 +1,4 @@
-"""What the Elliptic Energy Loss sees of a pair: two soft ellipses on its grid."""
+"""Draw the two soft ellipses that the Elliptic Energy Loss makes of a pair of boxes."""
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon

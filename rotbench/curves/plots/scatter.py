@@ -11,21 +11,24 @@ from rotbench.output.canvas import new_grid
 
 
 def _scaled(values: NDArray, iou: NDArray) -> NDArray:
-    """To the mean of 1 − IoU. The peak would not do: one pair that barely touches can set it."""
+    """Scale values to the mean of 1 − IoU.
+
+    The peak is unsuitable, because one barely touching pair can set it.
+    """
     fine = np.isfinite(values)
     size = abs(values[fine]).sum()
     return values * ((1 - iou[fine]).sum() / size if size > 1e-12 * fine.sum() else 1)
 
 
 def _limits(clouds: list[NDArray]) -> tuple[float, float]:
-    """Room for all but the last 1% of each cloud, so that one loss's outliers do not flatten the others."""
+    """Return axis limits that leave out each loss's most extreme 1%, which would flatten the other losses."""
     finite = [cloud[np.isfinite(cloud)] for cloud in clouds]
     ends = np.concatenate([[0, 1], *(np.quantile(cloud, [0.01, 0.99]) for cloud in finite if len(cloud))])
     return ends.min() - 0.05 * np.ptp(ends), ends.max() + 0.2 * np.ptp(ends)
 
 
 def draw_scatter(series: Series, curves: list[Curves], raw: bool = False) -> Figure:
-    """All panels have the same axes, unless they show the losses' own values."""
+    """Plot each loss against IoU. All panels have the same axes, unless the values are not scaled."""
     figure, panels = new_grid(len(curves), 5, (2.3, 2.1) if len(curves) > 3 else (3.4, 3), sharey=not raw)
     style = labelled_styles(found.loss for found in curves)
     clouds = [found.values[series.name] for found in curves]

@@ -1,4 +1,4 @@
-"""Each step's batch, as a function of the seed and the step alone, so that a resumed run repeats it."""
+"""Make each step's batch from the seed and the step alone, so that a resumed run gets the same batches."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from rotbench.detector.recipe import WIDE_SHARE, Recipe
 from rotloss.conventions import convert
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     """The objects of all its images are in one list."""
 
     pixels: Tensor  # (B, size, size, 3)
@@ -25,13 +25,13 @@ class Batch(NamedTuple):
     counts: list[int]  # objects in each image
     regions: Sequence[Tensor] = ()  # the (R, 8) corners of each image's ignored regions
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> "TrainingBatch":
         pixels, quads, boxes, classes = (tensor.to(device, non_blocking=True) for tensor in self[:4])
         regions = [tensor.to(device, non_blocking=True) for tensor in self.regions]
-        return Batch(pixels, quads, boxes, classes, self.counts, regions)
+        return TrainingBatch(pixels, quads, boxes, classes, self.counts, regions)
 
 
-class Batches(torch.utils.data.Dataset[Batch]):
+class Batches(torch.utils.data.Dataset[TrainingBatch]):
     """One process's share. An epoch's last batch is filled up from its first samples."""
 
     def __init__(self, source: Source, recipe: Recipe, seed: int, rank: int = 0, processes: int = 1) -> None:
@@ -42,7 +42,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
         self.steps = self.in_epochs + (int(WIDE_SHARE * self.in_epochs) if recipe.crop else 0)
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> TrainingBatch:
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch:
             self._epoch = epoch
@@ -60,7 +60,7 @@ class Batches(torch.utils.data.Dataset[Batch]):
         objects = [sample.objects.without_regions() for sample in samples]
         regions = [sample.objects.quads[sample.objects.classes == IGNORE] for sample in samples]
         quads = torch.from_numpy(np.concatenate([each.quads for each in objects])).flatten(1)
-        return Batch(
+        return TrainingBatch(
             torch.from_numpy(np.stack([sample.pixels for sample in samples])),
             quads.float(),
             convert(quads, "corners", self.recipe.convention).float(),

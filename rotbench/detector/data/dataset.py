@@ -60,7 +60,7 @@ class Dataset:
     notes: list[str]
 
     def fingerprint(self) -> str:
-        """Of the content, so that a run still resumes when the folder has moved."""
+        """Return a digest of the content, so that a run can resume after the folder has moved."""
         parts = [
             [
                 digest([image.path.stem, image.digest, *(column.tolist() for column in objects)])
@@ -71,7 +71,7 @@ class Dataset:
         return digest([self.classes, parts])
 
     def copies(self) -> list[ImageFile]:
-        """The training images that have the very pixels of a held-out one."""
+        """Return the training images that have exactly the same pixels as a held-out image."""
         held_out = {(image.width, image.pixel_digest) for image, _ in self.held_out}
         return [image for image, _ in self.train if (image.width, image.pixel_digest) in held_out]
 
@@ -81,13 +81,13 @@ class Dataset:
 
 
 def _child(folder: Path, names: tuple[str, ...]) -> Path | None:
-    """The first of these folders that it holds, in any letter case."""
+    """Return the first of these subfolders that exists, in any letter case."""
     spellings = (spelling for name in names for spelling in (name, name.capitalize()))
     return next((folder / name for name in spellings if (folder / name).is_dir()), None)
 
 
 def _image_folder(labels: Path) -> Path:
-    """Where the images of a label file or folder lie, at any depth."""
+    """Return the folder that contains the images of a label file or folder, at any depth."""
     folder = labels if labels.is_dir() else labels.parent
     twins = [twin(folder, LABEL_FOLDERS, name) for name in IMAGE_FOLDERS]
     if own := re.fullmatch(r"(train|val|test)label(r?)", folder.absolute().name):  # DroneVehicle's
@@ -98,7 +98,10 @@ def _image_folder(labels: Path) -> Path:
 
 
 def _file_of(image: Image, files: list[Path], where: Path) -> Path:
-    """Of files with one name, the one beside the labels, or in the split that they are named after."""
+    """Choose among image files with the same name.
+
+    The choice is the file beside the labels, or the one in the split that the labels are named after.
+    """
     files = [file for file in files if file.stem == image.name] or files
     files = [file for file in files if file.parent == image.source.parent] or files
     files = [file for file in files if file.parent.name in image.source.stem] or files
@@ -110,7 +113,7 @@ def _file_of(image: Image, files: list[Path], where: Path) -> Path:
 
 
 def _splits_in(root: Path) -> tuple[Path, Path | None]:
-    """The training part of a folder with no YAML, and its validation part if it has one."""
+    """Return the training part of a folder that has no YAML, and its validation part if there is one."""
     files = list(root.glob("annotations/*.json"))
     train, val = ([file for file in files if name in file.stem.lower()] for name in ("train", "val"))
     if len(train) == len(val) == 1 and train != val:
@@ -170,7 +173,7 @@ class _Reader:
         return self._paired(found, data_set.splits[name].images, data_set.path)
 
     def part(self, path: Path) -> list[_Entry]:
-        """`path` is the labels, or a folder that holds them and the images."""
+        """Read one split. `path` is its labels, or a folder that holds both the labels and the images."""
         if data_set := ultralytics.find_data_set(path):
             return self.split(data_set, "val" if "val" in data_set.splits else next(iter(data_set.splits)))
         labels = _child(path, LABEL_FOLDERS)

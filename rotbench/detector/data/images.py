@@ -66,7 +66,10 @@ def read_pixels(path: Path, check_depth: bool = True) -> Pixels:
 
 
 def result_names(paths: Sequence[Path]) -> list[str]:
-    """The names that label files and result lines know the images by: their stems, if those differ."""
+    """Return the name of each image in label and result files.
+
+    It is the file's stem, if the stems are unique.
+    """
     names = [path.stem for path in paths]
     if len(set(names)) < len(names):
         top = os.path.commonpath([path.parent.absolute() for path in paths])
@@ -90,7 +93,7 @@ def find_images(folder: Path) -> list[Path]:
 def in_threads(
     job: Callable[[T], R], items: Sequence[T], threads: int, label: str, progress: Progress
 ) -> list[R]:
-    """Pillow releases the interpreter's lock while it decodes and encodes."""
+    """Run a job on each item in threads. Pillow releases the GIL while it decodes and encodes."""
     pool, results = ThreadPoolExecutor(max(threads, 1)), []
     try:
         for result in pool.map(job, items):

@@ -1,4 +1,4 @@
-"""What a source of images gives the trainer, and the augmentations that the sources share."""
+"""The interface of a source of training images, and the augmentations that the sources share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -49,10 +49,10 @@ class Source(Protocol):
         """The names of the images to score on."""
 
     def __len__(self) -> int:
-        """The samples in an epoch."""
+        """Return the number of samples in an epoch."""
 
     def training_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """Augmented, and at the network's size."""
+        """Return an augmented sample, at the size of the network's input."""
 
     def held_out_pixels(self, index: int) -> Pixels: ...
 
@@ -60,7 +60,7 @@ class Source(Protocol):
 
 
 def flipped(sample: Sample, rng: np.random.Generator) -> Sample:
-    """Each way with a chance of a half."""
+    """Flip a sample horizontally and vertically, each with a probability of one half."""
     pixels, quads = sample.pixels, sample.objects.quads.copy()
     for axis in (0, 1):
         if rng.random() < 0.5:
@@ -70,7 +70,7 @@ def flipped(sample: Sample, rng: np.random.Generator) -> Sample:
 
 
 def rotated(sample: Sample, degrees: float) -> Sample:
-    """A square sample, anticlockwise about its middle. Objects whose centre leaves it are dropped."""
+    """Rotate a square sample anticlockwise about its centre. Objects whose centre leaves it are dropped."""
     side = len(sample.pixels)
     pixels = Image.fromarray(sample.pixels).rotate(degrees, Image.Resampling.BILINEAR)
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))

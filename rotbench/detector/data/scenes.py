@@ -23,7 +23,7 @@ _Y, _X = np.mgrid[:SIDE, :SIDE].astype(np.float32) + np.float32(0.5)
 
 
 def _shape(kind: str, rng: np.random.Generator) -> tuple[float, float, float, int]:
-    """Length, width, angle, and how many lie side by side."""
+    """Draw an object's length, width and angle, and the number of such objects that lie side by side."""
     angle = rng.uniform(0, math.pi)
     if kind == "long":
         length = rng.uniform(36, 60)
@@ -39,13 +39,16 @@ def _shape(kind: str, rng: np.random.Generator) -> tuple[float, float, float, in
 
 
 def _distance(x: float, y: float, w: float, h: float, angle: float) -> np.ndarray:
-    """How far each pixel lies outside the box; negative inside."""
+    """Return each pixel's distance from the box, which is negative inside it."""
     cos, sin, dx, dy = math.cos(angle), math.sin(angle), _X - x, _Y - y
     return np.maximum(np.abs(dx * cos + dy * sin) - w / 2, np.abs(dy * cos - dx * sin) - h / 2)
 
 
 def _place(kind: str, taken: np.ndarray, rng: np.random.Generator) -> list[list[float]]:
-    """The boxes of one object or row, marked in `taken`; none if its random place is not free."""
+    """Place one object or one row of objects at random, and mark it in `taken`.
+
+    Return its boxes, or no boxes if the place is not free.
+    """
     w, h, angle, count = _shape(kind, rng)
     cos, sin, row = math.cos(angle), math.sin(angle), count * (h + _GAP) - _GAP
     reach = (w * abs(cos) + row * abs(sin)) / 2, (w * abs(sin) + row * abs(cos)) / 2

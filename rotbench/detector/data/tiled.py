@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
 
 def trainable(dataset: Dataset) -> list[Objects]:
-    """Each training image's objects and ignored regions, except those under a pixel wide."""
+    """Return each training image's objects and ignored regions, except those under one pixel wide."""
     wide = [
         objects.where(convert(objects.quads.reshape(-1, 8), "corners", "le90")[:, 3] >= _MIN_SIDE)
         for _, objects in dataset.train
@@ -41,7 +41,11 @@ def trainable(dataset: Dataset) -> list[Objects]:
 
 
 def plan_tiles(dataset: Dataset, recipe: Recipe) -> list[Tile]:
-    """An object belongs, whole, to each tile that holds its centre. Only crops come from empty tiles."""
+    """List the tiles.
+
+    An object belongs, whole, to every tile that contains its centre. Tiles without an object are kept only
+    for the recipe on crops.
+    """
     tiles = [
         Tile(number, x, y, objects.moved(objects.quads - (x, y)).within(recipe.tile))
         for number, ((image, _), objects) in enumerate(zip(dataset.train, trainable(dataset), strict=True))
@@ -53,9 +57,10 @@ def plan_tiles(dataset: Dataset, recipe: Recipe) -> list[Tile]:
 
 
 def balanced(counts: np.ndarray) -> list[int]:
-    """From the objects of each tile and class, the tiles of one epoch, those with a rare class repeated.
+    """Return the tiles of one epoch, with those of rare classes repeated.
 
-    The goal is the paper's, or the commonest class's count if that is less: a small set is not blown up.
+    `counts` has the number of objects per tile and class. Each class is filled up to the paper's count, or to
+    that of the commonest class if that is lower, so that a small data set is not inflated.
     """
     epoch, totals = list(range(len(counts))), counts.sum(axis=0)
     goal = min(BALANCED_COUNT, totals.max())

@@ -8,7 +8,7 @@ from rotbench.detector.recipe import Recipe
 
 
 def origins(width: int, height: int, recipe: Recipe) -> list[tuple[int, int]]:
-    """Each tile's upper-left corner. The last of a row or column ends where the image does."""
+    """Return each tile's upper-left corner. The last tile of a row or column ends at the image's edge."""
 
     def along(length: int) -> list[int]:
         last = max(length - recipe.tile, 0)
@@ -18,7 +18,7 @@ def origins(width: int, height: int, recipe: Recipe) -> list[tuple[int, int]]:
 
 
 def cut(pixels: Pixels, x: int, y: int, side: int) -> Pixels:
-    """Black beyond the image."""
+    """Cut a square from an image. The part beyond the image is black."""
     part = pixels[y : y + side, x : x + side]
     return np.pad(part, ((0, side - part.shape[0]), (0, side - part.shape[1]), (0, 0)))
 

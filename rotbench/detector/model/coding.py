@@ -16,12 +16,12 @@ def as_quads(shapes: Tensor) -> Tensor:
 
 
 def as_boxes(shapes: Tensor) -> Tensor:
-    """A quadrilateral becomes its least-area rectangle."""
+    """Convert shapes to boxes. A quadrilateral becomes the rectangle of least area around it."""
     return shapes if shapes.shape[-1] == 5 else convert(shapes, "corners", "radians")
 
 
 def anchor_shapes(anchors: Tensor, parameters: int, convention: str) -> Tensor:
-    """Upright boxes, written as the targets are."""
+    """Write upright boxes in the same form as the targets."""
     if parameters == 8:
         return rotloss.order_corners(as_quads(anchors))
     return convert(anchors, "radians", convention)

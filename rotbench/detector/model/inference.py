@@ -31,7 +31,7 @@ def _suppress(shapes: Tensor, classes: Tensor, scores: Tensor) -> tuple[Tensor, 
 
 
 def _in_tile(model: RSDet, pixels: Pixels, room: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
-    """`room` is where the image ends, and the black begins that fills the tile."""
+    """Detect objects in one tile. `room` is the extent of the image, beyond which the tile is black."""
     stage = model(torch.tensor(pixels, device=model.device)[None])[-1]
     scores = stage.logits[0].sigmoid()
     rows, classes = (scores > MIN_SCORE).nonzero(as_tuple=True)

@@ -110,7 +110,7 @@ class RSDet(nn.Module):
             self.realign = _Realign(self.backbone.out_channels)
             self.second_head = _Head(design, 1, classes, parameters)
         self._generator = AnchorGenerator(tuple(map(tuple, sizes)), (tuple(ratios),) * len(sizes))
-        self._parameters_a_box, self._convention = parameters, recipe.convention
+        self._parameters_per_box, self._convention = parameters, recipe.convention
         self._anchors: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
         self.register_buffer("mean", torch.tensor(_IMAGENET_MEAN), persistent=False)
         self.register_buffer("std", torch.tensor(_IMAGENET_STD), persistent=False)
@@ -121,13 +121,13 @@ class RSDet(nn.Module):
         return self.mean.device
 
     def anchors(self, side: int) -> tuple[Tensor, Tensor]:
-        """Of a square image: the anchors written as the targets are, and as upright boxes."""
+        """Return the anchors of a square image, both in the targets' form and as upright boxes."""
         if (side, self.device) not in self._anchors:
             # The generator's own forward would guess the strides, and take 114 for 128 at a side of 800.
             grids = [[math.ceil(side / stride)] * 2 for stride in self.strides]
             bounds = self._generator.grid_anchors(grids, [[stride] * 2 for stride in self.strides])
             upright = functional.pad(box_convert(torch.cat(bounds), "xyxy", "cxcywh"), (0, 1))
-            start = anchor_shapes(upright, self._parameters_a_box, self._convention)
+            start = anchor_shapes(upright, self._parameters_per_box, self._convention)
             self._anchors[side, self.device] = start.to(self.device), upright.to(self.device)
         return self._anchors[side, self.device]
 
@@ -149,7 +149,7 @@ class RSDet(nn.Module):
         return list(self.backbone.fpn({name: level.float() for name, level in features.items()}).values())
 
     def forward(self, pixels: Tensor) -> list[Stage]:
-        """From (B, side, side, 3) bytes."""
+        """Run the detector on uint8 images of shape (B, side, side, 3), and return each stage's output."""
         levels = self._levels(pixels)
         first = self.head(
             levels, *(rows.expand(len(pixels), -1, -1) for rows in self.anchors(pixels.shape[1]))
@@ -157,7 +157,7 @@ class RSDet(nn.Module):
         return [first, self._refined(levels, first)] if self.refine else [first]
 
     def _refined(self, levels: list[Tensor], first: Stage) -> Stage:
-        """Each cell's most confident shape is its only anchor."""
+        """Run the second head, with each cell's most confident shape as its only anchor."""
         with torch.no_grad():
             best = first.logits.amax(-1).unflatten(1, (-1, self.per_cell)).argmax(-1)
             rows = best + self.per_cell * torch.arange(best.shape[1], device=best.device)

@@ -1,9 +1,9 @@
-"""Which object each anchor must find."""
+"""Assign objects to anchors."""
 
 import torch
 from torch import Tensor
 
-from rotbench.detector.data.batches import Batch
+from rotbench.detector.data.batches import TrainingBatch
 from rotbench.detector.model.coding import as_boxes
 from rotbench.detector.model.network import Stage
 from rotloss.assignment import best_in_groups, overlapping_pairs
@@ -16,7 +16,10 @@ _MOSTLY = 0.5  # the share of an anchor's area that must lie in an ignored regio
 def _match(
     objects: Tensor, anchors: Tensor, image_of: Tensor, images: int, low: float, high: float
 ) -> Tensor:
-    """For each image and anchor its object, BACKGROUND below an IoU of `low`, or IGNORED below `high`."""
+    """Return the object of each image and anchor.
+
+    An anchor is BACKGROUND if its best IoU is below `low`, and IGNORED if that is below `high`.
+    """
     owner, anchor, iou = overlapping_pairs(objects, anchors)
     if not len(iou):
         return owner.new_full((images, len(anchors)), BACKGROUND)
@@ -41,7 +44,7 @@ def _ignore(match: Tensor, regions: Tensor, anchors: Tensor, low: float) -> None
     match.masked_fill_(affected & (match == BACKGROUND), IGNORED)
 
 
-def _assign_anchors(stage: Stage, batch: Batch, counts: Tensor, low: float, high: float) -> Tensor:
+def _assign_anchors(stage: Stage, batch: TrainingBatch, counts: Tensor, low: float, high: float) -> Tensor:
     centre, half = stage.anchors[0, :, :2], stage.anchors[0, :, 2:4] / 2
     anchors = torch.cat([centre - half, centre + half], 1)
     image_of = torch.repeat_interleave(counts, output_size=len(batch.quads))
@@ -52,7 +55,7 @@ def _assign_anchors(stage: Stage, batch: Batch, counts: Tensor, low: float, high
     return match
 
 
-def _assign_refined(stage: Stage, batch: Batch, counts: Tensor, low: float, high: float) -> Tensor:
+def _assign_refined(stage: Stage, batch: TrainingBatch, counts: Tensor, low: float, high: float) -> Tensor:
     starts = as_boxes(stage.start)  # each image has anchors of its own
     pairs = zip(batch.boxes.split(batch.counts), starts, strict=True)
     match = torch.cat([_match(b, start, counts.new_zeros(len(b)), 1, low, high) for b, start in pairs])
@@ -62,7 +65,9 @@ def _assign_refined(stage: Stage, batch: Batch, counts: Tensor, low: float, high
     return torch.where(match >= 0, match + (counts.cumsum(0) - counts)[:, None], match)
 
 
-def assign(stage: Stage, batch: Batch, refining: bool, ious: tuple[float, float] = (0.4, 0.5)) -> Tensor:
+def assign(
+    stage: Stage, batch: TrainingBatch, refining: bool, ious: tuple[float, float] = (0.4, 0.5)
+) -> Tensor:
     """Return (B, A) indices into the batch's objects, BACKGROUND or IGNORED. `ious` are the first stage's."""
     counts = batch.classes.new_tensor(batch.counts)
     if refining:

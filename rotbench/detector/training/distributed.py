@@ -31,7 +31,7 @@ class Distributed:
         return self.rank == 0
 
     def from_main(self, job: Callable[[], T]) -> T:
-        """The main process does the job, and all get its result or its InputError."""
+        """Run a job in the main process, and give every process its result or its InputError."""
         if self.size == 1:
             return job()
         outcome: list[Any] = [None]
@@ -46,7 +46,7 @@ class Distributed:
         return outcome[0]
 
     def gather(self, value: T) -> list[T]:
-        """Everyone's value for the main process, and nothing for the others."""
+        """Return the values of all processes in the main process, and an empty list in the others."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from rotbench.detector.data.batches import Batch, Batches
+from rotbench.detector.data.batches import Batches, TrainingBatch
 from rotbench.detector.data.samples import Source
 from rotbench.detector.model.network import RSDet
 from rotbench.detector.model.weights import StateDict
@@ -31,8 +31,8 @@ RESNET_LR_SCALE = 0.1  # for the ResNet itself when it trains on crops, relative
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What the runs of an experiment share."""
+class RunSetup:
+    """The settings and data that all runs of an experiment share."""
 
     recipe: Recipe
     source: Source
@@ -66,7 +66,7 @@ class Run:
     """One loss and one seed, taken up from its checkpoint if there is one."""
 
     def __init__(
-        self, setup: Setup, weighted: Weighted, loss_state: LossState, seed: int, checkpoint: Path
+        self, setup: RunSetup, weighted: Weighted, loss_state: LossState, seed: int, checkpoint: Path
     ) -> None:
         loss, self.weight, self.label = weighted.loss, weighted.weight, weighted.label
         self.setup, self.loss, self.seed, self.checkpoint = setup, loss, seed, checkpoint
@@ -124,7 +124,7 @@ class Run:
         save_checkpoint(self.checkpoint, state)
         self.unsaved = state["loss_unsaved"]
 
-    def _step(self, network: nn.Module, batch: Batch) -> None:
+    def _step(self, network: nn.Module, batch: TrainingBatch) -> None:
         recipe, distributed, tally = self.setup.recipe, self.setup.distributed, self.tally
         if self.loss.users_code:  # so that a resumed run draws the same random numbers
             seed_everything(self.seed, tally.step, distributed.rank, own=self.loss_state.generators)

@@ -12,7 +12,7 @@ from rotbench.losses.objects import users_file
 
 
 def own_file(place: str) -> Path | None:
-    """`place` is a file, or a module that has been imported."""
+    """Return the user's file for `place`, which is a path or the name of an imported module."""
     file = place if place.endswith(".py") else getattr(sys.modules[place], "__file__", None)
     return Path(file).expanduser().resolve() if file else None
 
@@ -25,7 +25,7 @@ def forget_modules(files: Container[Path]) -> None:
 
 
 def _imported_by(module: ModuleType, file: Path) -> Iterator[object]:
-    """What its import statements name, also inside functions, and the modules of its globals."""
+    """Yield what a module imports, also inside functions, and the modules that define its globals."""
     for value in list(vars(module).values()):
         yield sys.modules.get(value.__module__) if isinstance(value, FunctionType | type) else value
     with reading(file):
@@ -41,7 +41,7 @@ def _imported_by(module: ModuleType, file: Path) -> Iterator[object]:
 
 
 def imported_files(file: Path) -> list[Path]:
-    """The user's own modules that this file imports, directly or through one another."""
+    """Return the user's own modules that this file imports, directly or indirectly."""
     waiting = [(module, file) for module in list(sys.modules.values()) if users_file(module) == file]
     found = {file}
     while waiting:

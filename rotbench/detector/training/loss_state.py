@@ -1,4 +1,4 @@
-"""What a user's loss keeps between steps: parameters, buffers, variables and random numbers."""
+"""The state that a user's loss keeps between steps: parameters, buffers, variables and random generators."""
 
 import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from rotbench.losses.under_test import resolve
 
 
 def seed_everything(*keys: int, own: Sequence[object] = ()) -> None:
-    """Seeds the global generators, and a loss's `own`."""
+    """Seed the global random generators, and the loss's `own` generators."""
     seed, *more = np.random.SeedSequence(keys).generate_state(1 + len(own)).tolist()
     random.seed(seed)
     np.random.seed(seed)
@@ -31,7 +31,7 @@ def seed_everything(*keys: int, own: Sequence[object] = ()) -> None:
 
 
 def resolve_seeded(text: str) -> Loss:
-    """The parameters that it draws must not depend on the losses before it, which may import its file."""
+    """Load a loss with a fixed seed, so that its random parameters do not depend on the other losses."""
     for _ in range(2):
         seed_everything(0)
         loss = resolve(text)
@@ -39,7 +39,7 @@ def resolve_seeded(text: str) -> Loss:
 
 
 def parameters_behind(value: Tensor) -> Iterator[nn.Parameter]:
-    """From the graph, so also those that an installed package keeps."""
+    """Yield the parameters in a value's autograd graph, including those of installed packages."""
     nodes, seen = [value.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
@@ -63,7 +63,7 @@ class LossState:
         self._watch = Watch(None, dict)
 
     def learn(self, parameters: Iterable[nn.Parameter]) -> None:
-        """After the loss's first call: adds these, and whatever that call made."""
+        """Add these parameters, and any state that the loss's first call has created."""
         things = reachable(self._function)
         self._collect([*things, *parameters])
         # Not those from before that call: it would set itself up again, with new parameters or hooks.
@@ -112,7 +112,7 @@ class LossState:
         return self._watch.reaches(thing)
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
-        """What the checkpoint lacks gets its first value."""
+        """Restore the state from a checkpoint. Anything that the checkpoint lacks gets its initial value."""
         self._variables.load(checkpoint.get("loss_variables", {}))
         saved = checkpoint.get("loss_state", ())
         for place, (key, tensor) in enumerate(self._tensors().items()):

@@ -42,7 +42,7 @@ class Variables(Snapshot):
         return {path: each for path, each in packed.items() if each is not UNPACKABLE}, unsaved
 
     def load(self, saved: Mapping[str, Packed]) -> None:
-        """Every other object gets its first content back."""
+        """Restore the saved variables, and reset every other object to its initial content."""
         known: dict[int, object] = {}
         paths = [path for path in self._first if path in saved]
         self.restore({path: unpack(saved[path], self._objects, self._device, known) for path in paths})

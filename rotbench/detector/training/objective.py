@@ -1,11 +1,11 @@
-"""What training minimises: focal loss on the classes, and the loss under test on the shapes."""
+"""The training objective: a focal loss on the classes, and the loss under test on the shapes."""
 
 import torch
 from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
 import rotloss
-from rotbench.detector.data.batches import Batch
+from rotbench.detector.data.batches import TrainingBatch
 from rotbench.detector.model.coding import as_quads
 from rotbench.detector.model.network import Stage
 from rotbench.detector.training.assignment import IGNORED
@@ -21,7 +21,7 @@ def head_size(loss: Loss, given: int | None) -> int:
 
 
 def box_loss(loss: Loss, pred: Tensor, target: Tensor, anchors: Tensor) -> Tensor:
-    """The sum over the pairs."""
+    """Return the sum of the loss over the pairs."""
     if not len(pred):  # a user's function need not take empty input, but every process needs a gradient
         return pred.sum()
     try:
@@ -35,7 +35,7 @@ def box_loss(loss: Loss, pred: Tensor, target: Tensor, anchors: Tensor) -> Tenso
 
 
 def try_out(loss: Loss, head: int | None, device: torch.device) -> LossState:
-    """A loss that cannot train must fail now, not after the losses before it have had their hours."""
+    """Call a loss once, so that a loss that cannot train fails before any run has started."""
     state = LossState(loss.function if loss.users_code else None, device)
     seed_everything(0, own=state.generators)  # a lazy layer draws its parameters at the first call
     boxes = torch.tensor(
@@ -52,8 +52,8 @@ def try_out(loss: Loss, head: int | None, device: torch.device) -> LossState:
     return state
 
 
-def stage_sums(stage: Stage, batch: Batch, loss: Loss, match: Tensor) -> Tensor:
-    """The class loss and the box loss, each summed over the batch, and the number of positive anchors."""
+def stage_sums(stage: Stage, batch: TrainingBatch, loss: Loss, match: Tensor) -> Tensor:
+    """Return the sums of the class loss and the box loss over the batch, and the number of positives."""
     images, rows = (match >= 0).nonzero(as_tuple=True)
     objects = match[images, rows]
     wanted = torch.zeros_like(stage.logits)

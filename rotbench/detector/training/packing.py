@@ -16,7 +16,11 @@ UNPACKABLE = object()
 
 
 def pack(value: Any, known: dict[int, Packed]) -> Packed:
-    """Through `known`, which is keyed by `id`, an object with two names stays one object."""
+    """Convert a value to a form that a checkpoint can hold.
+
+    `known` maps the `id` of each object that is already packed, so that an object with two names stays one
+    object.
+    """
     if (kind := type(value)) in SCALARS:
         return known.get(id(value), value)
     if id(value) not in known:
@@ -35,7 +39,7 @@ def pack(value: Any, known: dict[int, Packed]) -> Packed:
 
 
 def unpack(packed: Packed, objects: Mapping[str, object], device: torch.device, known: dict[int, Any]) -> Any:
-    """The kind "path" stands for one of `objects`."""
+    """Rebuild a packed value. An item of the kind "path" refers to one of `objects`."""
     if not isinstance(packed, tuple):
         return packed
     if id(packed) not in known:

@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""The progress of a run: its steps and its times."""
 
 from dataclasses import dataclass, fields
 from typing import Any

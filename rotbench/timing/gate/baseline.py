@@ -151,7 +151,10 @@ def judge(
     accept_values: bool = False,
     progress: Progress = silent,
 ) -> list[BaselineVerdict]:
-    """Suspects are measured again only after all the others, by when a passing disturbance is over."""
+    """Return a verdict on each case.
+
+    A case that looks slower is measured again after all the others, when a brief disturbance should be over.
+    """
     verdicts = [BaselineVerdict(recorded.case, recorded=recorded) for recorded in baseline.cases]
     settings = ProcessState("cpu").settings
     for done, verdict in enumerate(verdicts):

@@ -29,7 +29,7 @@ def _spilled_bytes(kernel: Any) -> int:
 
 @contextmanager
 def ignoring_launches() -> Iterator[None]:
-    """Within this, Triton kernels are neither compiled nor run."""
+    """Neither compile nor run the Triton kernels that the block launches."""
     with triton.knobs.runtime.scope(), calls.recording():
         triton.knobs.runtime.jit_cache_hook = lambda **_: True
         yield

@@ -1,4 +1,4 @@
-"""What `gate --base` runs in a process that has loaded one version of the code."""
+"""The jobs that `gate --base` runs in a process that has loaded one version of the code."""
 
 import os
 import sys
@@ -56,7 +56,7 @@ def attempt(job: Callable[[], Any]) -> Any:
 
 
 def set_up(threads: int, without_gpu: str) -> None:
-    """`without_gpu` is "interpreter" or "compiler" for a process that stands in for a GPU."""
+    """Set up a worker. `without_gpu` is "interpreter" or "compiler" if the worker replaces a missing GPU."""
     torch.set_num_threads(threads)
     if without_gpu:
         from rotbench.checks import no_gpu
@@ -90,7 +90,10 @@ def _in_repository(case: Case, version: Version) -> Case:
 def list_cases(
     version: Version, losses: tuple[str, ...], calls: tuple[str, ...], batches: tuple[int, ...], tsize: int
 ) -> list[Case]:
-    """By default a loss gets its two smallest batch sizes, and any other operation its smallest."""
+    """List the cases.
+
+    By default, a loss gets its two smallest batch sizes, and another operation its smallest.
+    """
     sizes: dict[Case, list[Case]] = {}
     for case in make_cases(losses, calls, batches, [tsize]):
         sizes.setdefault(case._replace(batch=0), []).append(_in_repository(case, version))
@@ -103,7 +106,7 @@ def _trial(case: Case, setup: Setup, passes_weights: bool = True) -> Trial | Non
 
 
 def record(case: Case, setup: Setup, compare_values: bool, all_scenarios: bool) -> Checked:
-    """In the base version, check a case and record what its loss gives."""
+    """Check a case in the base version, and record the results of its loss."""
     trial = _trial(case, setup)
     with settings_restored():
         workload = trial.workload() if trial else prepare(case, setup)
@@ -115,7 +118,7 @@ def record(case: Case, setup: Setup, compare_values: bool, all_scenarios: bool) 
 
 
 def check(case: Case, setup: Setup, base: Checked, compare_values: bool, is_timed: bool) -> Checked:
-    """In the working tree, check a case and compare its loss with the base version's recordings."""
+    """Check a case in the working tree, and compare its loss with the base version's recordings."""
     trial = _trial(case, setup, base.passes_weights)
     earlier = list(map(fingerprint.from_json, base.recordings))
     with settings_restored():

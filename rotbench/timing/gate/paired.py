@@ -186,7 +186,7 @@ class _Run:
                     verdict.decide(self.request.threshold)
 
     def compare_gpu_code(self, cases: list[Case], progress: Progress = silent) -> list[CodeVerdict]:
-        """One case stands for each loss and call, and for each other operation."""
+        """Compare the compiled GPU code, with one case for each loss, call and operation."""
         chosen: dict[tuple[str, str], Case] = {}
         for case in cases:
             chosen.setdefault((case.call, "" if case.call in GEOMETRY else case.label), case)

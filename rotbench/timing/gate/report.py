@@ -33,7 +33,7 @@ def _case_cells(verdict: Verdict) -> list[Cell]:
 
 
 def _reasons(verdicts: Sequence[Verdict]) -> list[Cell]:
-    """Where several cases of a loss have the same reason, it is given once."""
+    """List the reasons for the verdicts. A reason that several cases of a loss share is given once."""
     lines: dict[object, Cell] = {}
     for verdict in verdicts:
         case, tone = verdict.case, "bad" if verdict.failed else "quiet"

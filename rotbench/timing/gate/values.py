@@ -1,4 +1,4 @@
-"""Whether a case still gives the right results."""
+"""Check whether a case still gives the right results."""
 
 from dataclasses import replace
 

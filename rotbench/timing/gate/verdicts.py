@@ -1,4 +1,4 @@
-"""What the gate decides about one case, whatever it is compared with."""
+"""The gate's verdict on one case, whether it is compared with a revision or with a baseline."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -75,7 +75,7 @@ class PairedVerdict(Verdict):
 
 
 class Counts(NamedTuple):
-    """Of all the Triton kernels that a case launches."""
+    """Counts from the compiled code of all the Triton kernels that a case launches."""
 
     instructions: int  # in all
     registers: int  # per thread, in the kernel that needs most

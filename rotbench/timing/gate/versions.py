@@ -24,7 +24,7 @@ class Version(NamedTuple):
     files: Path  # where this version's files are: the same folder, or an export of a revision
 
     def holds(self, path: str | Path) -> bool:
-        """Whether a path belongs to the working tree, and not to an environment that is installed in it."""
+        """Return whether a path belongs to the working tree, and not to an environment installed in it."""
         path = Path(path).resolve()
         if not path.is_relative_to(self.root):
             return False

@@ -22,7 +22,7 @@ _LIBRARIES = ("torch", "torch.fx.experimental.symbolic_shapes", "shapely", "llvm
 
 @cache
 def _server(rotloss_is_under_test: bool) -> ForkServer:
-    """Whatever the two versions share is imported once, before they are forked."""
+    """Start the server that workers are forked from. It imports the code that both versions share."""
     server = ForkServer(_LIBRARIES if rotloss_is_under_test else [*_LIBRARIES, jobs.__name__])
     atexit.register(server.close)
     return server

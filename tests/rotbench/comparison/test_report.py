@@ -136,7 +136,7 @@ def test_the_timings_go_on_after_a_crash(monkeypatch):
 @pytest.mark.parametrize(("family", "told"), [("ordinary", 1), ("zero-sided", 2)])
 def test_a_loss_that_always_raises_is_told_of_once(family, told):
     raised = Check("l1", Topic.RUNS, failures=[Finding(Kind.RAISED, families={family: 1})])
-    found = run.Comparison([resolve("l1")], None, [], [raised], gaps=[run.Gap("l1", "fit", "it raised")])
+    found = run.LossComparison([resolve("l1")], None, [], [raised], gaps=[run.Gap("l1", "fit", "it raised")])
     options = defaultdict(lambda: None, device="cpu", seed=0)
     document = report.document(found, None, options, environment.describe(), "")
     assert as_text(document).count("FAIL l1, ") == told

@@ -45,11 +45,11 @@ def test_the_findings():
     times = {"kld": {512: 1e-4, 9999: 1.0}, "m": {512: 2e-3}}
     assert said(rows, failing=["m"], own=["m"], times=times)[1:-1] == [
         "Your loss m ranks 1 of 3 by weighted IoU (0.990 at learning rate 0.1), "
-        "and 3 of 3 by closeness to IoU (spread 0.100).",
+        "and 3 of 3 by closeness to IoU (error 0.100).",
         "Failing: m. See the failures below. Otherwise m would be the choice.",
         "Blind to a square's angle: KLD.",
         "No pull on disjoint boxes: SkewIoU.",
-        "Closest to IoU: SkewIoU (spread 0.000), then KLD (spread 0.060).",
+        "Closest to IoU: SkewIoU (error 0.000), then KLD (error 0.060).",
         "Time on 512 pairs: from 100 µs for KLD to 2 ms for m.",
     ]
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 pytest.importorskip("torchvision")
 
-from rotbench.detector.crop_recipe import CROPS_A_RUN, PIXELS_A_RUN, crop_recipe
+from rotbench.detector.crop_recipe import CROPS_PER_RUN, PIXELS_PER_RUN, crop_recipe
 from rotbench.detector.data.crops import Cropped
 from rotbench.detector.data.dataset import Dataset, Labelled
 from rotbench.detector.data.images import ImageFile
@@ -39,7 +39,7 @@ def test_enlarged_images_are_scaled_back_to_the_same_recipe():
     usual, large = crop_recipe(ships(300), 1), crop_recipe(ships(300, zoom=5), 1)
     assert large.tile == 5 * usual.tile
     assert replace(large, tile=usual.tile, overlap=usual.overlap) == usual
-    assert usual.epochs * 304 == pytest.approx(min(PIXELS_A_RUN / usual.crop**2, CROPS_A_RUN), rel=0.02)
+    assert usual.epochs * 304 == pytest.approx(min(PIXELS_PER_RUN / usual.crop**2, CROPS_PER_RUN), rel=0.02)
 
 
 @pytest.mark.parametrize("longest", [14, 100, 400])

@@ -14,7 +14,7 @@ from torchvision import models
 from torchvision.ops import box_convert, box_iou
 
 import rotloss
-from rotbench.detector.data.batches import Batch, Batches
+from rotbench.detector.data.batches import Batches, TrainingBatch
 from rotbench.detector.data.samples import flipped, rotated
 from rotbench.detector.data.scenes import Scenes
 from rotbench.detector.data.tiled import balanced
@@ -26,7 +26,7 @@ from rotbench.detector.model.weights import load_weights
 from rotbench.detector.recipe import PAPER, SYNTHETIC, choose_recipe
 from rotbench.detector.training.assignment import BACKGROUND, IGNORED, assign
 from rotbench.detector.training.distributed import Distributed
-from rotbench.detector.training.loop import Run, Setup
+from rotbench.detector.training.loop import Run, RunSetup
 from rotbench.detector.training.loss_state import LossState
 from rotbench.detector.training.objective import stage_sums
 from rotbench.errors import InputError
@@ -129,7 +129,7 @@ def test_refinement_matches_by_rotated_iou_at_the_papers_thresholds(written):
     start = label.repeat(5, 1)
     start[:, 2] *= torch.tensor([1, 0.61, 0.59, 0.49, 1])
     start[4, 4] = -0.7  # the same upright bounds
-    batch = Batch(None, as_quads(label), label, torch.tensor([0]), [1])
+    batch = TrainingBatch(None, as_quads(label), label, torch.tensor([0]), [1])
     match = assign(Stage(None, None, written(start)[None], None), batch, refining=True)
     assert match.tolist() == [[0, 0, IGNORED, BACKGROUND, BACKGROUND]]
 
@@ -147,7 +147,7 @@ def test_an_ignored_region_is_neither_object_nor_background(refining):
     }
     anchors = torch.tensor([[*box, 0.0] for box in expected]).expand(2, -1, -1)
     regions = [as_quads(torch.cat([crowd, tiny])), torch.zeros(0, 8)]
-    batch = Batch(None, as_quads(label), label, torch.tensor([0]), [1, 0], regions)
+    batch = TrainingBatch(None, as_quads(label), label, torch.tensor([0]), [1, 0], regions)
     match = assign(Stage(None, None, anchors, anchors), batch, refining)
     assert match.tolist() == [list(expected.values()), [BACKGROUND] * 6]
 
@@ -157,7 +157,7 @@ def test_an_ignored_region_is_neither_object_nor_background(refining):
 def test_every_parameter_gets_a_gradient_even_with_no_object(loss, head, empty):
     batch = Batches(Scenes(2), replace(SYNTHETIC, batch_size=2), 0)[0]
     if empty:
-        batch = Batch(batch.pixels, batch.quads[:0], batch.boxes[:0], batch.classes[:0], [0, 0])
+        batch = TrainingBatch(batch.pixels, batch.quads[:0], batch.boxes[:0], batch.classes[:0], [0, 0])
     model = RSDet(replace(SYNTHETIC, refine=True), 4, head)
     stages = enumerate(model(batch.pixels))
     sums = [stage_sums(stage, batch, resolve(loss), assign(stage, batch, i > 0)) for i, stage in stages]
@@ -198,7 +198,7 @@ def test_a_resnet_starts_from_a_weights_file_and_has_the_papers_anchors(tmp_path
     state["bn1.running_mean"] += 3
     torch.save(state, tmp_path / "weights.pt")
     weights = load_weights("resnet50", str(tmp_path / "weights.pt"))
-    setup = Setup(PAPER, Scenes(1), weights, Distributed(torch.device("cpu")), 0, 0)
+    setup = RunSetup(PAPER, Scenes(1), weights, Distributed(torch.device("cpu")), 0, 0)
     model = Run(
         setup,
         Weighted(resolve("eel")),

@@ -236,7 +236,7 @@ def test_a_resnet_with_refinement_trains_alike_on_two_processes_and_on_one():
     settings = "--weights none --refine --tile 96 --size 64 --epochs 2 --batch-size 2 --no-balance"
     arguments = ["--data", "data", *settings.split()]
     output = train(*arguments, "--out", "one")
-    assert "1 image (1 tile, 1 an epoch), 1 held out" in output
+    assert "1 image (1 tile, 1 per epoch), 1 held out" in output
     assert "resnet50+refine" in output
     assert torchrun("rotbench", "train", "--device", "cpu", "--out", "two", *arguments).count("Losses") == 1
     assert read("two/modulated_8p/seed0/run.json")["environment"]["processes"] == 2

@@ -3,17 +3,13 @@
 import numpy as np
 import pytest
 
-from rotbench.detector.differences import Difference, Measured, differences, measure, t_quantile
+from rotbench.detector.differences import Gain, Measured, differences, measure
 from rotbench.scoring import Detections, Labels, score
 from rotbench.scoring.precision import match
 
 
-def test_students_quantiles_are_the_tables():
-    assert [t_quantile(n) for n in (1, 2, 4, 1000)] == pytest.approx([12.706, 4.303, 2.776, 1.962], abs=1e-3)
-
-
 def test_a_verdict_needs_a_gain_beyond_the_margin():
-    found = [Difference(*each).verdict for each in ((2, 1), (-2, 1), (1, 2), (0, 0), (9, None))]
+    found = [Gain(*each).verdict for each in ((2, 1), (-2, 1), (1, 2), (0, 0), (9, None))]
     assert found == ["holds", "reversed", "unclear", "unclear", "one seed"]
 
 

@@ -10,7 +10,9 @@ from rotbench.timing.clock import Samples, alternate
 from rotbench.timing.ratios import Ratio, paired_ratio, student_quantile
 
 
-@pytest.mark.parametrize(("degrees", "quantile"), [(1, 12.706), (2, 4.303), (5, 2.571), (120, 1.980)])
+@pytest.mark.parametrize(
+    ("degrees", "quantile"), [(1, 12.706), (1.5, 6.017), (2, 4.303), (5, 2.571), (120, 1.980)]
+)
 def test_students_quantiles_are_those_of_the_tables(degrees, quantile):
     assert student_quantile(degrees) == pytest.approx(quantile, abs=1e-3)
 

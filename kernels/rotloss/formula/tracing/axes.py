@@ -23,14 +23,14 @@ _LARGEST_MATRIX = 4  # cofactors cost n!
 
 
 def _along(x: Array, dim: int, function: Callable[[Row], Any]) -> Array:
-    """`function` turns each line along `dim` into another."""
+    """Apply `function` to each line of x along `dim`."""
     lines = np.moveaxis(np.atleast_1d(x), dim, -1)
     results = np.array([function(list(line)) for line in lines.reshape(-1, lines.shape[-1])], object)
     return np.moveaxis(results.reshape(*lines.shape[:-1], -1), -1, dim)
 
 
 def reduced(function: Callable[[Row], Value], x: Array, dim: Dims = None, **_: Any) -> Array:
-    """The caller gives the result its shape, so `keepdim` does not matter."""
+    """Reduce x along `dim`. The caller reshapes the result, so `keepdim` is not needed."""
     x = np.atleast_1d(x)
     dims = [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
     x = np.moveaxis(x, dims, range(-len(dims), 0))
@@ -53,7 +53,7 @@ def _variance(x: Array, dim: Dims = None, correction: float | None = None, **_: 
 
 
 def _root(x: Value) -> Value:
-    """As in `norm` and `std`, the gradient at 0 is 0."""
+    """Return a square root whose gradient at 0 is 0, as in `norm` and `std`."""
     y = ieee.sqrt(x)
     return op.with_backward(y, [x], lambda g: [op.where(op.equal(y, 0), 0, 0.5 * g / y)])
 
@@ -100,7 +100,7 @@ def _ranked(line: Row) -> list[Row]:
 
 
 def _best(x: Array, largest: bool, dim: int | None = None, **_: Any) -> tuple[Array, Array]:
-    """The extreme and its index. A NaN wins, and of equals the first."""
+    """Return the extreme value and its index. A NaN wins, and so does the first of equal values."""
 
     def better(best: Row, other: Row) -> Row:
         stays = other[0] <= best[0] if largest else best[0] <= other[0]
@@ -111,14 +111,14 @@ def _best(x: Array, largest: bool, dim: int | None = None, **_: Any) -> tuple[Ar
 
 
 def _extreme(x: Array, largest: bool, **arguments: Any) -> Any:
-    """`max` and `min` give an index too if they are given an axis."""
+    """Compute `max` or `min`, which also return an index if they are given an axis."""
     if "dim" in arguments:
         return _best(x, largest, **arguments)
     return reduced(partial(ieee.extreme, largest=largest), x)
 
 
 def _sort(x: Array, dim: int, descending: bool = False, **_: Any) -> tuple[Array, Array]:
-    """Exchanges of neighbours only, so that equals keep their order. NaN is the largest."""
+    """Sort by exchanging neighbours, so that equal values keep their order. NaN is the largest value."""
 
     def ordered(line: Row) -> Row:
         items = _ranked(line)

@@ -39,7 +39,7 @@ def _alike(*values: Value) -> list[Value]:
 
 
 def _chosen(index: Array, candidates: list[Array], negative: bool) -> Array:
-    """candidates[index], element by element. An index out of range gives NaN."""
+    """Return `candidates[index]` for each element. An index that is out of range gives NaN."""
 
     def choose(place: Value, *options: Value) -> Value:
         values = _alike(*options)

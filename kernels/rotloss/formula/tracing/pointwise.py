@@ -15,7 +15,10 @@ from rotloss.formula.op import Value
 
 @cache
 def tie_shares() -> dict[str, float]:
-    """How much of the gradient x keeps where it equals a bound. PyTorch's versions differ, so it is asked."""
+    """Measure the share of the gradient that x keeps where it equals a bound.
+
+    This differs between versions of PyTorch.
+    """
     x = torch.ones((), device="cpu", requires_grad=True)
     ties = {"number": x.clamp(min=1), "tensor": x.clamp(min=x.detach()), "fmax": x.fmax(x.detach())}
     return {kind: torch.autograd.grad(y, x)[0].item() for kind, y in ties.items()}
@@ -23,7 +26,10 @@ def tie_shares() -> dict[str, float]:
 
 @cache
 def closed_shares() -> list[list[float]]:
-    """The same for two bounds that are equal: the shares of x, low and high, for x below, at and above."""
+    """Measure the gradient shares of x, low and high when both bounds are equal.
+
+    The result has one row each for x below, at and above the bounds.
+    """
     rows = torch.tensor([[0.0, 1, 1], [1, 1, 1], [2, 1, 1]], device="cpu", requires_grad=True)
     return torch.autograd.grad(torch.clamp(*rows.T).sum(), rows)[0].T.tolist()
 
@@ -106,7 +112,7 @@ def _nan_to_num(x: Value, nan: Value | None, high: Value | None, low: Value | No
 
 
 def _erf(x: Value) -> Value:
-    """By the series that has no negative term. Past the limit, the result rounds to ±1."""
+    """Compute erf by a series with no negative terms. Beyond the limit, the result rounds to ±1."""
     limit, terms = op.by_dtype(x, (4, 50), (6, 110))
     near = clamp(x, -limit, limit)
     squared, series = multiply(near, near), like(1, x)

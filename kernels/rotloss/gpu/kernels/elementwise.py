@@ -92,7 +92,7 @@ def _read_divisor(divisor, DTYPE: tl.constexpr):
 
 @triton.jit
 def _reduce(out, total, partials, counter, divisor):
-    """The last program to finish adds up all the partial sums, in a fixed order, and resets the counter."""
+    """Add up the partial sums in the last program to finish, in a fixed order, and reset the counter."""
     programs = tl.num_programs(0)
     tl.store(partials + tl.program_id(0), total)
     tl.debug_barrier()

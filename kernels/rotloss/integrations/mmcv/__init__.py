@@ -52,9 +52,9 @@ class _InstallOnArrival:
 
 
 def _follow_into_workers() -> None:
-    """DOTAMetric computes IoU in spawned processes, which would start without the operators.
+    """Install the operators in spawned processes too, in which DOTAMetric computes IoU.
 
-    The first thing that such a process reads is this data, before it imports the main script.
+    This extends the data that such a process reads first, before it imports the main script.
     """
     prepare = multiprocessing.spawn.get_preparation_data
 
@@ -75,7 +75,10 @@ def _replace() -> None:
 
 
 def _imported_too_early() -> bool:
-    """Their modules catch a failed import of `mmcv.ops`, and keep functions that only raise."""
+    """Return whether a framework has already been imported without the operators.
+
+    Its modules catch a failed import of `mmcv.ops`, and keep functions that only raise an error.
+    """
     tried = "mmcv.utils.ext_loader" in sys.modules
     return tried and any(name.startswith(("mmdet.", "mmrotate.")) for name in sys.modules)
 

@@ -10,7 +10,7 @@ from rotloss.integrations.mmcv import install
 
 
 def _find(script: Path) -> Path | None:
-    """An MMRotate from pip has no checkout, and keeps its tools folder inside the package."""
+    """Find a script. An MMRotate that pip has installed keeps its tools folder inside the package."""
     package = find_spec("mmrotate")
     shipped = [Path(package.origin).parent / ".mim" / script] if package and package.origin else []
     return next((path for path in [script, *shipped] if path.is_file()), None)

@@ -97,9 +97,9 @@ def roi_align(
 def rotated_feature_align(
     features: Tensor, best_rbboxes: Tensor, spatial_scale: float = 1 / 8, points: int = 1
 ) -> Tensor:
-    """R3Det's feature alignment (Yang et al. 2021): each cell gains the features under its own box.
+    """Add to each cell the features under its own box, as R3Det does (Yang et al., 2021).
 
-    They are read at the box's centre, and with points=5 at its corners too.
+    The features are read at the box's centre, and with `points=5` also at its corners.
     """
     if points not in (1, 5):
         raise ValueError(f"points must be 1 or 5, not {points!r}")
@@ -156,7 +156,10 @@ def modulated_deform_conv2d(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
-    """Deformable convolution (Zhu et al. 2019). torchvision reads both group counts from the shapes."""
+    """Compute a deformable convolution (Zhu et al., 2019).
+
+    torchvision infers both group counts from the shapes.
+    """
     result_dtype, dtype = offset.dtype, working_dtype(input, offset)  # mmcv's result has the offsets' dtype.
     offset = offset.to(dtype)
     if needs_gradient(offset):
@@ -180,7 +183,7 @@ def deform_conv2d(
     bias: bool = False,
     im2col_step: int = 32,
 ) -> Tensor:
-    """Deformable convolution without a mask (Dai et al. 2017), with which S2ANet aligns its features."""
+    """Compute a deformable convolution without a mask (Dai et al., 2017), as S2ANet uses it."""
     if bias is not False:
         raise ValueError("mmcv's deform_conv2d has no bias")
     return modulated_deform_conv2d(input, offset, None, weight, None, stride, padding, dilation)

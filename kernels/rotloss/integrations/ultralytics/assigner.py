@@ -15,7 +15,10 @@ from rotloss.integrations.ultralytics.replacing import agrees
 
 
 def _best_of_each(fitness: Tensor, objects: Tensor, count: int) -> Tensor:
-    """A fitness of 0 ties with all the anchors outside the object. NaN is taken, so the loss shows it."""
+    """Select each object's best anchors.
+
+    A fitness of 0 ties with all anchors outside the object. NaN is selected, so that it shows in the loss.
+    """
     return (rank_in_groups(fitness.nan_to_num(math.inf), objects) < count) & (fitness != 0)
 
 
@@ -29,9 +32,10 @@ def assign(
     objects: Tensor,
     present: Tensor,
 ) -> tuple[Tensor, ...]:
-    """What `stock` returns: each anchor's label, box and scores, whether it has an object, and which.
+    """Assign objects to anchors, with the same results as `stock`.
 
-    The list of pairs is masked and never shortened, which would wait for a GPU.
+    The results are each anchor's label, box and scores, whether it has an object, and that object's index.
+    The list of pairs is masked instead of shortened, because shortening it would wait for a GPU.
     """
     (images, anchors, classes), most = scores.shape, objects.shape[1]
     if not most:
@@ -55,14 +59,14 @@ def assign(
 
     # An anchor that several objects want goes to the one that it overlaps most, even if that is yet another.
     wanted = _best_of_each(fitness, owner, stock.topk)
-    suitors = cell.new_zeros(cells).scatter_add_(0, cell, wanted.long()).index_select(0, cell)
+    claim_count = cell.new_zeros(cells).scatter_add_(0, cell, wanted.long()).index_select(0, cell)
     closest = best_in_groups(overlap, cell, cells)[1].index_select(0, cell)
-    positive = torch.where(suitors > 1, closest == torch.arange(len(cell), device=cell.device), wanted)
+    positive = torch.where(claim_count > 1, closest == torch.arange(len(cell), device=cell.device), wanted)
     if stock.topk2 != stock.topk:
         positive = _best_of_each(fitness.where(positive, 0), owner, stock.topk2)
 
     def largest(values: Tensor) -> Tensor:
-        """Among the positives of each pair's object."""
+        """Return, for each pair, the largest value among the positive anchors of its object."""
         best = values.new_zeros(len(objects)).scatter_reduce_(0, owner, values.where(positive, 0), "amax")
         return best.index_select(0, owner)
 
@@ -81,7 +85,10 @@ def assign(
 
 
 def _scene(classes: int, device: torch.device) -> list[Tensor]:
-    """Two small images whose objects overlap, some of them narrower than a stride and some only padding."""
+    """Make two small test images.
+
+    Their objects overlap, and some are narrower than a stride or are only padding.
+    """
     random = partial(torch.rand, generator=torch.Generator().manual_seed(0), device="cpu")
     grids = (torch.arange(stride / 2, 96, stride, device="cpu") for stride in (8, 16, 32))
     points = torch.cat([torch.cartesian_prod(grid, grid).flip(1) for grid in grids])

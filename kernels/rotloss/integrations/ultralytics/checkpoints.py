@@ -1,6 +1,6 @@
 """The record of a run's loss and metric in its checkpoints.
 
-It is plain data. Ultralytics would refuse an object of ours under restricted loading, and otherwise run pip
+It is plain data. Ultralytics would refuse an object of rotloss under restricted loading, and otherwise run pip
 on the name of a module that it lacks.
 
 A trainer that does not know the record must not resume such a run. So in an unfinished run's checkpoints
@@ -26,13 +26,19 @@ class LossNotGivenError(ValueError):
 
 
 def record_of(model: Any) -> Record:
-    """Empty if there is none. A distilled model's is on the student, and a loaded one's in its backend."""
+    """Return a model's record, which is empty if it has none.
+
+    A distilled model keeps the record on its student, and a loaded model keeps it in its backend.
+    """
     model = getattr(getattr(model, "backend", None), "model", model)
     return getattr(model, "rotloss", None) or getattr(getattr(model, "student_model", None), "rotloss", {})
 
 
 def loss_named(name: str) -> str | FusedLoss:
-    """A checkpoint is no reason to import a module, so a fused loss must be there already."""
+    """Return the loss that a record names.
+
+    A checkpoint must not cause an import, so a fused loss has to be loaded already.
+    """
     if ":" not in name:
         return name
     if name not in BY_ADDRESS:
@@ -43,7 +49,7 @@ def loss_named(name: str) -> str | FusedLoss:
 
 
 def unlocked(arguments: Any) -> Any:
-    """A run's arguments, with the gain as a number again."""
+    """Return a run's arguments with the gain `box` turned back into a number."""
     if isinstance(arguments, dict) and _MARK in str(arguments.get("box")):
         return arguments | {"box": float(arguments["box"].partition(_MARK)[0])}
     return arguments
@@ -62,7 +68,7 @@ def _save_locked(trainer: Any, record: Record) -> Any:
 
 
 def _unlock_finished(trainer: Any) -> None:
-    """Finished weights cannot be resumed."""
+    """Restore the gain in the weights of a finished run, which cannot be resumed anyway."""
     for path in (trainer.last, trainer.best):
         if RANK in (-1, 0) and path.exists():
             checkpoint, part = torch_load(path, map_location="cpu"), path.with_suffix(".part")

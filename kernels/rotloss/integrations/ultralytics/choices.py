@@ -1,4 +1,4 @@
-"""What was chosen for a model. It travels as a callback, because a trainer builds a model of its own."""
+"""The user's choices for a model. They are stored in a callback, because a trainer builds its own model."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -39,7 +39,7 @@ class _BoxLoss(torch.nn.Module):
 
 
 def _criteria(model: Any) -> list[Any]:
-    """YOLO26 has one for each of its two branches."""
+    """Return a model's loss objects. YOLO26 has one for each of its two branches."""
     if getattr(model, "criterion", None) is None:  # a resumed one holds the state of its schedule
         model.criterion = model.init_criterion()
     whole = model.criterion
@@ -48,9 +48,12 @@ def _criteria(model: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Choices:
-    """None means that nothing was said, so a checkpoint's record decides. It can be pickled for DDP."""
+    """The user's choices, which can be pickled for DDP.
 
-    loss: Any = None  # the name of one of ours, or a fused loss
+    Where one is None, the checkpoint's record decides.
+    """
+
+    loss: Any = None  # the name of a built-in loss, or a fused loss
     settings: dict[str, Any] = field(default_factory=dict)
     exact_iou: bool | None = None
     accelerated: bool = False
@@ -61,7 +64,7 @@ class Choices:
         return vars(self) | ({"loss": self.loss.__wrapped__} if in_script else {})
 
     def __call__(self, runner: Any) -> None:
-        """At the start of a trainer's, a validator's or a predictor's work."""
+        """Apply the choices when a trainer, a validator or a predictor starts."""
         if isinstance(runner, BaseTrainer):
             self._prepare(runner)
         elif self.accelerated:

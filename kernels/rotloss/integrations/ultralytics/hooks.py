@@ -77,7 +77,7 @@ def _validate_as_recorded(stock: Function, validator: Any, model: Any) -> None:
 
 
 def _tune_as_chosen(stock: Function, tuner: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Its trials would each run the stock `yolo` command. Given a trainer, they run in this process."""
+    """Run the trials of `tune` in this process. Otherwise each would run the stock `yolo` command."""
     if (choices := chosen(tuner.callbacks)) == Choices():
         return stock(tuner, *arguments, **keywords)
     if "MultiTrainer" not in stock.__code__.co_names:

@@ -26,7 +26,7 @@ def _parse(stock: Function, *arguments: Any, **keywords: Any) -> SimpleNamespace
 
 
 def _candidates(call: SimpleNamespace) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows of (x, y, w, h, score, class, ..., θ), and the image and the anchor of each."""
+    """Return rows of (x, y, w, h, score, class, ..., θ), and the image and the anchor of each row."""
     end = 4 + call.nc if call.nc else call.prediction.shape[1]
     image, anchor = (call.prediction[:, 4:end].amax(1) > call.conf_thres).nonzero().unbind(1)
     rows = call.prediction[image, :, anchor]
@@ -57,7 +57,7 @@ def _counts(image: Tensor, counted: Tensor, images: int) -> list[int]:
 
 
 def _ranking(rows: Tensor, most: int) -> Tensor:
-    """The best of an image's rows. Equal scores, common in half precision, fall as in the stock sorts."""
+    """Rank an image's rows. Equal scores, which are common in half precision, get the stock order."""
     order = rows[:, 4].argsort(descending=True)
     if len(rows) <= most:
         return order
@@ -65,7 +65,7 @@ def _ranking(rows: Tensor, most: int) -> Tensor:
 
 
 def detections(call: SimpleNamespace) -> Any:
-    """What the stock function returns, but that it never gives up on a batch for lack of time."""
+    """Return the same detections as the stock function, but without its time limit."""
     (rows, image, anchor), images = _candidates(call), len(call.prediction)
     sizes = _counts(image, torch.ones_like(image), images) if images > 1 else [len(rows)]
     parts = zip(rows.split(sizes), accumulate(sizes, initial=0), strict=False)
@@ -83,7 +83,7 @@ def detections(call: SimpleNamespace) -> Any:
 
 
 def _scene(device: torch.device) -> Tensor:
-    """Three images, the last one empty, with twelve detections around each of five objects."""
+    """Make three test images, with twelve detections around each of five objects. The last image is empty."""
     random = partial(torch.rand, generator=torch.Generator().manual_seed(0), device="cpu")
     objects = torch.cat([100 * random(3, 2, 5), 10 + 30 * random(3, 2, 5), 3 * random(3, 1, 5)], 1)
     boxes = objects.repeat(1, 1, 12) + random(3, 5, 60) * objects.new_tensor([[8], [8], [6], [6], [0.5]])
@@ -125,7 +125,10 @@ def _postprocess(method: Function, *arguments: Any, **keywords: Any) -> Any:
 
 
 def accelerate_nms(runner: Any) -> None:
-    """Of a validator or a predictor. The check compiles the kernel, before Ultralytics starts its clocks."""
+    """Replace the NMS of a validator or a predictor.
+
+    The self-check compiles the kernel before Ultralytics starts its timers.
+    """
     end_to_end = getattr(getattr(runner, "model", None), "end2end", False)
     if not end_to_end and not hasattr(runner, "rotloss_nms"):
         runner.rotloss_nms = agrees("NMS", lambda: _check(nms.non_max_suppression, runner.device))

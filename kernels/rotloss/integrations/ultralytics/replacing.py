@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 @contextmanager
 def replacing(module: ModuleType, name: str, replacement: Function) -> Iterator[None]:
-    """Within this, calls go to `replacement(stock, ...)`. Other threads see no change."""
+    """Redirect this thread's calls to `replacement(stock, ...)` while the block runs."""
     stock = getattr(module, name)
     if not hasattr(stock, "rotloss_replacement"):
         current: ContextVar[Function | None] = ContextVar(name, default=None)
@@ -38,7 +38,7 @@ def replacing(module: ModuleType, name: str, replacement: Function) -> Iterator[
 
 @contextmanager
 def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Within this, an attribute has another value, in every thread."""
+    """Give an attribute another value, in every thread, while the block runs."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -48,7 +48,10 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def agrees(part: str, check: Callable[[], None]) -> bool:
-    """Whether a comparison with the stock code passes. Another version of it may raise anything."""
+    """Return whether a comparison with the stock code passes.
+
+    Another version of that code may raise any error.
+    """
     try:
         check()
     except Exception as error:

@@ -172,7 +172,7 @@ Base = TypeVar("Base", bound=torch.nn.Module)
 def classes_for_each_loss(base: type[Base]) -> dict[str, type[Base]]:
     """Return a subclass of `base` for each built-in loss, by class name.
 
-    A subclass fills in the first argument of `base(name, **settings)`. Pickle looks for it in `base`'s module.
+    A subclass fills in the first argument of `base(name, **settings)`. Pickle finds it in `base`'s module.
     """
     own = inspect.signature(base.__init__).parameters
     keywords = {key: parameter for key, parameter in own.items() if parameter.kind is parameter.KEYWORD_ONLY}

@@ -103,7 +103,7 @@ def skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float6
     """Compute the exact IoU of each box of `a` with the box in the same row of `b`.
 
     Args:
-        a: Boxes of shape (..., 5), or corners of shape (..., 8). A negative side counts as its absolute value.
+        a: Boxes of shape (..., 5), or corners of shape (..., 8). The sign of a side is ignored.
         b: Boxes or corners with the same leading shape.
         mode: With "iof", the overlap is divided by the area of `a`, and not by the union.
 

@@ -119,7 +119,7 @@ def fast_nms(
         scores: Scores of shape (N,).
         threshold: An IoU from 0 to 1.
         groups: Numbers of shape (N,), such as classes. Boxes of different groups never drop each other.
-        metric: "iou" for the exact IoU, or "probiou" for Ultralytics' approximation, which needs (N, 5) boxes.
+        metric: "iou" for the exact IoU, or "probiou" for Ultralytics' approximation, on (N, 5) boxes.
         backend: "triton" or "cpu". By default it follows the device.
 
     Returns:

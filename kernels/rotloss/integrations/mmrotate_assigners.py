@@ -82,9 +82,10 @@ def _largest(values: Tensor, groups: Tensor, count: int) -> Tensor:
 
 @TASK_UTILS.register_module()
 class MaxIoUAssigner(stock.MaxIoUAssigner):
-    """RetinaNet's assigner. An anchor takes the object that it overlaps most, and each object its best anchors.
+    """RetinaNet's assigner.
 
-    It takes the arguments of MMDetection's `MaxIoUAssigner`.
+    Each anchor takes the object that it overlaps most, and each object takes its best anchors. The class
+    takes the arguments of MMDetection's `MaxIoUAssigner`.
 
     Example:
         >>> assigner = dict(type="rotloss.MaxIoUAssigner", pos_iou_thr=0.5, neg_iou_thr=0.4)

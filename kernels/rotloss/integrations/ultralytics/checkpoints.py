@@ -1,7 +1,7 @@
 """The record of a run's loss and metric in its checkpoints.
 
-It is plain data. Ultralytics would refuse an object of rotloss under restricted loading, and otherwise run pip
-on the name of a module that it lacks.
+The record is plain data. Ultralytics would refuse an instance of a rotloss class under restricted loading,
+and would otherwise run pip on the name of a module that it lacks.
 
 A trainer that does not know the record must not resume such a run. So in an unfinished run's checkpoints
 the gain `box` is followed by a message. Ultralytics refuses a gain that is text, and prints it.

@@ -25,8 +25,8 @@ def draw_convergence(fits: list[Fit]) -> Figure:
         for loss, line in lines.items():
             curves = by_loss[loss].convergence[cases[column]]
             steps = np.arange(curves.shape[1])
-            label = f"{line['label']}, lr {by_loss[loss].lr:g}"
-            axes.plot(steps, _missing(curves.mean(0)), **line | {"label": label})
+            style: Style = line | {"label": f"{line['label']}, lr {by_loss[loss].lr:g}"}
+            axes.plot(steps, _missing(curves.mean(0)), **style)
             if seeds > 1:  # a standard deviation could reach past an IoU of 1, which is off this axis
                 edges = _missing(curves.min(0)), _missing(curves.max(0))
                 axes.fill_between(steps, *edges, color=line["color"], alpha=0.2, linewidth=0)

@@ -48,7 +48,7 @@ def _cell(fit: Fit, figure: str, case: str = OVERALL) -> Cell:
         most = 99 if min(values) < 1 else 100  # rounding must not turn nearly all into all
         text, percent = _mean([100 * share for share in values], 0, most)
         return Score(f"{text}%", percent, rate)
-    if never := values.count(None):
+    if never := sum(value is None for value in values):
         if never == len(values):
             return Score("never", -math.inf)
         return Score(f"never in {never} of {len(values)}", -math.inf, rate)

@@ -66,7 +66,7 @@ def _title(sweep: Sweep, figure: str = "") -> Name:
 
 def _grid(ablation: Ablation, figure: str, cell: Callable[[str], Cell], note: str) -> Table:
     down, across = ablation.sweep.axes
-    columns = ["parameter", *(_heading(across, value) for value in across.values)]
+    columns: list[Cell] = ["parameter", *(_heading(across, value) for value in across.values)]
     rows = [
         [_heading(down, first), *(cell(ablation.labels[first, second]) for second in across.values)]
         for first in down.values

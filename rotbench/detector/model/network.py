@@ -19,7 +19,7 @@ _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.37
 
 def _cpu_has_bfloat16() -> bool:
     """Return whether the CPU has bfloat16 instructions. Older releases of PyTorch cannot tell."""
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"))
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class Stage(NamedTuple):

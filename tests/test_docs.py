@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from tests.support import ROOT, copy_of_the_source, python
+from tools.docs import commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -41,5 +42,5 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), flags=re.M)
+            headings = re.findall(r"^#+ (.*)", commands.on_page_markdown(target.read_text()), flags=re.M)
             assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}

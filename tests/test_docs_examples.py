@@ -58,6 +58,14 @@ def run_command(line):
     assert result.exit_code == ("fails" in line.partition(" #")[2]), f"{line}\n{result.output}"
 
 
+def forget_module(path):
+    """Let the next example load the file again, as a new process would."""
+    sys.modules.pop(path.stem, None)
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") == str(path):
+            del sys.modules[name]
+
+
 def pages():
     for page in figures.PAGES:
         # test_docs.py puts the three parts of the new loss in architecture.md where they belong.
@@ -77,7 +85,7 @@ def test_the_examples_run(found, tmp_path, monkeypatch):
             run_command(code)
         elif file := re.match(r"# (\w+)\.py\b", code):
             Path(f"{file[1]}.py").write_text(code, encoding="utf-8")
-            monkeypatch.delitem(sys.modules, file[1], raising=False)
+            forget_module(tmp_path / f"{file[1]}.py")
         else:
             Path(f"example_{number}.py").write_text(code, encoding="utf-8")
             names = runpy.run_path(f"example_{number}.py", names, "__main__")

@@ -97,10 +97,9 @@ def test_the_wheel_leaves_the_choice_of_triton_to_torch(wheel):
     assert not always & {"triton", "torchvision"}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_verify_passes(origin, wheel, repository, tmp_path):
-    environment = Environment(tmp_path, wheel if origin == "wheel" else f"git+{repository.as_uri()}")
-    environment.run("rotbench", *VERIFY)
+def test_verify_passes_when_installed_from_git(repository, tmp_path):
+    environment = Environment(tmp_path, f"git+{repository.as_uri()}")
+    environment.run("rotbench", *VERIFY, "--backend", "cpu")
     code = (
         "import sys, rotloss; assert not {'rotbench', 'rotref'} & set(sys.modules); print(rotloss.__file__)"
     )
@@ -117,7 +116,7 @@ def test_without_triton_or_the_frameworks(wheel, tmp_path):
             environment.run("python", "-c", f"import rotloss.integrations.{extra}")
 
 
-def test_read_only(wheel, tmp_path):
+def test_verify_passes_on_every_backend_from_a_read_only_installation(wheel, tmp_path):
     environment = Environment(tmp_path, wheel)
     # Root obeys permissions only once it has given up its capabilities.
     through = ("setpriv", "--bounding-set", "-all", "--inh-caps", "-all") if os.getuid() == 0 else ()

@@ -39,8 +39,15 @@ def compilations(function, calls, compiler="aot_eager", **options):
 
 
 @pytest.mark.parametrize("name", nn.FUNCTIONS)
-def test_every_module_with_changing_sizes(name, compiler):
-    assert compilations(nn.Loss(name), map(nearby_pairs, SIZES), compiler, dynamic=True) == 1
+def test_every_module_with_changing_sizes(name):
+    assert compilations(nn.Loss(name), map(nearby_pairs, SIZES), dynamic=True) == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["kld", "eel", "modulated_8p"])
+def test_inductor_with_changing_sizes(name):
+    """Inductor sees each loss as one opaque operator, so a few kinds of loss stand for all of them."""
+    assert compilations(nn.Loss(name), map(nearby_pairs, SIZES), "inductor", dynamic=True) == 1
 
 
 @pytest.mark.parametrize("kind", [int, float, torch.tensor])

@@ -28,7 +28,7 @@ def assert_loss(loss: str | Callable[..., Any], **options: Any) -> Report:
     Raises:
         AssertionError: If a check fails. Its message is the whole report.
 
-    Example:
+    Examples:
         >>> def squared_error(pred, target):
         ...     return (pred - target).square().sum(1)
         >>> report = assert_loss(squared_error, pairs=20)
@@ -66,7 +66,7 @@ def benchmark_loss(
     Raises:
         AssertionError: If the result is wrong or not finite, or if the loss overwrites its inputs.
 
-    Example:
+    Examples:
         >>> def test_speed(benchmark):
         ...     benchmark_loss(benchmark, "kld", batch=512)
     """

@@ -16,7 +16,7 @@ its own parameters:
 
 Every tensor that requires a gradient gets one, so detach a target that the model must not learn from.
 
-Example:
+Examples:
     >>> pred = torch.tensor([[54.0, 49, 70, 24, 0.1], [0, 0, 0, 0, 0]], requires_grad=True)
     >>> target = torch.tensor([[50.0, 50, 80, 20, 0.3], [0, 0, 0, 0, 0]])
     >>> loss = rotloss.kld_loss(pred, target, weight=torch.tensor([1.0, 0.0]), avg_factor=1)

@@ -198,7 +198,7 @@ def convert(boxes: Tensor, source: str, target: str) -> Tensor:
     Returns:
         (..., 5) boxes whose angles lie in the range of `target`, or (..., 8) corners. Gradients flow through.
 
-    Example:
+    Examples:
         >>> convert(torch.tensor([[0.0, 0], [2, 0], [2, 6], [0, 6]]), "corners", "opencv")
         tensor([  1.,   3.,   6.,   2., -90.])
     """

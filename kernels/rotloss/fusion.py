@@ -148,7 +148,7 @@ class FusedLoss:
     Attributes:
         __wrapped__: The original function or module.
 
-    Example:
+    Examples:
         >>> isinstance(rotloss.fuse(torch.nn.L1Loss()), rotloss.FusedLoss)
         True
     """
@@ -289,7 +289,7 @@ def fuse(function: Callable[..., Any]) -> FusedLoss:
         FuseError: If the function cannot be fused. Unless the function is provably free of side effects,
             it is not run here, so the error comes from the call.
 
-    Example:
+    Examples:
         >>> @rotloss.fuse
         ... def distance(pred, target):
         ...     return (pred[:, :2] - target[:, :2]).norm(dim=1)

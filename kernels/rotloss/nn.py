@@ -57,7 +57,7 @@ class Loss(torch.nn.Module):
         **settings: The loss's own parameters, `reduction` and `backend`. They become attributes, which you
             may change later.
 
-    Example:
+    Examples:
         >>> loss = rotloss.nn.Loss("kld", tau=1, reduction="none")
         >>> loss(torch.tensor([[54.0, 49, 70, 24, 0.1]]), torch.tensor([[50.0, 50, 80, 20, 0.3]]))
         tensor([0.2862])

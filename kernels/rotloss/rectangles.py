@@ -91,7 +91,7 @@ def least_area_rectangles(points: Tensor) -> Tensor:
     Returns:
         Boxes of shape (..., 5) in float64, with angles in [−π/4, π/4). Gradients flow through.
 
-    Example:
+    Examples:
         >>> least_area_rectangles(torch.tensor([[0.0, 0], [4, 0], [4, 2], [0, 2], [1, 1]]))[:4]
         tensor([2., 1., 4., 2.], dtype=torch.float64)
     """

@@ -253,7 +253,7 @@ def roi_align_rotated(
         ValueError: If an image index is out of range, a side is negative while `aligned` is true, or a region
             needs more than 4,194,304 samples.
 
-    Example:
+    Examples:
         >>> features = torch.rand(2, 256, 64, 64)
         >>> rois = torch.tensor([[1, 200.0, 120, 90, 30, 0.4]])
         >>> roi_align_rotated(features, rois, 7, spatial_scale=1 / 8, clockwise=True).shape

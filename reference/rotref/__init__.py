@@ -8,7 +8,7 @@ pair. All have these further arguments:
 - `held`: The prediction at which the loss's constants are computed, such as the position of a pixel grid. Fix
   it to compare the gradient with finite differences.
 
-Example:
+Examples:
     >>> rotref.kld_loss(np.array([[54.0, 49, 70, 24, 0.1]]), np.array([[50.0, 50, 80, 20, 0.3]])).round(4)
     array([0.401])
 """

@@ -110,7 +110,7 @@ def skew_iou(a: ArrayLike, b: ArrayLike, mode: str = "iou") -> NDArray[np.float6
     Returns:
         One float64 value per row. Two shapes with no area have an IoU of 0.
 
-    Example:
+    Examples:
         >>> rotref.skew_iou([[0, 0, 4, 2, 0]], [[0, 0, 2, 2, 0]])
         array([0.5])
     """

@@ -295,7 +295,7 @@ def read_boxes(
     Raises:
         InputError: If a file is malformed or ambiguous, or if there is no rotated box.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> _ = Path("P0001.txt").write_text("10 20 50 20 50 30 10 30 ship 0")
         >>> annotations = read_boxes(Path("P0001.txt"))

@@ -88,7 +88,7 @@ def profile(annotations: Annotations) -> Profile:
     Returns:
         The statistics that `--boxes` prints at the top of a report.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from rotbench.annotations import read_boxes
         >>> _ = Path("P0001.txt").write_text("10 20 50 20 50 30 10 30 ship 0")

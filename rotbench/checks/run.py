@@ -243,7 +243,7 @@ def verify(
         A report. It is true if every check passed, and printing it shows the command's tables. Its `failed`
         attribute lists the checks that failed.
 
-    Example:
+    Examples:
         >>> def distance(pred, target):
         ...     return (pred - target).square().sum(1).sqrt()  # its gradient is NaN at a perfect match
         >>> report = rotbench.verify(distance, pairs=20)

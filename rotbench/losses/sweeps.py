@@ -98,7 +98,7 @@ def parse_sweep(text: str) -> Sweep | None:
     Raises:
         InputError: A value is missing, or there are more than `MOST_COMBINATIONS` combinations.
 
-    Example:
+    Examples:
         >>> list(parse_sweep("kld:tau=1|2@1|5").members().values())
         ['kld:tau=1@1', 'kld:tau=1@5', 'kld:tau=2@1', 'kld:tau=2@5']
     """

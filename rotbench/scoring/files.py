@@ -120,7 +120,7 @@ def read_task1(
     Raises:
         InputError: If a file is malformed, or the two sides cannot be matched without a guess.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from rotbench.scoring import score
         >>> _ = Path("Task1_ship.txt").write_text("P0001 0.9 11 20 51 20 51 30 11 30")

@@ -340,7 +340,7 @@ def score(
     Raises:
         InputError: If a field has the wrong shape or holds NaN, or if there is no label to find.
 
-    Example:
+    Examples:
         >>> detections = Detections(images=[0], classes=[3], boxes=[[50, 50, 40, 10, 0]], scores=[0.9])
         >>> labels = Labels(images=[0], classes=[3], boxes=[[58, 50, 40, 10, 0]])
         >>> scores = score(detections, labels)  # The IoU is 2/3.

@@ -25,7 +25,7 @@ class Protocol:
         merge_iou: The IoU threshold of the NMS that merges tiles.
         merge_single_tiles: Whether that NMS also runs on an image that has only one tile.
 
-    Example:
+    Examples:
         >>> from dataclasses import replace
         >>> replace(PROTOCOLS["coco"], max_detections=1000).form
         '101-point'

@@ -74,7 +74,7 @@ def cost_matrix(
     Returns:
         The (..., N, M) values.
 
-    Example:
+    Examples:
         >>> cost_matrix("kld", torch.rand(8, 900, 5), torch.rand(8, 40, 5), tau=1.0).shape
         torch.Size([8, 900, 40])
     """

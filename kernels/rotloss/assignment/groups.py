@@ -47,7 +47,7 @@ def rank_in_groups(values: Tensor, groups: Tensor) -> Tensor:
     Returns:
         The int64 ranks, of shape (N,).
 
-    Example:
+    Examples:
         >>> rotloss.assignment.rank_in_groups(torch.tensor([0.2, 0.9, 0.5]), torch.tensor([0, 0, 1]))
         tensor([1, 0, 0])
     """
@@ -76,7 +76,7 @@ def best_in_groups(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, 
         Each group's largest value and the first index that holds it, both of shape (count,). An empty group
         gives −∞ and −1.
 
-    Example:
+    Examples:
         >>> rotloss.assignment.best_in_groups(torch.tensor([0.2, 0.9, 0.5]), torch.tensor([0, 0, 2]), 3)
         (tensor([0.9000,   -inf, 0.5000]), tensor([ 1, -1,  2]))
     """

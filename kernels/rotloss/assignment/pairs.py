@@ -122,7 +122,7 @@ def overlapping_pairs(
     Returns:
         The indices into `a`, the indices into `b`, and the IoUs. They are sorted by the two indices.
 
-    Example:
+    Examples:
         >>> anchors = torch.tensor([[50.0, 0, 4, 2, 0], [0, 0, 2, 2, 0]])
         >>> rotloss.assignment.overlapping_pairs(torch.tensor([[0.0, 0, 4, 2, 0]]), anchors)
         (tensor([0]), tensor([1]), tensor([0.5000]))
@@ -147,7 +147,7 @@ def points_in_boxes(boxes: Tensor, points: Tensor, *, backend: Backend | None = 
     Returns:
         The indices into `boxes` and the indices into `points`, sorted by box and then by point.
 
-    Example:
+    Examples:
         >>> points = torch.tensor([[1.0, 0], [9, 9], [-1, 0.5]])
         >>> rotloss.assignment.points_in_boxes(torch.tensor([[0.0, 0, 4, 2, 0]]), points)
         (tensor([0, 0]), tensor([0, 2]))

@@ -125,7 +125,7 @@ def fast_nms(
     Returns:
         The int64 indices of the kept boxes, by falling score.
 
-    Example:
+    Examples:
         >>> boxes = torch.tensor([[0.0, 0, 8, 4, 0], [2, 0, 8, 4, 0], [4, 0, 8, 4, 0]])
         >>> scores = torch.tensor([0.9, 0.8, 0.7])
         >>> rotloss.assignment.fast_nms(boxes, scores, 0.5), rotloss.nms(boxes, scores, 0.5)

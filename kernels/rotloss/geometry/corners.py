@@ -68,7 +68,7 @@ def order_corners(quads: Tensor, *, backend: Backend | None = None) -> Tensor:
     Returns:
         The ordered corners, in the shape of `quads`. Gradients follow the corners.
 
-    Example:
+    Examples:
         >>> rotloss.order_corners(torch.tensor([4.0, 4, 0, 0, 4, 0, 0, 4]))
         tensor([0., 0., 0., 4., 4., 4., 4., 0.])
     """

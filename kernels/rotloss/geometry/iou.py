@@ -125,7 +125,7 @@ def skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Backend | Non
     Returns:
         One value per row, which is differentiable in both boxes. NumPy arrays give an array.
 
-    Example:
+    Examples:
         >>> skew_iou(torch.tensor([[0.0, 0, 4, 2, 0]]), torch.tensor([0.0, 0, 2, 2, 0]))
         tensor([0.5000])
     """
@@ -145,7 +145,7 @@ def skew_iou_3d(a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tens
     Returns:
         One value per row, which is differentiable in both boxes. NumPy arrays give an array.
 
-    Example:
+    Examples:
         >>> cube = torch.tensor([[0.0, 0, 0, 2, 2, 2, 0.5]])
         >>> rotloss.skew_iou_3d(cube, torch.tensor([[0.0, 0, 1, 2, 2, 2, 0.5]]))
         tensor([0.3333])

@@ -76,7 +76,7 @@ def nms(
     Returns:
         The int64 indices of the kept boxes, by falling score. They are an array if all inputs are arrays.
 
-    Example:
+    Examples:
         >>> nms(np.array([[0, 0, 8, 4, 0.1], [1, 0, 8, 4, 0.2]]), np.array([0.6, 0.9]), 0.5)
         array([1])
     """

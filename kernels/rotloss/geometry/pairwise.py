@@ -48,7 +48,7 @@ def pairwise_skew_iou(a: Tensor, b: Tensor, mode: Mode = "iou", *, backend: Back
     Returns:
         The (..., N, M) values, which are differentiable in both sets. NumPy arrays give an array.
 
-    Example:
+    Examples:
         >>> pairwise_skew_iou(torch.rand(8, 900, 5), torch.rand(8, 40, 5)).shape
         torch.Size([8, 900, 40])
     """
@@ -67,7 +67,7 @@ def pairwise_skew_iou_3d(a: Tensor, b: Tensor, *, backend: Backend | None = None
     Returns:
         The (..., N, M) values, which are differentiable in both sets. NumPy arrays give an array.
 
-    Example:
+    Examples:
         >>> rotloss.pairwise_skew_iou_3d(torch.rand(100, 7), torch.rand(20, 7)).shape
         torch.Size([100, 20])
     """

@@ -71,7 +71,7 @@ class BoxLoss(torch.nn.Module):
         loss_weight: Factor on the result.
         **settings: The loss's own parameters.
 
-    Example:
+    Examples:
         >>> loss = BoxLoss("kld", tau=1, loss_weight=5.5)
         >>> loss(torch.tensor([[54.0, 49, 70, 24, 0.1]]), torch.tensor([[50.0, 50, 80, 20, 0.3]])).shape
         torch.Size([])

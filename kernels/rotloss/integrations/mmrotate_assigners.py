@@ -87,7 +87,7 @@ class MaxIoUAssigner(stock.MaxIoUAssigner):
     Each anchor takes the object that it overlaps most, and each object takes its best anchors. The class
     takes the arguments of MMDetection's `MaxIoUAssigner`.
 
-    Example:
+    Examples:
         >>> assigner = dict(type="rotloss.MaxIoUAssigner", pos_iou_thr=0.5, neg_iou_thr=0.4)
     """
 
@@ -219,7 +219,7 @@ class DynamicSoftLabelAssigner(stock.DynamicSoftLabelAssigner):
     the two centres, so the nearby pairs decide almost every assignment. The class takes the arguments of
     MMDetection's `DynamicSoftLabelAssigner`.
 
-    Example:
+    Examples:
         >>> assigner = dict(type="rotloss.DynamicSoftLabelAssigner", topk=13)
     """
 

@@ -30,7 +30,7 @@ class BoxCost:
             that grows with the size of the boxes, such as a Chamfer distance.
         **settings: The loss's own parameters.
 
-    Example:
+    Examples:
         >>> cost = dict(type="rotloss.BoxCost", name="kld", tau=1, weight=2)
         >>> assigner = dict(type="mmdet.HungarianAssigner", match_costs=[cost])
     """

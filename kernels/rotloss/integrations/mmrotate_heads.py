@@ -57,7 +57,7 @@ class EightParameterBBoxHead(Shared2FCBBoxHead):
         **settings: The settings of MMDetection's `Shared2FCBBoxHead`, except `bbox_coder` and
             `reg_decoded_bbox`.
 
-    Example:
+    Examples:
         >>> bbox_head = dict(type="rotloss.EightParameterBBoxHead", num_classes=15, reg_class_agnostic=True)
     """
 

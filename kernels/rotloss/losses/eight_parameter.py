@@ -77,7 +77,7 @@ def smooth_l1_8p_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.smooth_l1_8p_loss(pred, target)
@@ -130,7 +130,7 @@ def modulated_8p_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.modulated_8p_loss(pred, target)

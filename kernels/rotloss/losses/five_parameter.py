@@ -98,7 +98,7 @@ def l1_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.l1_loss(pred, target)
@@ -152,7 +152,7 @@ def smooth_l1_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.smooth_l1_loss(pred, target)
@@ -208,7 +208,7 @@ def modulated_5p_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.modulated_5p_loss(pred, target)

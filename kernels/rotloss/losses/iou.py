@@ -79,7 +79,7 @@ def skew_iou_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.skew_iou_loss(pred, target)
@@ -118,7 +118,7 @@ def iou_smooth_l1_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.iou_smooth_l1_loss(pred, target)

@@ -54,7 +54,7 @@ def kfiou_loss(
     Returns:
         A scalar, or one value per pair with `reduction="none"`.
 
-    Example:
+    Examples:
         >>> pred = torch.tensor([[54.0, 49.0, 70.0, 24.0, 0.1]])
         >>> target = torch.tensor([[50.0, 50.0, 80.0, 20.0, 0.3]])
         >>> rotloss.kfiou_loss(pred, target)

@@ -20,7 +20,7 @@ class FuseError(ValueError):  # PyTorch's arithmetic operators would swallow a T
 
     Its message names the operation, the line of your code, and what to write instead.
 
-    Example:
+    Examples:
         >>> def centred(pred, target):
         ...     return (pred - pred.mean(0) - target).abs().sum(1)  # this mixes the pairs
         >>> rotloss.fuse(centred)(torch.rand(3, 5), torch.rand(3, 5))  # doctest: +IGNORE_EXCEPTION_DETAIL

@@ -89,7 +89,7 @@ def install() -> bool:
     Returns:
         False if mmcv has compiled operators that load, which are then kept. Otherwise True.
 
-    Example:
+    Examples:
         >>> from rotloss.integrations import mmcv
         >>> installed = mmcv.install()
         >>> import mmrotate.models

@@ -45,7 +45,7 @@ def accelerate(model: Model) -> Model:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> from ultralytics import YOLO
         >>> model = accelerate(YOLO("yolo11n-obb.yaml"))
     """
@@ -64,7 +64,7 @@ def use_exact_iou(model: Model, enabled: bool = True) -> Model:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> from ultralytics import YOLO
         >>> model = use_exact_iou(YOLO("yolo11n-obb.yaml"))
     """
@@ -88,7 +88,7 @@ def use_loss(
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> from ultralytics import YOLO
         >>> model = use_loss(YOLO("yolo11n-obb.yaml"), "kld", tau=1)
     """

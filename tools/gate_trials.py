@@ -101,10 +101,10 @@ def main() -> None:
         "threshold",
         "runs that failed",
         "measured ratio",
-        "pairs of processes",
+        "measurements per case",
         "load average",
     ]
-    busy = "Unrelated test suites and compilers ran" if given.no_spin else "Another process spun"
+    busy = "Other jobs ran" if given.no_spin else "Another process ran a busy loop"
     note = (
         "Each run is `rotbench gate --base HEAD --compare time`, with new processes for both versions. "
         "To save time, ten runs share the process that those are forked from. The user's loss is plain "

@@ -212,8 +212,6 @@ class FusedModule(FusedLoss, Module):
         except AttributeError:
             if name == "__name__":
                 return type(self.__wrapped__).__name__
-            if name == "__signature__":
-                return self._fused_engine.caller.signature()
             if name == "address":
                 return f"{type(self).__module__}:{self.__name__}"
             raise
@@ -240,7 +238,9 @@ class FusedModule(FusedLoss, Module):
 
 @cache
 def _fused_class(kind: type[Module]) -> type[FusedModule]:
-    members = {"__module__": kind.__module__, "__doc__": kind.__doc__}
+    # The original class may have a `__signature__` too, which describes its constructor.
+    signature = property(lambda module: module._fused_engine.caller.signature())
+    members = {"__module__": kind.__module__, "__doc__": kind.__doc__, "__signature__": signature}
     return type(kind)(f"Fused{kind.__name__}", (FusedModule, kind), members)  # type: ignore[misc]
 
 

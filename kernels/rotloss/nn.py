@@ -33,6 +33,8 @@ _ACRONYMS = {
 
 def function_of(loss: str | FusedLoss) -> Callable[..., Tensor]:
     """Return the function of a built-in loss's name, of a fused loss, or of a fused loss's address."""
+    if isinstance(loss, str) and "=" in loss:
+        raise ValueError(f"{loss!r} is not the name of a loss: pass its parameters as keyword arguments")
     if isinstance(loss, str) and ":" not in loss:
         return FUNCTIONS[choice("name", loss, tuple(FUNCTIONS))]
     function = pkgutil.resolve_name(loss) if isinstance(loss, str) else loss
@@ -45,6 +47,16 @@ def _settings(function: Callable[..., Tensor]) -> dict[str, inspect.Parameter]:
     """Return the parameters of a loss that stay the same from call to call."""
     parameters = inspect.signature(function).parameters
     return {key: parameter for key, parameter in parameters.items() if key not in _PER_CALL}
+
+
+def with_attributes(module: FusedModule, settings: dict[str, Any]) -> tuple[FusedModule, dict[str, Any]]:
+    """Apply the settings that are attributes of a module. Return the module, and the other settings."""
+    attributes = [key for key in settings if key not in _settings(module) and hasattr(module, key)]
+    if attributes:  # Another loss may use the same module with other settings.
+        module = copy.copy(module)
+    for key in attributes:
+        setattr(module, key, settings[key])
+    return module, {key: value for key, value in settings.items() if key not in attributes}
 
 
 class Loss(torch.nn.Module):
@@ -117,17 +129,13 @@ class _ModuleLoss(Loss):
     @classmethod
     def adopt(cls, loss: Loss, module: FusedModule, settings: dict[str, Any]) -> dict[str, Any]:
         """Turn `loss` into this class. Set the module's attributes, and return the other settings."""
-        attributes = [key for key in settings if key not in _settings(module) and hasattr(module, key)]
-        if attributes:  # Another loss may use the same module with other settings.
-            module = copy.copy(module)
+        module, settings = with_attributes(module, settings)
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(loss).update(
             {key: vars(module)[key] for key in shared}, function=module, training=module.training
         )
         loss.__class__ = cls
-        for key in attributes:
-            setattr(module, key, settings[key])
-        return {key: value for key, value in settings.items() if key not in attributes}
+        return settings
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "function" not in vars(self):

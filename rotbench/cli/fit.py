@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 _MOST_RATES = 16
 
 
-def _rates(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[float, ...]:
-    if text is None:
+def _rates(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[float, ...]:
+    if not texts:
         return ()
+    text = ",".join(texts)
     try:
         rates = sorted({float(word) for word in text.replace(",", " ").split()})
     except ValueError:
@@ -69,6 +70,7 @@ def _repeat(settings: dict[str, Any]) -> str:
 @click.option(
     "--lr",
     metavar="RATE[,RATE...]",
+    multiple=True,
     callback=_rates,
     help="Use this learning rate for every figure, or search among these.  "
     "[default: 0.003 to 0.3 with Adam, 0.001 to 1 with SGD]",

@@ -102,6 +102,7 @@ def _named_paths() -> list[str]:
     for loss in filter(None, [*params.get("losses", ()), params.get("like")]):
         if address := split_address(split_display_name(loss)[1]):
             paths.append(address.place)
+            paths += filter(os.path.isabs, re.split(r"""[=,|'"]""", address.settings))
     return paths
 
 

@@ -26,7 +26,8 @@ def choices(name: str, key: str) -> tuple[str, ...]:
 def built_in(name: str, **parameters: Any) -> Loss:
     if "@" in name:
         raise InputError(
-            f"cannot read {name!r}: a weight is for fit and train, and comes last, as in kld:tau=1@5.5"
+            f"cannot read {name!r}: only fit and train take a weight. It is a decimal number, "
+            "and comes last, as in kld:tau=1@5.5"
         )
     if name not in RECORDS:
         raise unknown("loss", name, [*RECORDS, "or FILE.py:FUNCTION"])

@@ -280,6 +280,25 @@ def test_cost_matrix_of_a_fused_loss(on):
     assert_close(got, lopsided(pred[:, None], target, 1.5), rtol=1e-5, atol=1e-4)
 
 
+class Lopsided(torch.nn.Module):
+    power = 2.0
+
+    def forward(self, pred, target):
+        return lopsided(pred, target, self.power)
+
+
+@pytest.mark.parametrize("wrap", [rotloss.fuse, lambda module: rotloss.nn.Loss(rotloss.fuse(module))])
+def test_keywords_override_the_settings_of_a_fused_module(wrap):
+    pred, target = torch.tensor(scattered(4)), torch.tensor(scattered(3, 1))
+    own = Lopsided()
+    got = rotloss.cost_matrix(wrap(own), pred, target, power=1.5)
+    assert_close(got, lopsided(pred[:, None], target, 1.5))
+    assert own.power == 2
+    for keywords, tau in (({}, 2.0), ({"tau": 3.0}, 3.0)):
+        got = rotloss.cost_matrix(wrap(rotloss.nn.KLDLoss(tau=2.0)), pred, target, **keywords)
+        assert_close(got, rotloss.cost_matrix("kld", pred, target, tau=tau))
+
+
 def test_cost_matrix_with_a_gradient_an_anchor_or_no_boxes():
     pred, target, anchor = (
         torch.tensor(scattered(count, seed)).float() for seed, count in enumerate((4, 3, 4))
@@ -299,6 +318,7 @@ def test_cost_matrix_with_a_gradient_an_anchor_or_no_boxes():
     [
         ("kld", {"reduction": "sum"}, "no reduction"),
         ("kl", {}, "must be one of"),
+        ("kld:tau=1", {}, "as keyword arguments"),
     ],
 )
 def test_what_cost_matrix_refuses(name, parameters, message):

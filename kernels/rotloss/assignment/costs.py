@@ -15,7 +15,7 @@ from rotloss.formula.elementary import saturate
 from rotloss.formula.kernel import Kernel
 from rotloss.formula.op import Value
 from rotloss.formula.program import ancestry
-from rotloss.fusion import FusedLoss
+from rotloss.fusion import FusedLoss, FusedModule
 from rotloss.geometry.iou import FLAT
 
 
@@ -37,7 +37,7 @@ def _as_row_by_row(kernel: Kernel) -> Kernel | None:
 
 
 def _function_and_settings(loss: Any) -> tuple[Callable[..., Tensor], dict[str, Any]]:
-    if not isinstance(loss, nn.Loss):
+    if isinstance(loss, FusedLoss) or not isinstance(loss, nn.Loss):
         return loss if loss in nn.FUNCTIONS.values() else nn.function_of(loss), {}
     if type(loss).forward is not nn.Loss.forward:
         raise TypeError(
@@ -65,7 +65,8 @@ def cost_matrix(
     Args:
         loss: A built-in loss (its name, its function, or a module of `rotloss.nn`), or a fused function or
             module. A module's reduction is ignored.
-        pred: (N, 5) boxes, or corners of shape (N, 8) or (N, 4, 2). Leading axes make a batch of such sets.
+        pred: (N, 5) boxes, or corners of shape (N, 8) or (N, 4, 2) if the loss takes corners. Leading axes
+            make a batch of such sets.
         target: M boxes in any of those forms. The batch axes of the two sets are broadcast together.
         anchor: One (..., N, 5) box per prediction, or boxes that broadcast to that shape.
         backend: "triton" or "cpu". By default it follows the device.
@@ -83,6 +84,8 @@ def cost_matrix(
             raise TypeError(f"cost_matrix takes no {name}: it returns every pair's value")
     function, settings = _function_and_settings(loss)
     parameters = settings | parameters
+    if isinstance(function, FusedModule):
+        function, parameters = nn.with_attributes(function, parameters)
     own_backend = parameters.pop("backend", None)
     backend = backend or own_backend
     a, b = shapes.as_sets(("pred", "target"), pred, target, FLAT)

@@ -11,19 +11,29 @@ from rotbench.curves.measure import Curves
 from rotbench.curves.pairs import Series
 from rotbench.losses.plot import Style, compare
 
+_FLOAT32_NOISE = 1e-5  # relative to the size of the same loss's other curves
+
+
+def _peak(values: NDArray) -> float:
+    return float(abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def _scaled(curves: dict[str, NDArray], name: str, ideal: NDArray) -> NDArray:
+    """Scale one of a loss's curves to the peak of the ideal curve, unless it is only rounding noise."""
+    noise = _FLOAT32_NOISE * np.median([_peak(values) for values in curves.values()])
+    peak = _peak(curves[name])
+    return curves[name] * (_peak(ideal) / peak if peak > max(noise, 1e-12) else 1)
+
 
 def _panel(
-    axes: Axes, series: Series, ideal: NDArray, curves: dict[str, NDArray], lines: dict[str, Style], raw: bool
+    axes: Axes, series: Series, ideal: NDArray, curves: dict[str, NDArray], lines: dict[str, Style]
 ) -> None:
     rows = 0
     axes.plot(series.x, ideal, color="0.82", linewidth=6, label="1 − IoU")
     for loss, line in lines.items():
         values = curves[loss]
         fine = np.isfinite(values)
-        peak = abs(values[fine]).max(initial=0)
-        # A loss that is 0 but for rounding must not be blown up into a curve.
-        scale = 1 if raw or peak < 1e-12 else abs(ideal).max() / peak
-        axes.plot(series.x, np.where(fine, values, np.nan) * scale, **line)
+        axes.plot(series.x, np.where(fine, values, np.nan), **line)
         if not fine.all():  # a sparse row of crosses above the curves, which cannot pass for a plateau
             firsts = np.unique(np.flatnonzero(~fine) // 12, return_index=True)[1]
             gaps, rows = series.x[~fine][firsts], rows + 1
@@ -54,7 +64,11 @@ def draw_sweeps(
     def draw(axes: Axes, column: int, lines: dict[str, Style]) -> None:
         series = sweeps[column]
         ideal = series.iou_slope() if gradients else 1 - series.iou
-        _panel(axes, series, ideal, {loss: by_loss[loss][series.name] for loss in lines}, lines, raw)
+        shown = {
+            loss: by_loss[loss][series.name] if raw else _scaled(by_loss[loss], series.name, ideal)
+            for loss in lines
+        }
+        _panel(axes, series, ideal, shown, lines)
 
     titles = [f"{series.name}: {series.derivative}" if gradients else series.name for series in sweeps]
     figure = compare(list(by_loss), titles, draw)

@@ -204,3 +204,15 @@ def test_gradients_are_drawn_and_saved():
     assert (saved[0], saved[-1]) == (-1, 1)
     assert next(csv.DictReader(Path("out.csv").read_text().splitlines()))["gradient"] == "-1.0"
     assert [path.name for path in Path().glob("*.png")] == ["g.png"]
+
+
+def test_rounding_noise_is_not_drawn_as_a_gradient():
+    square = np.array([0, 0, 20, 20, 0.3])
+    series = pairs.sweeps(square)
+    curves = measure.measure(resolve_all(["kfiou"]), series, gradients=True)
+    figure = draw_sweeps(series, curves, square, gradients=True)
+    peaks = {
+        one.name: abs(axes.lines[1].get_ydata()).max() for one, axes in zip(series, figure.axes, strict=False)
+    }
+    assert peaks["angle"] < 1e-6  # KFIoU cannot turn a square.
+    assert peaks["offset"] > 0.1

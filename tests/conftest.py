@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import partial
 from types import SimpleNamespace
@@ -11,12 +12,18 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def pytest_configure():
+    # Inductor's C++ compiles in half the time without vector instructions. It only calls our kernels.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     if torch.__version__ < "2.10":  # From that release on, `fullgraph=True` implies this setting.
         torch._dynamo.config.capture_dynamic_output_shape_ops = True
     if INTERPRETED:
         from rotloss.gpu.interpreter import accelerate
 
         accelerate()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each garbage collection walks all the imported modules and collected tests.
 
 
 def pytest_runtest_setup(item):

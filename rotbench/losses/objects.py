@@ -12,8 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rotloss.fusing.fused import Fused
+
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OWN_PACKAGES = ("rotbench", "rotloss", "rotref")
+# These hold none of the user's state. `Fused` holds traces and kernels, which are many objects.
+_OPAQUE = (Tensor, Fused, *GENERATORS)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def users_file(module: object) -> Path | None:
@@ -22,7 +27,7 @@ def users_file(module: object) -> Path | None:
     file = names.get("__file__")
     if not isinstance(file, str) or names["__name__"].partition(".")[0] in _OWN_PACKAGES:
         return None
-    if "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib")):
+    if "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY):
         return None
     return Path(file).resolve() if Path(file).is_file() else None
 
@@ -52,7 +57,7 @@ def _parts(thing: object) -> Iterable[object]:
     if isinstance(thing, ModuleType | type):
         members = [value for name, value in vars(thing).items() if name == "__call__" or name[:2] != "__"]
         return [*members, *getattr(thing, "__bases__", ())] if _is_users(thing) else ()
-    return () if isinstance(thing, (Tensor, *GENERATORS)) else gc.get_referents(thing)
+    return () if isinstance(thing, _OPAQUE) else gc.get_referents(thing)
 
 
 def _is_users(thing: object) -> bool:

@@ -11,6 +11,7 @@ from rotbench.checks.kernels import check_kernel
 from rotbench.checks.records import Settings
 from rotbench.errors import InputError
 from rotbench.losses.loss import FusedLoss
+from rotbench.losses.objects import reachable
 from rotbench.losses.under_test import resolve
 
 KERNEL = """
@@ -145,6 +146,14 @@ def test_a_kernel_that_differs_from_its_function_is_our_fault(function, miscompi
     assert [(finding in x.failures[0].what, x.failures[0].blame) for x in checks] == [
         (True, FusedLoss.kernel_blame)
     ] * 2
+
+
+def test_the_search_for_a_users_state_leaves_out_traces_and_kernels():
+    loss = rotloss.fuse(relative)
+    before = len(reachable(loss))
+    loss(torch.ones(3, 5), torch.ones(3, 5), alpha=2.0)
+    assert relative in [thing for thing in reachable(loss) if callable(thing)]
+    assert len(reachable(loss)) == before
 
 
 def test_triton_needs_a_loss_that_another_process_can_import():

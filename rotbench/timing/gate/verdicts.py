@@ -11,7 +11,7 @@ from rotbench.timing.scenes import GEOMETRY
 Status = Literal[
     "ok", "faster", "unclear", "changed", "new", "slower", "spills", "wrong", "missing", "unfinished"
 ]
-PAIRS_TO_PASS, PAIRS_TO_FAIL, MOST_PAIRS = 3, 5, 10  # pairs of processes
+PAIRS_TO_PASS, PAIRS_TO_FAIL, MOST_PAIRS = 3, 5, 20  # pairs of processes
 TARGET = "sm_90"  # the GPU that Triton kernels are compiled for
 _PASSING = ("ok", "faster", "unclear", "changed", "new")
 

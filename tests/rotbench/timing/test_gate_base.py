@@ -281,8 +281,8 @@ def test_only_more_spilling_fails(before, after, status):
         ([1.2, 1.21, 1.19, 1.2, 1.2], "slower"),
         ([1.5, 1.0, 1.01, 0.99, 1.0], "ok"),  # one process has an unlucky layout
         ([1.2, 0.6, 1.21, 1.19, 1.2], "slower"),  # and that hides no slowdown
-        ([1.3, 1.3, 1.3, *[1.0] * 7], "unclear"),  # three are not enough to fail
-        ([1.09, 1.11] * 5, "unclear"),
+        ([1.3, 1.3, 1.3, *[1.0, 1.15] * 8, 1.0], "unclear"),  # three are not enough to fail
+        ([1.09, 1.11] * 10, "unclear"),
     ],
 )
 def test_pairs_of_processes_are_added_until_the_interval_is_decisive(ratios, status):

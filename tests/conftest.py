@@ -12,7 +12,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def pytest_configure():
-    # Inductor's C++ compiles in half the time without vector instructions. It only calls our kernels.
+    # Inductor's C++ code compiles faster without vector instructions. This does not affect our kernels.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     if torch.__version__ < "2.10":  # From that release on, `fullgraph=True` implies this setting.
         torch._dynamo.config.capture_dynamic_output_shape_ops = True

@@ -107,7 +107,7 @@ def main() -> None:
     busy = "Other jobs ran" if given.no_spin else "Another process ran a busy loop"
     note = (
         "Each run compares the times of the working tree and HEAD, with new processes for both versions. "
-        "To save time, ten runs share the process that those are forked from. The user's loss is plain "
+        "To save time, those are forked from one parent for every ten runs. The user's loss is plain "
         "PyTorch on 512 pairs. Its slower version adds up nine equal terms in place of eight, which with "
         f"the fixed cost of a call is about 1.10× the time. {busy} on the same {os.cpu_count()} cores "
         "meanwhile. Figures are medians, with the range in brackets."

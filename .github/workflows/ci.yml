@@ -10,23 +10,17 @@ permissions:
 
 jobs:
   ci:
-    name: ${{ matrix.job }} with the ${{ matrix.versions }} PyTorch
+    name: ${{ matrix.versions }} PyTorch
     runs-on: ubuntu-latest
     timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:
         include:
-          - job: verify
-            versions: newest
-            python: "3.12"
-            command: make .venv/.ready && .venv/bin/rotbench verify --thorough
-          - job: tests
-            versions: newest
+          - versions: newest
             python: "3.12"
             command: .ci/run
-          - job: tests
-            versions: oldest
+          - versions: oldest
             python: "3.11"
             command: PIP_CONSTRAINT=.ci/oldest.txt make test
     env:
@@ -50,13 +44,13 @@ jobs:
           path: |
             .venv
             .venv-integrations
-          key: environments-${{ matrix.job }}-${{ matrix.versions }}-${{ steps.python.outputs.python-version }}-${{ steps.date.outputs.month }}-${{ hashFiles('pyproject.toml', '.ci/oldest.txt', 'tests/rotloss/integrations/install') }}
+          key: environments-${{ matrix.versions }}-${{ steps.python.outputs.python-version }}-${{ steps.date.outputs.month }}-${{ hashFiles('pyproject.toml', '.ci/oldest.txt', 'tests/rotloss/integrations/install') }}
       # Each kernel is cached under a digest of its code, so an older cache is never wrong.
       - uses: actions/cache@v4
         with:
           path: /tmp/kernels
-          key: kernels-${{ matrix.job }}-${{ matrix.versions }}-${{ steps.date.outputs.month }}-${{ hashFiles('kernels/**/*.py') }}
-          restore-keys: kernels-${{ matrix.job }}-${{ matrix.versions }}-${{ steps.date.outputs.month }}-
+          key: kernels-${{ matrix.versions }}-${{ steps.date.outputs.month }}-${{ hashFiles('kernels/**/*.py') }}
+          restore-keys: kernels-${{ matrix.versions }}-${{ steps.date.outputs.month }}-
       - run: ${{ matrix.command }}
         env:
           BASE: ${{ github.event.pull_request.base.sha }}

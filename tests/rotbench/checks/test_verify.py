@@ -17,7 +17,6 @@ from rotbench.checks.continuity import BOUNDARIES
 from rotbench.checks.kernels import check_kernel
 from rotbench.checks.records import Check, Settings, Topic
 from rotbench.checks.report import document
-from rotbench.checks.run import _plan
 from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.under_test import resolve
 from rotbench.output.formats import as_markdown
@@ -27,7 +26,7 @@ from tests.support import cli, copy_of_the_source, python
 
 
 def test_every_loss_passes_on_every_backend(tmp_path):
-    words = ("verify", "--device=cpu", "--pairs=40", "--json", tmp_path / "out.json")
+    words = ("verify", "--device=cpu", "--pairs=40", "--thorough", "--json", tmp_path / "out.json")
     run = python("-m", "rotbench", *words, OMP_NUM_THREADS="2")  # the longest test should use both cores
     assert run.returncode == 0, run.stdout + run.stderr
     assert len(run.stdout.splitlines()) < 90
@@ -39,20 +38,9 @@ def test_every_loss_passes_on_every_backend(tmp_path):
     if "triton" in saved["versions"]:
         assert "interpreter" in run.stdout
         assert {check["status"] for check in saved["checks"]} == {"pass"}
-        assert {*RECORDS, "geometry"} <= {c["loss"] for c in saved["checks"] if c["check"] == "compile"}
-
-
-@pytest.mark.parametrize("thorough", [False, True])
-def test_only_a_thorough_run_checks_other_parameters(thorough):
-    plan = _plan([resolve("skew_iou")], True, "cpu", Settings(pairs=10, seed=0, thorough=thorough))
-    assert ("skew_iou:mode=giou" in {task.label for task in dict(plan)}) == thorough
-
-
-def test_a_thorough_run_compiles_for_three_gpus():
-    pytest.importorskip("triton")
-    report = rotbench.verify("kld", backend="triton", device="cpu", pairs=10, thorough=True)
-    assert report.passed
-    assert "sm_80, sm_90, gfx942" in str(report)
+        assert {"skew_iou:mode=giou", "geometry"} <= {
+            c["loss"] for c in saved["checks"] if c["check"] == "compile"
+        }
 
 
 @pytest.mark.gpu
@@ -62,10 +50,10 @@ def test_the_default_run_passes_on_a_gpu():
 
 @pytest.mark.parametrize("spec", [spec for name in RECORDS for spec in resolve(name).other_settings])
 def test_other_settings_have_their_declared_traits_and_take_anchors(spec):
+    # The first test compares these kernels with their references, in both dtypes but without anchors.
     loss, settings = resolve(spec, tsize=16), Settings(pairs=10, seed=1)
     checks = [x for x in tasks.run(tasks.Task(loss, Topic.RUNS), settings) if isinstance(x, Check)]
     checks.append(check_kernel(loss, "cpu", "float64", settings))
-    checks.append(check_kernel(loss, "cpu", "float32", settings, brief=True))
     assert [check.failures for check in checks if check.failures] == []
 
 

@@ -60,7 +60,7 @@ def _free_names() -> list[Path]:
 @click.option(
     "--masks", type=PicturePath(), help="Draw the masks that eel makes of --pred and --target in this file."
 )
-@figure_width_option
+@figure_width_option("plot", "gradients", "scatter", "masks")
 @click.option("--raw", is_flag=True, help="Plot the losses' own values, without scaling them to 1 − IoU.")
 @click.option(
     "--target",

@@ -56,7 +56,7 @@ def _repeat(settings: dict[str, Any]) -> str:
 @click.option(
     "--plot", type=PicturePath(), help="Plot the mean IoU against the step in this PNG, SVG or PDF file."
 )
-@figure_width_option
+@figure_width_option("plot")
 @click.option("--pairs", type=click.IntRange(1, 10_000), default=200, help="Number of boxes in each case.")
 @click.option("--steps", type=click.IntRange(1, 10_000), default=200, help="Number of optimiser steps.")
 @click.option(

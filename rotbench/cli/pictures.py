@@ -1,12 +1,14 @@
 """Save a command's figures to files, and add them to the page that --html writes."""
 
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from rotbench.cli.output import OutputPath
+from rotbench.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from rotbench.output.tables import Picture
 
 _NARROWEST, _WIDEST = 2, 20  # inches
+
+Command = Callable[..., None]
 
 
 class PicturePath(OutputPath):
@@ -26,21 +30,33 @@ class PicturePath(OutputPath):
         return path
 
 
-def _remember_width(ctx: click.Context, param: click.Parameter, inches: float | None) -> None:
+def _check_width(ctx: click.Context, param: click.Parameter, inches: float | None) -> float | None:
     if inches is not None and not _NARROWEST <= inches <= _WIDEST:
         raise click.BadParameter(f"give a width from {_NARROWEST} to {_WIDEST} inches, such as 3.3")
-    ctx.meta["figure_width"] = inches
+    return inches
 
 
-figure_width_option = click.option(
-    "--figure-width",
-    type=float,
-    metavar="INCHES",
-    callback=_remember_width,
-    expose_value=False,
-    help="Lay the saved figures out for printing at this width, such as 3.3 for one column of a paper.  "
-    "[default: a size for the screen]",
-)
+def figure_width_option(*figure_options: str) -> Callable[[Command], Command]:
+    """Add --figure-width to a command, given the names of its options that save figures."""
+
+    def decorate(run: Command) -> Command:
+        @wraps(run)
+        def command(figure_width: float | None, **options: Any) -> None:
+            if figure_width and all(options[name] is None for name in figure_options):
+                needed = " or ".join(f"--{name}" for name in figure_options)
+                raise InputError(f"--figure-width applies to saved figures; add {needed}")
+            run(**options)
+
+        return click.option(
+            "--figure-width",
+            type=float,
+            metavar="INCHES",
+            callback=_check_width,
+            help="Lay the saved figures out for printing at this width, such as 3.3 for one column of a "
+            "paper.  [default: a size for the screen]",
+        )(command)
+
+    return decorate
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
@@ -48,7 +64,7 @@ def save_figure(figure: "Figure", path: Path) -> None:
     from rotbench.output import canvas  # this imports Matplotlib, which is slow
     from rotbench.output.narrow import for_print
 
-    if width := click.get_current_context().meta.get("figure_width"):
+    if width := click.get_current_context().params.get("figure_width"):
         canvas.save(for_print(figure, width), path, dpi=300)
     else:
         canvas.save(figure, path)

@@ -36,7 +36,7 @@ def _pdf_path(folder: str, name: str) -> Path:
     help="Include the results of the finished runs in this folder, which `rotbench train` wrote.",
 )
 @click.option("--pdf", type=click.Path(file_okay=False), help="Write each figure into this folder as a PDF.")
-@figure_width_option
+@figure_width_option("pdf")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Number of seeds for fitting boxes.")
 @click.option(
     "--batch",

@@ -122,7 +122,7 @@ def _measure_all(
     type=PicturePath(),
     help="Plot the throughput against the batch size and tsize in this PNG, SVG or PDF file.",
 )
-@figure_width_option
+@figure_width_option("plot")
 @reports
 @boxes_options
 def command(

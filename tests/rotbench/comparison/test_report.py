@@ -60,7 +60,8 @@ def made(tmp_path_factory):
     boxes = np.random.default_rng(0).uniform([0, 0, 40, 10, 0.3], [99, 99, 60, 20, 1], (9, 5))
     np.save(folder / "boxes.npy", boxes)
     words = ["--loss", f"{folder}/mine.py:crashing", "--loss", f"{HOSTILE}={folder}/mine.py:squared"]
-    words += ["--loss", "l1", "--pdf", f"{folder}/pdf", "--batch", "64", "--json", f"{folder}/r.json"]
+    words += ["--loss", "l1", "--pdf", f"{folder}/pdf", "--figure-width", "6.9"]
+    words += ["--batch", "64", "--json", f"{folder}/r.json"]
     words += ["--html", f"{folder}/r.html", "--boxes", f"{folder}/boxes.npy", "--format", "radians"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(run.FIT, "steps", 10)

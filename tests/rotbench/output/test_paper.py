@@ -60,6 +60,7 @@ def test_a_wrong_table_lists_the_choices_and_keeps_the_other_results():
         ("--table 1", "add --latex"),
         ("--latex out.tex --label a}b", "only letters"),
         ("--plot out.png --figure-width nan", "inches"),
+        ("--figure-width 3.3", "add --plot"),
     ],
 )
 def test_bad_options_are_refused_before_the_run(words, message):

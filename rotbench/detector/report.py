@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rotbench.annotations.records import RULES
 from rotbench.detector.differences import FIGURES, Gain, Measured, differences, measure
-from rotbench.detector.rankings import CLAIMS
+from rotbench.detector.rankings import CLAIMS, name_in_papers
 from rotbench.detector.recipe import Recipe
 from rotbench.detector.results import Experiment, Result, read_experiment
 from rotbench.losses.ablation import Ablation, ablation_tables
@@ -92,6 +92,7 @@ def _by_class(by_loss: ByLoss) -> Iterator[Table]:
 class _Comparisons(NamedTuple):
     claims: list[Pair]  # the papers'
     own: list[Pair]  # each of the user's losses against each other loss
+    over_first: list[Pair]  # each loss against the first, unless one of the lists above has that pair
     leaders: list[Pair]  # the best in mAP50:95 against the next, if there are two
 
 
@@ -106,16 +107,24 @@ def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> _Compari
     def pair(better: str, worse: str, **more: Any) -> Pair:
         return {"better": better, "worse": worse} | more | differences(measured(better), measured(worse))
 
+    in_papers = {
+        loss: name_in_papers(kind, by_loss[loss][0].folder.parent.name)
+        for loss, kind in kinds.items()
+        if kind
+    }
     claims = [
         pair(better, worse, source=claim.source, gain=claim.gain)
-        for claim, better, worse in product(CLAIMS, kinds, kinds)
-        if (kinds[better], kinds[worse]) == (claim.better, claim.worse)
+        for claim, better, worse in product(CLAIMS, in_papers, in_papers)
+        if (in_papers[better], in_papers[worse]) == (claim.better, claim.worse)
     ]
     users_first = sorted(kinds, key=lambda loss: bool(kinds[loss]))
     own = [pair(first, second) for first, second in combinations(users_first, 2) if not kinds[first]]
+    shown = [{each["better"], each["worse"]} for each in claims + own]
+    losses = list(kinds)
+    over_first = [pair(loss, losses[0]) for loss in losses[1:] if {loss, losses[0]} not in shown]
     current = [loss for loss in kinds if not by_loss[loss][0].edited]
     ranked = sorted(current, key=lambda loss: -fmean(_percent(by_loss[loss], "map50_95")))
-    return _Comparisons(claims, own, [pair(*both) for both in pairwise(ranked[:2])])
+    return _Comparisons(claims, own, over_first, [pair(*both) for both in pairwise(ranked[:2])])
 
 
 def _pairs_table(title: str, pairs: list[Pair], names: dict[str, Name]) -> Table:
@@ -204,14 +213,19 @@ def document(experiment: Experiment, form: str, ablations: Sequence[Ablation] = 
     by_loss: ByLoss = {}
     for run in results:
         by_loss.setdefault(run.loss, []).append(run)
-    claims, own, leaders = _comparisons(experiment, by_loss, form)
+    claims, own, over_first, leaders = _comparisons(experiment, by_loss, form)
     blocks: list[Block] = [*_setting(experiment, form)]
     if len(results) == 1 and results[0].scores and experiment.last_task:
         blocks += scoring.document(results[0].scores, experiment.last_task).blocks
     blocks.append(_losses(shared.recipe, by_loss))
     if len(results) > 1:
         blocks += _by_class(by_loss)
-    for title, pairs in (("The papers' rankings", claims), ("Your losses against the others", own)):
+    comparisons = {
+        "The papers' rankings": claims,
+        "Your losses against the others": own,
+        "Other gains over the first loss" if claims or own else "Gains over the first loss": over_first,
+    }
+    for title, pairs in comparisons.items():
         if pairs:
             blocks.append(_pairs_table(title, pairs, loss_names(by_loss)))
     blocks += _ablations(ablations, shared.recipe, by_loss)
@@ -236,6 +250,7 @@ def document(experiment: Experiment, form: str, ablations: Sequence[Ablation] = 
         "runs": runs,
         "claims": list(map(_saved, claims)),
         "comparisons": list(map(_saved, own)),
+        "over_first": list(map(_saved, over_first)),
         "leaders": next(map(_saved, leaders), None),
         "sweeps": [ablation.as_dict() for ablation in ablations],
     }

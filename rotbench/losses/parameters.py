@@ -41,6 +41,14 @@ def spelled_all(parameters: Mapping[str, object]) -> str:
     return ",".join(f"{key}={spelled(value)}" for key, value in parameters.items())
 
 
+def read_number(text: str) -> float:
+    """Read a number or a fraction such as `1/9`, or raise `ValueError`."""
+    top, slash, bottom = text.partition("/")
+    if slash and not float(bottom):
+        raise ValueError(f"{text} divides by zero")
+    return float(top) / float(bottom) if slash else float(top)
+
+
 def _value(text: str, default: object) -> object:
     """Read as its default's type suggests. What does not fit stays text, for the loss itself to refuse."""
     if isinstance(default, bool):
@@ -50,9 +58,8 @@ def _value(text: str, default: object) -> object:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
-        top, slash, bottom = text.partition("/")
-        number = float(top) / float(bottom) if slash else float(top)
-    except (ValueError, ArithmeticError):
+        number = read_number(text)
+    except ValueError:
         try:
             return ast.literal_eval(text)
         except (ValueError, TypeError, SyntaxError):

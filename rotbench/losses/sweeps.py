@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from rotbench.errors import InputError
 from rotbench.losses.catalogue import RECORDS
 from rotbench.losses.loading import split_address, split_display_name
-from rotbench.losses.parameters import split_outside_brackets
+from rotbench.losses.parameters import read_number, split_outside_brackets
 
 MOST_COMBINATIONS = 256
 _WEIGHTS = re.compile(r"""(?P<loss>.+)@\s*(['"]?)(?P<weights>[-+\w.|/\s]*)\2""")
@@ -79,9 +79,9 @@ def _weights(text: str, values: str) -> Setting:
     setting = Setting("weight", _alternatives(text, "the weight", values), is_weight=True)
     for value in setting.values:
         try:
-            float(value)
+            read_number(value)
         except ValueError:
-            raise InputError(f"{text}: the weight {value!r} is not a number such as 5 or 0.2") from None
+            raise InputError(f"{text}: the weight {value!r} is not a number such as 5, 0.2 or 1/5") from None
     return setting
 
 

@@ -6,14 +6,22 @@ from typing import Any, NamedTuple
 
 from rotbench.errors import InputError
 from rotbench.losses.loss import Loss
+from rotbench.losses.parameters import read_number
 from rotbench.losses.sweeps import expand_sweeps
 
 MAX_WEIGHT = 1e6
-_WEIGHTED = re.compile(r"(.+?)\s*@\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.I)
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_WEIGHTED = re.compile(rf"(.+?)\s*@\s*([-+]?{_NUMBER}(?:\s*/\s*{_NUMBER})?)\s*", re.I)
 
 
 def split_weight(text: str) -> tuple[str, float]:
-    return (found[1], float(found[2])) if (found := _WEIGHTED.fullmatch(text)) else (text, 1.0)
+    """Split `gwd@5` or `gwd@1/5` into the loss and its weight, which is 1 if none is given."""
+    if not (match := _WEIGHTED.fullmatch(text)):
+        return text, 1.0
+    try:
+        return match[1], read_number(match[2])
+    except ValueError as error:
+        raise InputError(f"the weight of {match[1]} is not a number: {error}") from None
 
 
 def with_weight(name: str, weight: float) -> str:

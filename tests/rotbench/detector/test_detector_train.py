@@ -124,6 +124,20 @@ def test_one_table_for_several_losses_and_seeds_and_nothing_is_done_twice(monkey
     assert train(*both) == output
 
 
+def test_every_loss_is_compared_with_the_first_and_only_the_papers_losses_get_their_gains():
+    losses = ("smooth_l1", "modulated_5p", "l1", "smooth_l1:angle=tan")
+    output = train(*TINY, *(f"--loss={loss}" for loss in losses), "--json", "run.json")
+    saved = read("run.json")
+    assert [(claim["better"], claim["worse"], claim["gain"]) for claim in saved["claims"]] == [
+        ("modulated_5p", "smooth_l1", 2.35)
+    ]
+    assert [(pair["better"], pair["worse"]) for pair in saved["over_first"]] == [
+        ("l1", "smooth_l1"),
+        ("smooth_l1:angle=tan", "smooth_l1"),
+    ]
+    assert "smooth_l1:angle=tan > smooth_l1" in output.partition("Other gains over the first loss")[2]
+
+
 def test_each_loss_has_its_own_weight_and_a_folder_is_read_without_training():
     Path("mine.py").write_text(
         "import rotloss\n\ndef f(p, t):\n    return rotloss.gwd_loss(p, t, reduction='none')\n"

@@ -62,6 +62,8 @@ def test_a_sweep_may_have_256_combinations_and_no_more():
         ("kld@1||5", "empty"),
         ("kld@1|five", "'five' is not a number"),
         ("kld@1|0", "above 0"),
+        ("kld@1|1/0", "'1/0' is not a number"),
+        ("kld@1/0", "divides by zero"),
         ("eel:k=1|2,lam", "NAME=VALUE"),
         ("eel:k=1|2,k=3", "twice"),
         ("eel:kk=1|2", "kk"),
@@ -72,6 +74,11 @@ def test_a_sweep_may_have_256_combinations_and_no_more():
 def test_a_bad_sweep_is_refused(text, named):
     with pytest.raises(InputError, match=named):
         resolve_weighted([text], resolve)
+
+
+def test_a_weight_may_be_a_fraction():
+    losses = resolve_weighted(["l1@1/5", "l1@0.2", "kld:tau=1/2@1/4|3/2"], resolve)
+    assert [loss.label for loss in losses] == ["l1@0.2", "kld:tau=0.5@0.25", "kld:tau=0.5@1.5"]
 
 
 def test_each_member_of_a_users_sweep_gets_its_own_parameters(mine):

@@ -130,7 +130,7 @@ def _comparisons(experiment: Experiment, by_loss: ByLoss, form: str) -> _Compari
 def _pairs_table(title: str, pairs: list[Pair], names: dict[str, Name]) -> Table:
     def cell(difference: Gain) -> Cell:
         gain, margin, verdict = *difference, difference.verdict
-        text = f"{gain:+.1f}" + ("" if margin is None else f" ± {margin:.1f} {verdict}")
+        text = f"{gain:+z.1f}" + ("" if margin is None else f" ± {margin:.1f} {verdict}")
         return Mark(text, "good" if verdict == "holds" else "bad" if verdict == "reversed" else "quiet")
 
     sources = "; ".join(dict.fromkeys(pair["source"] for pair in pairs if "source" in pair))
